@@ -1,0 +1,40 @@
+# Every target sets itself up in .venv. To use an environment of your own instead:
+#   make test PYTHON=python
+ifeq ($(origin PYTHON),command line)
+RUNTIME :=
+DEV :=
+else
+PYTHON := .venv/bin/python
+RUNTIME := .venv/.runtime
+DEV := .venv/.dev
+endif
+
+.PHONY: demo test lint install soak
+
+install: $(DEV)
+
+demo: $(RUNTIME)
+	$(PYTHON) -m minilm pretrain --config train/demo.yaml --out_dir out-demo --overwrite $(ARGS)
+	$(PYTHON) -m minilm generate out-demo --prompt 'def ' --seed 0 --temperature 0.7
+	$(PYTHON) -m minilm generate out-demo --prompt 'class ' --seed 1 --temperature 0.7
+
+test: $(DEV)
+	$(PYTHON) -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(DEV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
+
+soak: $(RUNTIME)
+	$(PYTHON) bench/soak.py $(ARGS)
+
+.venv/.runtime: pyproject.toml constraints.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	.venv/bin/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@

@@ -1,0 +1,159 @@
+"""Every setting of a run, declared once: flags, YAML keys and `--help` all follow from these fields."""
+
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Self
+
+from minilm.config.model import ModelConfig, divisors, head_counts
+from minilm.config.parse import parse
+from minilm.config.values import coerce, setting
+from minilm.errors import InputError
+
+DEFAULT_VOCAB_SIZE = 6400
+
+
+@dataclass(kw_only=True)
+class Config:
+    """The settings of a run. Those left as None follow from the others."""
+
+    # Model
+    dim: int = setting(128, "width of the model", least=2)
+    n_layers: int = setting(4, "number of blocks", least=1)
+    n_heads: int | None = setting(None, "query heads; by default the fewest of size 64 or less", least=1)
+    n_kv_heads: int | None = setting(None, "key and value heads; by default half of an even n_heads", least=1)
+    ffn_dim: int | None = setting(None, "width of the MLP or of each expert; by default 8/3 of dim", least=1)
+    max_seq_len: int = setting(256, "tokens per sequence", least=2)
+    rope_theta: float = setting(1e4, "base of the rotary embedding", above=1)
+    tie_embeddings: bool = setting(True, "use the embedding as the output layer")
+    qk_norm: bool = setting(True, "normalise queries and keys, as Qwen3 does")
+    qkv_bias: bool = setting(False, "add a bias to queries, keys and values, as Qwen2 does")
+    use_flash_attn: bool = setting(True, "fused attention; false takes the plain reference path")
+    document_mask: bool = setting(False, "keep attention within each packed document")
+
+    # Mixture of experts
+    use_moe: bool = setting(False, "replace each MLP by a mixture of experts")
+    n_experts: int = setting(4, "routed experts per block", least=1)
+    experts_per_token: int = setting(2, "routed experts that each token visits", least=1)
+    n_shared_experts: int = setting(0, "experts that every token visits", least=0)
+    aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0)
+
+    # Data
+    data_path: Sequence[str] = setting((), "files, folders or globs; by default Python's standard library")
+    val_path: Sequence[str] = setting((), "validation data; by default a part of data_path is held out")
+    text_field: str | None = setting(None, "key of the text in a JSON record; by default text or content")
+    tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
+    vocab_size: int | None = setting(None, "entries; by default the tokenizer's, or 6400 to train", least=1)
+    eos_token: str | None = setting(None, "token that follows each document; by default the tokenizer's")
+    eval_tokens: int = setting(1_000_000, "most tokens per evaluation during training; 0 means all", least=0)
+    num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0)
+
+    # Length
+    epochs: int | None = setting(None, "passes over the data; 1 unless max_steps is given", least=1)
+    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1)
+    stop_step: int | None = setting(None, "save and stop at this step, on the same schedule", least=1)
+    max_minutes: float | None = setting(None, "save and stop after this long, on the same schedule", above=0)
+
+    # Batch
+    batch_size: int = setting(16, "sequences per rank and micro-step", least=1)
+    accumulation_steps: int | None = setting(None, "micro-steps per optimizer step; by default 1", least=1)
+    global_batch_size: int | None = setting(None, "sequences per optimizer step, over all ranks", least=1)
+
+    # Optimizer
+    optimizer: str = setting("muon", "muon leaves embeddings and norms to AdamW", choices="muon adamw")
+    lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine")
+    learning_rate: float | None = setting(None, "peak rate, in AdamW's units; by default from dim", least=0)
+    min_lr: float | None = setting(None, "final rate; by default 5% of learning_rate", least=0)
+    warmup_iters: float = setting(0.02, "warm-up steps or, below 1, a fraction of the run", least=0)
+    weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0)
+    grad_clip: float = setting(1.0, "largest global gradient norm; 0 means no clipping", least=0)
+    seed: int = setting(0, "decides the initial weights and the order of the data", least=0)
+
+    # Device
+    device: str = setting("auto", "auto, cpu, cuda, npu or mps, with an optional index such as cuda:1")
+    dtype: str = setting("auto", "of computation; weights stay float32", choices="auto bfloat16 float16 float32")
+    compile: str = setting("auto", "compile each block; auto does in long runs", choices="auto true false")
+    recompute: str = setting("none", "trade time for activation memory", choices="none selective full")
+
+    # Parallel
+    parallel: str = setting("ddp", "fsdp shards weights, gradients and optimizer state", choices="ddp fsdp")
+    dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0)
+
+    # Run
+    out_dir: str = setting("out", "the run folder; a run found there is resumed")
+    overwrite: bool = setting(False, "remove the run in out_dir and start again")
+    log_interval: int = setting(10, "steps between progress lines; 0 means none", least=0)
+    eval_interval: int = setting(250, "steps between evaluations; 0 means only at the end", least=0)
+    save_interval: int = setting(250, "steps between checkpoints; 0 means only at the end", least=0)
+    keep_checkpoints: int = setting(2, "newest checkpoints to keep; 0 means all", least=0)
+
+    # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
+    _batch_size_may_shrink: bool = field(default=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name, spec in SETTINGS.items():
+            setattr(self, name, coerce(spec, getattr(self, name)))
+        model_config(self)
+        peak, final = learning_rates(self)
+        if final > peak:
+            raise InputError(f"min_lr {final} is above learning_rate {peak:.3g}; lower min_lr")
+
+    @classmethod
+    def from_args(cls, args: Sequence[str]) -> Self:
+        """Defaults, then `--preset`, then `--config`, then the other flags."""
+        return cls(**parse(args, SETTINGS))
+
+
+SETTINGS: dict[str, Field[Any]] = {spec.name: spec for spec in fields(Config) if spec.metadata}
+
+_OF_ONE_INVOCATION = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps")
+
+
+def stored_settings(config: Config) -> dict[str, Any]:
+    """What a run's config.yaml holds: nothing that ties it to a place or a number of processes."""
+    return {name: getattr(config, name) for name in SETTINGS if name not in _OF_ONE_INVOCATION}
+
+
+def model_config(config: Config) -> ModelConfig:
+    dim = config.dim
+    n_heads = config.n_heads or next(count for count in head_counts(dim) if dim // count <= 64 or dim % 2)
+    derived: dict[str, Any] = {
+        "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE,
+        "n_heads": n_heads,
+        "n_kv_heads": config.n_kv_heads or (n_heads if n_heads % 2 else n_heads // 2),
+        "ffn_dim": config.ffn_dim or -(-dim * 8 // (3 * 64)) * 64,
+    }
+    given = {spec.name: getattr(config, spec.name) for spec in fields(ModelConfig)}
+    return ModelConfig(**given | derived)
+
+
+def learning_rates(config: Config) -> tuple[float, float]:
+    """The peak and the final rate."""
+    peak = config.learning_rate
+    if peak is None:
+        at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
+        peak = float(f"{at_dim_128 * (128 / config.dim) ** 0.5:.2g}")
+    return peak, peak / 20 if config.min_lr is None else config.min_lr
+
+
+def batch_sizes(config: Config, world_size: int) -> tuple[int, int]:
+    """Sequences per rank and micro-step, and per optimizer step over all ranks."""
+    micro, accumulation, total = config.batch_size, config.accumulation_steps, config.global_batch_size
+    if total is None:
+        return micro, micro * (accumulation or 1) * world_size
+    if total % world_size:
+        raise InputError(
+            f"global_batch_size {total} does not divide among {world_size} processes; "
+            f"use a multiple of {world_size}, or a number of processes that divides it"
+        )
+    fitting = max(size for size in divisors(total // world_size) if size <= micro)
+    if fitting != micro and not config._batch_size_may_shrink:
+        raise InputError(
+            f"global_batch_size {total} does not divide into {world_size} process(es) with batch_size {micro}; "
+            f"use --batch_size {fitting}, or a global batch that is a multiple of {micro * world_size}"
+        )
+    if accumulation is not None and fitting * accumulation * world_size != total:
+        raise InputError(
+            f"global_batch_size {total} is not batch_size {fitting} x accumulation_steps {accumulation} x "
+            f"{world_size} process(es); give only one of global_batch_size and accumulation_steps"
+        )
+    return fitting, total

@@ -1,0 +1,3 @@
+from minilm.runtime.group import Runtime
+
+__all__ = ["Runtime"]

@@ -1,0 +1,81 @@
+"""What differs between kinds of device. No other file names one."""
+
+import re
+
+import torch
+
+from minilm.errors import InputError
+
+HOST = torch.device("cpu")
+BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the order that `auto` tries
+
+
+def find_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device that `--device` means. A launcher's `local_rank` replaces its index."""
+    match = re.fullmatch(rf"(auto|{'|'.join(BACKENDS)})(?::(\d+))?", name.lower())
+    if not match:
+        raise InputError(f"unknown device {name!r}; use auto, {', '.join(BACKENDS)}, or an index as in cuda:1")
+    present = [kind for kind in BACKENDS if _count(kind)]
+    kind, index = match[1], int(match[2] or 0) if local_rank is None else local_rank
+    if kind == "auto":
+        kind = next(kind for kind in present if BACKENDS[kind] or not local_rank)
+    if kind not in present:
+        hint = " (Ascend needs the torch_npu package)" if kind == "npu" else ""
+        raise InputError(f"device {kind} is not available here{hint}; use --device {' or '.join(present)}")
+    if kind == "cpu":
+        return HOST
+    if index >= _count(kind):
+        raise InputError(
+            f"device {kind}:{index} is not available: there are {_count(kind)}; "
+            "lower the index or the number of processes per node"
+        )
+    return torch.device(kind, index)
+
+
+def _count(kind: str) -> int:
+    module = getattr(torch, kind, None)  # torch_npu adds torch.npu by itself, where it is installed
+    return module.device_count() if module is not None and module.is_available() else 0
+
+
+def fastest_dtype(device: torch.device) -> str:
+    """Half precision only where the hardware multiplies it: emulated, it is tens of times slower."""
+    if device.type == "cuda":
+        major = torch.cuda.get_device_capability(device)[0]
+        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+    if device.type == "npu":
+        return "bfloat16" if torch.get_device_module(device).is_bf16_supported() else "float16"
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return "bfloat16"
+    return "float32"
+
+
+def has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "cuda":
+        return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu"
+
+
+def has_fused_adamw(device: torch.device) -> bool:
+    return device.type != "npu"
+
+
+def compiling_repays(device: torch.device, flops: float) -> bool:
+    """Whether this much work on one device saves more by compilation than the minute or so it takes."""
+    return flops > {"cpu": 5e13, "cuda": 2e15}.get(device.type, float("inf"))
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    """Why `torch.compile` does not work here, found by trying it."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        return str(error).strip().splitlines()[0]
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # The CPU and MPS allocators raise plain RuntimeErrors.
+    signs = "can't allocate memory|not enough memory|out of memory"
+    return isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None

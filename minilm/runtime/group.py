@@ -1,0 +1,116 @@
+"""This process's device, and its place among the others."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from minilm.errors import InputError, MinilmError
+from minilm.runtime.devices import BACKENDS, HOST, find_device
+
+T = TypeVar("T")
+
+
+def launched_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def restarted_automatically() -> bool:
+    return any(int(os.environ.get(name, 0)) for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+
+
+class Runtime:
+    """Every method is collective: all ranks call it, in the same order."""
+
+    def __init__(self, device: str = "auto", timeout: float = 1800) -> None:
+        self.world_size = launched_world_size()
+        local_rank = os.environ.get("LOCAL_RANK")
+        self.device = find_device(device, None if local_rank is None else int(local_rank))
+        self.rank = 0
+        self.mesh: DeviceMesh | None = None
+        if self.device != HOST:
+            torch.accelerator.set_device_index(self.device.index)
+        if self.world_size > 1:
+            self._host_group = _connect(self.device.type, timedelta(seconds=timeout))
+            self.rank = dist.get_rank()
+            self.mesh = init_device_mesh(self.device.type, (self.world_size,), mesh_dim_names=("dp",))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def read_sum(self, values: Tensor) -> list[float]:
+        """Add `values` over the ranks and wait for the result. A step does this once."""
+        if self.mesh is not None:
+            dist.all_reduce(values)
+        return values.tolist()
+
+    def on_rank(self, rank: int, work: Callable[[], T]) -> T:
+        """Do `work` on one rank. Every rank gets its result, or raises its MinilmError."""
+        if self.mesh is None:
+            return work()
+        box: list[Any] = [_attempt(work) if rank == self.rank else None]
+        dist.broadcast_object_list(box, src=rank, group=self._host_group)
+        if isinstance(box[0], MinilmError):
+            raise box[0]
+        return box[0]
+
+    def on_all(self, work: Callable[[], T]) -> list[T]:
+        """Do `work` on every rank. Each gets all the results, or raises the first MinilmError."""
+        if self.mesh is None:
+            return [work()]
+        results: list[Any] = [None] * self.world_size
+        dist.all_gather_object(results, _attempt(work), group=self._host_group)
+        for result in results:
+            if isinstance(result, MinilmError):
+                raise result
+        return results
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw random numbers from `seed` inside, and leave the caller's generators as they were."""
+    accelerators = [] if device == HOST else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if accelerators:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+def _attempt(work: Callable[[], T]) -> T | MinilmError:
+    try:
+        return work()
+    except MinilmError as error:
+        return error
+
+
+@cache
+def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
+    """Join the job, and return a group for Python objects that does not wait on the device."""
+    if BACKENDS[kind] is None:
+        raise InputError(f"device {kind} cannot train on several processes; use one, or --device cpu")
+    if not dist.is_initialized():
+        try:
+            store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+        except ValueError as error:
+            raise InputError(f"WORLD_SIZE is set, but {error}; start the job with torchrun") from None
+        # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=timeout)
+        atexit.register(_disconnect)
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def _disconnect() -> None:
+    _connect.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
