@@ -1,0 +1,88 @@
+"""Causal grouped-query attention with rotary positions."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor, nn
+
+from minilm.config import ModelConfig
+from minilm.model.layers import Linear, RMSNorm
+
+
+@dataclass
+class KVCache:
+    """One layer's keys and values so far, each [batch, kv heads, time, head size]."""
+
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+    @property
+    def length(self) -> int:
+        return 0 if self.keys is None else self.keys.shape[2]
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self.keys is not None and self.values is not None:
+            keys, values = torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+def rotary_angles(positions: Tensor, head_dim: int, theta: float) -> Tensor:
+    """[batch, time] -> the cosines and sines, [2, batch, time, 1, head_dim / 2]."""
+    frequencies = theta ** -(torch.arange(0, head_dim, 2, device=positions.device).float() / head_dim)
+    angles = positions[..., None, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    (first, second), (cos, sin) = x.chunk(2, dim=-1), rotary
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """True where a query may look. The queries are the last of the keys' positions."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def document_mask(positions: Tensor) -> Tensor:
+    """[batch, time] -> [batch, 1, time, time]. With fewer dimensions SDPA drops to its slow kernel."""
+    document = (positions == 0).cumsum(dim=-1)
+    same = document[:, None, :, None] == document[:, None, None, :]
+    return same & causal_mask(positions.shape[1], positions.shape[1], positions.device)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        mask = causal_mask(q.shape[2], k.shape[2], q.device)
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return scores.float().masked_fill(~mask, -torch.inf).softmax(dim=-1).to(v.dtype) @ v
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, fused: bool) -> None:
+        super().__init__()
+        self.head_dim, self.fused = config.head_dim, fused
+        kv_dim = config.n_kv_heads * config.head_dim
+        self.q_proj = Linear(config.dim, config.dim, bias=config.qkv_bias)
+        self.k_proj = Linear(config.dim, kv_dim, bias=config.qkv_bias)
+        self.v_proj = Linear(config.dim, kv_dim, bias=config.qkv_bias)
+        self.o_proj = Linear(config.dim, config.dim, bias=False)
+        self.q_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        """No `mask` means plainly causal, which is what FlashAttention needs."""
+        q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = rotate(self.q_norm(q), rotary), rotate(self.k_norm(k), rotary)
+        q, k, v = (rearrange(each, "b t h d -> b h t d") for each in (q, k, v))
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        # Not `enable_gqa`: the kernel that serves masks, float32 and older GPUs would refuse it.
+        k, v = (repeat(each, "b h t d -> b (h g) t d", g=q.shape[1] // k.shape[1]) for each in (k, v))
+        if self.fused:
+            out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
+        else:
+            out = plain_attention(q, k, v, mask)
+        return self.o_proj(rearrange(out, "b h t d -> b t (h d)"))

@@ -1,0 +1,106 @@
+"""The decoder. Its shape and names are Qwen3's: Llama's without QK-norm, Qwen2's with QKV bias."""
+
+import zlib
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minilm.config import ModelConfig
+from minilm.model.attention import Attention, KVCache, causal_mask, document_mask, rotary_angles
+from minilm.model.layers import Linear, RMSNorm, SwiGLU
+from minilm.model.loss import ChunkedCrossEntropy
+from minilm.model.moe import MoE
+
+
+class Losses(NamedTuple):
+    """Sums, not means, so that micro-batches and ranks simply add up."""
+
+    language: Tensor  # over targets
+    imbalance: Tensor  # over sequences, of the mean over layers; 0 without experts
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, fused_attention: bool, grouped_experts: bool) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.dim)
+        self.self_attn = Attention(config, fused_attention)
+        self.post_attention_layernorm = RMSNorm(config.dim)
+        self.mlp = MoE(config, grouped_experts) if config.use_moe else SwiGLU(config.dim, config.ffn_dim)
+
+    def forward(
+        self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None
+    ) -> tuple[Tensor, Tensor | None]:
+        x = x + self.self_attn(self.input_layernorm(x), rotary, mask, cache)
+        out = self.mlp(self.post_attention_layernorm(x))
+        out, imbalance = out if isinstance(out, tuple) else (out, None)
+        return x + out, imbalance
+
+
+class Decoder(nn.Module):
+    """Build it on the meta device; then load its weights, or fill each from `initial_value`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: torch.dtype = torch.float32,
+        fused_attention: bool = True,
+        grouped_experts: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config, self.compute_dtype = config, dtype
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+        # Keyed by number, so that names stay the same when a process holds only some layers.
+        self.layers = nn.ModuleDict(
+            {str(index): Block(config, fused_attention, grouped_experts) for index in range(config.n_layers)}
+        )
+        self.norm = RMSNorm(config.dim)
+        # A tied head is no module at all, so that nothing can untie it.
+        self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size, bias=False)
+        self.loss = ChunkedCrossEntropy()
+
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: list[KVCache] | None = None,
+    ) -> Tensor | Losses:
+        """Logits [batch, time, vocabulary] for `tokens` [batch, time] or, given `targets`, the losses.
+
+        Each 0 in `positions` starts a document that cannot see earlier ones.
+        With a `cache`, one for each layer, `tokens` continue those given before.
+        """
+        seen, time = cache[0].length if cache else 0, tokens.shape[1]
+        mask: Tensor | None
+        if positions is not None:
+            mask = document_mask(positions)
+        else:
+            positions = torch.arange(seen, seen + time, device=tokens.device)[None]
+            mask = causal_mask(time, seen + time, tokens.device) if seen else None
+        rotary = rotary_angles(positions, self.config.head_dim, self.config.rope_theta).to(self.compute_dtype)
+
+        x = self.embed_tokens(tokens).to(self.compute_dtype)
+        total_imbalance = x.new_zeros((), dtype=torch.float32)
+        for index, block in self.layers.items():
+            x, imbalance = block(x, rotary, mask, cache[int(index)] if cache else None)
+            if imbalance is not None:
+                total_imbalance = total_imbalance + imbalance.sum() / self.config.n_layers
+        x = self.norm(x)
+
+        head = (self.lm_head or self.embed_tokens).weight
+        if targets is None:
+            return F.linear(x, head.to(x.dtype))
+        return Losses(self.loss(x, head, targets), total_imbalance)
+
+
+def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """A whole parameter, drawn from its name, so that it is the same however the model is sharded."""
+    if "norm" in name:
+        return torch.ones(shape)
+    if any(part in name for part in ("bias", "o_proj", "down_proj")):
+        return torch.zeros(shape)  # every block starts as the identity
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    std = shape[-1] ** -0.5 if "_proj" in name else 0.02
+    return std * torch.randn(shape, generator=generator)

@@ -1,0 +1,78 @@
+"""A mixture of experts that drops no token."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor, nn
+
+from minilm.config import ModelConfig
+from minilm.model.layers import Linear, SwiGLU
+
+
+class Experts(nn.Module):
+    """All experts' weights, stacked: a module for each would mix up their gradients under FSDP."""
+
+    def __init__(self, config: ModelConfig, grouped: bool) -> None:
+        super().__init__()
+        count, dim, ffn_dim = config.n_experts, config.dim, config.ffn_dim
+        self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
+        self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
+        self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
+        self.grouped = grouped and dim % 8 == 0 and ffn_dim % 8 == 0  # rows must be multiples of 16 bytes
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        """`x` is [tokens, dim], sorted by expert; expert e takes the next `counts[e]` of them."""
+        gate, up, down = (weight.to(x.dtype).mT for weight in (self.gate_proj, self.up_proj, self.down_proj))
+        if not self.grouped:
+            return _one_by_one(x, counts, gate, up, down)
+        # The compiler can trace grouped matmuls in bfloat16 only.
+        return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
+
+
+def _grouped(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    ends = counts.cumsum(0).int()
+    hidden = F.silu(F.grouped_mm(x, gate, offs=ends)) * F.grouped_mm(x, up, offs=ends)
+    return F.grouped_mm(hidden, down, offs=ends)
+
+
+_grouped_uncompiled = torch.compiler.disable(_grouped)
+
+
+@torch.compiler.disable
+def _one_by_one(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """For devices without grouped matmuls, and the model's only read from the device."""
+    experts = zip(x.split(counts.tolist()), gate, up, down, strict=True)
+    return torch.cat([(F.silu(rows @ g) * (rows @ u)) @ d for rows, g, u, d in experts])
+
+
+class MoE(nn.Module):
+    def __init__(self, config: ModelConfig, grouped: bool) -> None:
+        super().__init__()
+        self.top_k = config.experts_per_token
+        self.gate = Linear(config.dim, config.n_experts, bias=False)
+        self.experts = Experts(config, grouped)
+        shared_dim = config.n_shared_experts * config.ffn_dim
+        self.shared_experts = SwiGLU(config.dim, shared_dim) if shared_dim else None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and each sequence's imbalance: 1 when experts are used evenly, more otherwise."""
+        probabilities = self.gate(x.float()).softmax(dim=-1)  # [batch, time, experts]
+        weights, chosen = probabilities.topk(self.top_k, dim=-1)
+        if self.top_k > 1:  # a single weight would always be 1, and the router would get no gradient
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+
+        chosen = rearrange(chosen, "b t k -> b (t k)")
+        batch, time, n_experts = probabilities.shape
+        counts = chosen.new_zeros(batch, n_experts).scatter_add_(1, chosen, torch.ones_like(chosen))
+        # Per sequence, so that it does not depend on how the batch is cut.
+        imbalance = n_experts * (counts / chosen.shape[1] * probabilities.mean(dim=1)).sum(dim=-1)
+
+        # Only permutations move rows, so no gradient is summed in an order that varies.
+        order = chosen.flatten().argsort(stable=True)
+        routed = repeat(x, "b t d -> (b t k) d", k=self.top_k).index_select(0, order)
+        routed = self.experts(routed, counts.sum(dim=0)).index_select(0, order.argsort())
+        routed = rearrange(routed, "(b t k) d -> b t k d", b=batch, t=time)
+        out = (routed * weights[..., None].to(x.dtype)).sum(dim=2)
+        if self.shared_experts is not None:
+            out = out + self.shared_experts(x)
+        return out, imbalance
