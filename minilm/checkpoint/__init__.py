@@ -1,0 +1,4 @@
+from minilm.checkpoint.saver import Saver
+from minilm.checkpoint.shelf import Shelf
+
+__all__ = ["Saver", "Shelf"]

@@ -1,0 +1,113 @@
+"""Saving beside the training loop, which waits only for the copy to the host."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from torch import Tensor
+
+from minilm.checkpoint import format
+from minilm.checkpoint.shelf import Shelf
+from minilm.errors import MinilmError
+from minilm.runtime import Runtime
+from minilm.storage import writing
+
+Contents = tuple[dict[str, Tensor], Mapping[str, str]]  # tensors, and JSON documents by file name
+
+
+class Saver:
+    """One save is in flight at a time. Where ranks hold the same tensors, one of them writes."""
+
+    def __init__(
+        self, shelf: Shelf, runtime: Runtime, sharded: bool, keep: int, saved: int, first: Callable[[], None]
+    ) -> None:
+        """`saved` is the step that the run starts from, and `first` is done ahead of each write."""
+        self.shelf, self.runtime, self.keep, self.first = shelf, runtime, keep, first
+        self.writers = runtime.world_size if sharded else 1
+        self.saved, self.proven = saved, 0
+        self._tidied = (saved, 0)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="minilm-save")
+        self._jobs: list[Future[None]] = []
+
+    @property
+    def failed(self) -> bool:
+        return any(job.done() and job.exception() for job in self._jobs)
+
+    def start(self, step: int, contents: Contents) -> None:
+        """Collective."""
+        self.wait()
+        if self.runtime.rank < self.writers:
+            part = format.Part.copy_of(*contents, self.runtime.rank, self.writers)
+            self._jobs = [self._thread.submit(self._write, step, part)]
+        self.saved = step
+
+    def wait(self) -> None:
+        """Collective. Afterwards the last save is on the disk, or every rank has raised its failure."""
+        self.runtime.on_all(self._join)
+        if self.saved:
+            self.runtime.on_rank(0, self._confirm)
+
+    def step_passed(self) -> None:
+        """A step passed the guard, which proves the weights saved before it."""
+        self.proven = self.saved
+        if self._can_tidy():
+            self._jobs.append(self._thread.submit(self._tidy, self.proven))
+
+    def salvage(self, step: int, contents: Contents) -> bool:
+        """Save after a failure, when other ranks may be gone or stuck. Says whether the step is on disk."""
+        self._join()
+        folder = self.shelf.path(step)
+        if step > self.saved and not folder.exists():
+            try:  # of ranks that hold the same tensors, the first one here writes them
+                format.staging(folder).mkdir(parents=True, exist_ok=self.writers > 1)
+            except FileExistsError:
+                return False
+            self._write(step, format.Part.copy_of(*contents, self.runtime.rank % self.writers, self.writers))
+            self.saved = step
+        if self._can_tidy():
+            self._tidy(self.proven)
+        return folder.exists()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _join(self) -> None:
+        for job in self._jobs:
+            job.result()
+
+    def _write(self, step: int, part: format.Part) -> None:
+        folder = self.shelf.path(step)
+        with writing(folder):
+            self.first()
+            write_or_discard(folder, part)
+
+    def _confirm(self) -> None:
+        folder = self.shelf.path(self.saved)
+        with writing(folder):
+            format.publish(folder, self.writers)  # a network file system may have hidden a receipt till now
+        if not folder.exists():
+            raise MinilmError(f"{folder} lacks some ranks' shards; out_dir must be shared by all nodes")
+        if self._can_tidy():
+            self._tidy(self.proven)
+        self._join()
+
+    def _can_tidy(self) -> bool:
+        """True once for each new state of affairs, and never before the newest checkpoint has appeared."""
+        now = (self.saved, self.proven)
+        if not self.runtime.is_main or now == self._tidied or not self.shelf.path(self.saved).exists():
+            return False
+        self._tidied = now
+        return True
+
+    def _tidy(self, proven: int) -> None:
+        with writing(self.shelf.root):
+            self.shelf.tidy(proven, self.keep)
+
+
+def write_or_discard(folder: Path, part: format.Part) -> None:
+    try:
+        format.write(folder, part)
+    except OSError:
+        shutil.rmtree(format.staging(folder), ignore_errors=True)  # give a full disk its room back
+        raise

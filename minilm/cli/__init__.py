@@ -1,0 +1,53 @@
+"""The `minilm` command: parse, call, print. Commands import torch only once their arguments are good."""
+
+import io
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from minilm.cli import commands, pretrain
+from minilm.errors import InputError, Interrupted, MinilmError, suggestion
+
+COMMANDS = {
+    "pretrain": pretrain.pretrain,
+    "tokenizer": commands.tokenizer,
+    "eval": commands.evaluate,
+    "generate": commands.generate,
+    "replay": commands.replay,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may not have every character
+    logging.basicConfig(format="%(message)s")
+    try:
+        if name in ("-h", "--help"):
+            print("usage: minilm COMMAND [--help]\n")
+            print("\n".join(f"  {name:11}{command.__doc__}" for name, command in COMMANDS.items()))
+        elif name in COMMANDS:
+            COMMANDS[name](args)
+        else:
+            hint = suggestion(name, COMMANDS) or f"; choose one of {', '.join(COMMANDS)}"
+            raise InputError(f"unknown command {name!r}{hint}")
+    except MinilmError as error:
+        _report(error)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _report(error: MinilmError) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("LOCAL_RANK", 0)):
+        # Most failures reach every rank. Let the first one report it and exit, upon which torchrun ends
+        # this one. A rank that is still here after that has a failure of its own.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(error.exit_status))
+        time.sleep(1 if isinstance(error, Interrupted) else 10)
+        if isinstance(error, Interrupted):  # torchrun itself may be gone
+            return
+    print(f"minilm: {error}", file=sys.stderr)

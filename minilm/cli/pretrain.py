@@ -1,0 +1,45 @@
+import ctypes
+import os
+import platform
+from collections.abc import Sequence
+
+from minilm.config import Config
+from minilm.config.presets import PRESETS
+from minilm.config.settings import SETTINGS, batch_sizes
+
+
+def pretrain(args: Sequence[str]) -> None:
+    """Train a model, or resume the run in --out_dir"""
+    if "--help" in args or "-h" in args:
+        print("usage: minilm pretrain [--FLAG VALUE]...\n")
+        print("\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in flag_table()))
+        return
+    config = Config.from_args(args)
+    batch_sizes(config, int(os.environ.get("WORLD_SIZE", 1)))  # refuses a bad batch without waiting for torch
+    _keep_freed_memory()
+
+    from minilm.trainer import Trainer
+
+    Trainer(config).fit()
+
+
+def flag_table() -> list[tuple[str, str, str]]:
+    """Each flag's name, default and meaning."""
+    rows = [("preset", "tiny", f"one of {', '.join(PRESETS)}"), ("config", "", "YAML file with these keys")]
+    for name, spec in SETTINGS.items():
+        choices = spec.metadata["choices"]
+        default = "" if spec.default in (None, ()) else str(spec.default).lower()
+        rows.append((name, default, (f"{', '.join(choices)}: " if choices else "") + spec.metadata["help"]))
+    return rows
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the system, and faults it in again in the next step.
+
+    This is process-wide, so the command does it and the library does not.
+    """
+    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)

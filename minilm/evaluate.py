@@ -1,0 +1,29 @@
+import math
+from typing import NamedTuple
+
+import torch
+
+from minilm.data import ValidationSet
+from minilm.model import Decoder
+from minilm.runtime import Runtime
+
+
+class Evaluation(NamedTuple):
+    loss: float  # nats per token, end-of-document tokens included
+    bpb: float  # the same total in bits, per UTF-8 byte of text
+
+
+@torch.no_grad()
+def evaluate(model: Decoder, data: ValidationSet, batch_size: int, runtime: Runtime) -> Evaluation:
+    shape = model.config
+    batches = data.batches(shape.max_seq_len, batch_size, shape.document_mask, runtime.rank, runtime.world_size)
+    was_training = model.training
+    model.eval()
+    try:
+        # Compiling a second graph would cost more than it saves.
+        with torch.compiler.set_stance("force_eager"):
+            losses = [model(**batch.to(runtime.device).tensors()).language for batch in batches]
+    finally:
+        model.train(was_training)
+    (total,) = runtime.read_sum(torch.stack(losses).sum()[None])
+    return Evaluation(total / data.tokens, total / math.log(2) / max(data.bytes, 1))

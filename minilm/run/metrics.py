@@ -1,0 +1,68 @@
+"""metrics.jsonl: one line of strict JSON for each step, each step once."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minilm.storage import sync, writing
+
+
+@dataclass
+class StepStats:
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    step_time_ms: float
+    tokens_per_s: float
+    skipped: bool
+    aux_loss: float | None = None
+    val_loss: float | None = None
+    val_bpb: float | None = None
+
+
+def to_record(stats: StepStats) -> dict[str, Any]:
+    """What was not measured is left out, and what is not finite is null."""
+    measured = {name: value for name, value in vars(stats).items() if value is not None}
+    return {name: value if math.isfinite(value) else None for name, value in measured.items()}
+
+
+def from_record(record: dict[str, Any]) -> StepStats:
+    values: dict[str, Any] = {name: math.nan if value is None else value for name, value in record.items()}
+    return StepStats(**values)
+
+
+class MetricsLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, stats: StepStats) -> None:
+        with writing(self.path), self.path.open("ab") as file:
+            file.write(json.dumps(to_record(stats), allow_nan=False).encode() + b"\n")
+
+    def sync(self) -> None:
+        if self.path.exists():
+            sync(self.path)
+
+    def rewind(self, step: int) -> dict[str, Any]:
+        """Drop the lines after `step`, and a torn last one. Returns the last record left, if any."""
+        if not self.path.exists():
+            return {}
+        last: dict[str, Any] = {}
+        end = 0
+        with writing(self.path), self.path.open("rb") as file:
+            for line in file:
+                try:
+                    record = json.loads(line)
+                    if record["step"] > step or not line.endswith(b"\n"):
+                        break
+                except (ValueError, KeyError, TypeError):
+                    continue  # goes only if no good line follows it
+                last, end = record, file.tell()
+            if end < self.path.stat().st_size:
+                os.truncate(self.path, end)
+        return last

@@ -1,0 +1,3 @@
+from minilm.trainer.loop import Trainer
+
+__all__ = ["Trainer"]

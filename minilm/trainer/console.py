@@ -1,0 +1,86 @@
+"""What the user sees of a run. Only the main rank prints."""
+
+import sys
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from minilm.run import Plan, StepStats
+from minilm.runtime import Runtime
+
+
+class Console:
+    def __init__(self, plan: Plan, runtime: Runtime) -> None:
+        self.plan, self.runtime = plan, runtime
+        self._bar: tqdm | None = None
+        self._seconds_per_step: float | None = None
+
+    def say(self, text: str) -> None:
+        if self.runtime.is_main:
+            with suppress(BrokenPipeError):  # `| tee` dies with Ctrl-C, and the save must still happen
+                tqdm.write(text, file=sys.stdout)
+                sys.stdout.flush()
+
+    def begin(self, parameters: int) -> None:
+        plan, config, ranks = self.plan, self.plan.config, self.runtime.world_size
+        steps, step_tokens = plan.record.steps, plan.global_batch_size * config.max_seq_len
+        experts = f", top {config.experts_per_token} of {config.n_experts} experts" if config.use_moe else ""
+        precision = "float32" if config.dtype == "float32" else f"{config.dtype} over float32 weights"
+        rows = {
+            "model": f"{parameters:,} parameters: {config.n_layers} layers of dim {config.dim}, {config.n_heads} "
+            f"heads ({config.n_kv_heads} KV), ffn {config.ffn_dim}{experts}, vocabulary {config.vocab_size:,}",
+            "data": f"{len(plan.corpus.files):,} {'file(s)' if config.data_path else 'files of Python source'}, "
+            f"about {plan.record.epoch_tokens:,} tokens; validation on {plan.validation.tokens:,}"
+            + ("" if config.val_path else " held out"),
+            "batch": f"{step_tokens:,} tokens per step: {ranks} rank(s) x "
+            f"{plan.global_batch_size // (ranks * config.batch_size)} micro-step(s) x "
+            f"{config.batch_size} sequences x {config.max_seq_len}",
+            "schedule": f"{'' if steps == config.max_steps else 'about '}{steps:,} steps "
+            f"({steps * step_tokens / plan.record.epoch_tokens:.2f} epochs) of {config.optimizer}, "
+            f"{config.lr_schedule} from {config.learning_rate:.3g} to {config.min_lr:.3g}",
+            "device": f"{self.runtime.device}, {precision}, {'compiled' if config.compile == 'true' else 'eager'}, "
+            + (f"{config.parallel} over {ranks} processes" if ranks > 1 else "one process"),
+            "folder": str(plan.folder.path),
+        }
+        self.say("\n".join(f"{name:9}{text}" for name, text in rows.items()))
+        if plan.previous:
+            self.say(f"resuming from step {plan.first_step}" if plan.first_step else "no checkpoint; starting again")
+            if (before := plan.previous.steps) != steps:
+                verb = "extending" if steps > before else "shortening"
+                self.say(f"{verb} the run from {before:,} to {steps:,} steps, on the new length's schedule")
+        if self.runtime.is_main:
+            plan.validation.tally.warn()
+            if sys.stdout.isatty():
+                layout = "{percentage:3.0f}% |{bar}| {n}/{total}{postfix}"
+                self._bar = tqdm(
+                    total=steps,
+                    initial=plan.first_step,
+                    file=sys.stdout,
+                    bar_format=layout,
+                    dynamic_ncols=True,
+                )
+
+    def step(self, stats: StepStats) -> None:
+        config, steps = self.plan.config, max(stats.step, self.plan.record.steps)
+        # The first step warms up or compiles, so it says little about the rest.
+        seconds, average = stats.step_time_ms / 1000, self._seconds_per_step
+        average = seconds if average is None else 0.95 * average + 0.05 * seconds
+        if stats.step > self.plan.first_step + 1:
+            self._seconds_per_step = average
+        speed = self.plan.global_batch_size * config.max_seq_len / average
+        status = (
+            f"loss {stats.loss:.4f}  {speed:,.0f} tokens/s  {tqdm.format_interval((steps - stats.step) * average)} left"
+        )
+        if self._bar is not None:
+            self._bar.total = steps
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(stats.step - self._bar.n)
+        elif config.log_interval and (stats.step % config.log_interval == 0 or stats.step == 1):
+            self.say(f"step {stats.step}/{steps}  {status}")
+        if stats.val_loss is not None:
+            self.say(f"step {stats.step}/{steps}  val_loss {stats.val_loss:.4f}  val_bpb {stats.val_bpb:.4f}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

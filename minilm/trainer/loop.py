@@ -1,0 +1,298 @@
+"""The loop around the step: when to skip, evaluate, save and stop."""
+
+import logging
+import math
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import TypeVar
+
+from torch import nn
+
+from minilm.batch import Batch
+from minilm.checkpoint import Saver
+from minilm.config import Config
+from minilm.config.settings import learning_rates, stored_settings
+from minilm.data import BatchStream, Position
+from minilm.errors import Diverged, InputError, Interrupted, MinilmError
+from minilm.evaluate import evaluate
+from minilm.guard import Incident, Verdict, record_incident
+from minilm.guard.incidents import RECORDED_IN_A_ROW
+from minilm.optim import Schedule
+from minilm.run import StepStats, make_plan
+from minilm.runtime import Runtime
+from minilm.trainer.console import Console
+from minilm.trainer.memory import explaining_out_of_memory
+from minilm.trainer.progress import Progress
+from minilm.trainer.step import Learner, Measurement
+from minilm.trainer.stopping import StopRequests
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Trainer:
+    """Starts the run that `config` describes, or resumes it. Nothing is written before the first step."""
+
+    def __init__(self, config: Config) -> None:
+        self._stop = StopRequests(config.max_minutes)
+        self._runtime = runtime = Runtime(config.device, config.dist_timeout)
+        self._plan = plan = make_plan(config, runtime)
+        self._config = config = plan.config
+        self._schedule = Schedule(config.lr_schedule, *learning_rates(config), config.warmup_iters, plan.record.steps)
+        self._console = Console(plan, runtime)
+        with explaining_out_of_memory(config):
+            self._learner = Learner(config, runtime, initialise=not plan.first_step)
+            self._progress = Progress.start(plan, self._learner)
+        self._stream = BatchStream(
+            corpus=plan.corpus,
+            tokenizer=plan.tokenizer,
+            seq_len=config.max_seq_len,
+            global_batch_size=plan.global_batch_size,
+            seed=config.seed,
+            epochs=config.epochs,
+            document_mask=config.document_mask,
+            num_workers=config.num_workers,
+            rank=runtime.rank,
+            world_size=runtime.world_size,
+            on_rank=runtime.on_rank,
+        )
+        self._saver = Saver(
+            plan.folder.checkpoints,
+            runtime,
+            self._learner.sharded,
+            config.keep_checkpoints,
+            plan.first_step,
+            first=plan.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
+        )
+        self._intact = True  # False while weights, guard and progress disagree about the step
+        self._used = False
+
+    @property
+    def model(self) -> nn.Module:
+        """The module being trained."""
+        return self._learner.model
+
+    def fit(self) -> None:
+        """Train to the end."""
+        for _ in self.steps():
+            pass
+
+    def steps(self) -> Generator[StepStats, None, None]:
+        """Train, and yield after each optimizer step. Leaving early saves the last one."""
+        if self._used:
+            raise InputError("this Trainer has already run; make a new one, which resumes where it stopped")
+        self._used = True
+        with ExitStack() as stack:
+            stack.enter_context(self._stop.listening())
+            stack.enter_context(explaining_out_of_memory(self._config))
+            self._runtime.on_rank(0, lambda: self._open_folder(stack))
+            stack.enter_context(closing(self._saver))
+            stack.enter_context(closing(self._console))
+            self._complete_resumed_step()
+            if self._nothing_to_do():
+                self._console.say(f"{self._plan.folder.path} is at step {self._progress.step}; nothing to do")
+                return
+            if not all(self._runtime.on_all(self._plan.folder.record_file.exists)):
+                raise InputError(f"{self._plan.folder.path} is missing on some nodes; --out_dir must be shared")
+            self._console.begin(sum(parameter.numel() for parameter in self._learner.parameters.values()))
+            try:
+                yield from self._loop(stack.enter_context(closing(self._stream.batches(self._progress.position))))
+            except (Diverged, Interrupted):
+                raise
+            except BaseException:
+                self._salvage()
+                raise
+
+    def _loop(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
+        config, progress, saver = self._config, self._progress, self._saver
+        remaining = config.max_steps - progress.step if config.max_steps else None
+        asked = time.perf_counter()
+        for (batch, position), last in _marking_last(islice(batches, remaining)):
+            stats, requests = self._step(batch, position, asked)
+            time_is_up, signum = self._stop.decode(requests)
+            stopping = last or time_is_up or signum is not None or stats.step == config.stop_step
+
+            try:
+                if progress.guard.gave_up or (stopping and stats.skipped and not self._weights_work()):
+                    self._diverge(f"{len(progress.guard.failures)} recent step(s) had non-finite values")
+                # The save comes before the evaluation, which may fail; a save that falls on a skipped step waits.
+                interval = config.save_interval
+                due = interval and stats.step // interval > saver.saved // interval and not stats.skipped
+                if due or stopping:
+                    saver.start(stats.step, progress.contents(self._learner))
+                if signum is None:  # a signal leaves little time; the resumed run evaluates instead
+                    self._evaluate_if_due(stats)
+            finally:
+                self._log(stats)
+
+            if stopping:
+                self._finish(stats, signum)
+            yield stats
+            if stopping:
+                return
+            asked = time.perf_counter()
+
+    def _step(self, batch: Batch, position: Position, asked: float) -> tuple[StepStats, list[float]]:
+        progress, learner = self._progress, self._learner
+        step, loss_scale = progress.step + 1, progress.guard.loss_scale or 1
+        lr = self._schedule(step)
+        measured = learner.measure(batch, step, loss_scale, lambda: [self._saver.failed, *self._stop.flags()])
+        save_failed, *requests = measured.requests
+        if save_failed:
+            self._saver.wait()  # raises the failure on every rank
+
+        self._intact = False
+        verdict = progress.guard.judge(step, measured.loss + measured.aux_loss, measured.grad_norm)
+        if verdict is Verdict.PASSED:
+            learner.update(lr, measured.grad_norm, loss_scale)
+            self._saver.step_passed()
+        seconds = time.perf_counter() - asked
+        tokens = self._plan.global_batch_size * self._config.max_seq_len
+        progress.stats = stats = StepStats(
+            step=step,
+            loss=measured.loss,
+            grad_norm=measured.grad_norm,
+            lr=lr,
+            tokens=step * tokens,
+            step_time_ms=1000 * seconds,
+            tokens_per_s=tokens / seconds,
+            skipped=verdict is not Verdict.PASSED,
+            aux_loss=measured.aux_loss if self._config.use_moe else None,
+        )
+        progress.position = position
+        progress.ended_epochs = 0 if self._stream.unread_tokens is None else self._config.epochs or 0
+        self._intact = True
+
+        if verdict not in (Verdict.PASSED, Verdict.OVERFLOW):
+            self._report_skip(verdict, measured, batch, loss_scale)
+        return stats, requests
+
+    def _report_skip(self, verdict: Verdict, measured: Measurement, batch: Batch, loss_scale: float) -> None:
+        plan, learner, guard = self._plan, self._learner, self._progress.guard
+        message = f"step {self._progress.step} skipped: {verdict.value}"
+        if guard.failures_in_a_row <= RECORDED_IN_A_ROW:
+            incident = Incident(
+                step=self._progress.step,
+                reason=verdict.value,
+                loss=str(measured.loss),
+                grad_norm=str(measured.grad_norm),
+                loss_scale=loss_scale,
+                world_size=self._runtime.world_size,
+                config=stored_settings(self._config),
+            )
+            try:
+                folder = record_incident(
+                    plan.folder.incidents,
+                    incident,
+                    batch,
+                    measured.local_loss.item(),
+                    learner.parameters,
+                    plan.tokenizer,
+                    self._runtime,
+                    learner.sharded,
+                )
+                message += f"; see {folder}"
+            except MinilmError as error:
+                message += f"; it was not recorded: {error}"
+        self._console.say(message)
+
+    def _evaluate_if_due(self, stats: StepStats) -> None:
+        if self._evaluation_is_due():
+            model, config = self._learner.model, self._config
+            stats.val_loss, stats.val_bpb = evaluate(model, self._plan.validation, config.batch_size, self._runtime)
+
+    def _evaluation_is_due(self) -> bool:
+        interval = self._config.eval_interval
+        return self._progress.finished(self._config) or (interval > 0 and self._progress.step % interval == 0)
+
+    def _log(self, stats: StepStats) -> None:
+        if self._runtime.is_main:
+            self._plan.folder.metrics.append(stats)
+            self._console.step(stats)
+
+    def _finish(self, stats: StepStats, signum: int | None) -> None:
+        if stats.val_loss is not None and not math.isfinite(stats.val_loss):
+            self._diverge("the validation loss is not finite")  # no later step would have told
+        self._saver.wait()
+        self._console.close()
+        if self._stream.tally.skipped:
+            self._console.say(str(self._stream.tally))
+        if signum is not None:
+            raise Interrupted(signum, stats.step)
+        if self._stream.unread_tokens is not None:
+            self._console.say(
+                f"the data ended; its last {self._stream.unread_tokens:,} tokens fill no batch and were left unread"
+            )
+        ending = "finished" if self._progress.finished(self._config) else "stopped; the same command resumes"
+        self._console.say(f"saved {self._saver.shelf.path(stats.step)}; {ending}")
+
+    def _weights_work(self) -> bool:
+        """When a run must stop on a skipped step: was it that batch, or are the weights ruined?"""
+        config, runtime = self._config, self._runtime
+        batches = self._plan.validation.batches(
+            config.max_seq_len, 1, config.document_mask, runtime.rank, runtime.world_size
+        )
+        measured = self._learner.measure(next(batches), self._progress.step, loss_scale=1)
+        return math.isfinite(measured.loss + measured.grad_norm)
+
+    def _diverge(self, cause: str) -> None:
+        shelf = self._saver.shelf
+
+        def go_back() -> int:
+            shelf.set_aside(shelf.newest_proven(), "diverged")
+            return shelf.newest_proven()
+
+        self._saver.wait()
+        proven = self._runtime.on_rank(0, go_back)
+        raise Diverged(
+            f"training diverged at step {self._progress.step}: {cause}. Run the same command with a "
+            f"--learning_rate below {self._schedule.peak:.3g}"
+            + (", or with --dtype bfloat16 or float32," if self._config.dtype == "float16" else "")
+            + (f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again")
+            + f". `minilm replay` on a folder in {self._plan.folder.incidents.root} shows where it began"
+        )
+
+    def _salvage(self) -> None:
+        """Save the last finished step without a word to the other ranks, which may never answer."""
+        progress = self._progress
+        if not self._intact or progress.stats is None or progress.stats.skipped or self._saver.failed:
+            return
+        try:
+            if self._saver.salvage(progress.step, progress.contents(self._learner)):
+                log.warning("saved step %d; the same command resumes from it", progress.step)
+        except Exception as error:  # must not hide the failure that led here
+            log.warning("could not save step %d: %s", progress.step, error)
+
+    def _open_folder(self, stack: ExitStack) -> None:
+        plan = self._plan
+        stack.enter_context(plan.folder.claimed())
+        if plan.folder.progress() != plan.found:
+            raise InputError(f"another job has used {plan.folder.path} since this one began; start it again")
+        if not plan.previous:
+            plan.folder.clear()
+        if not self._nothing_to_do():
+            plan.folder.begin(plan.first_step, plan.record, self._config, plan.tokenizer)
+
+    def _nothing_to_do(self) -> bool:
+        return self._progress.finished(self._config) or self._progress.step >= (self._config.stop_step or math.inf)
+
+    def _complete_resumed_step(self) -> None:
+        """A step is saved before it is evaluated and logged, so the last job may have ended in between."""
+        metrics, stats, step = self._plan.folder.metrics, self._progress.stats, self._progress.step
+        logged = self._runtime.on_rank(0, lambda: metrics.rewind(step))
+        if stats and (logged.get("step") != step or ("val_loss" not in logged and self._evaluation_is_due())):
+            self._evaluate_if_due(stats)
+            self._runtime.on_rank(0, lambda: metrics.rewind(step - 1))
+            self._log(stats)
+
+
+def _marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    """With `epochs` the data decides which step is the last, so look one batch ahead."""
+    iterator = iter(items)
+    current = next(iterator, None)
+    while current is not None:
+        following = next(iterator, None)
+        yield current, following is None
+        current = following

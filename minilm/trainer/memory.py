@@ -1,0 +1,30 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from minilm.config import Config
+from minilm.config.model import divisors
+from minilm.errors import MinilmError
+from minilm.runtime.devices import is_out_of_memory
+
+
+@contextmanager
+def explaining_out_of_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remedies = []
+        if config.batch_size > 1:
+            smaller = divisors(config.batch_size)[-2]
+            remedies.append(f"--batch_size {smaller} --global_batch_size {config.global_batch_size}")
+        if config.recompute != "full":
+            remedies.append("--recompute full")
+        if not config.use_flash_attn:
+            remedies.append("--use_flash_attn true")
+        remedies.append("more processes" if config.parallel == "fsdp" else "--parallel fsdp on several devices")
+        detail = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise MinilmError(
+            f"out of memory ({detail}). These keep the run the same and need less: {', '.join(remedies)}. "
+            "Failing that, use a smaller model or --max_seq_len"
+        ) from error

@@ -1,0 +1,57 @@
+"""How far a run has come: all that a checkpoint holds beside weights and optimizer state."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from minilm.checkpoint import state
+from minilm.checkpoint.saver import Contents
+from minilm.config import Config
+from minilm.data import Position
+from minilm.guard import Guard
+from minilm.guard.judge import INITIAL_LOSS_SCALE
+from minilm.run import Plan, StepStats
+from minilm.run.metrics import from_record, to_record
+from minilm.trainer.step import Learner
+
+
+@dataclass
+class Progress:
+    stats: StepStats | None = None  # of the last finished step
+    position: Position = field(default_factory=Position)  # after the batch consumed, never one read ahead
+    ended_epochs: int = 0  # if the data has run out, after how many epochs
+    guard: Guard = field(default_factory=Guard)
+
+    @property
+    def step(self) -> int:
+        return self.stats.step if self.stats else 0
+
+    def finished(self, config: Config) -> bool:
+        return 0 < (config.max_steps or 0) <= self.step or 0 < (config.epochs or 0) <= self.ended_epochs
+
+    @classmethod
+    def start(cls, plan: Plan, learner: Learner) -> "Progress":
+        """From the plan's checkpoint, if it has one, which also fills `learner`."""
+        progress = cls()
+        if plan.first_step:
+            folder = plan.folder.checkpoints.path(plan.first_step)
+            saved = json.loads((folder / state.STATE_FILE).read_bytes())
+            state.restore(folder, learner.parameters, learner.optimizers, saved["optimizer"])
+            position, guard = Position.from_json(saved["data"]), Guard(**saved["guard"])
+            progress = cls(from_record(saved["metrics"]), position, saved["ended_epochs"], guard)
+        guard = progress.guard  # the dtype may have changed since the save
+        guard.loss_scale = (guard.loss_scale or INITIAL_LOSS_SCALE) if plan.config.dtype == "float16" else None
+        return progress
+
+    def contents(self, learner: Learner) -> Contents:
+        assert self.stats is not None
+        tensors, numbers = state.optimizer_state(learner.parameters, learner.optimizers)
+        document = {
+            "step": self.step,
+            "model": asdict(learner.model.config),
+            "metrics": to_record(self.stats),
+            "data": self.position.to_json(),
+            "ended_epochs": self.ended_epochs,
+            "guard": asdict(self.guard),
+            "optimizer": numbers,
+        }
+        return state.weight_tensors(learner.parameters) | tensors, {state.STATE_FILE: json.dumps(document)}
