@@ -15,8 +15,8 @@ install: $(DEV)
 
 demo: $(RUNTIME)
 	$(PYTHON) -m minilm pretrain --config train/demo.yaml --out_dir out-demo --overwrite $(ARGS)
-	$(PYTHON) -m minilm generate out-demo --prompt 'def ' --seed 0 --temperature 0.7
-	$(PYTHON) -m minilm generate out-demo --prompt 'class ' --seed 1 --temperature 0.7
+	$(PYTHON) -m minilm generate out-demo --prompt def --seed 0 --temperature 0.7
+	$(PYTHON) -m minilm generate out-demo --prompt class --seed 1 --temperature 0.7
 
 test: $(DEV)
 	$(PYTHON) -m pytest -q -n 2 --dist worksteal $(ARGS)
@@ -27,7 +27,7 @@ lint: $(DEV)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
 
-soak: $(RUNTIME)
+soak: $(DEV)
 	$(PYTHON) bench/soak.py $(ARGS)
 
 .venv/.runtime: pyproject.toml constraints.txt

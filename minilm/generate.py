@@ -19,11 +19,11 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
 ) -> Iterator[int]:
-    """The tokens that follow `prompt` at the start of a document, until the document ends."""
+    """The tokens that follow `prompt`, until the document ends."""
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     device, limit = model.embed_tokens.weight.device, model.config.max_seq_len
-    tokens = [tokenizer.eos_id, *prompt]  # in training, a document follows the end of another
+    tokens = list(prompt) or [tokenizer.eos_id]  # in training, a new document follows the end of another
     cache: list[KVCache] = []
     for _ in range(max_new_tokens):
         if cache and cache[0].length < limit:

@@ -131,7 +131,7 @@ def learning_rates(config: Config) -> tuple[float, float]:
     peak = config.learning_rate
     if peak is None:
         at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
-        peak = float(f"{at_dim_128 * (128 / config.dim) ** 0.5:.2g}")
+        peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5:.2g}")
     return peak, peak / 20 if config.min_lr is None else config.min_lr
 
 

@@ -20,7 +20,7 @@ from minilm.errors import InputError
 _BLOCK_BYTES = 32 << 10
 SAMPLE_BYTES = 1 << 20
 _MAX_BLOCKS = 1 << 22
-_WINDOW_BYTES = 1 << 20
+_WINDOW_BYTES = 4 << 20
 _HELD_OUT_SHARE, _HELD_OUT_MAX_BYTES = 0.01, 2 << 20
 _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
 
@@ -39,7 +39,7 @@ class Corpus:
         self.block_size = max(256, min(size // 1024, _BLOCK_BYTES), size // _MAX_BLOCKS)
         piece_size = max(256, min(size // 64, max(_BLOCK_BYTES, 16 * seq_len)))
         self.blocks = np.arange(-(-size // self.block_size))
-        self._window_bytes = max(_WINDOW_BYTES, 32 * self.block_size, 32 * piece_size)
+        self._window_bytes = max(_WINDOW_BYTES, 64 * max(self.block_size, piece_size))
         self._reader = cache(partial(open_reader, text_field=text_field, piece_size=piece_size))
 
     @property
@@ -125,8 +125,8 @@ def _epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
 
 def open_corpus(config: Config, flag: str, without: Collection[Path] = ()) -> Corpus:
     """The files of `data_path` or `val_path`."""
-    paths, out_dir = getattr(config, flag), Path(config.out_dir).expanduser().resolve()
-    files = find_files(paths, flag, out_dir) if paths else standard_library()
+    paths = getattr(config, flag)
+    files = find_files(paths, flag) if paths else standard_library()
     if not (files := [file for file in files if file not in without]):
         raise InputError("--val_path covers all of --data_path; leave it out to have a part held out instead")
     corpus = Corpus(files, config.text_field, config.max_seq_len)

@@ -6,15 +6,16 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from minilm.data.readers import SUFFIXES
+from minilm.config.parse import RUN_FILE
+from minilm.data.readers import SUFFIXES, UNREAD_SUFFIXES
 from minilm.errors import InputError, suggestion
 
-_ABOUT_THE_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
+_ABOUT_THE_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "tokenizer", "tokenizer_config"}
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
 
-def find_files(paths: Sequence[str], flag: str, out_dir: Path | None = None) -> list[Path]:
-    """Files, folders and globs. Each file is listed once, and folders are searched without `out_dir`."""
+def find_files(paths: Sequence[str], flag: str) -> list[Path]:
+    """Files, folders and globs. Each file is listed once, and run folders within are passed over."""
     files: dict[Path, None] = {}
     for name in paths:
         if name.startswith("hf:"):
@@ -24,9 +25,14 @@ def find_files(paths: Sequence[str], flag: str, out_dir: Path | None = None) -> 
         if not matches:
             siblings = [sibling.name for sibling in path.parent.glob("*")]
             raise InputError(f"--{flag} {name} does not exist" + (suggestion(path.name, siblings) or "; check it"))
-        found = [file for match in matches for file in _files_under(match, out_dir)]
-        if odd := [file for file in found if not file.is_file()]:
-            raise InputError(f"--{flag}: {odd[0]} is a pipe or a broken link; give a regular file")
+        if not path.name.strip("*."):  # `folder/*` names no file in particular, like the folder itself
+            matches = [match for match in matches if match == path or _may_hold_data(match)]
+        found = [file for match in matches for file in _files_under(match)]
+        for file in found:
+            if not file.is_file():
+                raise InputError(f"--{flag}: {file} is a pipe or a broken link; give a regular file")
+            if file.suffix.lower() in UNREAD_SUFFIXES:
+                raise InputError(f"--{flag}: {file} is neither JSONL nor plain text; convert it, or leave it out")
         if not found:
             raise InputError(f"--{flag} {name} holds no {', '.join(SUFFIXES)} file; name the files themselves")
         if not any(file.stat().st_size for file in found):
@@ -35,18 +41,26 @@ def find_files(paths: Sequence[str], flag: str, out_dir: Path | None = None) -> 
     return list(files)
 
 
-def _files_under(path: Path, out_dir: Path | None) -> Iterator[Path]:
+def _files_under(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    for child in sorted(path.iterdir()):
-        if child.name.startswith(".") or child.resolve() == out_dir:
-            continue
-        if child.is_dir():
-            if not path.resolve().is_relative_to(child.resolve()):  # a link to a parent has no end
-                yield from _files_under(child, out_dir)
-        elif child.suffix.lower() in SUFFIXES and child.stem.lower() not in _ABOUT_THE_DATA:
-            yield child
+    try:
+        children = sorted(path.iterdir())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    for child in children:
+        if _may_hold_data(child):
+            yield from _files_under(child)
+
+
+def _may_hold_data(path: Path) -> bool:
+    if path.name.startswith("."):
+        return False
+    if path.is_dir():
+        loops = path.parent.resolve().is_relative_to(path.resolve())
+        return not (loops or (path / RUN_FILE).exists())
+    return path.suffix.lower() in SUFFIXES + UNREAD_SUFFIXES and path.stem.lower() not in _ABOUT_THE_DATA
 
 
 def standard_library() -> list[Path]:

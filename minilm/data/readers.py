@@ -15,7 +15,7 @@ TEXT_SUFFIXES = (".txt", ".md")
 SUFFIXES = JSON_SUFFIXES + TEXT_SUFFIXES
 MAX_RECORD_BYTES = 32 << 20  # tokenising takes about a hundred times a text's size in memory
 
-_OTHER_FORMATS = ".csv .tsv .parquet .arrow .bin .idx .gz .zst .bz2 .xz .zip"
+UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".idx", ".gz", ".zst", ".bz2", ".xz")  # data, but not for us
 
 
 class Piece(NamedTuple):
@@ -44,12 +44,11 @@ def open_reader(path: Path, text_field: str | None, piece_size: int) -> "JsonlRe
         raise InputError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
     if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
         raise InputError(f"{path} is UTF-16; convert it to UTF-8")
-    if suffix in _OTHER_FORMATS.split() or b"\0" in head:
+    if b"\0" in head:
         raise InputError(f"{path} is neither JSONL nor plain text in UTF-8; convert it to one of them")
-    if suffix in JSON_SUFFIXES and re.match(rb"\s*\[", head) and not re.search(rb"\]\s*\n\{", head):
+    if suffix not in TEXT_SUFFIXES and re.match(rb'\s*\[\s*[{"]', head) and not re.search(rb"\]\s*\n\{", head):
         raise InputError(f"{path} is a JSON array; convert it to JSONL, with one object on each line")
-    # Also under a .txt name: training on the braces and escapes is never what was meant.
-    if suffix in JSON_SUFFIXES or re.match(rb'\s*\{ ?"[^"\n]+" ?:', head):
+    if suffix in JSON_SUFFIXES or (suffix not in TEXT_SUFFIXES and re.match(rb'\s*\{ ?"[^"\n]+" ?:', head)):
         return JsonlReader(path, text_field)
     return TextReader(path, piece_size)
 

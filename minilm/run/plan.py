@@ -39,6 +39,8 @@ def make_plan(config: Config, runtime: Runtime) -> Plan:
     overwrite = config.overwrite and not restarted_automatically()
     previous, found = runtime.on_rank(0, lambda: (folder.inspect(overwrite), folder.progress()))
     corpus, val_corpus = open_corpora(config)
+    if folder.path.resolve() in (Path(path).expanduser().resolve() for path in [*config.data_path, *config.val_path]):
+        raise InputError(f"{folder.path} is a data folder, so the run's files would become data; change --out_dir")
     data = f"{corpus.fingerprint()}, {'all' if config.val_path else 'less a part held out'}"
     if len(set(runtime.on_all(lambda: data))) > 1:
         raise InputError("--data_path has different content on different nodes; give all the same files")

@@ -10,18 +10,18 @@ HOST = torch.device("cpu")
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the order that `auto` tries
 
 
-def find_device(name: str, local_rank: int | None = None) -> torch.device:
+def find_device(name: str, local_rank: int | None = None, world_size: int = 1) -> torch.device:
     """The device that `--device` means. A launcher's `local_rank` replaces its index."""
     match = re.fullmatch(rf"(auto|{'|'.join(BACKENDS)})(?::(\d+))?", name.lower())
     if not match:
         raise InputError(f"unknown device {name!r}; use auto, {', '.join(BACKENDS)}, or an index as in cuda:1")
-    present = [kind for kind in BACKENDS if _count(kind)]
+    present = [kind for kind in BACKENDS if _count(kind) and (BACKENDS[kind] or world_size == 1)]
     kind, index = match[1], int(match[2] or 0) if local_rank is None else local_rank
     if kind == "auto":
-        kind = next(kind for kind in present if BACKENDS[kind] or not local_rank)
+        kind = present[0]
     if kind not in present:
         hint = " (Ascend needs the torch_npu package)" if kind == "npu" else ""
-        raise InputError(f"device {kind} is not available here{hint}; use --device {' or '.join(present)}")
+        raise InputError(f"device {kind} is not available to this job{hint}; use --device {' or '.join(present)}")
     if kind == "cpu":
         return HOST
     if index >= _count(kind):

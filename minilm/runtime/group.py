@@ -28,12 +28,12 @@ def restarted_automatically() -> bool:
 
 
 class Runtime:
-    """Every method is collective: all ranks call it, in the same order."""
+    """Every method but `abandon` is collective: all ranks call it, in the same order."""
 
     def __init__(self, device: str = "auto", timeout: float = 1800) -> None:
         self.world_size = launched_world_size()
         local_rank = os.environ.get("LOCAL_RANK")
-        self.device = find_device(device, None if local_rank is None else int(local_rank))
+        self.device = find_device(device, None if local_rank is None else int(local_rank), self.world_size)
         self.rank = 0
         self.mesh: DeviceMesh | None = None
         if self.device != HOST:
@@ -74,6 +74,11 @@ class Runtime:
                 raise result
         return results
 
+    def abandon(self) -> None:
+        """After a failure: leaving an accelerator's group in good order would wait for ranks that are stuck."""
+        if self.device != HOST:
+            atexit.unregister(_disconnect)
+
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
@@ -96,8 +101,6 @@ def _attempt(work: Callable[[], T]) -> T | MinilmError:
 @cache
 def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
     """Join the job, and return a group for Python objects that does not wait on the device."""
-    if BACKENDS[kind] is None:
-        raise InputError(f"device {kind} cannot train on several processes; use one, or --device cpu")
     if not dist.is_initialized():
         try:
             store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))

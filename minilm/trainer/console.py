@@ -1,5 +1,6 @@
 """What the user sees of a run. Only the main rank prints."""
 
+import shutil
 import sys
 from contextlib import suppress
 
@@ -51,13 +52,15 @@ class Console:
         if self.runtime.is_main:
             plan.validation.tally.warn()
             if sys.stdout.isatty():
+                columns, lines = shutil.get_terminal_size()  # tqdm shows nothing where the size is unknown
                 layout = "{percentage:3.0f}% |{bar}| {n}/{total}{postfix}"
                 self._bar = tqdm(
                     total=steps,
                     initial=plan.first_step,
                     file=sys.stdout,
                     bar_format=layout,
-                    dynamic_ncols=True,
+                    ncols=columns - 1,
+                    nrows=lines,
                 )
 
     def step(self, stats: StepStats) -> None:
@@ -68,9 +71,8 @@ class Console:
         if stats.step > self.plan.first_step + 1:
             self._seconds_per_step = average
         speed = self.plan.global_batch_size * config.max_seq_len / average
-        status = (
-            f"loss {stats.loss:.4f}  {speed:,.0f} tokens/s  {tqdm.format_interval((steps - stats.step) * average)} left"
-        )
+        left = tqdm.format_interval((steps - stats.step) * average)
+        status = f"loss {stats.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
         if self._bar is not None:
             self._bar.total = steps
             self._bar.set_postfix_str(status, refresh=False)

@@ -1,6 +1,5 @@
 """The loop around the step: when to skip, evaluate, save and stop."""
 
-import logging
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -13,22 +12,21 @@ from torch import nn
 from minilm.batch import Batch
 from minilm.checkpoint import Saver
 from minilm.config import Config
-from minilm.config.settings import learning_rates, stored_settings
+from minilm.config.settings import learning_rates
 from minilm.data import BatchStream, Position
-from minilm.errors import Diverged, InputError, Interrupted, MinilmError
+from minilm.errors import Diverged, InputError, Interrupted
 from minilm.evaluate import evaluate
-from minilm.guard import Incident, Verdict, record_incident
-from minilm.guard.incidents import RECORDED_IN_A_ROW
+from minilm.guard import Verdict
 from minilm.optim import Schedule
 from minilm.run import StepStats, make_plan
 from minilm.runtime import Runtime
 from minilm.trainer.console import Console
 from minilm.trainer.memory import explaining_out_of_memory
 from minilm.trainer.progress import Progress
-from minilm.trainer.step import Learner, Measurement
+from minilm.trainer.recovery import Recovery
+from minilm.trainer.step import Learner
 from minilm.trainer.stopping import StopRequests
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -66,7 +64,7 @@ class Trainer:
             plan.first_step,
             first=plan.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
         )
-        self._intact = True  # False while weights, guard and progress disagree about the step
+        self._recovery = Recovery(plan, self._learner, self._progress, self._saver)
         self._used = False
 
     @property
@@ -102,7 +100,7 @@ class Trainer:
             except (Diverged, Interrupted):
                 raise
             except BaseException:
-                self._salvage()
+                self._recovery.salvage()
                 raise
 
     def _loop(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
@@ -115,8 +113,8 @@ class Trainer:
             stopping = last or time_is_up or signum is not None or stats.step == config.stop_step
 
             try:
-                if progress.guard.gave_up or (stopping and stats.skipped and not self._weights_work()):
-                    self._diverge(f"{len(progress.guard.failures)} recent step(s) had non-finite values")
+                if progress.guard.gave_up or (stopping and stats.skipped and not self._recovery.weights_work()):
+                    self._recovery.give_up("its losses or gradients stay non-finite")
                 # The save comes before the evaluation, which may fail; a save that falls on a skipped step waits.
                 interval = config.save_interval
                 due = interval and stats.step // interval > saver.saved // interval and not stats.skipped
@@ -143,7 +141,7 @@ class Trainer:
         if save_failed:
             self._saver.wait()  # raises the failure on every rank
 
-        self._intact = False
+        progress.intact = False
         verdict = progress.guard.judge(step, measured.loss + measured.aux_loss, measured.grad_norm)
         if verdict is Verdict.PASSED:
             learner.update(lr, measured.grad_norm, loss_scale)
@@ -163,45 +161,18 @@ class Trainer:
         )
         progress.position = position
         progress.ended_epochs = 0 if self._stream.unread_tokens is None else self._config.epochs or 0
-        self._intact = True
+        progress.intact = True
 
         if verdict not in (Verdict.PASSED, Verdict.OVERFLOW):
-            self._report_skip(verdict, measured, batch, loss_scale)
+            self._console.say(self._recovery.record_skip(verdict, measured, batch, loss_scale))
         return stats, requests
-
-    def _report_skip(self, verdict: Verdict, measured: Measurement, batch: Batch, loss_scale: float) -> None:
-        plan, learner, guard = self._plan, self._learner, self._progress.guard
-        message = f"step {self._progress.step} skipped: {verdict.value}"
-        if guard.failures_in_a_row <= RECORDED_IN_A_ROW:
-            incident = Incident(
-                step=self._progress.step,
-                reason=verdict.value,
-                loss=str(measured.loss),
-                grad_norm=str(measured.grad_norm),
-                loss_scale=loss_scale,
-                world_size=self._runtime.world_size,
-                config=stored_settings(self._config),
-            )
-            try:
-                folder = record_incident(
-                    plan.folder.incidents,
-                    incident,
-                    batch,
-                    measured.local_loss.item(),
-                    learner.parameters,
-                    plan.tokenizer,
-                    self._runtime,
-                    learner.sharded,
-                )
-                message += f"; see {folder}"
-            except MinilmError as error:
-                message += f"; it was not recorded: {error}"
-        self._console.say(message)
 
     def _evaluate_if_due(self, stats: StepStats) -> None:
         if self._evaluation_is_due():
             model, config = self._learner.model, self._config
             stats.val_loss, stats.val_bpb = evaluate(model, self._plan.validation, config.batch_size, self._runtime)
+            if self._progress.finished(config) and not math.isfinite(stats.val_loss):
+                self._recovery.give_up("the final validation loss is not finite")  # no later step will tell
 
     def _evaluation_is_due(self) -> bool:
         interval = self._config.eval_interval
@@ -213,8 +184,6 @@ class Trainer:
             self._console.step(stats)
 
     def _finish(self, stats: StepStats, signum: int | None) -> None:
-        if stats.val_loss is not None and not math.isfinite(stats.val_loss):
-            self._diverge("the validation loss is not finite")  # no later step would have told
         self._saver.wait()
         self._console.close()
         if self._stream.tally.skipped:
@@ -227,43 +196,6 @@ class Trainer:
             )
         ending = "finished" if self._progress.finished(self._config) else "stopped; the same command resumes"
         self._console.say(f"saved {self._saver.shelf.path(stats.step)}; {ending}")
-
-    def _weights_work(self) -> bool:
-        """When a run must stop on a skipped step: was it that batch, or are the weights ruined?"""
-        config, runtime = self._config, self._runtime
-        batches = self._plan.validation.batches(
-            config.max_seq_len, 1, config.document_mask, runtime.rank, runtime.world_size
-        )
-        measured = self._learner.measure(next(batches), self._progress.step, loss_scale=1)
-        return math.isfinite(measured.loss + measured.grad_norm)
-
-    def _diverge(self, cause: str) -> None:
-        shelf = self._saver.shelf
-
-        def go_back() -> int:
-            shelf.set_aside(shelf.newest_proven(), "diverged")
-            return shelf.newest_proven()
-
-        self._saver.wait()
-        proven = self._runtime.on_rank(0, go_back)
-        raise Diverged(
-            f"training diverged at step {self._progress.step}: {cause}. Run the same command with a "
-            f"--learning_rate below {self._schedule.peak:.3g}"
-            + (", or with --dtype bfloat16 or float32," if self._config.dtype == "float16" else "")
-            + (f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again")
-            + f". `minilm replay` on a folder in {self._plan.folder.incidents.root} shows where it began"
-        )
-
-    def _salvage(self) -> None:
-        """Save the last finished step without a word to the other ranks, which may never answer."""
-        progress = self._progress
-        if not self._intact or progress.stats is None or progress.stats.skipped or self._saver.failed:
-            return
-        try:
-            if self._saver.salvage(progress.step, progress.contents(self._learner)):
-                log.warning("saved step %d; the same command resumes from it", progress.step)
-        except Exception as error:  # must not hide the failure that led here
-            log.warning("could not save step %d: %s", progress.step, error)
 
     def _open_folder(self, stack: ExitStack) -> None:
         plan = self._plan

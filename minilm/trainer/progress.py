@@ -20,6 +20,7 @@ class Progress:
     position: Position = field(default_factory=Position)  # after the batch consumed, never one read ahead
     ended_epochs: int = 0  # if the data has run out, after how many epochs
     guard: Guard = field(default_factory=Guard)
+    intact: bool = True  # False during an update, while the weights belong to neither step
 
     @property
     def step(self) -> int:

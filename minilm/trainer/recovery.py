@@ -1,0 +1,97 @@
+"""What the loop does when a step goes wrong."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+
+from minilm.batch import Batch
+from minilm.checkpoint import Saver
+from minilm.config.settings import stored_settings
+from minilm.errors import Diverged, MinilmError
+from minilm.guard import Incident, Verdict, record_incident
+from minilm.guard.incidents import RECORDED_IN_A_ROW
+from minilm.run import Plan
+from minilm.trainer.progress import Progress
+from minilm.trainer.step import Learner, Measurement
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Recovery:
+    """All but `salvage` are collective."""
+
+    plan: Plan
+    learner: Learner
+    progress: Progress
+    saver: Saver
+
+    def record_skip(self, verdict: Verdict, measured: Measurement, batch: Batch, loss_scale: float) -> str:
+        """Write an incident, and return a line for the user."""
+        plan, learner, step = self.plan, self.learner, self.progress.step
+        message = f"step {step} skipped: {verdict.value}"
+        if self.progress.guard.failures_in_a_row > RECORDED_IN_A_ROW:
+            return message
+        incident = Incident(
+            step=step,
+            reason=verdict.value,
+            loss=str(measured.loss),
+            grad_norm=str(measured.grad_norm),
+            loss_scale=loss_scale,
+            world_size=learner.runtime.world_size,
+            config=stored_settings(plan.config),
+        )
+        evidence = (batch, measured.local_loss.item(), learner.parameters, plan.tokenizer)
+        try:
+            folder = record_incident(plan.folder.incidents, incident, *evidence, learner.runtime, learner.sharded)
+        except MinilmError as error:  # losing the record is no reason to lose the run
+            return f"{message}; it was not recorded: {error}"
+        return f"{message}; see {folder}"
+
+    def weights_work(self) -> bool:
+        """When a run must stop on a skipped step: was that the batch's fault, or are the weights ruined?"""
+        config, runtime = self.plan.config, self.learner.runtime
+        data = self.plan.validation.batches(
+            config.max_seq_len, 1, config.document_mask, runtime.rank, runtime.world_size
+        )
+        with torch.compiler.set_stance("force_eager"):
+            measured = self.learner.measure(next(data), self.progress.step, loss_scale=1)
+        return math.isfinite(measured.loss + measured.grad_norm)
+
+    def give_up(self, cause: str) -> NoReturn:
+        """Leave the newest proven checkpoint as the one to resume from, and say how."""
+        config, shelf = self.plan.config, self.saver.shelf
+
+        def go_back() -> int:
+            shelf.set_aside(shelf.newest_proven(), "diverged")
+            return shelf.newest_proven()
+
+        self.saver.wait()
+        proven = self.learner.runtime.on_rank(0, go_back)
+        incidents = self.plan.folder.incidents
+        raise Diverged(
+            f"training diverged at step {self.progress.step}: {cause}. "
+            f"Run the same command with a --learning_rate below {config.learning_rate:.3g}"
+            + (", or with --dtype bfloat16 or float32," if config.dtype == "float16" else "")
+            + (f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again")
+            + (
+                f". To see where it began, use `minilm replay` on a folder in {incidents.root}"
+                if incidents.steps()
+                else ""
+            )
+        )
+
+    def salvage(self) -> None:
+        """Save the last finished step without a word to the other ranks, which may never answer."""
+        progress = self.progress
+        self.learner.runtime.abandon()
+        if not progress.intact or progress.stats is None or progress.stats.skipped or self.saver.failed:
+            return
+        try:
+            if self.saver.salvage(progress.step, progress.contents(self.learner)):
+                log.warning("saved step %d; the same command resumes from it", progress.step)
+        except Exception as error:  # must not hide the failure that led here
+            log.warning("could not save step %d: %s", progress.step, error)

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from minilm import Config
+from minilm.tokenizer import Tokenizer
+from tests.helpers import TINY, documents, write_jsonl
+
+# Results are bit-identical only at the same thread count, and child processes must match this one.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "corpus.jsonl", documents(400))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return Tokenizer.train(documents(400), 300)
+
+
+@pytest.fixture(scope="session")
+def tokenizer_file(tokenizer, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    path.write_text(tokenizer.definition, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def make_config(corpus, tokenizer_file, tmp_path):
+    """Settings for a run of a few milliseconds a step, in the folder `name`."""
+
+    def make(name="run", **changes):
+        paths = {"data_path": corpus, "tokenizer": tokenizer_file, "out_dir": tmp_path / name}
+        return Config(**TINY | paths | changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def real_text():
+    if not os.environ.get("MINILM_TEST_DATA"):
+        pytest.skip("MINILM_TEST_DATA does not name a folder with the English and Chinese corpora")
+    return Path(os.environ["MINILM_TEST_DATA"]) / "corpus"

@@ -1,0 +1,168 @@
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import socket
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from minilm import Trainer, load
+from minilm.config.settings import SETTINGS
+from minilm.parallel import fill
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    **{"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 48, "max_seq_len": 32},
+    **{"batch_size": 4, "max_steps": 12, "device": "cpu", "dtype": "float32", "compile": "false"},
+}
+WORDS = ["the", "a", "cat", "dog", "sees", "likes", "finds", "red", "small", "house", "tree", "and", "猫", "naïve"]
+
+
+def documents(count, seed=0):
+    rng = random.Random(seed)
+    return [f"doc {seed}-{index}: " + " ".join(rng.choices(WORDS, k=rng.randint(1, 40))) for index in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), encoding="utf-8")
+    return path
+
+
+def as_flags(config):
+    flags = []
+    for name, spec in SETTINGS.items():
+        value = getattr(config, name)
+        if value not in (spec.default, []):
+            flags += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return flags
+
+
+def metrics(config):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    lines = Path(config.out_dir, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def curve(config):
+    """The metrics that do not depend on the clock."""
+    return [{k: v for k, v in line.items() if k not in ("step_time_ms", "tokens_per_s")} for line in metrics(config)]
+
+
+def column(config, name):
+    return [line[name] for line in metrics(config)]
+
+
+def checkpoints(config):
+    return sorted(int(path.name[5:]) for path in Path(config.out_dir, "checkpoints").glob("step-*"))
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in Path(folder).rglob("*")}
+
+
+def fit(config):
+    Trainer(config).fit()
+    return config
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(
+        load(first.out_dir)[0].state_dict(), load(second.out_dir)[0].state_dict(), rtol=0, atol=0
+    )
+
+
+def assert_same_run(first, second):
+    assert curve(first) == curve(second)
+    assert_same_weights(first, second)
+
+
+def randomise(model):
+    """Fresh blocks have zero output projections, which would hide most wrong gradients."""
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in model.named_parameters():
+        fill(parameter, ("norm" in name) + 0.15 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def at_steps(trainer, steps, module, action):
+    """Pass the output of `module` through `action` in the given training steps."""
+
+    def hook(_module, _inputs, output):
+        if torch.is_grad_enabled() and trainer._progress.step + 1 in steps:
+            return action(output)
+
+    trainer.model.get_submodule(module).register_forward_hook(hook)
+    return trainer
+
+
+def scale_gradient(factor):
+    """An action for `at_steps` that leaves the forward pass alone."""
+
+    def action(output):
+        output.register_hook(lambda gradient: gradient * factor)
+
+    return action
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def spawn(world_size, function, *args):
+    """Each rank's result; or the exception it raised; or, if it died, its exit code."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.helpers", "minilm.trainer", "torch._dynamo", "pytest"])
+    environment = {"WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(rank)) for rank in range(world_size)]
+        processes = [
+            context.Process(target=_rank_main, args=(environment | {"RANK": str(rank)}, file, function, args))
+            for rank, file in enumerate(files)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                process.join(120)
+                assert process.exitcode is not None, "a rank hangs"
+        finally:
+            for process in processes:
+                process.kill()
+        return [
+            pickle.loads(f.read_bytes()) if f.exists() else p.exitcode for f, p in zip(files, processes, strict=True)
+        ]
+
+
+def succeed(world_size, function, *args):
+    results = spawn(world_size, function, *args)
+    for result in results:
+        assert not isinstance(result, BaseException | int), repr(result)
+    return results
+
+
+def _rank_main(environment, file, function, args):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        result = function(*args)
+    except Exception as error:
+        traceback.print_exc()
+        result = error
+    file.write_bytes(pickle.dumps(result))
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))

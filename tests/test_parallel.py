@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from minilm import Trainer
+from minilm.data import corpus as corpus_module
+from tests.helpers import column, documents, fit, metrics, randomise, succeed, whole, write_jsonl
+
+MOE = {"use_moe": True, "n_shared_experts": 1, "tie_embeddings": False, "document_mask": True}
+
+
+def first_gradients(config):
+    trainer = Trainer(config)
+    randomise(trainer.model)
+    for stats in trainer.steps():
+        if stats.step == 1:
+            gradients = {name: whole(parameter.grad) for name, parameter in trainer.model.named_parameters()}
+    return gradients
+
+
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+@pytest.mark.parametrize(
+    ("world_size", "layout"),
+    [
+        (1, {"batch_size": 1}),
+        (1, {"batch_size": 3, "recompute": "selective"}),
+        (2, {"batch_size": 3}),
+        (2, {"batch_size": 1, "recompute": "full"}),
+        (2, {"batch_size": 3, "parallel": "fsdp"}),
+        (2, {"batch_size": 1, "parallel": "fsdp", "recompute": "selective", "optimizer": "adamw"}),
+        (3, {"batch_size": 2, "parallel": "fsdp"}),  # nothing divides by three, and some shards are empty
+    ],
+    ids=str,
+)
+def test_any_layout_gives_one_process_its_gradients_and_curve(make_config, kind, world_size, layout):
+    common = kind | {"global_batch_size": 6, "max_steps": 20, "eval_interval": 10}
+    plain = make_config("plain", batch_size=6, optimizer=layout.get("optimizer", "muon"), **common)
+    other = make_config("other", **layout, **common)
+    expected = first_gradients(plain)
+    gradients = first_gradients(other) if world_size == 1 else succeed(world_size, first_gradients, other)[-1]
+    for name, gradient in expected.items():
+        assert (gradients[name] - gradient).abs().max() <= 1e-5 * gradient.abs().max(), name
+    assert len(metrics(other)) == 20
+    for ours, theirs in zip(metrics(other), metrics(plain), strict=True):
+        for name in theirs.keys() - {"step_time_ms", "tokens_per_s"}:
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
+
+
+@pytest.mark.parametrize(("parallel", "dtype"), [("fsdp", "bfloat16"), ("fsdp", "float16"), ("ddp", "bfloat16")])
+def test_mixed_precision_from_the_same_initial_weights(make_config, parallel, dtype):
+    plain = fit(make_config("plain", dtype=dtype, use_moe=True))
+    other = make_config(dtype=dtype, use_moe=True, parallel=parallel, batch_size=2)
+    succeed(2, fit, other)
+    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
+
+
+def count_reductions(config):
+    trainer, reduced = Trainer(config), []
+
+    def hook(group, bucket):
+        reduced.append(bucket.buffer().numel())
+        return allreduce_hook(group, bucket)
+
+    trainer._learner.wrapped.register_comm_hook(None, hook)
+    trainer.fit()
+    return sum(reduced) / sum(parameter.numel() for parameter in trainer.model.parameters())
+
+
+def test_ddp_communicates_once_per_step(make_config):
+    assert succeed(2, count_reductions, make_config(accumulation_steps=3, max_steps=4)) == [4, 4]
+
+
+def local_share(config):
+    parameters = list(Trainer(config).model.parameters())
+    return sum(p.to_local().numel() for p in parameters) / sum(p.numel() for p in parameters)
+
+
+def test_fsdp_holds_a_share_of_the_weights(make_config):
+    assert succeed(2, local_share, make_config(parallel="fsdp")) == [0.5, 0.5]
+
+
+def windows_tokenised(config):
+    numbers, window = [], corpus_module.Corpus.window
+    corpus_module.Corpus.windows_per_epoch = 7
+    corpus_module.Corpus.window = lambda self, number, seed: numbers.append(number) or window(self, number, seed)
+    fit(config)
+    return sorted(numbers)
+
+
+@pytest.mark.parametrize("name", ["uneven.jsonl", "book.txt"])
+def test_ranks_share_the_tokenising_and_meet_the_end_together(make_config, tmp_path, name):
+    texts = [" ".join(documents(100, seed=1)), *documents(60)]
+    if name == "book.txt":
+        (tmp_path / name).write_text("\n".join(texts), encoding="utf-8")
+    else:
+        write_jsonl(tmp_path / name, texts)
+    plain = make_config("plain", data_path=tmp_path / name, max_steps=None, global_batch_size=8)
+    other = replace(plain, out_dir=tmp_path / "other")
+    assert succeed(1, windows_tokenised, plain) == [list(range(7))]
+    assert succeed(2, windows_tokenised, other) == [[0, 2, 4, 6], [1, 3, 5]]
+    torch.testing.assert_close(column(other, "loss"), column(plain, "loss"), rtol=1e-3, atol=0)

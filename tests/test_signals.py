@@ -1,0 +1,89 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from minilm import Interrupted, Trainer
+from tests.helpers import (
+    ROOT,
+    as_flags,
+    assert_same_run,
+    at_steps,
+    checkpoints,
+    column,
+    fit,
+    free_port,
+    rank,
+    spawn,
+    succeed,
+)
+
+
+def signal_in_step_5(config, signum, victim):
+    trainer = Trainer(config)
+    if rank() == victim:
+        at_steps(trainer, [5], "norm", lambda _: os.kill(os.getpid(), signum))
+    trainer.fit()
+
+
+@pytest.mark.parametrize(
+    ("signum", "world_size", "parallel"),
+    [(signal.SIGTERM, 1, "ddp"), (signal.SIGINT, 1, "ddp"), (signal.SIGUSR1, 2, "ddp"), (signal.SIGTERM, 2, "fsdp")],
+)
+def test_a_signal_to_one_rank_finishes_the_step_and_saves(make_config, signum, world_size, parallel):
+    config, whole = (make_config(name, parallel=parallel, eval_interval=5) for name in ("run", "whole"))
+    for error in spawn(world_size, signal_in_step_5, config, signum, world_size - 1):
+        assert isinstance(error, Interrupted) and error.exit_status == 128 + signum
+    assert checkpoints(config) == [5] and column(config, "step") == [1, 2, 3, 4, 5]
+    for each in (config, whole):
+        succeed(world_size, fit, each)
+    assert_same_run(config, whole)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_a_rank_dies_the_other_exits(make_config, parallel, victim):
+    results = spawn(2, signal_in_step_5, make_config(parallel=parallel), signal.SIGKILL, victim)
+    assert results[victim] == -signal.SIGKILL and isinstance(results[1 - victim], RuntimeError)
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    """Starts two workers. The launcher's output ends only when all who inherited it are gone."""
+    launchers = []
+
+    def start(config, *options):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"]
+        command += [*options, str(ROOT / "train/pretrain.py"), *as_flags(config)]
+        launchers.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+        while not checkpoints(config):
+            assert launchers[-1].poll() is None, launchers[-1].stdout.read()
+            time.sleep(0.02)
+        return launchers[-1]
+
+    yield start
+    for launcher in launchers:
+        launcher.kill()
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_torchrun_saves_and_leaves_no_worker(make_config, torchrun, signum):
+    config = make_config(max_steps=10**6, save_interval=20, log_interval=0, max_minutes=2, parallel="fsdp")
+    launcher = torchrun(config)
+    launcher.send_signal(signum)
+    output = launcher.communicate(timeout=60)[0]
+    assert output.count(f"and saved step {checkpoints(config)[-1]};") == 1
+    assert column(config, "step")[-1] == checkpoints(config)[-1]
+
+
+def test_torchrun_restarts_from_the_last_checkpoint(make_config, torchrun):
+    config = make_config(max_steps=150, save_interval=10, overwrite=True)
+    launcher = torchrun(config, "--max-restarts=1")
+    psutil.Process(launcher.pid).children()[-1].kill()
+    output = launcher.communicate(timeout=120)[0]
+    assert launcher.returncode == 0 and "resuming from step" in output
+    assert_same_run(config, succeed(2, fit, make_config("whole", max_steps=150))[0])
