@@ -86,6 +86,7 @@ def test_bad_flags(line, message):
         ("n_layer: 2", "did you mean n_layers"),
         ("dim: [1", "not valid YAML"),
         ("- dim", "key: value"),
+        ("", "holds no settings"),
         ("dim: wide", "settings.yaml: dim must be"),
         ("dim: 64\ndim: 32", "twice"),
     ],

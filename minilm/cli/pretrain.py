@@ -12,7 +12,7 @@ def pretrain(args: Sequence[str]) -> None:
     """Train a model, or resume the run in --out_dir"""
     if "--help" in args or "-h" in args:
         print("usage: minilm pretrain [--FLAG VALUE]...\n")
-        print("\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in flag_table()))
+        print("\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in _flag_table()))
         return
     config = Config.from_args(args)
     batch_sizes(config, int(os.environ.get("WORLD_SIZE", 1)))  # refuses a bad batch without waiting for torch
@@ -23,7 +23,7 @@ def pretrain(args: Sequence[str]) -> None:
     Trainer(config).fit()
 
 
-def flag_table() -> list[tuple[str, str, str]]:
+def _flag_table() -> list[tuple[str, str, str]]:
     """Each flag's name, default and meaning."""
     rows = [("preset", "tiny", f"one of {', '.join(PRESETS)}"), ("config", "", "YAML file with these keys")]
     for name, spec in SETTINGS.items():

@@ -76,13 +76,13 @@ def _read_flags(args: list[str], specs: Specs) -> dict[str, Any]:
 
 def _read_yaml(path: Path, specs: Specs) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _TextLoader) or {}
+        content = yaml.load(path.read_bytes(), _TextLoader)
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
-        raise InputError(f"{path} must hold lines of the form `key: value`")
+        raise InputError(f"{path} holds no settings; write them as lines of the form `key: value`")
 
     # A run's own config.yaml belongs to the folder it lies in, wherever that has been moved.
     own = path.name == "config.yaml" and path.with_name(RUN_FILE).exists()

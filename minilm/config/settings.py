@@ -132,7 +132,7 @@ def learning_rates(config: Config) -> tuple[float, float]:
     if peak is None:
         at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
         peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5:.2g}")
-    return peak, peak / 20 if config.min_lr is None else config.min_lr
+    return peak, float(f"{peak / 20:.6g}") if config.min_lr is None else config.min_lr
 
 
 def batch_sizes(config: Config, world_size: int) -> tuple[int, int]:

@@ -127,7 +127,7 @@ def open_corpus(config: Config, flag: str, without: Collection[Path] = ()) -> Co
     """The files of `data_path` or `val_path`."""
     paths = getattr(config, flag)
     files = find_files(paths, flag) if paths else standard_library()
-    if not (files := [file for file in files if file not in without]):
+    if not (files := [file for file in files if file.resolve() not in without]):
         raise InputError("--val_path covers all of --data_path; leave it out to have a part held out instead")
     corpus = Corpus(files, config.text_field, config.max_seq_len)
     corpus.check(flag)
@@ -138,7 +138,7 @@ def open_corpora(config: Config) -> tuple[Corpus, Corpus]:
     """The training and the validation data, which share no byte."""
     if config.val_path:
         validation = open_corpus(config, "val_path")
-        return open_corpus(config, "data_path", without=set(validation.files)), validation
+        return open_corpus(config, "data_path", without={file.resolve() for file in validation.files}), validation
     training, validation = open_corpus(config, "data_path").hold_out()
     if next(training.texts(training.size), None) is None:
         raise InputError("--data_path is too small to hold a document out for validation; add data or --val_path")

@@ -16,7 +16,7 @@ _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-package
 
 def find_files(paths: Sequence[str], flag: str) -> list[Path]:
     """Files, folders and globs. Each file is listed once, and run folders within are passed over."""
-    files: dict[Path, None] = {}
+    files: dict[Path, Path] = {}
     for name in paths:
         if name.startswith("hf:"):
             raise InputError(f"--{flag} {name}: hub data sets are not supported; save it as JSONL")
@@ -37,8 +37,9 @@ def find_files(paths: Sequence[str], flag: str) -> list[Path]:
             raise InputError(f"--{flag} {name} holds no {', '.join(SUFFIXES)} file; name the files themselves")
         if not any(file.stat().st_size for file in found):
             raise InputError(f"--{flag} {name} is empty; give a file with text in it")
-        files |= dict.fromkeys(file.resolve() for file in found)
-    return list(files)
+        for file in found:  # by its own name, since a link's target may lack the extension
+            files.setdefault(file.resolve(), file.absolute())
+    return list(files.values())
 
 
 def _files_under(path: Path) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """From a config to everything that a run needs. Bad input is found here, and nothing is written."""
 
 import logging
+import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -139,7 +140,7 @@ def _tokenizer_source(config: Config) -> str | None:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return os.path.normpath(Path(path).expanduser().absolute())
 
 
 def _refuse_differences(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:

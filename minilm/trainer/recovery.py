@@ -71,18 +71,13 @@ class Recovery:
 
         self.saver.wait()
         proven = self.learner.runtime.on_rank(0, go_back)
-        incidents = self.plan.folder.incidents
-        raise Diverged(
-            f"training diverged at step {self.progress.step}: {cause}. "
-            f"Run the same command with a --learning_rate below {config.learning_rate:.3g}"
-            + (", or with --dtype bfloat16 or float32," if config.dtype == "float16" else "")
-            + (f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again")
-            + (
-                f". To see where it began, use `minilm replay` on a folder in {incidents.root}"
-                if incidents.steps()
-                else ""
-            )
-        )
+        advice = f"Run the same command with a --learning_rate below {config.learning_rate:.3g}"
+        if config.dtype == "float16":
+            advice += ", or with --dtype bfloat16 or float32,"
+        advice += f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again"
+        if self.plan.folder.incidents.steps():
+            advice += f". `minilm replay` on a folder in {self.plan.folder.incidents.root} shows where it began"
+        raise Diverged(f"training diverged at step {self.progress.step}: {cause}. {advice}")
 
     def salvage(self) -> None:
         """Save the last finished step without a word to the other ranks, which may never answer."""
