@@ -55,12 +55,14 @@ def start_and_kill(folder: Path, flags: list[str], rng: random.Random) -> str:
     target = logged_steps(folder) + rng.randint(1, STEPS_PER_KILL // 2)
     launcher = start(folder, flags)
     early = rng.random() < 0.2  # while starting up or loading
-    deadline = time.monotonic() + (rng.uniform(2, 8) if early else 300)
+    wait = rng.uniform(0.5, 6) if early else 300
+    deadline = time.monotonic() + wait
     workers: list[psutil.Process] = []
     while len(workers) < 2 or (logged_steps(folder) < target and time.monotonic() < deadline):
         if launcher.poll() is not None:
             sys.exit(f"the run ended before it was killed:\n{folder.with_suffix('.log').read_text()[-3000:]}")
-        workers = workers if len(workers) == 2 else psutil.Process(launcher.pid).children()
+        if len(workers) < 2:
+            workers, deadline = psutil.Process(launcher.pid).children(), time.monotonic() + wait
         time.sleep(0.005)
     time.sleep(rng.uniform(0, 0.05))
 

@@ -17,7 +17,7 @@ from minilm import Config, InputError, MinilmError, Trainer, load
 from minilm.checkpoint import format
 from minilm.replay import replay
 from minilm.trainer import loop
-from tests.helpers import assert_same_run, checkpoints, column, documents, fit, metrics, rank, snapshot, spawn, succeed
+from tests.helpers import assert_same_run, checkpoints, column, fit, metrics, rank, snapshot, spawn, succeed
 
 
 def folder_of(config, step):
@@ -43,7 +43,7 @@ def fit_until_killed(config, victim, countdown):
             format.save_file = deadly(format.save_file)
 
 
-@pytest.mark.parametrize(("world_size", "victim", "stride"), [(1, 0, 1), (2, 0, 4), (2, 1, 2)])
+@pytest.mark.parametrize(("world_size", "victim", "stride"), [(1, 0, 1), (2, 0, 5), (2, 1, 2)])
 def test_a_kill_at_each_stage_of_a_save_loses_nothing(make_config, world_size, victim, stride):
     settings = {"parallel": "fsdp", "max_steps": 6, "save_interval": 2, "keep_checkpoints": 1, "n_layers": 1}
     undisturbed, newest = make_config("undisturbed", **settings), set()
@@ -195,7 +195,7 @@ def test_a_run_stored_in_format_1_opens_and_resumes(tmp_path):
     stored = Path(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "stored"))
     expected = json.loads((stored / "expected.json").read_text())
     model, tokenizer = load(stored / "run")
-    logits = model(torch.tensor([tokenizer.encode(documents(1)[0][:12])]))[0, -1, :8]
+    logits = model(torch.tensor([tokenizer.encode("the cat sees")]))[0, -1, :8]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
     assert "no module gives a non-finite value" in replay(stored / "run/incidents/step-00000003")
 

@@ -14,7 +14,7 @@ from minilm import load
 from minilm.cli import main
 from minilm.generate import generate, sample
 from minilm.tokenizer import Tokenizer
-from tests.helpers import ROOT, as_flags, documents, fit, free_port, metrics, snapshot, write_jsonl
+from tests.helpers import ROOT, as_flags, checkpoints, documents, fit, free_port, metrics, snapshot, write_jsonl
 
 
 @pytest.fixture
@@ -94,6 +94,16 @@ def test_under_torchrun_bad_input_is_said_once(make_config):
     flags = as_flags(make_config(global_batch_size=5))
     result = subprocess.run([*command, "-m", "minilm", "pretrain", *flags], capture_output=True, text=True, cwd=ROOT)
     assert result.stderr.count("does not divide among 2 processes") == 1 and "exitcode: 2" in result.stderr
+
+
+def test_a_closed_pipe_and_an_unfinished_generator_cost_nothing(make_config):
+    code = "import sys, minilm.cli; assert minilm.cli.main(['pretrain', *sys.argv[1:], '--stop_step', '2']) == 0\n"
+    code += "steps = minilm.Trainer(minilm.Config.from_args(sys.argv[1:])).steps(); next(steps)"
+    config, (reader, writer) = make_config(), os.pipe()
+    os.close(reader)
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    subprocess.run([sys.executable, "-c", code, *as_flags(config)], stdout=writer, env=buffered, cwd=ROOT, check=True)
+    assert checkpoints(config) == [2, 3]
 
 
 def test_divergence_is_exit_3(minilm, make_config):

@@ -180,6 +180,26 @@ def test_an_absurd_rate_never_ends_in_success(make_config, dtype, max_steps, lea
     assert not skipped(fit(replace(config, learning_rate=1e-3)))
 
 
+@pytest.mark.parametrize(("optimizer", "rate"), [("muon", 100), ("adamw", 1e4)])
+def test_finite_but_dead_weights_are_neither_a_success_nor_proven(make_config, optimizer, rate):
+    config = fit(make_config(max_steps=80, save_interval=2, stop_step=4, optimizer=optimizer))
+    with pytest.raises(Diverged, match="from step 4"):
+        fit(replace(config, stop_step=None, learning_rate=rate))
+    assert metrics(fit(replace(config, stop_step=None)))[-1]["val_loss"] < 4
+
+
+def test_no_gradient_at_all_is_a_failure_and_no_overflow():
+    guard = Guard(loss_scale=8)
+    assert guard.judge(1, math.log(300), 0.0) is Verdict.NO_GRADIENT
+    assert (guard.loss_scale, guard.failures_in_a_row) == (8, 1)
+
+
+def test_leaving_on_a_skipped_step_says_that_nothing_was_saved(make_config, caplog):
+    config = make_config()
+    next(stats for stats in faulty(config, [3], "loss").steps() if stats.skipped)
+    assert not checkpoints(config) and "step 3 was not saved" in caplog.text
+
+
 def test_a_proven_checkpoint_survives_a_resume_that_fails_at_once(make_config):
     config = make_config(max_steps=40, save_interval=4)
     for first_bad in (7, 5):

@@ -109,7 +109,7 @@ def test_bad_records_are_skipped_with_their_line(tmp_path):
         ("a.jsonl", CLEAN.encode("utf-16"), "UTF-16"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.json", b'[\n{"text": "x"}\n]', "JSON array"),
-        ("a.txt", "one\n三國".encode("gb18030"), "line 2 is not UTF-8"),
+        ("a.txt", "one\n三國".encode("gb18030"), "line 2: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0), "neither JSONL nor plain text"),
         ("a.csv", b"text\nx\n", "neither JSONL nor plain text"),
     ],
@@ -120,10 +120,32 @@ def test_unusable_files(tmp_path, name, content, message):
         read_all(tmp_path / name)
 
 
-def test_an_oversized_record_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 100)
-    with pytest.raises(InputError, match="line 2 is longer"):
-        read_all(write_jsonl(tmp_path / "a.jsonl", ["short", "long" * 50]))
+def test_an_oversized_record_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 1000)
+    first, skipped, last = read_all(write_jsonl(tmp_path / "a.jsonl", ["short", "long" * 900, "again"]))
+    assert (first.text, last.text) == ("short", "again") and "line 2: longer than" in str(skipped)
+
+
+def test_a_bad_byte_costs_only_its_piece(tmp_path):
+    (tmp_path / "book.txt").write_bytes(b"a line\n" * 5000 + b"caf\xe9\n" + b"a line\n" * 5000)
+    items = read_all(tmp_path / "book.txt")
+    assert [str(item).split(", ")[-1] for item in items if isinstance(item, Skipped)] == ["line 5001: not UTF-8"]
+    assert sum(item.text.count("line") for item in items if isinstance(item, Piece)) > 9800
+
+
+def test_a_wrong_file_is_refused_before_training_reaches_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("minilm.data.corpus.SAMPLE_BYTES", 1)
+    write_jsonl(tmp_path / "a.jsonl", documents(500))
+    (tmp_path / "stats.json").write_text('{"count": 500}')
+    with pytest.raises(InputError, match=r"stats\.json has no field"):
+        open_corpus(Config(data_path=tmp_path), "data_path")
+
+
+def test_a_recursive_glob_leaves_out_run_folders(tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in ("a.jsonl", "out/metrics.jsonl", "out/run.json"):
+        write_jsonl(tmp_path / name, [name])
+    assert [piece.text for piece in read_all(tmp_path / "**/*.json*")] == ["a.jsonl"]
 
 
 def test_folders_and_globs_are_read_in_order_without_strays(tmp_path):

@@ -198,3 +198,30 @@ def test_a_users_tokenizer_may_share_the_folder_and_stays_theirs(make_config, to
     config = fit(make_config(out_dir=tmp_path, tokenizer=tmp_path))
     with pytest.raises(InputError, match="in the way"):
         fit(replace(config, tokenizer=None, vocab_size=260, overwrite=True))
+
+
+def test_too_many_bad_records_save_the_run_and_a_higher_limit_resumes_it(make_config, tmp_path, monkeypatch):
+    monkeypatch.setattr("minilm.data.corpus.SAMPLE_BYTES", 1000)
+    monkeypatch.setattr("minilm.data.Corpus.windows_per_epoch", 10)
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [None if index % 20 == 0 else text for index, text in enumerate(documents(400))]
+    )
+    config = make_config(data_path=data, max_steps=100)
+    with pytest.raises(InputError, match="--max_bad_records"):
+        fit(config)
+    assert checkpoints(config) == [len(metrics(config))]
+    assert column(fit(replace(config, max_bad_records=0.1)), "step") == list(range(1, 101))
+
+
+def leave_and_come_back(config):
+    for _ in range(6):
+        for _ in Trainer(config).steps():
+            break
+        load(config.out_dir)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_after_leaving_early_every_rank_finds_the_checkpoint(make_config, parallel):
+    config = make_config(parallel=parallel)
+    succeed(2, leave_and_come_back, config)
+    assert checkpoints(config) == [5, 6]

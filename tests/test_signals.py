@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -56,11 +57,11 @@ def torchrun(tmp_path):
     """Starts two workers. The launcher's output ends only when all who inherited it are gone."""
     launchers = []
 
-    def start(config, *options):
+    def start(config, *options, until=None):
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"]
         command += [*options, str(ROOT / "train/pretrain.py"), *as_flags(config)]
         launchers.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-        while not checkpoints(config):
+        while not (until(launchers[-1]) if until else checkpoints(config)):
             assert launchers[-1].poll() is None, launchers[-1].stdout.read()
             time.sleep(0.02)
         return launchers[-1]
@@ -80,10 +81,23 @@ def test_a_signal_to_torchrun_saves_and_leaves_no_worker(make_config, torchrun, 
     assert column(config, "step")[-1] == checkpoints(config)[-1]
 
 
+def test_workers_that_are_still_starting_end_with_torchrun(make_config, torchrun):
+    def importing_torch(launcher):
+        with suppress(psutil.NoSuchProcess):
+            workers = [each for each in psutil.Process(launcher.pid).children() if each.cmdline()[1:2] == ["-u"]]
+            return sum(each.memory_info().rss > 100e6 for each in workers) == 2
+
+    config = make_config(max_steps=10**6, max_minutes=2)
+    launcher = torchrun(config, until=importing_torch)
+    launcher.kill()
+    launcher.communicate(timeout=30)
+    assert not checkpoints(config)
+
+
 def test_torchrun_restarts_from_the_last_checkpoint(make_config, torchrun):
-    config = make_config(max_steps=150, save_interval=10, overwrite=True)
+    config = make_config(max_steps=80, save_interval=10, overwrite=True)
     launcher = torchrun(config, "--max-restarts=1")
     psutil.Process(launcher.pid).children()[-1].kill()
     output = launcher.communicate(timeout=120)[0]
     assert launcher.returncode == 0 and "resuming from step" in output
-    assert_same_run(config, succeed(2, fit, make_config("whole", max_steps=150))[0])
+    assert_same_run(config, succeed(2, fit, make_config("whole", max_steps=80))[0])

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import threading
 from collections import Counter
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from minilm import InputError
 from minilm.batch import IGNORE
 from minilm.data import BatchStream, Corpus, Position, ValidationSet, estimate_tokens
+from minilm.tokenizer import Tokenizer
 from tests.helpers import documents, write_jsonl
 
 PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=25)
@@ -125,6 +127,13 @@ def test_held_out_documents_are_few_and_never_trained_on(tmp_path, count):
     assert 1 <= len(texts(validation)) <= 2 + 0.02 * count
 
 
+def test_a_document_that_is_most_of_the_corpus_is_not_held_out(tmp_path):
+    for place in range(20):
+        written = documents(20)
+        written.insert(place, "long " * 20_000)
+        assert max(map(len, texts(Corpus([write_jsonl(tmp_path / "a.jsonl", written)]).hold_out()[1]))) < 1000
+
+
 def test_one_large_text_file_is_shuffled_and_held_out_in_pieces(tmp_path):
     lines = documents(2000)
     (tmp_path / "book.txt").write_text("\n".join(lines), encoding="utf-8")
@@ -163,7 +172,15 @@ def test_a_limit_on_validation_counts_only_the_bytes_read(corpus, tokenizer):
 
 @pytest.mark.parametrize("name", ["en.train.jsonl", "zh.train.jsonl"])
 def test_the_length_of_real_text_is_estimated_from_a_sample(real_text, name):
-    from minilm.tokenizer import Tokenizer
-
     corpus, tokenizer = Corpus([real_text / name]), Tokenizer.load(str(real_text / "en-6400.tokenizer.json"))
     assert estimate_tokens(corpus, tokenizer) == pytest.approx(ValidationSet(corpus, tokenizer).tokens, rel=0.03)
+
+
+def test_a_large_corpus_keeps_the_order_that_stored_runs_count_on(tmp_path):
+    """Positions in format 1 point into this order. If it changes, those runs no longer resume exactly."""
+    lines = [f"line {index} " * (index % 50 + 1) for index in range(80_000)]
+    (tmp_path / "b.txt").write_bytes("\n".join(lines).encode())
+    (tmp_path / "a.jsonl").write_bytes("\n".join(json.dumps({"text": line}) for line in lines).encode())
+    training, validation = Corpus([tmp_path / "a.jsonl", tmp_path / "b.txt"], seq_len=256).hold_out()
+    order = repr([texts(validation), [piece.text for piece in training.window(13, seed=3)]])
+    assert hashlib.sha256(order.encode()).hexdigest()[:16] == "2df38bb501ab6dec"

@@ -54,6 +54,22 @@ def staging(folder: Path) -> Path:
     return folder.with_name(f".writing-{folder.name}")
 
 
+def _publishing(folder: Path) -> Path:
+    return folder.with_name(f".publishing-{folder.name}")
+
+
+def claim(folder: Path) -> bool:
+    """True for only one of the processes that could each write all of `folder`."""
+    try:
+        staging(folder).mkdir(parents=True)
+    except FileExistsError:
+        return False
+    if _publishing(folder).exists() or folder.exists():
+        staging(folder).rmdir()
+        return False
+    return True
+
+
 def write(folder: Path, part: Part) -> None:
     """Write `part`, and publish `folder` if it was the last one missing."""
     stage = staging(folder)
@@ -82,7 +98,7 @@ def write(folder: Path, part: Part) -> None:
 
 def publish(folder: Path, count: int) -> None:
     """Make `folder` appear, whole and durably, if all `count` parts are written."""
-    stage, claimed = staging(folder), folder.with_name(f".publishing-{folder.name}")
+    stage, claimed = staging(folder), _publishing(folder)
     try:
         if sum(file.match("receipt-*.json") for file in stage.iterdir()) < count:
             return
@@ -117,17 +133,18 @@ def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
         # Before the version, so that a flipped bit there is not taken for a newer format.
         if manifest.pop("sha256") != _digest(manifest):
             return f"{MANIFEST} does not match its checksum"
-    except FileNotFoundError:
-        return f"{MANIFEST} is missing"
+    except OSError as error:
+        return f"{MANIFEST} cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError, AttributeError):
         return f"{MANIFEST} is not a manifest"
     if manifest["format"] != VERSION:
         raise InputError(f"{folder} has format {manifest['format']}, which is newer than this minilm; upgrade it")
     for name, expected in list(manifest["files"].items())[rank::world_size]:
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        if _describe(folder / name) != expected:
-            return f"{name} does not match its checksum"
+        try:
+            if _describe(folder / name) != expected:
+                return f"{name} does not match its checksum"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
     for shard in folder.glob("*.safetensors"):
         if shard.name not in manifest["files"]:  # the reader would load it with the others
             return f"{shard.name} is not in the manifest"

@@ -1,6 +1,7 @@
 """Saving beside the training loop, which waits only for the copy to the host."""
 
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,7 @@ from minilm.runtime import Runtime
 from minilm.storage import writing
 
 Contents = tuple[dict[str, Tensor], Mapping[str, str]]  # tensors, and JSON documents by file name
+_PATIENCE_SECONDS = 60  # for another rank to finish a save that cannot be asked about
 
 
 class Saver:
@@ -29,10 +31,11 @@ class Saver:
         self._tidied = (saved, 0)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="minilm-save")
         self._jobs: list[Future[None]] = []
+        self._failed_somewhere = False
 
     @property
     def failed(self) -> bool:
-        return any(job.done() and job.exception() for job in self._jobs)
+        return self._failed_somewhere or any(job.done() and job.exception() for job in self._jobs)
 
     def start(self, step: int, contents: Contents) -> None:
         """Collective."""
@@ -44,27 +47,32 @@ class Saver:
 
     def wait(self) -> None:
         """Collective. Afterwards the last save is on the disk, or every rank has raised its failure."""
-        self.runtime.on_all(self._join)
-        if self.saved:
-            self.runtime.on_rank(0, self._confirm)
+        try:
+            self.runtime.on_all(self._join)
+            if self.saved:
+                self.runtime.on_rank(0, self._confirm)
+        except MinilmError:
+            self._failed_somewhere = True
+            raise
 
-    def step_passed(self) -> None:
-        """A step passed the guard, which proves the weights saved before it."""
+    def prove(self) -> None:
+        """A step has shown that the weights saved before it work."""
         self.proven = self.saved
         if self._can_tidy():
             self._jobs.append(self._thread.submit(self._tidy, self.proven))
 
-    def salvage(self, step: int, contents: Contents) -> bool:
-        """Save after a failure, when other ranks may be gone or stuck. Says whether the step is on disk."""
+    def salvage(self, step: int, contents: Contents, all_ranks: bool) -> bool:
+        """Save without communicating; `all_ranks` if the others do so too. Says whether the step is on disk."""
         self._join()
         folder = self.shelf.path(step)
-        if step > self.saved and not folder.exists():
-            try:  # of ranks that hold the same tensors, the first one here writes them
-                format.staging(folder).mkdir(parents=True, exist_ok=self.writers > 1)
-            except FileExistsError:
-                return False
+        # Of ranks that hold the same tensors, the first one here writes them.
+        if step > self.saved and (self.writers > 1 or format.claim(folder)):
             self._write(step, format.Part.copy_of(*contents, self.runtime.rank % self.writers, self.writers))
-            self.saved = step
+        self.saved = step
+        # After a failure the others may be dead, or stuck until this rank has gone, so do not wait for them.
+        deadline = time.monotonic() + (_PATIENCE_SECONDS if all_ranks else 0)
+        while not folder.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
         if self._can_tidy():
             self._tidy(self.proven)
         return folder.exists()

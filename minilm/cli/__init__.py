@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from minilm import launcher
 from minilm.cli import commands, pretrain
 from minilm.errors import InputError, Interrupted, MinilmError, suggestion
 
@@ -39,11 +40,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        _flush_stdout()
     return 0
 
 
+def _flush_stdout() -> None:
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:  # Python would fail again at exit, and replace the exit status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _report(error: MinilmError) -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("LOCAL_RANK", 0)):
+    if launcher.under_torchrun() and launcher.local_rank():
         # Most failures reach every rank. Let the first one report it and exit, upon which torchrun ends
         # this one. A rank that is still here after that has a failure of its own.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(error.exit_status))

@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -107,7 +109,7 @@ def evaluate(args: Sequence[str]) -> None:
     runtime = Runtime(options.device)
     model, vocabulary = load(options.run, str(runtime.device))
     data = ValidationSet(corpus, vocabulary)
-    data.tally.check()
+    data.tally.check(config.max_bad_records)
     data.tally.warn()
     loss, bpb = measure(model, data, config.batch_size, runtime)
     perplexity = math.inf if loss > 700 else math.exp(loss)
@@ -139,10 +141,10 @@ def generate(args: Sequence[str]) -> None:
 
     model, vocabulary = load(run, device)
     ids = vocabulary.encode(prompt)
-    print(prompt, end="", flush=True)
-    for text in vocabulary.decode_stream(ids, continue_prompt(model, vocabulary, ids, **options)):
-        print(text, end="", flush=True)
-    print()
+    with suppress(BrokenPipeError):  # as with `| head`
+        for text in chain([prompt], vocabulary.decode_stream(ids, continue_prompt(model, vocabulary, ids, **options))):
+            print(text, end="", flush=True)
+        print()
 
 
 def replay(args: Sequence[str]) -> None:

@@ -3,6 +3,7 @@ import os
 import platform
 from collections.abc import Sequence
 
+from minilm import launcher
 from minilm.config import Config
 from minilm.config.presets import PRESETS
 from minilm.config.settings import SETTINGS, batch_sizes
@@ -12,10 +13,13 @@ def pretrain(args: Sequence[str]) -> None:
     """Train a model, or resume the run in --out_dir"""
     if "--help" in args or "-h" in args:
         print("usage: minilm pretrain [--FLAG VALUE]...\n")
-        print("\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in _flag_table()))
+        print(
+            "\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in _flag_table())
+        )
         return
+    launcher.end_with_torchrun()
     config = Config.from_args(args)
-    batch_sizes(config, int(os.environ.get("WORLD_SIZE", 1)))  # refuses a bad batch without waiting for torch
+    batch_sizes(config, launcher.world_size())  # refuses a bad batch without waiting for torch
     _keep_freed_memory()
 
     from minilm.trainer import Trainer

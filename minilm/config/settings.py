@@ -44,6 +44,7 @@ class Config:
     tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
     vocab_size: int | None = setting(None, "entries; by default the tokenizer's, or 6400 to train", least=1)
     eos_token: str | None = setting(None, "token that follows each document; by default the tokenizer's")
+    max_bad_records: float = setting(0.01, "share of the records that may be skipped as unusable", least=0)
     eval_tokens: int = setting(1_000_000, "most tokens per evaluation during training; 0 means all", least=0)
     num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0)
 

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
@@ -54,10 +55,8 @@ class Corpus:
     def read(self, blocks: Iterable[int]) -> Iterator[Piece | Skipped]:
         for block in blocks:
             for path, start, stop in self._ranges(int(block) * self.block_size, self.block_size):
-                try:
+                with _reading(path):
                     yield from self._reader(path).read(start, stop)
-                except OSError as error:
-                    raise InputError(f"cannot read {path}: {error.strerror}") from None
 
     def window(self, number: int, seed: int) -> list[Piece | Skipped]:
         """Blocks from all over the corpus, their documents shuffled. `number` runs on through the epochs."""
@@ -76,22 +75,30 @@ class Corpus:
     def texts(self, size: int) -> Iterator[str]:
         return (item.text for item in self.sample(size) if isinstance(item, Piece))
 
-    def check(self, flag: str) -> None:
-        """Refuse data that a sample shows to be unusable."""
+    def check(self, flag: str, max_bad_records: float) -> None:
+        """Refuse a file in the wrong format now, not when training gets to it; and data whose sample is bad."""
+        for path in self.files:
+            with _reading(path):
+                self._reader(path)
         tally = Tally.of(list(self.sample(SAMPLE_BYTES)), examples=1)
         tally.require_documents(flag)
-        tally.check(share_read=min(1, SAMPLE_BYTES / max(self.size, 1)))
+        tally.check(max_bad_records, share_read=min(1, SAMPLE_BYTES / max(self.size, 1)))
 
     def hold_out(self) -> tuple["Corpus", "Corpus"]:
         """Training and validation parts. The latter has at least one document, whatever the run's seed."""
         wanted = min(self.size * _HELD_OUT_SHARE, _HELD_OUT_MAX_BYTES)
-        order = self.blocks[permutation(len(self.blocks))]
-        taken = found = 0
-        while taken < len(order) and found < wanted:
-            found += sum(item.size for item in self.read([order[taken]]) if isinstance(item, Piece))
-            taken += 1
+        taken, too_large, found = [], [], 0
+        for block in self.blocks[permutation(len(self.blocks))]:
+            size = sum(item.size for item in self.read([block]) if isinstance(item, Piece))
+            if size > self.size / 10:
+                too_large.append((size, block))
+            elif size:
+                taken.append(block)
+                if (found := found + size) >= wanted:
+                    break
         training, validation = copy.copy(self), copy.copy(self)
-        training.blocks, validation.blocks = np.sort(order[taken:]), np.sort(order[:taken])
+        validation.blocks = np.sort(taken or [min(too_large)[1]])
+        training.blocks = np.setdiff1d(self.blocks, validation.blocks, assume_unique=True)
         return training, validation
 
     def fingerprint(self) -> str:
@@ -100,12 +107,9 @@ class Corpus:
         stride = max(_FINGERPRINT_SPAN_BYTES, self.offsets[-1] // _FINGERPRINT_SPANS)
         for span in range(0, self.offsets[-1], stride):
             for path, start, stop in self._ranges(span, _FINGERPRINT_SPAN_BYTES):
-                try:
-                    with path.open("rb") as file:
-                        file.seek(start)
-                        digest.update(file.read(stop - start))
-                except OSError as error:
-                    raise InputError(f"cannot read {path}: {error.strerror}") from None
+                with _reading(path), path.open("rb") as file:
+                    file.seek(start)
+                    digest.update(file.read(stop - start))
         return f"{len(self.files)} file(s) of {self.offsets[-1]:,} bytes, content {digest.hexdigest()[:16]}"
 
     def _ranges(self, start: int, size: int) -> Iterator[tuple[Path, int, int]]:
@@ -116,6 +120,14 @@ class Corpus:
                 return
             if end > begin:
                 yield self.files[index], max(start - begin, 0), min(start + size, end) - begin
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 @lru_cache(maxsize=2)
@@ -130,7 +142,7 @@ def open_corpus(config: Config, flag: str, without: Collection[Path] = ()) -> Co
     if not (files := [file for file in files if file.resolve() not in without]):
         raise InputError("--val_path covers all of --data_path; leave it out to have a part held out instead")
     corpus = Corpus(files, config.text_field, config.max_seq_len)
-    corpus.check(flag)
+    corpus.check(flag, config.max_bad_records)
     return corpus
 
 

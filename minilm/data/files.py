@@ -27,6 +27,7 @@ def find_files(paths: Sequence[str], flag: str) -> list[Path]:
             raise InputError(f"--{flag} {name} does not exist" + (suggestion(path.name, siblings) or "; check it"))
         if not path.name.strip("*."):  # `folder/*` names no file in particular, like the folder itself
             matches = [match for match in matches if match == path or _may_hold_data(match)]
+        matches = [match for match in matches if not _in_a_run(match, path)]
         found = [file for match in matches for file in _files_under(match)]
         for file in found:
             if not file.is_file():
@@ -53,6 +54,11 @@ def _files_under(path: Path) -> Iterator[Path]:
     for child in children:
         if _may_hold_data(child):
             yield from _files_under(child)
+
+
+def _in_a_run(match: Path, pattern: Path) -> bool:
+    """Whether a wildcard led into a run folder, whose files would change the data by being written."""
+    return any((parent / RUN_FILE).exists() for parent in match.parents if parent not in pattern.parents)
 
 
 def _may_hold_data(path: Path) -> bool:

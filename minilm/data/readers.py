@@ -33,7 +33,12 @@ class Skipped(NamedTuple):
     size: int
 
     def __str__(self) -> str:
-        return f"{_place(self.path, self.offset)}: {self.reason}"
+        if self.offset > 1 << 30:  # too far to count lines for a message
+            return f"{self.path}, byte {self.offset}: {self.reason}"
+        with self.path.open("rb") as file:
+            chunks = (file.read(min(1 << 20, self.offset - at)) for at in range(0, self.offset, 1 << 20))
+            line = 1 + sum(chunk.count(b"\n") for chunk in chunks)
+        return f"{self.path}, line {line}: {self.reason}"
 
 
 def open_reader(path: Path, text_field: str | None, piece_size: int) -> "JsonlReader | TextReader":
@@ -71,15 +76,14 @@ class JsonlReader:
                 file.seek(start - 1)
                 file.readline(stop - start + 1)  # the rest of a line that began earlier
             while (offset := file.tell()) < stop and (line := file.readline(MAX_RECORD_BYTES + 1)):
-                if len(line) > MAX_RECORD_BYTES:
-                    raise InputError(
-                        f"{_place(self.path, offset)} is longer than {MAX_RECORD_BYTES >> 20} MiB; "
-                        "split the record, or save it as a text file, which may have any size"
-                    )
                 if line.removeprefix(BOM_UTF8).strip():
                     yield offset, line
+                if len(line) > MAX_RECORD_BYTES:
+                    return  # in the middle of that line, and beyond any range
 
     def _parse(self, line: bytes) -> dict[str, Any]:
+        if len(line) > MAX_RECORD_BYTES:
+            raise _BadRecord(f"longer than {MAX_RECORD_BYTES >> 20} MiB, which only a text file may be")
         try:
             record = json.loads(line.removeprefix(BOM_UTF8).decode(), strict=False)
         except UnicodeDecodeError:
@@ -144,8 +148,8 @@ class TextReader:
                 try:
                     text = raw.decode("utf-8" if index else "utf-8-sig").replace("\r\n", "\n")
                 except UnicodeDecodeError as error:
-                    place = _place(self.path, begin + error.start)
-                    raise InputError(f"{place} is not UTF-8; convert the file to UTF-8") from None
+                    yield Skipped("not UTF-8", self.path, begin + error.start, len(raw))
+                    continue
                 if self.count == 1 and not text.strip():
                     yield Skipped("empty text", self.path, 0, len(raw))
                 else:
@@ -161,11 +165,3 @@ class TextReader:
             if match := re.search(boundary, ahead):
                 return index * self.piece_size + match.start()
         return index * self.piece_size
-
-
-def _place(path: Path, offset: int) -> str:
-    if offset > 1 << 30:  # too far to count lines for a message
-        return f"{path}, byte {offset}"
-    with path.open("rb") as file:
-        newlines = sum(file.read(min(1 << 20, offset - at)).count(b"\n") for at in range(0, offset, 1 << 20))
-    return f"{path}, line {newlines + 1}"

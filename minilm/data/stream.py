@@ -50,6 +50,7 @@ class BatchStream:
     seed: int = 0
     epochs: int | None = None  # None repeats for ever
     document_mask: bool = False
+    max_bad_records: float = 0.01
     num_workers: int = 1
     rank: int = 0
     world_size: int = 1
@@ -105,7 +106,7 @@ class BatchStream:
     def _count(self, number: int, tally: Tally) -> None:
         if number < self.corpus.windows_per_epoch:  # later epochs meet the same records again
             known, self.tally = len(self.tally.examples), self.tally + tally
-            self.tally.check(share_read=(number + 1) / self.corpus.windows_per_epoch)
+            self.tally.check(self.max_bad_records, share_read=(number + 1) / self.corpus.windows_per_epoch)
             if self.rank == 0:
                 self.tally.warn(already=known)
 

@@ -37,11 +37,14 @@ class Tally:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
         return f"{sum(self.skipped.values()):,} of {self.records:,} records read were skipped ({reasons})"
 
-    def check(self, share_read: float = 1) -> None:
-        """Stop at ten bad records and 1% of the whole data, of which `share_read` has been seen."""
+    def check(self, limit: float, share_read: float = 1) -> None:
+        """Stop at ten bad records and over `limit` of the whole data, of which `share_read` has been seen."""
         skipped = sum(self.skipped.values())
-        if skipped >= 10 and skipped > 0.01 * self.records / share_read:
-            raise InputError(f"{self}, which is over 1%; mend or remove them, such as {self.examples[0]}")
+        if skipped >= 10 and skipped > limit * self.records / share_read:
+            raise InputError(
+                f"{self}, which is over {100 * limit:g}%, such as {self.examples[0]}; "
+                "mend the data, or raise --max_bad_records to go on without them"
+            )
 
     def require_documents(self, flag: str) -> None:
         if self.records == sum(self.skipped.values()):

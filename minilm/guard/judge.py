@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from enum import Enum
 
-PATIENCE = 10  # non-finite steps in a row that end the run
+PATIENCE = 10  # unusable steps in a row that end the run
 _RECENT_STEPS = 100  # and so do half of this many
 
 _NORMS_KEPT, _NORMS_NEEDED = 32, 4
@@ -22,6 +22,12 @@ class Verdict(Enum):
     SPIKE = "gradient-norm spike"
     BAD_LOSS = "non-finite loss"
     BAD_GRADIENT = "non-finite gradient"
+    NO_GRADIENT = "zero gradient"
+
+
+def is_usable(loss: float, grad_norm: float) -> bool:
+    """Huge weights can overflow inside a norm, which then gives zeros: a finite loss and no gradient at all."""
+    return math.isfinite(loss) and math.isfinite(grad_norm) and (grad_norm > 0 or loss == 0)
 
 
 @dataclass
@@ -32,8 +38,9 @@ class Guard:
     steps_at_scale: int = 0
     norms: list[float] = field(default_factory=list)  # of the last steps that passed
     spikes: int = 0  # in a row
-    failures: list[int] = field(default_factory=list)  # the recent non-finite steps
+    failures: list[int] = field(default_factory=list)  # the recent unusable steps
     failures_in_a_row: int = 0
+    first_loss: float = 0
 
     @property
     def gave_up(self) -> bool:
@@ -41,16 +48,23 @@ class Guard:
 
     def judge(self, step: int, loss: float, grad_norm: float) -> Verdict:
         self.failures = [failure for failure in self.failures if failure > step - _RECENT_STEPS]
-        if math.isfinite(loss) and math.isfinite(grad_norm):
+        if is_usable(loss, grad_norm):
+            self.first_loss = self.first_loss or loss
             self.failures_in_a_row = 0
             self._grow_scale()
             return self._judge_size(grad_norm)
-        if math.isfinite(loss) and self.loss_scale is not None and self.loss_scale > 1:
+        if math.isfinite(loss) and grad_norm != 0 and self.loss_scale is not None and self.loss_scale > 1:
             self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
             return Verdict.OVERFLOW
         self.failures.append(step)
         self.failures_in_a_row += 1
-        return Verdict.BAD_GRADIENT if math.isfinite(loss) else Verdict.BAD_LOSS
+        if not math.isfinite(loss):
+            return Verdict.BAD_LOSS
+        return Verdict.NO_GRADIENT if grad_norm == 0 else Verdict.BAD_GRADIENT
+
+    def proves_weights(self, loss: float) -> bool:
+        """Of a step that passed. Weights far worse than untrained ones are nothing to go back to."""
+        return loss <= 2 * self.first_loss
 
     def _judge_size(self, grad_norm: float) -> Verdict:
         if len(self.norms) >= _NORMS_NEEDED and grad_norm > max(

@@ -109,7 +109,7 @@ class RunFolder:
             format.remove_unfinished(self.checkpoints.root)
             self.checkpoints.set_aside(step, "damaged")
             write_json(self.record_file, {"format": VERSION} | asdict(record))
-            if not step and record.owns_tokenizer:
+            if record.owns_tokenizer:
                 write_text(self.tokenizer_file, tokenizer.definition)
             write_text(self.config_file, yaml.safe_dump(stored_settings(config), sort_keys=False, allow_unicode=True))
 

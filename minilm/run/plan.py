@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minilm import launcher
 from minilm.checkpoint import format
 from minilm.config import Config
 from minilm.config.settings import DEFAULT_VOCAB_SIZE, batch_sizes, learning_rates, model_config
@@ -13,7 +14,6 @@ from minilm.data import Corpus, ValidationSet, estimate_tokens, open_corpora
 from minilm.errors import InputError
 from minilm.run.folder import Record, RunFolder
 from minilm.runtime import Runtime, devices
-from minilm.runtime.group import restarted_automatically
 from minilm.tokenizer import TRAINING_BYTES, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def make_plan(config: Config, runtime: Runtime) -> Plan:
     """Collective."""
     batch_size, global_batch_size = batch_sizes(config, runtime.world_size)
     folder = RunFolder(config.out_dir)
-    overwrite = config.overwrite and not restarted_automatically()
+    overwrite = config.overwrite and not launcher.restarts()
     previous, found = runtime.on_rank(0, lambda: (folder.inspect(overwrite), folder.progress()))
     corpus, val_corpus = open_corpora(config)
     if folder.path.resolve() in (Path(path).expanduser().resolve() for path in [*config.data_path, *config.val_path]):

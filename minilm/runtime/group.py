@@ -1,7 +1,6 @@
 """This process's device, and its place among the others."""
 
 import atexit
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,27 +12,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from minilm.errors import InputError, MinilmError
+from minilm import launcher
+from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 from minilm.runtime.devices import BACKENDS, HOST, find_device
 
 T = TypeVar("T")
 
 
-def launched_world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def restarted_automatically() -> bool:
-    return any(int(os.environ.get(name, 0)) for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
-
-
 class Runtime:
-    """Every method but `abandon` is collective: all ranks call it, in the same order."""
+    """`read_sum`, `on_rank` and `on_all` are collective: all ranks call it, in the same order."""
 
     def __init__(self, device: str = "auto", timeout: float = 1800) -> None:
-        self.world_size = launched_world_size()
-        local_rank = os.environ.get("LOCAL_RANK")
-        self.device = find_device(device, None if local_rank is None else int(local_rank), self.world_size)
+        self.world_size = dist.get_world_size() if dist.is_initialized() else launcher.world_size()
+        self.device = find_device(device, launcher.local_rank(), self.world_size)
         self.rank = 0
         self.mesh: DeviceMesh | None = None
         if self.device != HOST:
@@ -74,10 +65,17 @@ class Runtime:
                 raise result
         return results
 
-    def abandon(self) -> None:
-        """After a failure: leaving an accelerator's group in good order would wait for ranks that are stuck."""
-        if self.device != HOST:
-            atexit.unregister(_disconnect)
+    @contextmanager
+    def abandoned_on_failure(self) -> Iterator[None]:
+        """Leaving an accelerator's group in good order would wait for ranks that are stuck without this one."""
+        try:
+            yield
+        except (InputError, Diverged, Interrupted, GeneratorExit):  # these reach every rank
+            raise
+        except BaseException:
+            if self.device != HOST:
+                atexit.unregister(_disconnect)
+            raise
 
 
 @contextmanager
@@ -107,7 +105,7 @@ def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
         except ValueError as error:
             raise InputError(f"WORLD_SIZE is set, but {error}; start the job with torchrun") from None
         # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(f"attempt-{launcher.restarts()}", store)
         dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(_disconnect)
     return dist.new_group(backend="gloo", timeout=timeout)

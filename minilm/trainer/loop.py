@@ -1,7 +1,9 @@
 """The loop around the step: when to skip, evaluate, save and stop."""
 
+import atexit
 import math
 import time
+import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -9,6 +11,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from minilm import launcher
 from minilm.batch import Batch
 from minilm.checkpoint import Saver
 from minilm.config import Config
@@ -34,13 +37,14 @@ class Trainer:
     """Starts the run that `config` describes, or resumes it. Nothing is written before the first step."""
 
     def __init__(self, config: Config) -> None:
+        launcher.end_with_torchrun()
         self._stop = StopRequests(config.max_minutes)
         self._runtime = runtime = Runtime(config.device, config.dist_timeout)
         self._plan = plan = make_plan(config, runtime)
         self._config = config = plan.config
         self._schedule = Schedule(config.lr_schedule, *learning_rates(config), config.warmup_iters, plan.record.steps)
         self._console = Console(plan, runtime)
-        with explaining_out_of_memory(config):
+        with runtime.abandoned_on_failure(), explaining_out_of_memory(config):
             self._learner = Learner(config, runtime, initialise=not plan.first_step)
             self._progress = Progress.start(plan, self._learner)
         self._stream = BatchStream(
@@ -51,6 +55,7 @@ class Trainer:
             seed=config.seed,
             epochs=config.epochs,
             document_mask=config.document_mask,
+            max_bad_records=config.max_bad_records,
             num_workers=config.num_workers,
             rank=runtime.rank,
             world_size=runtime.world_size,
@@ -82,15 +87,22 @@ class Trainer:
         if self._used:
             raise InputError("this Trainer has already run; make a new one, which resumes where it stopped")
         self._used = True
+        steps = self._run()
+        # Left to the interpreter's shutdown, the save would find half its modules gone.
+        atexit.register(_close, weakref.ref(steps))
+        return steps
+
+    def _run(self) -> Generator[StepStats, None, None]:
         with ExitStack() as stack:
+            stack.enter_context(self._runtime.abandoned_on_failure())
             stack.enter_context(self._stop.listening())
             stack.enter_context(explaining_out_of_memory(self._config))
             self._runtime.on_rank(0, lambda: self._open_folder(stack))
             stack.enter_context(closing(self._saver))
             stack.enter_context(closing(self._console))
             self._complete_resumed_step()
-            if self._nothing_to_do():
-                self._console.say(f"{self._plan.folder.path} is at step {self._progress.step}; nothing to do")
+            if limit := self._limit_reached():
+                self._console.say(f"nothing to do: at step {self._progress.step} the run has reached {limit}")
                 return
             if not all(self._runtime.on_all(self._plan.folder.record_file.exists)):
                 raise InputError(f"{self._plan.folder.path} is missing on some nodes; --out_dir must be shared")
@@ -99,8 +111,8 @@ class Trainer:
                 yield from self._loop(stack.enter_context(closing(self._stream.batches(self._progress.position))))
             except (Diverged, Interrupted):
                 raise
-            except BaseException:
-                self._recovery.salvage()
+            except BaseException as error:
+                self._recovery.salvage(all_ranks=isinstance(error, GeneratorExit))
                 raise
 
     def _loop(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
@@ -114,7 +126,7 @@ class Trainer:
 
             try:
                 if progress.guard.gave_up or (stopping and stats.skipped and not self._recovery.weights_work()):
-                    self._recovery.give_up("its losses or gradients stay non-finite")
+                    self._recovery.give_up("its steps keep giving no usable gradient")
                 # The save comes before the evaluation, which may fail; a save that falls on a skipped step waits.
                 interval = config.save_interval
                 due = interval and stats.step // interval > saver.saved // interval and not stats.skipped
@@ -131,6 +143,7 @@ class Trainer:
             if stopping:
                 return
             asked = time.perf_counter()
+        self._console.say(f"nothing to do: at step {progress.step} the run has reached --epochs {config.epochs}")
 
     def _step(self, batch: Batch, position: Position, asked: float) -> tuple[StepStats, list[float]]:
         progress, learner = self._progress, self._learner
@@ -145,7 +158,8 @@ class Trainer:
         verdict = progress.guard.judge(step, measured.loss + measured.aux_loss, measured.grad_norm)
         if verdict is Verdict.PASSED:
             learner.update(lr, measured.grad_norm, loss_scale)
-            self._saver.step_passed()
+            if progress.guard.proves_weights(measured.loss):
+                self._saver.prove()
         seconds = time.perf_counter() - asked
         tokens = self._plan.global_batch_size * self._config.max_seq_len
         progress.stats = stats = StepStats(
@@ -176,7 +190,7 @@ class Trainer:
 
     def _evaluation_is_due(self) -> bool:
         interval = self._config.eval_interval
-        return self._progress.finished(self._config) or (interval > 0 and self._progress.step % interval == 0)
+        return bool(self._progress.finished(self._config)) or (interval > 0 and self._progress.step % interval == 0)
 
     def _log(self, stats: StepStats) -> None:
         if self._runtime.is_main:
@@ -204,11 +218,13 @@ class Trainer:
             raise InputError(f"another job has used {plan.folder.path} since this one began; start it again")
         if not plan.previous:
             plan.folder.clear()
-        if not self._nothing_to_do():
+        if not self._limit_reached():
             plan.folder.begin(plan.first_step, plan.record, self._config, plan.tokenizer)
 
-    def _nothing_to_do(self) -> bool:
-        return self._progress.finished(self._config) or self._progress.step >= (self._config.stop_step or math.inf)
+    def _limit_reached(self) -> str | None:
+        stop_step = self._config.stop_step
+        stopped = f"--stop_step {stop_step}" if stop_step and self._progress.step >= stop_step else None
+        return self._progress.finished(self._config) or stopped
 
     def _complete_resumed_step(self) -> None:
         """A step is saved before it is evaluated and logged, so the last job may have ended in between."""
@@ -218,6 +234,11 @@ class Trainer:
             self._evaluate_if_due(stats)
             self._runtime.on_rank(0, lambda: metrics.rewind(step - 1))
             self._log(stats)
+
+
+def _close(steps: "weakref.ref[Generator[StepStats, None, None]]") -> None:
+    if (alive := steps()) is not None:
+        alive.close()
 
 
 def _marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:

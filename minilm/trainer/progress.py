@@ -26,8 +26,11 @@ class Progress:
     def step(self) -> int:
         return self.stats.step if self.stats else 0
 
-    def finished(self, config: Config) -> bool:
-        return 0 < (config.max_steps or 0) <= self.step or 0 < (config.epochs or 0) <= self.ended_epochs
+    def finished(self, config: Config) -> str | None:
+        """The flag whose limit has ended the run, if any."""
+        if config.max_steps and self.step >= config.max_steps:
+            return f"--max_steps {config.max_steps}"
+        return f"--epochs {config.epochs}" if config.epochs and self.ended_epochs >= config.epochs else None
 
     @classmethod
     def start(cls, plan: Plan, learner: Learner) -> "Progress":

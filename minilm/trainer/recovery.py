@@ -1,7 +1,6 @@
 """What the loop does when a step goes wrong."""
 
 import logging
-import math
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -13,6 +12,7 @@ from minilm.config.settings import stored_settings
 from minilm.errors import Diverged, MinilmError
 from minilm.guard import Incident, Verdict, record_incident
 from minilm.guard.incidents import RECORDED_IN_A_ROW
+from minilm.guard.judge import is_usable
 from minilm.run import Plan
 from minilm.trainer.progress import Progress
 from minilm.trainer.step import Learner, Measurement
@@ -59,7 +59,7 @@ class Recovery:
         )
         with torch.compiler.set_stance("force_eager"):
             measured = self.learner.measure(next(data), self.progress.step, loss_scale=1)
-        return math.isfinite(measured.loss + measured.grad_norm)
+        return is_usable(measured.loss, measured.grad_norm)
 
     def give_up(self, cause: str) -> NoReturn:
         """Leave the newest proven checkpoint as the one to resume from, and say how."""
@@ -79,14 +79,16 @@ class Recovery:
             advice += f". `minilm replay` on a folder in {self.plan.folder.incidents.root} shows where it began"
         raise Diverged(f"training diverged at step {self.progress.step}: {cause}. {advice}")
 
-    def salvage(self) -> None:
+    def salvage(self, all_ranks: bool) -> None:
         """Save the last finished step without a word to the other ranks, which may never answer."""
-        progress = self.progress
-        self.learner.runtime.abandon()
-        if not progress.intact or progress.stats is None or progress.stats.skipped or self.saver.failed:
+        progress, guard = self.progress, self.progress.guard
+        if progress.step == self.plan.first_step or self.saver.failed:
             return
         try:
-            if self.saver.salvage(progress.step, progress.contents(self.learner)):
-                log.warning("saved step %d; the same command resumes from it", progress.step)
+            if not progress.intact or guard.failures_in_a_row or guard.spikes:
+                cause = "steps were being skipped" if progress.intact else "an update was half done"
+                log.warning("step %d was not saved: %s", progress.step, cause)
+            elif self.saver.salvage(progress.step, progress.contents(self.learner), all_ranks):
+                log.warning("saved step %d", progress.step)
         except Exception as error:  # must not hide the failure that led here
             log.warning("could not save step %d: %s", progress.step, error)

@@ -1,6 +1,5 @@
-"""Reasons to stop that only one rank may know of: a signal, the clock, a launcher that has died."""
+"""Reasons to stop that only one rank may know of: a signal, or the clock."""
 
-import os
 import signal
 import threading
 import time
@@ -13,7 +12,6 @@ SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if
 class StopRequests:
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._received: set[int] = set()
 
     @contextmanager
@@ -33,9 +31,6 @@ class StopRequests:
 
     def flags(self) -> list[bool]:
         """This rank's requests, for the ranks to add up."""
-        if self._launcher not in (None, os.getppid()):
-            # torchrun dies of SIGKILL, and by default of SIGUSR1, without telling its workers.
-            self._received.add(signal.SIGTERM)
         return [time.monotonic() > self._deadline, *(signum in self._received for signum in SIGNALS)]
 
     @staticmethod
