@@ -125,7 +125,10 @@ def test_a_newer_format_is_refused_and_not_called_damaged(make_config, monkeypat
 
 
 def fit_on_a_full_disk(config, victim):
-    for stats in Trainer(config).steps():
+    trainer = Trainer(config)
+    for stats in trainer.steps():
+        if stats.step == 7:
+            trainer._saver.wait()
         if stats.step == 7 and rank() == victim:
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
