@@ -15,11 +15,11 @@ install: $(DEV)
 
 demo: $(RUNTIME)
 	$(PYTHON) -m minilm pretrain --config train/demo.yaml --out_dir out-demo --overwrite $(ARGS)
-	$(PYTHON) -m minilm generate out-demo --prompt def --seed 0 --temperature 0.7
-	$(PYTHON) -m minilm generate out-demo --prompt class --seed 1 --temperature 0.7
+	$(PYTHON) -m minilm generate out-demo --prompt 'def read(self,' --seed 0 --temperature 0.7
+	$(PYTHON) -m minilm generate out-demo --prompt 'class Parser:' --seed 1 --temperature 0.7
 
 test: $(DEV)
-	$(PYTHON) -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTHON) -m pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

@@ -25,7 +25,7 @@ def folder_of(config, step):
 
 
 def fit_until_killed(config, victim, countdown):
-    """Die at the `countdown`-th call that changes or flushes the disk, counting from the end of step 5."""
+    """Die at the `countdown`-th call that changes or flushes the disk, in pruning step 2 or saving step 6."""
     calls = itertools.count(1)
 
     def deadly(function):
@@ -36,14 +36,17 @@ def fit_until_killed(config, victim, countdown):
 
         return call
 
-    for stats in Trainer(config).steps():
-        if stats.step == 5 and rank() == victim:
+    trainer = Trainer(config)
+    for stats in trainer.steps():
+        if stats.step == 4:
+            trainer._saver.wait()
+        if stats.step == 4 and rank() == victim:
             for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
                 setattr(os, name, deadly(getattr(os, name)))
             format.save_file = deadly(format.save_file)
 
 
-@pytest.mark.parametrize(("world_size", "victim", "stride"), [(1, 0, 1), (2, 0, 5), (2, 1, 2)])
+@pytest.mark.parametrize(("world_size", "victim", "stride"), [(1, 0, 1), (2, 0, 7), (2, 1, 3)])
 def test_a_kill_at_each_stage_of_a_save_loses_nothing(make_config, world_size, victim, stride):
     settings = {"parallel": "fsdp", "max_steps": 6, "save_interval": 2, "keep_checkpoints": 1, "n_layers": 1}
     undisturbed, newest = make_config("undisturbed", **settings), set()

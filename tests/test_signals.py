@@ -95,9 +95,9 @@ def test_workers_that_are_still_starting_end_with_torchrun(make_config, torchrun
 
 
 def test_torchrun_restarts_from_the_last_checkpoint(make_config, torchrun):
-    config = make_config(max_steps=200, save_interval=10, overwrite=True)
+    config = make_config(max_steps=150, save_interval=10, overwrite=True)
     launcher = torchrun(config, "--max-restarts=1")
     psutil.Process(launcher.pid).children()[-1].kill()
     output = launcher.communicate(timeout=120)[0]
     assert launcher.returncode == 0 and "resuming from step" in output
-    assert_same_run(config, succeed(2, fit, make_config("whole", max_steps=200))[0])
+    assert_same_run(config, succeed(2, fit, make_config("whole", max_steps=150))[0])

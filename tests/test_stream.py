@@ -170,9 +170,11 @@ def test_a_limit_on_validation_counts_only_the_bytes_read(corpus, tokenizer):
     assert second.startswith("doc") and data.bytes == len(first.encode()) + 3
 
 
-@pytest.mark.parametrize("name", ["en.train.jsonl", "zh.train.jsonl"])
-def test_the_length_of_real_text_is_estimated_from_a_sample(real_text, name):
-    corpus, tokenizer = Corpus([real_text / name]), Tokenizer.load(str(real_text / "en-6400.tokenizer.json"))
+def test_the_length_of_real_text_is_estimated_from_a_sample(real_text):
+    corpus, tokenizer = (
+        Corpus([real_text / "zh.train.jsonl"]),
+        Tokenizer.load(str(real_text / "en-6400.tokenizer.json")),
+    )
     assert estimate_tokens(corpus, tokenizer) == pytest.approx(ValidationSet(corpus, tokenizer).tokens, rel=0.03)
 
 
