@@ -19,7 +19,7 @@ demo: $(RUNTIME)
 	$(PYTHON) -m minilm generate out-demo --prompt 'class Parser:' --seed 1 --temperature 0.7
 
 test: $(DEV)
-	$(PYTHON) -m pytest -q -n 3 --dist worksteal $(ARGS)
+	$(PYTHON) -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

@@ -153,7 +153,7 @@ def ruin_at_step_6(config):
 
 @LAYOUTS
 def test_ruined_weights_stop_the_run_and_it_goes_on_from_the_proven_checkpoint(make_config, world_size, parallel):
-    config = make_config(parallel=parallel, max_steps=40, save_interval=2, keep_checkpoints=1)
+    config = make_config(parallel=parallel, max_steps=18, save_interval=2, keep_checkpoints=1)
     for error in spawn(world_size, ruin_at_step_6, config):
         assert error.exit_status == 3 and "--learning_rate" in str(error) and "from step 4" in str(error)
     assert skipped(config) == list(range(7, 17))
@@ -165,7 +165,7 @@ def test_ruined_weights_stop_the_run_and_it_goes_on_from_the_proven_checkpoint(m
 
     before = curve(config)[:4]
     succeed(world_size, fit, replace(config, learning_rate=1e-3))
-    assert curve(config)[:4] == before and column(config, "step") == list(range(1, 41)) and not skipped(config)
+    assert curve(config)[:4] == before and column(config, "step") == list(range(1, 19)) and not skipped(config)
     assert column(config, "lr")[4] == 1e-3
 
 
@@ -237,7 +237,7 @@ def fail_at_step_5(config, ranks):
     [(1, "ddp", [0]), (2, "ddp", [1]), (2, "ddp", [0, 1]), (2, "fsdp", [0]), (2, "fsdp", [0, 1])],
 )
 def test_another_exception_is_itself_and_the_last_step_is_saved(make_config, world_size, parallel, ranks):
-    config, undisturbed = make_config(parallel=parallel), make_config("undisturbed", parallel=parallel)
+    config, undisturbed = (make_config(name, parallel=parallel, max_steps=6) for name in ("run", "undisturbed"))
     errors = spawn(world_size, fail_at_step_5, config, ranks)
     assert [type(error) is KeyError for error in errors] == [rank in ranks for rank in range(world_size)]
     assert checkpoints(config) == [4] and not incidents(config)

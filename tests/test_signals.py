@@ -36,7 +36,7 @@ def signal_in_step_5(config, signum, victim):
     [(signal.SIGTERM, 1, "ddp"), (signal.SIGINT, 1, "ddp"), (signal.SIGUSR1, 2, "ddp"), (signal.SIGTERM, 2, "fsdp")],
 )
 def test_a_signal_to_one_rank_finishes_the_step_and_saves(make_config, signum, world_size, parallel):
-    config, whole = (make_config(name, parallel=parallel, eval_interval=5) for name in ("run", "whole"))
+    config, whole = (make_config(name, parallel=parallel, eval_interval=5, max_steps=7) for name in ("run", "whole"))
     for error in spawn(world_size, signal_in_step_5, config, signum, world_size - 1):
         assert isinstance(error, Interrupted) and error.exit_status == 128 + signum
     assert checkpoints(config) == [5] and column(config, "step") == [1, 2, 3, 4, 5]

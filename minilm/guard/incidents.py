@@ -15,8 +15,8 @@ from minilm.checkpoint import Shelf, format
 from minilm.checkpoint.saver import write_or_discard
 from minilm.checkpoint.state import weight_tensors
 from minilm.errors import InputError
-from minilm.parallel import local_part
 from minilm.runtime import Runtime
+from minilm.runtime.group import local_part
 from minilm.storage import writing
 from minilm.tokenizer import Tokenizer
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
+from minilm.runtime.group import local_part
+
 _ROUNDS = 5
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ADAMW_RMS = 0.2  # of a typical AdamW update; matching it makes a learning rate mean the same here
@@ -45,12 +47,10 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for batch in _batches([p for p in group["params"] if p.grad is not None]):
-                directions = [self._nesterov(p, group["momentum"]) for p in batch]
-                stacked = batch[0].ndim == 3
-                updates = self._orthogonalise(directions[0] if stacked else torch.stack(directions))
-                scale = _ADAMW_RMS * max(updates.shape[1:]) ** 0.5
-                for p, update in zip(batch, [updates] if stacked else updates.unbind(), strict=True):
-                    p.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * scale)
+                directions = torch.stack([self._nesterov(p, group["momentum"]) for p in batch])
+                scale = _ADAMW_RMS * max(batch[0].shape[-2:]) ** 0.5
+                for p, update in zip(batch, self._orthogonalise(directions, like=batch[0]), strict=True):
+                    local_part(p).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * scale)
 
     def _nesterov(self, p: Any, momentum: float) -> Tensor:
         state = self.state[p]
@@ -60,16 +60,22 @@ class Muon(torch.optim.Optimizer):
         # Gradients turn quickly at first, so the memory starts short.
         start = min(_MOMENTUM_START, momentum)
         momentum = start + (momentum - start) * min(1, state["step"] / _MOMENTUM_RAMP_STEPS)
-        return p.grad.lerp(state["momentum"].lerp_(p.grad, 1 - momentum), momentum)
+        gradient = local_part(p.grad)
+        return gradient.lerp(local_part(state["momentum"]).lerp_(gradient, 1 - momentum), momentum)
 
-    def _orthogonalise(self, matrices: Tensor) -> Tensor:
-        if not isinstance(matrices, DTensor):
-            return orthogonalise(matrices, self.dtype)
+    def _orthogonalise(self, directions: Tensor, like: Tensor) -> Tensor:
+        """`directions` stacks this rank's parts of parameters that are shaped and sharded `like` one."""
+        if like.ndim == 3 or not isinstance(like, DTensor):  # FSDP cuts a stack between its matrices
+            return orthogonalise(directions.flatten(0, -3), self.dtype).reshape(directions.shape)
+        whole = torch.empty(len(directions), *like.shape, device="meta")
+
+        def reshard(part: Tensor, old: int, new: int) -> Tensor:
+            mesh = like.device_mesh
+            tensor = DTensor.from_local(part.contiguous(), mesh, [Shard(old)], shape=whole.shape, stride=whole.stride())
+            return tensor.redistribute(mesh, [Shard(new)]).to_local()
+
         # Trade rows of every matrix for some whole matrices, so that the ranks share the work.
-        mesh, whole = matrices.device_mesh, [Shard(0)]
-        mine = orthogonalise(matrices.redistribute(mesh, whole).to_local(), self.dtype).contiguous()
-        result = DTensor.from_local(mine, mesh, whole, shape=matrices.shape, stride=matrices.stride())
-        return result.redistribute(mesh, matrices.placements)
+        return reshard(orthogonalise(reshard(directions, 1, 0), self.dtype), 0, 1)
 
 
 def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -78,5 +84,5 @@ def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
         by_shape[p.shape].append(p)
     for shape, alike in by_shape.items():
         ranks = alike[0].device_mesh.size() if isinstance(alike[0], DTensor) else 1
-        size = 1 if len(shape) == 3 else ranks * max(1, _BATCH_ELEMENTS // shape.numel())
+        size = (1 if len(shape) == 3 else ranks) * max(1, _BATCH_ELEMENTS // shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

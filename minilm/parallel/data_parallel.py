@@ -34,10 +34,6 @@ def replicate(model: Decoder, mesh: DeviceMesh) -> DistributedDataParallel:
     return wrapped
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 @torch.no_grad()
 def fill(parameter: Tensor, whole: Tensor) -> None:
     """Copy this rank's part of `whole`, without communicating."""

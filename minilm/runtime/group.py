@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from minilm import launcher
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
@@ -87,6 +88,11 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         if accelerators:
             torch.get_device_module(device).manual_seed(seed)
         yield
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard. An operation on it costs far less host time than one on the DTensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _attempt(work: Callable[[], T]) -> T | MinilmError:

@@ -16,7 +16,7 @@ from minilm.config.settings import model_config
 from minilm.model import Decoder, initial_value
 from minilm.optim import build_optimizers
 from minilm.runtime import Runtime, devices
-from minilm.runtime.group import seeded
+from minilm.runtime.group import local_part, seeded
 
 
 class Measurement(NamedTuple):
@@ -111,4 +111,4 @@ class Learner:
 
     @torch.no_grad()
     def _gradients(self) -> list[Tensor]:
-        return [parallel.local_part(p.grad) for p in self.parameters.values() if p.grad is not None]
+        return [local_part(p.grad) for p in self.parameters.values() if p.grad is not None]
