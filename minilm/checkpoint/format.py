@@ -50,7 +50,7 @@ class Part:
         return part
 
 
-def staging(folder: Path) -> Path:
+def _staging(folder: Path) -> Path:
     return folder.with_name(f".writing-{folder.name}")
 
 
@@ -61,18 +61,26 @@ def _publishing(folder: Path) -> Path:
 def claim(folder: Path) -> bool:
     """True for only one of the processes that could each write all of `folder`."""
     try:
-        staging(folder).mkdir(parents=True)
+        _staging(folder).mkdir(parents=True)
     except FileExistsError:
         return False
     if _publishing(folder).exists() or folder.exists():
-        staging(folder).rmdir()
+        _staging(folder).rmdir()
         return False
     return True
 
 
 def write(folder: Path, part: Part) -> None:
     """Write `part`, and publish `folder` if it was the last one missing."""
-    stage = staging(folder)
+    try:
+        _write_part(_staging(folder), part)
+        publish(folder, part.count)
+    except OSError:
+        shutil.rmtree(_staging(folder), ignore_errors=True)  # give a full disk its room back
+        raise
+
+
+def _write_part(stage: Path, part: Part) -> None:
     stage.mkdir(parents=True, exist_ok=True)
     shard = stage / f"shard-{part.index:05d}.safetensors"
     # This is the layout of DCP's HuggingFaceStorageWriter. That class makes two more copies of the
@@ -93,12 +101,11 @@ def write(folder: Path, part: Part) -> None:
     receipt.write_text(json.dumps({file.name: _describe(file) for file in files}))
     shutil.copymode(receipt, shard)  # safetensors ignores the umask and makes its files private
     receipt.replace(receipt.with_suffix(".json"))
-    publish(folder, part.count)
 
 
 def publish(folder: Path, count: int) -> None:
     """Make `folder` appear, whole and durably, if all `count` parts are written."""
-    stage, claimed = staging(folder), _publishing(folder)
+    stage, claimed = _staging(folder), _publishing(folder)
     try:
         if sum(file.match("receipt-*.json") for file in stage.iterdir()) < count:
             return

@@ -1,10 +1,8 @@
 """Saving beside the training loop, which waits only for the copy to the host."""
 
-import shutil
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 from torch import Tensor
 
@@ -88,7 +86,7 @@ class Saver:
         folder = self.shelf.path(step)
         with writing(folder):
             self.first()
-            write_or_discard(folder, part)
+            format.write(folder, part)
 
     def _confirm(self) -> None:
         folder = self.shelf.path(self.saved)
@@ -111,11 +109,3 @@ class Saver:
     def _tidy(self, proven: int) -> None:
         with writing(self.shelf.root):
             self.shelf.tidy(proven, self.keep)
-
-
-def write_or_discard(folder: Path, part: format.Part) -> None:
-    try:
-        format.write(folder, part)
-    except OSError:
-        shutil.rmtree(format.staging(folder), ignore_errors=True)  # give a full disk its room back
-        raise

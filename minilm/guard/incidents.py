@@ -12,7 +12,6 @@ from torch import Tensor
 
 from minilm.batch import Batch
 from minilm.checkpoint import Shelf, format
-from minilm.checkpoint.saver import write_or_discard
 from minilm.checkpoint.state import weight_tensors
 from minilm.errors import InputError
 from minilm.runtime import Runtime
@@ -90,7 +89,7 @@ def record_incident(
         if runtime.rank < writers:
             part = format.Part.copy_of(weight_tensors(parameters), documents, runtime.rank, writers)
             with writing(folder):
-                write_or_discard(folder, part)
+                format.write(folder, part)
 
     runtime.on_rank(0, make_room)
     runtime.on_all(write)

@@ -62,6 +62,11 @@ class RunFolder:
             raise InputError(f"{self.tokenizer_file} is not the tokenizer that the run used; restore it")
         return tokenizer
 
+    def require_shared(self) -> None:
+        """For every rank to call, once the main one has seen or written run.json."""
+        if not self.record_file.exists():
+            raise InputError(f"{self.path} is missing on some nodes; --out_dir must be on a shared file system")
+
     def progress(self) -> tuple[list[int], int]:
         """Changes whenever a job trains here."""
         return self.checkpoints.steps(), self.metrics.path.stat().st_size if self.metrics.path.exists() else 0

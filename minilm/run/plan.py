@@ -174,8 +174,7 @@ def _resolve_auto(
 
 
 def _newest_sound(folder: RunFolder, runtime: Runtime) -> int:
-    if not all(runtime.on_all(folder.record_file.exists)):
-        raise InputError(f"{folder.path} is missing on some nodes; --out_dir must be on a shared file system")
+    runtime.on_all(folder.require_shared)
 
     def find_damage(path: Path) -> str | None:
         problems = runtime.on_all(lambda: format.find_damage(path, runtime.rank, runtime.world_size))

@@ -104,8 +104,7 @@ class Trainer:
             if limit := self._limit_reached():
                 self._console.say(f"nothing to do: at step {self._progress.step} the run has reached {limit}")
                 return
-            if not all(self._runtime.on_all(self._plan.folder.record_file.exists)):
-                raise InputError(f"{self._plan.folder.path} is missing on some nodes; --out_dir must be shared")
+            self._runtime.on_all(self._plan.folder.require_shared)
             self._console.begin(sum(parameter.numel() for parameter in self._learner.parameters.values()))
             try:
                 yield from self._loop(stack.enter_context(closing(self._stream.batches(self._progress.position))))
