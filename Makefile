@@ -9,7 +9,7 @@ RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 endif
 
-.PHONY: demo test lint install soak
+.PHONY: demo test test-slow lint install soak
 
 install: $(DEV)
 
@@ -19,7 +19,10 @@ demo: $(RUNTIME)
 	$(PYTHON) -m minilm generate out-demo --prompt 'class Parser:' --seed 1 --temperature 0.7
 
 test: $(DEV)
-	$(PYTHON) -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTHON) -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(DEV)
+	$(PYTHON) -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

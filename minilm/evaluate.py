@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 import torch
 
-from minilm.data import ValidationSet
+from minilm.data.validation import ValidationSet
 from minilm.model import Decoder
 from minilm.runtime import Runtime
 

@@ -54,7 +54,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, refusal: str) -> Iterator[None]:
     """Hold an exclusive lock, which the system releases however the process ends.
 
     Unlike `filelock` this neither truncates nor removes the file, so a refused job changes nothing.
@@ -71,7 +71,7 @@ def locked(path: Path) -> Iterator[None]:
 
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise InputError(f"{path.parent} is in use by another job; stop it or change --out_dir") from None
+            raise InputError(refusal) from None
         except OSError as error:  # some cluster file systems are mounted without locks
             log.warning("cannot lock %s (%s): take care to run one job on it", path.parent, error.strerror)
         yield

@@ -46,6 +46,7 @@ def fit_until_killed(config, victim, countdown):
             format.save_file = deadly(format.save_file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "victim", "stride"), [(1, 0, 1), (2, 0, 7), (2, 1, 3)])
 def test_a_kill_at_each_stage_of_a_save_loses_nothing(make_config, world_size, victim, stride):
     settings = {"parallel": "fsdp", "max_steps": 6, "save_interval": 2, "keep_checkpoints": 1, "n_layers": 1}

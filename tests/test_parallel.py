@@ -5,7 +5,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from minilm import Trainer
-from minilm.data import corpus as corpus_module
+from minilm.data.blocks import BlockCorpus
 from tests.helpers import column, documents, fit, metrics, randomise, succeed, whole, write_jsonl
 
 MOE = {"use_moe": True, "n_shared_experts": 1, "tie_embeddings": False, "document_mask": True}
@@ -82,9 +82,9 @@ def test_fsdp_holds_a_share_of_the_weights(make_config):
 
 
 def windows_tokenised(config):
-    numbers, window = [], corpus_module.Corpus.window
-    corpus_module.Corpus.windows_per_epoch = 7
-    corpus_module.Corpus.window = lambda self, number, seed: numbers.append(number) or window(self, number, seed)
+    numbers, windows = [], BlockCorpus.windows
+    BlockCorpus.windows_per_epoch = 7
+    BlockCorpus.windows = lambda *args: (numbers.append(round(7 * each.share) - 1) or each for each in windows(*args))
     fit(config)
     return sorted(numbers)
 

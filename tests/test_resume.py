@@ -201,8 +201,8 @@ def test_a_users_tokenizer_may_share_the_folder_and_stays_theirs(make_config, to
 
 
 def test_too_many_bad_records_save_the_run_and_a_higher_limit_resumes_it(make_config, tmp_path, monkeypatch):
-    monkeypatch.setattr("minilm.data.corpus.SAMPLE_BYTES", 1000)
-    monkeypatch.setattr("minilm.data.Corpus.windows_per_epoch", 10)
+    monkeypatch.setattr("minilm.data.order.SAMPLE_BYTES", 1000)
+    monkeypatch.setattr("minilm.data.blocks.BlockCorpus.windows_per_epoch", 10)
     data = write_jsonl(
         tmp_path / "a.jsonl", [None if index % 20 == 0 else text for index, text in enumerate(documents(400))]
     )

@@ -71,6 +71,7 @@ def torchrun(tmp_path):
         launcher.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_torchrun_saves_and_leaves_no_worker(make_config, torchrun, signum):
     config = make_config(max_steps=10**6, save_interval=20, log_interval=0, max_minutes=2, parallel="fsdp")
@@ -81,6 +82,7 @@ def test_a_signal_to_torchrun_saves_and_leaves_no_worker(make_config, torchrun, 
     assert column(config, "step")[-1] == checkpoints(config)[-1]
 
 
+@pytest.mark.slow
 def test_workers_that_are_still_starting_end_with_torchrun(make_config, torchrun):
     def importing_torch(launcher):
         with suppress(psutil.NoSuchProcess):
@@ -94,6 +96,7 @@ def test_workers_that_are_still_starting_end_with_torchrun(make_config, torchrun
     assert not checkpoints(config)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_from_the_last_checkpoint(make_config, torchrun):
     config = make_config(max_steps=150, save_interval=10, overwrite=True)
     launcher = torchrun(config, "--max-restarts=1")

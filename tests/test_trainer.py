@@ -98,6 +98,7 @@ def test_recomputation_keeps_fewer_activations(make_config):
     assert peak("none") > 1.3 * peak("selective") > 2 * peak("full")
 
 
+@pytest.mark.slow
 def test_compiled_blocks_share_one_graph_and_match_eager(make_config):
     torch._dynamo.reset()
     graphs = torch._dynamo.utils.counters["stats"]

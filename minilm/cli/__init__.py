@@ -9,12 +9,14 @@ import time
 from collections.abc import Sequence
 
 from minilm import launcher
-from minilm.cli import commands, pretrain
+from minilm.cli import commands, data, pretrain
 from minilm.errors import InputError, Interrupted, MinilmError, suggestion
 
 COMMANDS = {
     "pretrain": pretrain.pretrain,
-    "tokenizer": commands.tokenizer,
+    "tokenizer": data.tokenizer,
+    "inspect": data.inspect,
+    "prepare": data.prepare,
     "eval": commands.evaluate,
     "generate": commands.generate,
     "replay": commands.replay,

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from minilm.config.model import ModelConfig, divisors, head_counts
 from minilm.config.parse import parse
+from minilm.config.sources import check_encoding, split_bounds
 from minilm.config.values import coerce, setting
 from minilm.errors import InputError
 
@@ -38,9 +39,13 @@ class Config:
     aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0)
 
     # Data
-    data_path: Sequence[str] = setting((), "files, folders or globs; by default Python's standard library")
+    data_path: Sequence[str] = setting(
+        (), "files, folders, globs or hf:NAME; to mix, 0.7 A 0.3 B; by default Python's source"
+    )
     val_path: Sequence[str] = setting((), "validation data; by default a part of data_path is held out")
-    text_field: str | None = setting(None, "key of the text in a JSON record; by default text or content")
+    text_field: str | None = setting(None, "field or column of the text, such as a.b; by default text or content")
+    encoding: str | None = setting(None, "of the files that are not UTF-8 and have no BOM, such as gb18030")
+    split: str | None = setting(None, "shares of token files for training, validation and test, such as 949,50,1")
     tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
     vocab_size: int | None = setting(None, "entries; by default the tokenizer's, or 6400 to train", least=1)
     eos_token: str | None = setting(None, "token that follows each document; by default the tokenizer's")
@@ -94,6 +99,10 @@ class Config:
         for name, spec in SETTINGS.items():
             setattr(self, name, coerce(spec, getattr(self, name)))
         model_config(self)
+        if self.split:
+            split_bounds(self.split)
+        if self.encoding:
+            check_encoding(self.encoding)
         peak, final = learning_rates(self)
         if final > peak:
             raise InputError(f"min_lr {final} is above learning_rate {peak:.3g}; lower min_lr")

@@ -1,13 +1,4 @@
-from minilm.data.corpus import Corpus, open_corpora, open_corpus
-from minilm.data.stream import BatchStream, Position, estimate_tokens
-from minilm.data.validation import ValidationSet
+"""From what `--data_path` names to batches: `sources` opens it, `formats` reads it, `stream` packs and mixes it.
 
-__all__ = [
-    "BatchStream",
-    "Corpus",
-    "Position",
-    "ValidationSet",
-    "estimate_tokens",
-    "open_corpora",
-    "open_corpus",
-]
+Nothing is imported here, because only `stream` and `validation` need torch, and `inspect` should not wait for it.
+"""

@@ -1,59 +1,120 @@
 """From the paths that a user gives to a list of files, in a stable order."""
 
 import glob
+import hashlib
+import json
 import os
+import re
 import sysconfig
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 from minilm.config.parse import RUN_FILE
-from minilm.data.readers import SUFFIXES, UNREAD_SUFFIXES
+from minilm.data.formats import SUFFIXES, inner_name
+from minilm.data.formats.megatron import partner
+from minilm.data.formats.textfile import COMPRESSION_SUFFIXES
+from minilm.data.items import reading
 from minilm.errors import InputError, suggestion
 
-_ABOUT_THE_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "tokenizer", "tokenizer_config"}
+_ABOUT_THE_DATA = re.compile(
+    r"(readme([._-].*)?|licen[cs]e|copying|changelog|\w*sums)\.(md|txt)|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
+)
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+_FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
 
 
-def find_files(paths: Sequence[str], flag: str) -> list[Path]:
-    """Files, folders and globs. Each file is listed once, and run folders within are passed over."""
-    files: dict[Path, Path] = {}
+@dataclass
+class Found:
+    files: list[Path] = field(default_factory=list)  # each once; of a token file's pair, the .bin
+    unnamed: set[Path] = field(default_factory=set)  # those that only a folder led to
+    passed_over: list[Path] = field(default_factory=list)  # what else the folders hold, but for hidden files
+
+
+def find_files(paths: Sequence[str], flag: str) -> Found:
+    """Files, folders, globs and the prefixes of token files. Run folders within are passed over."""
+    found, known = Found(), set()
     for name in paths:
-        if name.startswith("hf:"):
-            raise InputError(f"--{flag} {name}: hub data sets are not supported; save it as JSONL")
         path = Path(name).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches:
-            siblings = [sibling.name for sibling in path.parent.glob("*")]
-            raise InputError(f"--{flag} {name} does not exist" + (suggestion(path.name, siblings) or "; check it"))
-        if not path.name.strip("*."):  # `folder/*` names no file in particular, like the folder itself
-            matches = [match for match in matches if match == path or _may_hold_data(match)]
-        matches = [match for match in matches if not _in_a_run(match, path)]
-        found = [file for match in matches for file in _files_under(match)]
-        for file in found:
+        whole_folder = not path.name.strip("*.") and not path.exists()  # `folder/*` names no file in particular
+        files = []
+        for match in _matches(path, f"--{flag} {name}"):
+            within = list(_files_among([match], found, flag) if whole_folder else _files_under(match, found, flag))
+            files += within
+            found.unnamed.update(file.absolute() for file in within if whole_folder or file != match)
+        for file in files:
             if not file.is_file():
                 raise InputError(f"--{flag}: {file} is a pipe or a broken link; give a regular file")
-            if file.suffix.lower() in UNREAD_SUFFIXES:
-                raise InputError(f"--{flag}: {file} is neither JSONL nor plain text; convert it, or leave it out")
-        if not found:
+        if not files:
             raise InputError(f"--{flag} {name} holds no {', '.join(SUFFIXES)} file; name the files themselves")
-        if not any(file.stat().st_size for file in found):
+        files = [_ids_beside(file) if file.suffix.lower() == ".idx" else file for file in files]
+        if not any(file.stat().st_size for file in files):
             raise InputError(f"--{flag} {name} is empty; give a file with text in it")
-        for file in found:  # by its own name, since a link's target may lack the extension
-            files.setdefault(file.resolve(), file.absolute())
-    return list(files.values())
+        for file in files:
+            if file.resolve() not in known:  # kept by its own name, since a link's target may lack the extension
+                known.add(file.resolve())
+                found.files.append(file.absolute())
+    return found
 
 
-def _files_under(path: Path) -> Iterator[Path]:
+def _matches(path: Path, given: str) -> list[Path]:
+    pair = [file for suffix in (".bin", ".idx", ".BIN", ".IDX") if (file := Path(f"{path}{suffix}")).exists()]
+    if path.exists() or pair:
+        return [path] if path.exists() else pair[:1]
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=lambda match: match.parts)  # noqa: PTH207
+    if not matches:
+        siblings = [sibling.name for sibling in path.parent.glob("*")]
+        raise InputError(f"{given} does not exist" + (suggestion(path.name, siblings) or "; check it"))
+    return [match for match in matches if not _in_a_run(match, path)]
+
+
+def _ids_beside(index: Path) -> Path:
+    if (ids := partner(index, ".bin")) is None:
+        raise InputError(f"{index} has no {index.stem}.bin beside it; the ids are in that file")
+    return ids
+
+
+def _files_under(path: Path, found: Found, flag: str) -> Iterator[Path]:
     if not path.is_dir():
         yield path
-        return
+    elif (path / "dataset_dict.json").exists():
+        splits = sorted(child.parent.name for child in path.glob("*/state.json"))
+        usual = ["train"] if flag == "data_path" else ["validation", "valid", "val", "dev", "test"]
+        if not (chosen := [split for split in usual if split in splits] or splits[: len(splits) == 1]):
+            raise InputError(f"--{flag} {path} has the splits {splits}; name the folder of one")
+        found.passed_over += [path / split for split in splits if split != chosen[0]]
+        yield from _files_under(path / chosen[0], found, flag)
+    elif saved := _saved_to_disk(path):
+        yield from saved
+    else:
+        with reading(path):
+            children = sorted(path.iterdir(), key=lambda child: child.name)  # Windows compares paths without case
+        yield from _files_among(children, found, flag)
+
+
+def _files_among(paths: list[Path], found: Found, flag: str) -> Iterator[Path]:
+    for path in paths:
+        if path.name.startswith(".") or (path.suffix.lower() == ".bin" and partner(path, ".idx")):
+            continue
+        if _may_hold_data(path):
+            yield from _files_under(path, found, flag)
+        else:
+            found.passed_over.append(path)
+
+
+def _saved_to_disk(folder: Path) -> list[Path]:
+    """The files of a `save_to_disk` folder. Beside them may lie caches of `map`, with the same rows again."""
     try:
-        children = sorted(path.iterdir())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    for child in children:
-        if _may_hold_data(child):
-            yield from _files_under(child)
+        files = [
+            folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
+        ]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+    if missing := [file for file in files if not file.exists()]:
+        raise InputError(f"{missing[0]} is missing, though state.json lists it; copy or save the data set again")
+    return files
 
 
 def _in_a_run(match: Path, pattern: Path) -> bool:
@@ -62,12 +123,12 @@ def _in_a_run(match: Path, pattern: Path) -> bool:
 
 
 def _may_hold_data(path: Path) -> bool:
-    if path.name.startswith("."):
-        return False
     if path.is_dir():
         loops = path.parent.resolve().is_relative_to(path.resolve())
         return not (loops or (path / RUN_FILE).exists())
-    return path.suffix.lower() in SUFFIXES + UNREAD_SUFFIXES and path.stem.lower() not in _ABOUT_THE_DATA
+    name = inner_name(path)
+    is_data = name.suffix in SUFFIXES or (path.suffix.lower() in COMPRESSION_SUFFIXES and name.suffix != ".tar")
+    return is_data and not _ABOUT_THE_DATA.fullmatch(name.name)
 
 
 def standard_library() -> list[Path]:
@@ -79,3 +140,25 @@ def standard_library() -> list[Path]:
     if not files:
         raise InputError("this Python has no source files for the built-in corpus; give --data_path")
     return sorted(file for file in files if file.is_file() and file.stat().st_size)
+
+
+def ranges(offsets: list[int], start: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """A span of files laid end to end at `offsets`, as the index of each that it touches and a range within."""
+    for index in range(bisect_right(offsets, start) - 1, len(offsets) - 1):
+        begin, end = offsets[index : index + 2]
+        if begin >= start + size:
+            return
+        if end > begin:
+            yield index, max(start - begin, 0), min(start + size, end) - begin
+
+
+def fingerprint(files: list[Path]) -> str:
+    """Tells files apart wherever they lie: by sizes, and by up to 32 MiB spread over the content."""
+    offsets = [0, *accumulate(file.stat().st_size for file in files)]
+    digest = hashlib.sha256(repr(offsets).encode())
+    for span in range(0, offsets[-1], max(_FINGERPRINT_SPAN_BYTES, offsets[-1] // _FINGERPRINT_SPANS)):
+        for index, start, stop in ranges(offsets, span, _FINGERPRINT_SPAN_BYTES):
+            with reading(files[index]), files[index].open("rb") as file:
+                file.seek(start)
+                digest.update(file.read(stop - start))
+    return f"{len(files)} file(s) of {offsets[-1]:,} bytes, content {digest.hexdigest()[:16]}"

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from minilm.data.readers import Piece, Skipped
+from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Item, Skipped
 from minilm.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -18,12 +18,20 @@ class Tally:
     records: int = 0
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
     examples: list[str] = field(default_factory=list)  # the first few, with file and line
+    size: int = 0  # bytes in the records
 
     @classmethod
-    def of(cls, items: Sequence[Piece | Skipped], examples: int = _EXAMPLES) -> "Tally":
-        skipped = sorted((item for item in items if isinstance(item, Skipped)), key=lambda item: item[1:])
+    def of(cls, items: Sequence[Item], examples: int = _EXAMPLES, patience: float = 1 << 30) -> "Tally":
+        skipped = sorted(
+            (item for item in items if isinstance(item, Skipped)), key=lambda item: (item.source, item.place)
+        )
         reasons = dict(Counter(item.reason for item in skipped))
-        return cls(len(items), reasons, [str(item) for item in skipped[:examples]])
+        described = [item.describe(patience) for item in skipped[:examples]]
+        return cls(len(items), reasons, described, sum(item.size for item in items))
+
+    @property
+    def usable(self) -> int:
+        return self.records - sum(self.skipped.values())
 
     @property
     def examples_wanted(self) -> int:
@@ -31,7 +39,8 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         skipped = dict(Counter(self.skipped) + Counter(other.skipped))
-        return Tally(self.records + other.records, skipped, (self.examples + other.examples)[:_EXAMPLES])
+        examples = (self.examples + other.examples)[:_EXAMPLES]
+        return Tally(self.records + other.records, skipped, examples, self.size + other.size)
 
     def __str__(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
@@ -40,16 +49,19 @@ class Tally:
     def check(self, limit: float, share_read: float = 1) -> None:
         """Stop at ten bad records and over `limit` of the whole data, of which `share_read` has been seen."""
         skipped = sum(self.skipped.values())
-        if skipped >= 10 and skipped > limit * self.records / share_read:
+        too_many = skipped >= 10 and skipped * share_read > limit * self.records
+        # A single record may be much of the data.
+        too_much = self.skipped.get(TOO_LONG, 0) * MAX_RECORD_BYTES * share_read > limit * self.size
+        if too_many or too_much:
             raise InputError(
-                f"{self}, which is over {100 * limit:g}%, such as {self.examples[0]}; "
+                f"{self}, which is over {100 * limit:g}% of the data, such as {self.examples[0]}; "
                 "mend the data, or raise --max_bad_records to go on without them"
             )
 
-    def require_documents(self, flag: str) -> None:
-        if self.records == sum(self.skipped.values()):
+    def require_documents(self, name: str) -> None:
+        if not self.usable:
             detail = f": {self}, such as {self.examples[0]}" if self.records else ""
-            raise InputError(f"--{flag} holds no usable document{detail}; give JSONL or text in UTF-8")
+            raise InputError(f"{name} holds no usable document{detail}")
 
     def warn(self, already: int = 0) -> None:
         for example in self.examples[already:]:

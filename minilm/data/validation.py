@@ -1,40 +1,42 @@
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from minilm.batch import IGNORE, Batch
-from minilm.data.corpus import Corpus
-from minilm.data.packing import cut_rows, pack, to_batch, unpack
-from minilm.data.readers import Piece
+from minilm.data import order
+from minilm.data.items import Piece, in_chunks
+from minilm.data.packing import cut_rows, pack, unpack
+from minilm.data.sources import Source
+from minilm.data.stream import to_batch
 from minilm.data.tally import Tally
 from minilm.tokenizer import Tokenizer
 
 
 class ValidationSet:
-    """A corpus packed in file order, with every token a target once, up to `max_tokens` (0 for all)."""
+    """Sources packed in file order, with every token a target once, up to their shares of `max_tokens` (0 for all)."""
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, max_tokens: int = 0) -> None:
+    def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer, max_tokens: int = 0) -> None:
         # An end-of-document token goes first, as it does before any document in training.
         parts = [np.array([tokenizer.eos_id], dtype=np.int32)]
-        self.tokens = self.bytes = 0
-        self.tally = Tally()
-        for blocks in np.array_split(corpus.blocks, corpus.windows_per_epoch):
-            items = list(corpus.read(blocks))
-            self.tally += Tally.of(items, self.tally.examples_wanted)
-            packed = pack(items, tokenizer)
-            if max_tokens and self.tokens + len(packed) > max_tokens:
-                packed = packed[: max_tokens - self.tokens]
-                ids = unpack(packed)
-                texts = [tokenizer.decode(ids[ids != tokenizer.eos_id].tolist())]
-            else:
+        self.bytes, self.tally = 0, Tally()
+        for source in sources:
+            room = max(1, round(max_tokens * source.weight)) if max_tokens else math.inf
+            for items in in_chunks(source.corpus.items(), order.WINDOW_BYTES):
+                self.tally += Tally.of(items, self.tally.examples_wanted)
+                packed = pack(items, tokenizer)
                 texts = [item.text for item in items if isinstance(item, Piece)]
-            parts.append(packed)
-            self.tokens += len(packed)
-            self.bytes += sum(len(text.encode()) for text in texts)
-            if max_tokens and self.tokens == max_tokens:
-                break
+                if len(packed) > room or source.tokenised:
+                    packed = packed[: int(min(room, len(packed)))]
+                    ids = unpack(packed)
+                    texts = [tokenizer.decode(ids[ids != tokenizer.eos_id].tolist())]
+                parts.append(packed)
+                self.bytes += sum(len(text.encode()) for text in texts)
+                if not (room := room - len(packed)):
+                    break
         self._packed = np.concatenate(parts)
+        self.tokens = len(self._packed) - 1
 
     def batches(
         self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1

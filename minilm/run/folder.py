@@ -27,7 +27,7 @@ class Record:
 
     fixed: dict[str, Any]  # the model, tokenizer, data, seed and so on, which may not change
     auto: dict[str, dict[str, str]]  # what `auto` became, by kind of device
-    epoch_tokens: int  # estimated
+    epoch_tokens: int | None  # estimated, where the size is known
     steps: int  # of the schedule
     tokenizer_source: str | None
     owns_tokenizer: bool = True  # False if the user's tokenizer.json was in the folder first
@@ -105,7 +105,7 @@ class RunFolder:
             self.lock_file.open("ab").close()
         except OSError as error:
             raise InputError(f"cannot write in {self.path}: {error.strerror}; change --out_dir") from None
-        with locked(self.lock_file):
+        with locked(self.lock_file, f"{self.path} is in use by another job; stop it or change --out_dir"):
             yield
 
     def begin(self, step: int, record: Record, config: Config, tokenizer: Tokenizer) -> None:

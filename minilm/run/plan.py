@@ -1,7 +1,6 @@
 """From a config to everything that a run needs. Bad input is found here, and nothing is written."""
 
 import logging
-import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,11 @@ from minilm import launcher
 from minilm.checkpoint import format
 from minilm.config import Config
 from minilm.config.settings import DEFAULT_VOCAB_SIZE, batch_sizes, learning_rates, model_config
-from minilm.data import Corpus, ValidationSet, estimate_tokens, open_corpora
+from minilm.config.sources import absolute, absolute_path
+from minilm.data import sources as opening
+from minilm.data.sources import Source
+from minilm.data.stream import estimate_tokens
+from minilm.data.validation import ValidationSet
 from minilm.errors import InputError
 from minilm.run.folder import Record, RunFolder
 from minilm.runtime import Runtime, devices
@@ -29,29 +32,27 @@ class Plan:
     previous: Record | None  # of the run that is continued
     first_step: int  # of the checkpoint to start from, or 0
     tokenizer: Tokenizer
-    corpus: Corpus
+    sources: list[Source]
     validation: ValidationSet
 
 
-def make_plan(config: Config, runtime: Runtime) -> Plan:
-    """Collective."""
+def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
+    """Collective. What reads samples of the data is done by one rank for all."""
+    config = config if data is None else replace(config, data_path=[])
     batch_size, global_batch_size = batch_sizes(config, runtime.world_size)
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     previous, found = runtime.on_rank(0, lambda: (folder.inspect(overwrite), folder.progress()))
-    corpus, val_corpus = open_corpora(config)
     if folder.path.resolve() in (Path(path).expanduser().resolve() for path in [*config.data_path, *config.val_path]):
         raise InputError(f"{folder.path} is a data folder, so the run's files would become data; change --out_dir")
-    data = f"{corpus.fingerprint()}, {'all' if config.val_path else 'less a part held out'}"
-    if len(set(runtime.on_all(lambda: data))) > 1:
-        raise InputError("--data_path has different content on different nodes; give all the same files")
+    sources, val_sources = _open_data(config, runtime, data)
 
-    tokenizer = Tokenizer(*runtime.on_rank(0, lambda: _find_tokenizer(config, corpus, folder, previous)))
+    tokenizer = Tokenizer(*runtime.on_rank(0, lambda: _find_tokenizer(config, sources, folder, previous)))
     shape = model_config(replace(config, vocab_size=config.vocab_size or _vocab_size(tokenizer, previous)))
     fixed = asdict(shape) | {
         "tokenizer": tokenizer.fingerprint(),
         "eos_token": tokenizer.eos_token,
-        "data_path": data,
+        "data_path": opening.identity(sources, config),
         "text_field": config.text_field or "text",
         "seed": config.seed,
         "global_batch_size": global_batch_size,
@@ -62,26 +63,24 @@ def make_plan(config: Config, runtime: Runtime) -> Plan:
     if shape.vocab_size < tokenizer.vocab_size:
         raise InputError(f"vocab_size {shape.vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
-    epoch_tokens = previous.epoch_tokens if previous else estimate_tokens(corpus, tokenizer)
-    step_tokens = global_batch_size * config.max_seq_len
-    if epoch_tokens < step_tokens:
-        raise InputError(
-            f"the training data has {epoch_tokens:,} tokens, less than one batch of {global_batch_size} x "
-            f"{config.max_seq_len} = {step_tokens:,}; add data, or lower --batch_size or --max_seq_len"
-        )
-    epochs = config.epochs or (None if config.max_steps else 1)
-    steps = min(filter(None, [config.max_steps, epochs and epochs * epoch_tokens // step_tokens]))
+    epoch_tokens = (
+        previous.epoch_tokens if previous else runtime.on_rank(0, lambda: estimate_tokens(sources, tokenizer))
+    )
+    validation = runtime.on_rank(0, lambda: ValidationSet(val_sources, tokenizer, config.eval_tokens))
+    if runtime.is_main:
+        opening.warn_of_another_end_token(sources, tokenizer)
+    epochs, steps = _length(config, epoch_tokens, global_batch_size)
 
     auto = dict(previous.auto if previous else {})
-    flops = shape.flops_per_token * step_tokens * steps / runtime.world_size
+    flops = shape.flops_per_token * global_batch_size * config.max_seq_len * steps / runtime.world_size
     kind = runtime.device.type
     auto[kind], chosen = _resolve_auto(config, runtime, flops, auto.get(kind, {}))
     learning_rate, min_lr = learning_rates(config)
     resolved = replace(
         config,
         **asdict(shape) | chosen,
-        data_path=[_absolute(path) for path in config.data_path],
-        val_path=[_absolute(path) for path in config.val_path],
+        data_path=absolute(config.data_path, "data_path"),
+        val_path=absolute(config.val_path, "val_path"),
         tokenizer=_tokenizer_source(config),
         eos_token=tokenizer.eos_token,
         epochs=epochs,
@@ -109,24 +108,61 @@ def make_plan(config: Config, runtime: Runtime) -> Plan:
         previous=previous,
         first_step=_newest_sound(folder, runtime) if previous else 0,
         tokenizer=tokenizer,
-        corpus=corpus,
-        validation=ValidationSet(val_corpus, tokenizer, config.eval_tokens),
+        sources=sources,
+        validation=validation,
     )
 
 
-def _find_tokenizer(config: Config, corpus: Corpus, folder: RunFolder, previous: Record | None) -> tuple[str, str]:
+def _open_data(config: Config, runtime: Runtime, data: Any) -> tuple[list[Source], list[Source]]:
+    training: list[Source] = []
+    validation: list[Source] = []
+
+    def open_here() -> str:
+        training[:], validation[:] = opening.open_data(config, data)
+        return opening.identity(training, config)
+
+    def check() -> None:
+        opening.check(training, "data_path", config.max_bad_records, held_out=validation)
+        if config.val_path:
+            opening.check(validation, "val_path", config.max_bad_records)
+
+    if len(set(runtime.on_all(open_here))) > 1:
+        raise InputError("the data has different content on different ranks; give all the same, and whole")
+    runtime.on_rank(0, check)
+    return training, validation
+
+
+def _length(config: Config, epoch_tokens: int | None, global_batch_size: int) -> tuple[int | None, int]:
+    """The epochs, if those are limited, and the schedule's steps."""
+    step_tokens = global_batch_size * config.max_seq_len
+    if epoch_tokens is None:
+        if config.max_steps is None:
+            raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps")
+        return config.epochs, config.max_steps
+    if epoch_tokens < step_tokens:
+        raise InputError(
+            f"the training data has {epoch_tokens:,} tokens, less than one batch of {global_batch_size} x "
+            f"{config.max_seq_len} = {step_tokens:,}; add data, or lower --batch_size or --max_seq_len"
+        )
+    epochs = config.epochs or (None if config.max_steps else 1)
+    return epochs, min(filter(None, [config.max_steps, epochs and epochs * epoch_tokens // step_tokens]))
+
+
+def _find_tokenizer(
+    config: Config, sources: list[Source], folder: RunFolder, previous: Record | None
+) -> tuple[str, str]:
     """Its definition and its end token, in the form in which they travel between ranks."""
     source = config.tokenizer
     # The run's own copy serves where the original has moved, or would have to be downloaded again.
     gone = previous and source and not Path(source).expanduser().exists()
-    if previous and (not source or (gone and previous.tokenizer_source in (source, _absolute(source)))):
+    if previous and (not source or (gone and previous.tokenizer_source in (source, absolute_path(source)))):
         tokenizer = folder.tokenizer()
         return tokenizer.definition, config.eos_token or tokenizer.eos_token
     if source:
         tokenizer = Tokenizer.load(source, config.eos_token)
     else:
         size = config.vocab_size or DEFAULT_VOCAB_SIZE
-        tokenizer = Tokenizer.train(corpus.texts(TRAINING_BYTES), size, config.eos_token)
+        tokenizer = Tokenizer.train(opening.texts(sources, TRAINING_BYTES), size, config.eos_token)
     return tokenizer.definition, tokenizer.eos_token
 
 
@@ -136,11 +172,7 @@ def _vocab_size(tokenizer: Tokenizer, previous: Record | None) -> int:
 
 def _tokenizer_source(config: Config) -> str | None:
     source = config.tokenizer
-    return _absolute(source) if source and Path(source).expanduser().exists() else source
-
-
-def _absolute(path: str) -> str:
-    return os.path.normpath(Path(path).expanduser().absolute())
+    return absolute_path(source) if source and Path(source).expanduser().exists() else source
 
 
 def _refuse_differences(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
+from minilm.data.stream import BatchStream, Position
 from minilm.run import Plan, StepStats
 from minilm.runtime import Runtime
 
@@ -27,23 +28,34 @@ class Console:
         steps, step_tokens = plan.record.steps, plan.global_batch_size * config.max_seq_len
         experts = f", top {config.experts_per_token} of {config.n_experts} experts" if config.use_moe else ""
         precision = "float32" if config.dtype == "float32" else f"{config.dtype} over float32 weights"
+        epoch, is_mix = plan.record.epoch_tokens, len(plan.sources) > 1
+        names = " + ".join(
+            f"{source.weight:.1%} " * is_mix + source.name + f" ({len(source.files):,} files)" * (len(source.files) > 1)
+            for source in plan.sources
+        )
+        epochs = f" ({steps * step_tokens / epoch:.2f} epochs)" if epoch else ""
         rows = {
             "model": f"{parameters:,} parameters: {config.n_layers} layers of dim {config.dim}, {config.n_heads} "
             f"heads ({config.n_kv_heads} KV), ffn {config.ffn_dim}{experts}, vocabulary {config.vocab_size:,}",
-            "data": f"{len(plan.corpus.files):,} {'file(s)' if config.data_path else 'files of Python source'}, "
-            f"about {plan.record.epoch_tokens:,} tokens; validation on {plan.validation.tokens:,}"
-            + ("" if config.val_path else " held out"),
+            "data": f"{names}, {f'about {epoch:,} tokens' if epoch else 'of unknown size'}; "
+            f"validation on {plan.validation.tokens:,}" + ("" if config.val_path else " held out"),
             "batch": f"{step_tokens:,} tokens per step: {ranks} rank(s) x "
             f"{plan.global_batch_size // (ranks * config.batch_size)} micro-step(s) x "
             f"{config.batch_size} sequences x {config.max_seq_len}",
-            "schedule": f"{'' if steps == config.max_steps else 'about '}{steps:,} steps "
-            f"({steps * step_tokens / plan.record.epoch_tokens:.2f} epochs) of {config.optimizer}, "
-            f"{config.lr_schedule} from {config.learning_rate:.3g} to {config.min_lr:.3g}",
+            "schedule": f"{'' if steps == config.max_steps else 'about '}{steps:,} steps{epochs} of "
+            f"{config.optimizer}, {config.lr_schedule} from {config.learning_rate:.3g} to {config.min_lr:.3g}",
             "device": f"{self.runtime.device}, {precision}, {'compiled' if config.compile == 'true' else 'eager'}, "
             + (f"{config.parallel} over {ranks} processes" if ranks > 1 else "one process"),
             "folder": str(plan.folder.path),
         }
         self.say("\n".join(f"{name:9}{text}" for name, text in rows.items()))
+        for source in plan.sources:
+            if source.passed_over:
+                self.say(
+                    f"passed over {len(source.passed_over):,} file(s) as not data, such as {source.passed_over[0]}"
+                )
+            if not source.corpus.resumes_at_once:
+                self.say(f"{source.name} cannot seek, so a resume reads up to its place; `minilm prepare` avoids that")
         if plan.previous:
             self.say(f"resuming from step {plan.first_step}" if plan.first_step else "no checkpoint; starting again")
             if (before := plan.previous.steps) != steps:
@@ -81,6 +93,19 @@ class Console:
             self.say(f"step {stats.step}/{steps}  {status}")
         if stats.val_loss is not None:
             self.say(f"step {stats.step}/{steps}  val_loss {stats.val_loss:.4f}  val_bpb {stats.val_bpb:.4f}")
+
+    def data_read(self, stream: BatchStream, position: Position) -> None:
+        if stream.tally.skipped:
+            self.say(str(stream.tally))
+        if is_mix := len(stream.sources) > 1:
+            rows = sum(place.taken for place in position.places)
+            for source, place in zip(stream.sources, position.places, strict=True):
+                self.say(
+                    f"{place.taken / rows:.1%} of the tokens ({place.taken * stream.seq_len:,}) came from {source.name}"
+                )
+        if stream.ended_by is not None:
+            name = stream.ended_by.name if is_mix else "the data"
+            self.say(f"{name} ended; its last {stream.unread_tokens:,} tokens fill no batch and were left unread")
 
     def close(self) -> None:
         if self._bar is not None:

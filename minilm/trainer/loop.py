@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -16,7 +16,7 @@ from minilm.batch import Batch
 from minilm.checkpoint import Saver
 from minilm.config import Config
 from minilm.config.settings import learning_rates
-from minilm.data import BatchStream, Position
+from minilm.data.stream import BatchStream, Position
 from minilm.errors import Diverged, InputError, Interrupted
 from minilm.evaluate import evaluate
 from minilm.guard import Verdict
@@ -34,13 +34,16 @@ T = TypeVar("T")
 
 
 class Trainer:
-    """Starts the run that `config` describes, or resumes it. Nothing is written before the first step."""
+    """Starts the run that `config` describes, or resumes it. Nothing is written before the first step.
 
-    def __init__(self, config: Config) -> None:
+    `data` stands in for `data_path`: a `Dataset`, an `IterableDataset` or a list, of strings or of records.
+    """
+
+    def __init__(self, config: Config, *, data: Any = None) -> None:
         launcher.end_with_torchrun()
         self._stop = StopRequests(config.max_minutes)
         self._runtime = runtime = Runtime(config.device, config.dist_timeout)
-        self._plan = plan = make_plan(config, runtime)
+        self._plan = plan = make_plan(config, runtime, data)
         self._config = config = plan.config
         self._schedule = Schedule(config.lr_schedule, *learning_rates(config), config.warmup_iters, plan.record.steps)
         self._console = Console(plan, runtime)
@@ -48,7 +51,7 @@ class Trainer:
             self._learner = Learner(config, runtime, initialise=not plan.first_step)
             self._progress = Progress.start(plan, self._learner)
         self._stream = BatchStream(
-            corpus=plan.corpus,
+            sources=plan.sources,
             tokenizer=plan.tokenizer,
             seq_len=config.max_seq_len,
             global_batch_size=plan.global_batch_size,
@@ -173,7 +176,7 @@ class Trainer:
             aux_loss=measured.aux_loss if self._config.use_moe else None,
         )
         progress.position = position
-        progress.ended_epochs = 0 if self._stream.unread_tokens is None else self._config.epochs or 0
+        progress.ended_epochs = 0 if self._stream.ended_by is None else self._config.epochs or 0
         progress.intact = True
 
         if verdict not in (Verdict.PASSED, Verdict.OVERFLOW):
@@ -199,14 +202,9 @@ class Trainer:
     def _finish(self, stats: StepStats, signum: int | None) -> None:
         self._saver.wait()
         self._console.close()
-        if self._stream.tally.skipped:
-            self._console.say(str(self._stream.tally))
+        self._console.data_read(self._stream, self._progress.position)
         if signum is not None:
             raise Interrupted(signum, stats.step)
-        if self._stream.unread_tokens is not None:
-            self._console.say(
-                f"the data ended; its last {self._stream.unread_tokens:,} tokens fill no batch and were left unread"
-            )
         ending = "finished" if self._progress.finished(self._config) else "stopped; the same command resumes"
         self._console.say(f"saved {self._saver.shelf.path(stats.step)}; {ending}")
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from minilm.checkpoint import state
 from minilm.checkpoint.saver import Contents
 from minilm.config import Config
-from minilm.data import Position
+from minilm.data.stream import Position
 from minilm.guard import Guard
 from minilm.guard.judge import INITIAL_LOSS_SCALE
 from minilm.run import Plan, StepStats

@@ -1,0 +1,172 @@
+"""The commands that read data, none of which needs torch."""
+
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minilm.cli.parser import Parser
+from minilm.config import Config
+from minilm.config.parse import RUN_FILE
+from minilm.config.settings import DEFAULT_VOCAB_SIZE
+from minilm.errors import InputError
+from minilm.storage import write_json, write_text, writing
+
+if TYPE_CHECKING:
+    from minilm.data.survey import Stretch, Survey
+
+
+def tokenizer(args: Sequence[str]) -> None:
+    """Train a byte-level BPE tokenizer"""
+    parser = Parser("tokenizer", tokenizer.__doc__)
+    parser.data_flags()
+    parser.flag("vocab_size", "entries", default=DEFAULT_VOCAB_SIZE)
+    parser.flag("eos_token", "token that ends a document", default="<|endoftext|>")
+    parser.flag("out_dir", "folder for tokenizer.json", required=True)
+    parser.flag("overwrite", "replace a tokenizer that is there", action="store_true")
+    config = Config(**vars(parser.read(args)))
+    folder = Path(config.out_dir).expanduser()
+    if (folder / RUN_FILE).exists():
+        raise InputError(f"{folder} holds a run, which needs its own tokenizer; change --out_dir")
+    for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
+        if file.exists() and not config.overwrite:
+            raise InputError(f"{file} exists; change --out_dir, or add --overwrite")
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise InputError(f"{folder} is a file, or lies in one; give --out_dir a folder")
+
+    from minilm.data.sources import check, open_sources, texts
+    from minilm.tokenizer import TRAINING_BYTES, Tokenizer
+
+    sources = open_sources(config, "data_path")
+    check(sources, "data_path", config.max_bad_records)
+    trained = Tokenizer.train(texts(sources, TRAINING_BYTES), config.vocab_size or DEFAULT_VOCAB_SIZE, config.eos_token)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_text(folder / "tokenizer.json", trained.definition)
+        write_json(folder / "tokenizer_config.json", {"eos_token": trained.eos_token})
+    print(f"wrote {folder / 'tokenizer.json'} with {trained.vocab_size:,} entries")
+
+
+def prepare(args: Sequence[str]) -> None:
+    """Tokenise data into Megatron's PREFIX.bin and PREFIX.idx"""
+    parser = Parser("prepare", prepare.__doc__)
+    parser.data_flags("files, folders, globs or hf:NAME; by default Python's source")
+    parser.flag("tokenizer", "tokenizer.json, folder or hub name", required=True)
+    parser.flag("eos_token")
+    parser.flag("out", "PREFIX", required=True)
+    parser.flag("overwrite", "replace token files that are there", action="store_true")
+    options = vars(parser.read(args))
+    out, config = options.pop("out"), Config(**options)
+    prefix = Path(re.sub(r"\.(bin|idx)$", "", out)).expanduser()
+    if not prefix.name or prefix.is_dir() or out.endswith(("/", "\\")):
+        raise InputError(f"--out {out} is a folder; give the files' prefix, such as {prefix / 'corpus'}")
+    ids_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    for file in (ids_path, index_path):
+        if file.exists() and not config.overwrite:
+            raise InputError(f"{file} exists; change --out, or add --overwrite")
+
+    from minilm.data import prepare as preparing
+    from minilm.data.sources import check, open_sources
+    from minilm.data.survey import Pass
+    from minilm.tokenizer import Tokenizer
+
+    vocabulary = Tokenizer.load(options["tokenizer"], config.eos_token)
+    source, *others = open_sources(config, "data_path", without={ids_path.resolve()})
+    if others:
+        raise InputError("token files hold no weights; prepare each source by itself, and give the weights to pretrain")
+    check([source], "data_path", config.max_bad_records)
+    chunks = Pass(source, progress=True)
+    documents, tokens = preparing.prepare(chunks, vocabulary, ids_path, index_path, config.max_bad_records)
+    chunks.tally.warn()
+    if chunks.tally.skipped:
+        print(chunks.tally)
+    print(f"wrote {ids_path} and {index_path}: {documents:,} documents, {tokens:,} tokens")
+
+
+def inspect(args: Sequence[str]) -> None:
+    """Show what training would read, and what it would skip"""
+    parser = Parser("inspect", inspect.__doc__)
+    parser.data_flags()
+    parser.flag("tokenizer", "tokenizer.json, folder or hub name, to count tokens or to decode them")
+    parser.flag("eos_token")
+    parser.flag("json", "print one JSON object", action="store_true")
+    parser.flag("dump", "print only the documents, each as a JSON string on a line", action="store_true")
+    options = vars(parser.read(args))
+    as_json, dump = options.pop("json"), options.pop("dump")
+    if as_json and dump:
+        raise InputError("--json and --dump both claim the output; give one of them")
+    config = Config(**options)
+
+    from minilm.data.sources import open_sources, warn_of_another_end_token
+    from minilm.data.survey import Pass, Survey, stretches
+    from minilm.tokenizer import Tokenizer
+
+    vocabulary = Tokenizer.load(config.tokenizer, config.eos_token) if config.tokenizer else None
+    sources = open_sources(config, "data_path")
+    if vocabulary:
+        warn_of_another_end_token(sources, vocabulary)
+    passes = [Pass(source, progress=False if dump else None) for source in sources]
+    files = [str(file) for source in sources for file in source.files]
+    passed_over = [str(file) for source in sources for file in source.passed_over]
+    with suppress(BrokenPipeError):  # as with `| head`
+        if dump:
+            for each in passes:
+                _dump(stretches(each, vocabulary if each.source.tokenised else None))
+                each.tally.warn()
+        elif as_json:
+            print(
+                json.dumps(Survey.of(passes, vocabulary).to_json() | {"files": len(files), "passed_over": passed_over})
+            )
+        else:
+            _show(Survey.of(passes, vocabulary), files, passed_over)
+        for each in passes:
+            each.check(config.max_bad_records)
+
+
+def _dump(stream: Iterable["Stretch"]) -> None:
+    """A document may be larger than the memory, so it is written as it comes. Bare ids make an array."""
+    begun = False
+    for text, ids, ends_document in stream:
+        if text is None and ids is not None:
+            sys.stdout.write((", " if begun else "[") + str(ids.tolist())[1:-1] + "]\n" * ends_document)
+        else:
+            sys.stdout.write('"' * (not begun) + _quoted(text or "")[1:-1] + '"\n' * ends_document)
+        begun = not ends_document
+
+
+def _quoted(text: str) -> str:
+    """Readable where the output can be, but with nothing that ends a line or steers a terminal."""
+    quoted = json.dumps(text, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", quoted)
+
+
+def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
+    def some(names: list[str]) -> list[str]:
+        return names[:5] + [f"and {len(names) - 5:,} more"] * (len(names) > 5)
+
+    by_power: Counter[int] = Counter()
+    for length, count in survey.lengths.items():
+        by_power[length.bit_length()] += count
+    histogram = [
+        f"< {1 << power:<12,}{by_power[power]:>12,} {'#' * round(40 * by_power[power] / max(by_power.values()))}"
+        for power in range(min(by_power, default=1), max(by_power, default=0) + 1)
+    ]
+    quantiles = ", ".join(f"{name} {length:,}" for name, length in survey.quantiles().items())
+    reasons = [f"{count:,} {reason}" for reason, count in survey.tally.skipped.items()]
+    rows = {
+        "files": some(files),
+        "passed over": some(passed_over),
+        "documents": [f"{survey.documents:,}"],
+        "bytes": ["give --tokenizer to count" if survey.bytes is None else f"{survey.bytes:,}"],
+        "tokens": ["give --tokenizer to count" if survey.tokens is None else f"{survey.tokens:,}"],
+        "skipped": [", ".join(reasons) or "none", *survey.tally.examples],
+        "lengths": [f"in {survey.unit}: {quantiles}", *histogram] if histogram else [],
+        "samples": list(map(_quoted, survey.samples)),
+    }
+    for name, lines in rows.items():
+        for number, line in enumerate(lines):
+            print(f"{'' if number else name:13}{line}".rstrip())

@@ -1,0 +1,143 @@
+"""CSV and TSV. The header is the first line that names a text column, and it decides the delimiter."""
+
+import importlib.util
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import IO, Any, NamedTuple
+
+from minilm.data.formats.fields import Broken, NoTextField, Record, choose_field, to_items
+from minilm.data.formats.textfile import BOM, UNDECODED, TextFile
+from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Part
+from minilm.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\uffff"  # a lone column's commas may well be unquoted, since they part nothing
+_LINES_ABOVE_A_HEADER = 20
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    column: int
+    dialect: dict[str, Any]
+
+
+def looks_like_a_table(file: TextFile, head: str, text_field: str | None) -> bool:
+    """A header on the first line, and most rows as wide as it."""
+    first, *others = head.split(file.newline)
+    try:
+        header = _find_header(file, [first], text_field)
+        widths = [len(row) for row in islice(_csv().reader(others, **header.dialect), 20) if row]
+    except (NoTextField, _csv().Error):
+        return False
+    return len(header.names) > 1 and 2 * widths.count(len(header.names)) > len(widths)
+
+
+def open_delimited(file: TextFile, head: str, text_field: str | None) -> list[Part]:
+    if not head.strip():
+        return []
+    if re.match(r"[^\r\n]*\r+[^\r\n]", head):  # rows end in CR, though lines within cells may end in LF
+        file = replace(file, newline="\r")
+    header = _find_header(file, head.split(file.newline)[:_LINES_ABOVE_A_HEADER], text_field)
+    # Where no line ends in a bare LF, those within cells were converted with the others.
+    line_end = file.newline if re.search(r"(?<!\r)\n", head) or file.newline == "\r" else "\r\n"
+    return [file.as_part(lambda: to_items(_records(file, header, line_end), (), file.path, "line"))]
+
+
+def _find_header(file: TextFile, lines: list[str], text_field: str | None) -> _Header:
+    widest: list[str] = []
+    for number, line in enumerate(lines, 1):
+        cells = {each: _cells(line, each) for each in _DELIMITERS}
+        for delimiter in sorted(cells, key=lambda each: -len(cells[each])):
+            names = [name.strip() for name in cells[delimiter]]
+            widest = widest if len(widest) > 1 else max(widest, names, key=len)
+            try:
+                (name,) = choose_field([dict.fromkeys(["", *names], "")], file.path, text_field)
+            except NoTextField:
+                continue
+            if names.count(name) > 1:
+                raise InputError(f"{file.path}, line {number}: several columns are named {name!r}; rename all but one")
+            dialect = {"delimiter": delimiter if len(names) > 1 else _NO_DELIMITER}
+            return _Header(number, names, names.index(name), dialect | {"skipinitialspace": f"{delimiter} " in line})
+    choices = [name[:40] for name in widest[:20]]
+    raise NoTextField(
+        f"{file.path} has no column {text_field or 'text'!r}; give --text_field one of {choices}, or add a header"
+    )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(_csv().reader([re.sub("[\r\n]", "", line)], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _records(file: TextFile, header: _Header, line_end: str) -> Iterator[Record]:
+    with file.open() as opened:
+        lines, number = _Lines(opened, file.newline), header.line + 1
+        deque(islice(lines, header.line), maxlen=0)
+        while True:
+            lines.taken, lines.size = [], 0
+            try:
+                row = next(_csv().reader(lines, strict=True, **header.dialect), None)
+            except _csv().Error:
+                # A stray quote swallows the rows after it, so give those back.
+                too_long = len(lines.taken[0]) > MAX_RECORD_BYTES
+                lines.returned.extendleft(reversed(lines.taken[1:]))
+                yield number, Broken(TOO_LONG if too_long else "broken quoting"), len(lines.taken[0])
+                number += 1
+                continue
+            if row is None:
+                return
+            source = "".join(lines.taken)
+            cells = [cell.strip().removeprefix(BOM) for cell in row]
+            # A table that was joined from several has its header again.
+            if any(cells) and not (cells == header.names and len(cells) > 1):
+                value = Broken(file.undecodable) if UNDECODED.search(source) else _cell(row, header, line_end)
+                yield number, value, len(source.encode(errors="replace"))
+            number += len(lines.taken)
+
+
+def _cell(row: list[str], header: _Header, line_end: str) -> str | Broken:
+    if any(cell.strip() for cell in row[len(header.names) :]):
+        return Broken("more cells than the header has")
+    return row[header.column].replace(line_end, "\n") if header.column < len(row) else Broken("too few cells")
+
+
+class _Lines:
+    """A file's lines, with those of the present row remembered so that they can be read again."""
+
+    def __init__(self, file: IO[str], newline: str) -> None:
+        self.file, self.newline, self.size = file, newline, 0
+        self.taken: list[str] = []
+        self.returned: deque[str] = deque()
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        if not (line := self.returned.popleft() if self.returned else self._read()):
+            raise StopIteration
+        self.taken.append(line)
+        self.size += len(line)
+        if self.size > MAX_RECORD_BYTES:
+            raise _csv().Error
+        return line
+
+    def _read(self) -> str:
+        line = rest = self.file.readline(MAX_RECORD_BYTES + 1)
+        while len(line) > MAX_RECORD_BYTES and rest and not rest.endswith(self.newline):
+            rest = self.file.readline(MAX_RECORD_BYTES)
+        return line
+
+
+@cache
+def _csv() -> Any:
+    """The parser under `csv`, loaded a second time: its limit on a cell is too low, and is a global of the module."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_RECORD_BYTES + 1)
+    return module

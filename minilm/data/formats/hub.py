@@ -1,0 +1,112 @@
+"""Data sets of the `datasets` library, by name or as objects; and any other rows given from Python."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from minilm.data.formats.fields import Record, field_of, to_items
+from minilm.data.items import Part, Piece
+from minilm.errors import InputError, MinilmError
+
+_SPLITS = {"data_path": ("train",), "val_path": ("validation", "valid", "val", "dev", "test")}
+_PART_ROWS, _MAX_PARTS = 1000, 1 << 16
+
+
+class Rows(NamedTuple):
+    parts: list[Part]
+    total: int | None
+    fingerprint: str
+
+
+class _Shard(NamedTuple):
+    rows: Callable[[], Iterable[Any]]
+    name: str
+    first: int = 1
+
+
+def open_hub(name: str, flag: str, text_field: str | None) -> Rows:
+    """`hf:NAME[:CONFIGURATION[:SPLIT]]`, streamed. `datasets` itself retries a broken connection."""
+    _, repository, configuration, split, *rest = *name.split(":"), "", ""
+    if not repository or any(rest):
+        raise InputError(
+            f"--{flag} {name} is not of the form hf:NAME, hf:NAME:CONFIGURATION or hf:NAME:[CONFIGURATION]:SPLIT"
+        )
+    with _reading(name):
+        import datasets
+
+        splits = datasets.load_dataset(repository, configuration or None, streaming=True)
+    split = split or next((usual for usual in _SPLITS[flag] if usual in splits), "")
+    if not split and len(splits) == 1:
+        (split,) = splits
+    if split not in splits:
+        raise InputError(f"--{flag} {name}: give hf:{repository}:{configuration}:SPLIT, with one of {list(splits)}")
+    dataset = splits[split]
+    count = getattr((dataset.info.splits or {}).get(split), "num_examples", None) or None
+    shards = [
+        _Shard(partial(dataset.shard, dataset.num_shards, index), f"{name}, shard {index}")
+        for index in range(dataset.num_shards)
+    ]
+    rows = _open(shards, name, count, text_field, short=False)
+    return rows._replace(fingerprint=f"split {split} in {len(shards)} shard(s), {rows.fingerprint}")
+
+
+def open_rows(data: Any, text_field: str | None) -> Rows:
+    """A `Dataset`, an `IterableDataset`, a list: whatever gives the same strings or mappings each time."""
+    name = "the given data"
+    if isinstance(data, Mapping):
+        raise InputError(f"data must be rows, not a mapping; give one of its values: {list(data)[:10]}")
+    if isinstance(data, Iterator):
+        raise InputError("data can be read only once; give a list, or `IterableDataset.from_generator(function)`")
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if isinstance(data, str | bytes) or not (indexed or isinstance(data, Iterable)):
+        raise InputError(
+            f"data must be a data set or a list of rows, not {type(data).__name__}; a path goes in data_path"
+        )
+    count = len(data) if isinstance(data, Sized) else None
+    if not indexed or any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__):
+        return _open([_Shard(lambda: data, name)], name, count, text_field, short=False)
+    size = max(_PART_ROWS, len(data) // _MAX_PARTS)
+    shards = [
+        _Shard(partial(_slice, data, range(start, min(start + size, len(data)))), name, start + 1)
+        for start in range(0, len(data), size)
+    ]
+    return _open(shards, name, count, text_field, short=True)
+
+
+def _slice(data: Any, rows: range) -> Iterable[Any]:
+    if hasattr(data, "__getitems__"):  # many rows at once, as a DataLoader would ask for them
+        return (row for at in range(0, len(rows), 256) for row in data.__getitems__(list(rows[at : at + 256])))
+    return (data[row] for row in rows)
+
+
+def _open(shards: Sequence[_Shard], name: str, count: int | None, text_field: str | None, short: bool) -> Rows:
+    head = list(islice((record for shard in shards for record in _records(shard)), 100))
+    field = field_of(head, name, text_field)
+    texts = [item.text for item in to_items(head, field, name, "row") if isinstance(item, Piece)]
+    digest = hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
+
+    def part(shard: _Shard) -> Part:
+        rows = (count or 0) / len(shards)
+        return Part(lambda: to_items(_records(shard), field, shard.name, "row"), rows=rows, short=short)
+
+    return Rows(list(map(part, shards)), count, f"{'uncounted' if count is None else count} rows that begin {digest}")
+
+
+def _records(shard: _Shard) -> Iterator[Record]:
+    with _reading(shard.name):
+        for number, row in enumerate(shard.rows(), shard.first):
+            yield number, row, 0
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Any failure must become one that every rank is told of. From Python, its cause stays attached."""
+    try:
+        yield
+    except MinilmError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {name}: {type(error).__name__}: {' '.join(str(error).split())[:500]}") from error

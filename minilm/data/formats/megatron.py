@@ -1,0 +1,132 @@
+"""Megatron's token files: `.bin` holds the ids, and `.idx` says where each sequence and document lies."""
+
+import copy
+import struct
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from minilm.data.items import Item, Tokens, reading, refuse_a_pointer
+from minilm.errors import InputError
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of an id, sequences, documents plus one
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_CHUNK = 1 << 22  # sequences whose index is handled at once
+_MAX_LENGTH = 2**31 - 1
+
+
+def partner(path: Path, suffix: str) -> Path | None:
+    """The pair's file with this suffix, in either case."""
+    return next(filter(Path.is_file, (path.with_suffix(suffix), path.with_suffix(suffix.upper()))), None)
+
+
+class TokenReader:
+    """Memory-mapped. The index is searched by `bisect`, since NumPy would first copy its unaligned arrays."""
+
+    def __init__(self, path: Path, piece_size: int) -> None:
+        if (index := partner(path, ".idx")) is None:
+            raise InputError(f"{path} has no {path.stem}.idx beside it; `minilm prepare` writes both")
+        self.path, self._index, self._piece_size = path, index, piece_size
+        with reading(index):
+            dtype = self._map_index()
+        with reading(path):
+            self.size = path.stat().st_size
+            self._check(dtype.itemsize)
+            self._ids = np.asarray(np.memmap(path, dtype, "r"))
+        self.sequences, self._begin = len(self._lengths), 0
+
+    def part(self, low: float, high: float) -> "TokenReader":
+        """The sequences between two fractions of all, rounded as Megatron rounds them."""
+        first, last = round(low * self.sequences), round(high * self.sequences)
+        part = copy.copy(self)
+        part._begin, end = (int(self._offsets[at]) if at < self.sequences else self.size for at in (first, last))
+        part.size, part.sequences = end - part._begin, last - first
+        return part
+
+    def read(self, start: int, stop: int) -> Iterator[Item]:
+        start, stop, width = start + self._begin, stop + self._begin, self._ids.itemsize
+        first, last = bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop)
+        ends = set(self._documents[bisect_left(self._documents, first) : bisect_right(self._documents, last)].tolist())
+        step = self._piece_size // width * width
+        places = zip(self._offsets[first:last].tolist(), self._lengths[first:last].tolist(), strict=True)
+        for sequence, (offset, length) in enumerate(places, first):
+            count = max(1, length * width // step) if length else 0
+            for piece in range(max(0, -((offset - start) // step)), min(count, -((offset - stop) // step))):
+                begin, is_last = offset + piece * step, piece == count - 1
+                end = offset + length * width if is_last else begin + step
+                ids = self._ids[begin // width : end // width]
+                yield Tokens(ids, is_last and sequence + 1 in ends, end - begin, self.path, sequence)
+
+    def _map_index(self) -> np.dtype:
+        with self._index.open("rb") as file:
+            header = file.read(_HEADER.size)
+        refuse_a_pointer(self._index, header)
+        if not header.startswith(_MAGIC) or len(header) < _HEADER.size:
+            raise InputError(f"{self._index} is not a Megatron index; write one with `minilm prepare`")
+        _, version, code, sequences, documents = _HEADER.unpack(header)
+        if version != 1 or code not in _TYPES:
+            raise InputError(
+                f"{self._index} has version {version} and type {code}; only version 1 with integers is read"
+            )
+        raw = np.asarray(np.memmap(self._index, np.uint8, "r"))[_HEADER.size :]
+        if len(raw) < 12 * sequences + 8 * documents:
+            raise InputError(
+                f"{self._index} is truncated: it promises {sequences:,} sequences; copy or prepare it again"
+            )
+        self._lengths = raw[: 4 * sequences].view("<i4")
+        self._offsets = raw[4 * sequences : 12 * sequences].view("<i8")
+        self._documents = raw[12 * sequences :][: 8 * documents].view("<i8")
+        return np.dtype(_TYPES[code])
+
+    def _check(self, width: int) -> None:
+        def disagreement(how: str) -> InputError:
+            return InputError(f"{self._index} disagrees with {self.path.name}: {how}; copy or prepare both again")
+
+        end = 0
+        for first in range(0, len(self._lengths), _CHUNK):
+            sizes = self._lengths[first : first + _CHUNK].astype(np.int64) * width
+            ends = end + sizes.cumsum()
+            if (wrong := (self._offsets[first : first + _CHUNK] != ends - sizes) | (sizes < 0)).any():
+                raise disagreement(f"sequence {first + wrong.argmax()} does not follow the one before it")
+            end = int(ends[-1])
+        if end != self.size:
+            raise disagreement(f"it describes {end:,} bytes, and there are {self.size:,}")
+        if self._documents[-1:].tolist() != [len(self._lengths)]:
+            raise disagreement("its documents do not end with its last sequence")
+
+
+class TokenWriter:
+    """One sequence for each document, unless it has more tokens than a sequence can."""
+
+    def __init__(self, ids: BinaryIO, vocab_size: int) -> None:
+        self._file, self._code = ids, 8 if vocab_size < 65_500 else 4
+        self._lengths, self._documents, self._open = array("i"), array("q", [0]), 0
+
+    def add(self, ids: np.ndarray, lengths: list[int], ends_document: list[bool]) -> None:
+        self._file.write(ids.astype(_TYPES[self._code]).tobytes())
+        for length, ends in zip(lengths, ends_document, strict=True):
+            if self._open + length > _MAX_LENGTH:
+                self._end_sequence()
+            self._open += length
+            if ends:
+                self._end_sequence()
+                self._documents.append(len(self._lengths))
+
+    def write_index(self, file: BinaryIO) -> None:
+        lengths, width, end = np.asarray(self._lengths, "<i4"), np.dtype(_TYPES[self._code]).itemsize, 0
+        file.write(_HEADER.pack(_MAGIC, 1, self._code, len(lengths), len(self._documents)))
+        file.write(lengths.data)
+        for first in range(0, len(lengths), _CHUNK):
+            sizes = lengths[first : first + _CHUNK].astype(np.int64) * width
+            file.write((end + sizes.cumsum() - sizes).astype("<i8").data)
+            end += int(sizes.sum())
+        file.write(np.asarray(self._documents, "<i8").data)
+
+    def _end_sequence(self) -> None:
+        self._lengths.append(self._open)
+        self._open = 0

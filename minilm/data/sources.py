@@ -1,0 +1,186 @@
+"""Opening what `--data_path` and `--val_path` name: one source, or several with weights."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from minilm.config import Config
+from minilm.config.sources import is_hub, split_bounds, weighted
+from minilm.data import order
+from minilm.data.blocks import BlockCorpus
+from minilm.data.files import Found, find_files, fingerprint, standard_library
+from minilm.data.formats import hub, inner_name, open_file
+from minilm.data.formats.fields import NoTextField
+from minilm.data.formats.megatron import TokenReader
+from minilm.data.items import Item, Part, Piece, RangeReader, Tokens, in_chunks, reading
+from minilm.data.streamed import StreamedCorpus
+from minilm.data.tally import Tally
+from minilm.errors import InputError
+from minilm.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    corpus: BlockCorpus | StreamedCorpus
+    fingerprint: str  # the same wherever the data lies
+    weight: float = 1  # its share of the tokens; those of a mix add up to 1
+    files: list[Path] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)
+    tokenised: bool = False
+
+    def sample(self, size: int) -> list[Item]:
+        """About `size` bytes, the same whatever the run's seed."""
+        return next(in_chunks(self.corpus.shuffled(), size), [])
+
+
+def open_sources(config: Config, flag: str, without: Collection[Path] = ()) -> list[Source]:
+    """Refuses a file in the wrong format now, not when training gets to it."""
+    groups = weighted(getattr(config, flag), flag)
+    total = sum(weight for weight, _ in groups)
+    return [replace(_open(paths, config, flag, without), weight=weight / total) for weight, paths in groups]
+
+
+def open_data(config: Config, data: Any = None) -> tuple[list[Source], list[Source]]:
+    """The training and the validation data, which share no byte. `data` stands in for `data_path`."""
+    validation = open_sources(config, "val_path") if config.val_path else []
+    if data is None:
+        training = open_sources(config, "data_path", {file.resolve() for source in validation for file in source.files})
+    else:
+        training = [_of_rows("the given data", hub.open_rows(data, config.text_field))]
+    if {source.fingerprint for source in training if not source.files} & {source.fingerprint for source in validation}:
+        raise InputError("--val_path is the same data set as --data_path; name another split, or leave it out")
+
+    if config.split:
+        training_end, validation_end = split_bounds(config.split)
+        if not validation and validation_end > training_end:
+            validation = [_cut(source, config, training_end, validation_end) for source in training]
+        training = [_cut(source, config, 0, training_end) for source in training]
+    if not validation:
+        parts = [(source, *source.corpus.hold_out()) for source in training]
+        training = [replace(source, corpus=kept) for source, kept, _ in parts]
+        validation = [replace(source, corpus=held_out) for source, _, held_out in parts]
+    return training, validation
+
+
+def identity(sources: Sequence[Source], config: Config) -> str:
+    """All about the training data that may not change on resume."""
+    names = [f"{source.weight:.6g} of " * (len(sources) > 1) + source.fingerprint for source in sources]
+    how = [f"{name} {value}" for name, value in (("encoding", config.encoding), ("split", config.split)) if value]
+    return ", ".join([" and ".join(names), *how, "all" if config.val_path else "less a part held out"])
+
+
+def check(sources: Sequence[Source], flag: str, max_bad_records: float, held_out: Sequence[Source] = ()) -> None:
+    """Refuse data whose sample is bad, or of which nothing is left beside `held_out`."""
+    for source in sources:
+        tally = Tally.of(source.sample(order.SAMPLE_BYTES), examples=1)
+        if not tally.usable and any(
+            part.name == source.name and Tally.of(part.sample(1 << 20)).usable for part in held_out
+        ):
+            raise InputError(
+                f"--{flag} {source.name} is too small to hold a document out; add data, or give --val_path"
+            )
+        tally.require_documents(f"--{flag} {source.name}")
+        tally.check(max_bad_records, share_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
+
+
+def texts(sources: Sequence[Source], size: int) -> Iterator[str]:
+    """About `size` bytes to train a tokenizer on."""
+    if tokenised := next((source for source in sources if source.tokenised), None):
+        raise InputError(f"{tokenised.name} holds token ids, not text; give --tokenizer the one that made them")
+    samples = [source.sample(round(size * source.weight)) for source in sources]
+    return (item.text for sample in samples for item in sample if isinstance(item, Piece))
+
+
+def warn_of_another_end_token(sources: Sequence[Source], tokenizer: Tokenizer) -> None:
+    """Token files do not name their tokenizer, so this is the only sign of a wrong one that is large enough."""
+    for source in sources:
+        items = source.sample(order.SAMPLE_BYTES) if source.tokenised else []
+        ends = {int(item.ids[-1]) for item in items if isinstance(item, Tokens) and item.ends_document}
+        if ends and tokenizer.eos_id not in ends:
+            log.warning(
+                "no document sampled from %s ends with %s (id %d), and none is added; check --tokenizer",
+                *(source.name, tokenizer.eos_token, tokenizer.eos_id),
+            )
+
+
+def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]) -> Source:
+    name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    if any(map(is_hub, paths)):
+        if len(paths) > 1:
+            raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
+        return _of_rows(name, hub.open_hub(name, flag, config.text_field))
+
+    found = find_files(paths, flag) if paths else Found(standard_library())
+    if not (files := [file for file in found.files if file.resolve() not in without]):
+        raise InputError(f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead")
+    piece_size = order.piece_size(sum(file.stat().st_size for file in files), config.max_seq_len)
+    opened = _open_files(files, found, config, piece_size)
+    readers = [each for each in opened.values() if not isinstance(each, list)]
+    tokens = [reader.path for reader in readers if isinstance(reader, TokenReader)]
+    if tokens and (text := next((file for file in opened if file not in tokens), None)):
+        raise InputError(
+            f"--{flag} has both token files ({tokens[0]}) and text ({text}), which may be the same documents; "
+            "name one kind, or mix them with a weight before each: 0.7 A 0.3 B"
+        )
+    corpus = (
+        BlockCorpus(readers, piece_size)
+        if len(readers) == len(opened)
+        else StreamedCorpus([part for each in opened.values() for part in _as_parts(each)])
+    )
+    files = [file for file in files if file not in found.passed_over]
+    return Source(name, corpus, fingerprint(files), files=files, passed_over=found.passed_over, tokenised=bool(tokens))
+
+
+def _open_files(
+    files: list[Path], found: Found, config: Config, piece_size: int
+) -> dict[Path, RangeReader | list[Part]]:
+    opened, refusal = {}, None
+    for file in files:
+        try:
+            if file.stat().st_size:
+                opened[file] = open_file(file, config.text_field, config.encoding, piece_size)
+        except NoTextField as error:
+            # In a folder, a lone object without text describes the data.
+            if not (file in found.unnamed and inner_name(file).suffix == ".json" and error.records == 1):
+                raise
+            found.passed_over.append(file)
+            refusal = refusal or error
+    if refusal and not opened:
+        raise refusal
+    return opened
+
+
+def _as_parts(reader: RangeReader | list[Part]) -> list[Part]:
+    if isinstance(reader, list):
+        return reader
+
+    def part(start: int, stop: int) -> Part:
+        def read() -> Iterator[Item]:
+            with reading(reader.path):
+                yield from reader.read(start, stop)
+
+        return Part(read, stop - start)
+
+    return [part(at, min(at + order.WINDOW_BYTES, reader.size)) for at in range(0, reader.size, order.WINDOW_BYTES)]
+
+
+def _of_rows(name: str, rows: hub.Rows) -> Source:
+    return Source(name, StreamedCorpus(rows.parts, sized=rows.total is not None), rows.fingerprint)
+
+
+def _cut(source: Source, config: Config, low: float, high: float) -> Source:
+    if not source.tokenised or not isinstance(source.corpus, BlockCorpus):
+        raise InputError(f"--split cuts token files, and {source.name} is text; use --val_path or `minilm prepare`")
+    readers = [reader for reader in source.corpus.readers if isinstance(reader, TokenReader)]
+    parts = [reader.part(low, high) for reader in readers]
+    if not (size := sum(part.size for part in parts)):
+        sequences, purpose = sum(reader.sequences for reader in readers), "validation" if low else "training"
+        raise InputError(
+            f"--split {config.split} leaves none of the {sequences:,} sequences of {source.name} for {purpose}"
+        )
+    return replace(source, corpus=BlockCorpus(parts, order.piece_size(size, config.max_seq_len)))

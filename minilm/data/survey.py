@@ -1,0 +1,123 @@
+"""One pass over all the data, in file order: to count it, to print it, or to write it as token files."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from minilm.data import order
+from minilm.data.items import Piece, Tokens, in_chunks
+from minilm.data.packing import encode, usable
+from minilm.data.sources import Source
+from minilm.data.tally import Tally
+from minilm.tokenizer import Tokenizer
+
+_SAMPLES, _SAMPLE_CHARACTERS = 3, 200
+
+
+class Pass:
+    """Gives the usable pieces a few MiB at a time, and counts the others."""
+
+    def __init__(self, source: Source, progress: bool | None = None) -> None:
+        """`progress` None shows a bar on a terminal only."""
+        self.source, self.tally, self._progress = source, Tally(), progress
+
+    def __iter__(self) -> Iterator[list[Piece | Tokens]]:
+        corpus = self.source.corpus
+        with tqdm(
+            disable=None if self._progress is None else not self._progress, unit="B", unit_scale=True, mininterval=1
+        ) as bar:
+            bar.total = None if bar.disable else corpus.size
+            for items in in_chunks(corpus.items(), order.WINDOW_BYTES):
+                self.tally += Tally.of(items, self.tally.examples_wanted, patience=math.inf)
+                yield usable(items)
+                bar.update(self.tally.size - bar.n)
+            bar.total = self.tally.size
+
+    def check(self, max_bad_records: float) -> None:
+        self.tally.require_documents(f"--data_path {self.source.name}")
+        self.tally.check(max_bad_records)
+
+
+class Stretch(NamedTuple):
+    """A piece as text and as ids, as far as those can be had."""
+
+    text: str | None
+    ids: np.ndarray | None
+    ends_document: bool
+
+
+def stretches(chunks: Pass, tokenizer: Tokenizer | None) -> Iterator[Stretch]:
+    held: list[int] = []  # the last ids of a piece, if they end within a character
+    for pieces in chunks:
+        ids, lengths = encode(pieces, tokenizer) if tokenizer else (None, [0] * len(pieces))
+        for piece, end, length in zip(pieces, np.cumsum(lengths), lengths, strict=True):
+            if isinstance(piece, Piece):
+                yield Stretch(piece.text, None if ids is None else ids[end - length : end], piece.ends_document)
+            elif tokenizer is None:
+                yield Stretch(None, piece.ids, piece.ends_document)
+            else:
+                whole = held + piece.ids[piece.ids != tokenizer.eos_id].tolist()
+                for cut in range(len(whole), max(len(whole) - 4, -1), -1):
+                    if not (text := tokenizer.decode(whole[:cut])).endswith("\ufffd") or piece.ends_document:
+                        break
+                held = whole[cut:]
+                yield Stretch(text, piece.ids, piece.ends_document)
+
+
+@dataclass
+class Survey:
+    """`bytes` is None for ids without a tokenizer, and `tokens` for text without one."""
+
+    documents: int = 0
+    bytes: int | None = 0
+    tokens: int | None = 0
+    tally: Tally = field(default_factory=Tally)
+    lengths: Counter[int] = field(default_factory=Counter)  # of documents, in `unit`
+    samples: list[str] = field(default_factory=list)
+    unit: str = "tokens"
+
+    @classmethod
+    def of(cls, passes: Sequence[Pass], tokenizer: Tokenizer | None) -> "Survey":
+        tokenised = [each.source.tokenised for each in passes]
+        survey = cls(unit="tokens" if tokenizer or all(tokenised) else "bytes")
+        for each in passes:
+            survey._add(stretches(each, tokenizer))
+            survey.tally += each.tally
+        return survey
+
+    def _add(self, stream: Iterator[Stretch]) -> None:
+        length, samples = 0, 0
+        for text, ids, ends_document in stream:
+            size = len(text.encode()) if text is not None else 0
+            self.bytes = None if text is None or self.bytes is None else self.bytes + size
+            self.tokens = None if ids is None or self.tokens is None else self.tokens + len(ids)
+            if not length and samples < _SAMPLES:
+                samples += 1
+                self.samples.append(text[:_SAMPLE_CHARACTERS] if text is not None else " ".join(map(str, ids[:30])))  # type: ignore[index]
+            length += len(ids) if ids is not None and self.unit == "tokens" else size
+            if ends_document:
+                self.documents += 1
+                self.lengths[length] += 1
+                length = 0
+
+    def quantiles(self) -> dict[str, int]:
+        lengths = sorted(self.lengths)
+        below = np.cumsum([self.lengths[length] for length in lengths])
+        shares = {"min": 0, "10%": 0.1, "median": 0.5, "90%": 0.9, "99%": 0.99, "max": 1} if lengths else {}
+        return {name: lengths[below.searchsorted(share * self.documents)] for name, share in shares.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "documents": self.documents,
+            "bytes": self.bytes,
+            "tokens": self.tokens,
+            "skipped": self.tally.skipped,
+            "skipped_examples": self.tally.examples,
+            "lengths": {"unit": self.unit} | self.quantiles(),
+            "samples": self.samples,
+        }
