@@ -1,6 +1,6 @@
 """How fast data becomes batches, beside `tokenizers` alone and beside `datasets`; and how that scales.
 
-    python bench/data_speed.py --data_path en.train.jsonl --tokenizer en-6400.tokenizer.json [speed] [wait] [size] [resume]
+    python bench/data_speed.py --data_path FILE --tokenizer FILE [speed] [wait] [size] [resume]
 
 The data is JSONL with a `text` field, of 10 MB or more. Copies of it, 3 GB in all, go in a temporary folder.
 """
