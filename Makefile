@@ -9,7 +9,7 @@ RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 endif
 
-.PHONY: demo test test-slow lint install soak
+.PHONY: demo test test-slow lint install soak profile baselines
 
 install: $(DEV)
 
@@ -29,6 +29,14 @@ lint: $(DEV)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
+
+# RANKS=2 profiles two processes under torchrun.
+profile: $(RUNTIME)
+	$(PYTHON) $(if $(RANKS),-m torch.distributed.run --standalone --nproc_per_node $(RANKS)) -m minilm profile $(ARGS)
+
+# Records again the curves that tests/test_curves.py holds the code to.
+baselines: $(DEV)
+	$(PYTHON) -m tests.test_curves
 
 soak: $(DEV)
 	$(PYTHON) bench/soak.py $(ARGS)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from minilm.checkpoint import format, state
 from minilm.config import Config
 from minilm.guard import Incident
+from minilm.profiler import Timer
 from minilm.runtime.devices import find_device
 from minilm.runtime.group import seeded
 from minilm.trainer.step import empty_model, forward_backward, step_seed
@@ -30,7 +31,9 @@ def replay(folder: Path, device_name: str = "auto") -> str:
         with seeded(device, step_seed(config.seed, incident.step, rank)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*backward hook")  # about modules whose input is token ids
             micro_batches = share.split(config.batch_size)
-            losses.append(forward_backward(model, micro_batches, config.aux_loss_weight, incident.loss_scale)[0])
+            losses.append(
+                forward_backward(model, micro_batches, config.aux_loss_weight, incident.loss_scale, Timer())[0]
+            )
         if watcher.first:
             return f"{heading}\nthe first non-finite value appears in {watcher.first}, on the batch of rank {rank}"
     norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])

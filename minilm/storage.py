@@ -25,16 +25,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Afterwards `path` holds either what it held or all of `text`."""
+def write_bytes(path: Path, content: bytes) -> None:
+    """Afterwards `path` holds either what it held or all of `content`."""
     temporary = path.with_name(f".{path.name}.minilm-tmp")
     try:
-        temporary.write_bytes(text.encode())
+        temporary.write_bytes(content)
         sync(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:

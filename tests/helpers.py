@@ -52,7 +52,7 @@ def metrics(config):
 
 def curve(config):
     """The metrics that do not depend on the clock."""
-    return [{k: v for k, v in line.items() if k not in ("step_time_ms", "tokens_per_s")} for line in metrics(config)]
+    return [{k: v for k, v in line.items() if not k.endswith(("_ms", "_per_s"))} for line in metrics(config)]
 
 
 def column(config, name):

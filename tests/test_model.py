@@ -78,7 +78,7 @@ def test_logits_and_gradients_match_transformers(family, changes, fast):
 @KINDS
 def test_fast_paths_give_the_plain_gradients(kind):
     fast, plain = (
-        gradients(model, sum(model(TOKENS, TOKENS.roll(1))) / 72)
+        gradients(model, sum(model(TOKENS, TOKENS.roll(1))[:2]) / 72)
         for model in (build(True, **kind), build(False, **kind))
     )
     torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-4)
@@ -144,7 +144,7 @@ def test_imbalance_is_one_when_even_and_the_expert_count_when_collapsed():
     moe = build(use_moe=True, experts_per_token=1).layers["0"].mlp
     moe.gate.weight.data = 50 * torch.eye(4, 32)
     even, collapsed = torch.eye(4, 32), torch.eye(4, 32)[[2, 2, 2, 2]]
-    assert moe(torch.stack([even, collapsed]))[1].tolist() == pytest.approx([1, 4])
+    assert moe(torch.stack([even, collapsed]))[1].imbalance.tolist() == pytest.approx([1, 4])
 
 
 def test_top_1_routing_trains_the_router():

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from minilm import launcher
-from minilm.cli import commands, data, pretrain
+from minilm.cli import commands, data, pretrain, runs
 from minilm.errors import InputError, Interrupted, MinilmError, suggestion
 
 COMMANDS = {
@@ -20,6 +20,10 @@ COMMANDS = {
     "eval": commands.evaluate,
     "generate": commands.generate,
     "replay": commands.replay,
+    "profile": pretrain.profile,
+    "report": runs.report,
+    "baseline": runs.baseline,
+    "compare": runs.compare,
 }
 
 

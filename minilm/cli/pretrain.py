@@ -2,6 +2,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Sequence
+from pathlib import Path
 
 from minilm import launcher
 from minilm.config import Config
@@ -11,20 +12,34 @@ from minilm.config.settings import SETTINGS, batch_sizes
 
 def pretrain(args: Sequence[str]) -> None:
     """Train a model, or resume the run in --out_dir"""
+    if config := _read("pretrain", args):
+        from minilm.trainer import Trainer
+
+        Trainer(config).fit()
+
+
+def profile(args: Sequence[str]) -> None:
+    """Time and trace a few steps with pretrain's flags, and say what bounds them"""
+    if config := _read("profile", args):
+        from minilm.diagnose import diagnose
+
+        if text := diagnose(config, Path("out-profile")):
+            print(text)
+
+
+def _read(command: str, args: Sequence[str]) -> Config | None:
+    """None if only help was asked for."""
     if "--help" in args or "-h" in args:
-        print("usage: minilm pretrain [--FLAG VALUE]...\n")
+        print(f"usage: minilm {command} [--FLAG VALUE]...\n")
         print(
             "\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in _flag_table())
         )
-        return
+        return None
     launcher.end_with_torchrun()
     config = Config.from_args(args)
     batch_sizes(config, launcher.world_size())  # refuses a bad batch without waiting for torch
     _keep_freed_memory()
-
-    from minilm.trainer import Trainer
-
-    Trainer(config).fit()
+    return config
 
 
 def _flag_table() -> list[tuple[str, str, str]]:

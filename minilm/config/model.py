@@ -33,6 +33,7 @@ class ModelConfig:
         """Of forward and backward, counting only the experts visited and the causal half of attention."""
         mlps = self.experts_per_token + self.n_shared_experts if self.use_moe else 1
         per_layer = 2 * (self.dim + self.n_kv_heads * self.head_dim) + 3 * mlps * self.ffn_dim + self.max_seq_len
+        per_layer += self.n_experts * self.use_moe  # the router
         return 6 * self.dim * (self.n_layers * per_layer + self.vocab_size)
 
     def __post_init__(self) -> None:

@@ -92,6 +92,13 @@ class Config:
     save_interval: int = setting(250, "steps between checkpoints; 0 means only at the end", least=0)
     keep_checkpoints: int = setting(2, "newest checkpoints to keep; 0 means all", least=0)
 
+    # Tracking
+    use_wandb: bool = setting(False, "log to Weights & Biases; offline where nobody is logged in")
+    wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
+    report_to: Sequence[str] = setting((), "trackers to log to", choices="wandb tensorboard swanlab mlflow")
+    profile: bool = setting(False, "time data, forward, backward and optimizer in each step")
+    profile_interval: int = setting(20, "steps between the profile's tables", least=1)
+
     # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
     _batch_size_may_shrink: bool = field(default=False, repr=False, compare=False)
 

@@ -35,16 +35,24 @@ def coerce(spec: Field[Any], value: Any) -> Any:
         result = _convert(kind, value)
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{spec.name} must be {_EXPECTED.get(kind, 'non-empty text')}, not {value!r}") from None
+    if rules["choices"] and kind is Sequence:
+        words = " ".join(result).replace(",", " ").split()
+        return [_choice(spec, word) for word in words if word.lower() != "none"]
     if rules["choices"]:
-        word = result.lower()
-        result = str(BOOLEANS[word]).lower() if word in BOOLEANS else _SYNONYMS.get(word, word)
-        if result not in rules["choices"]:
-            raise InputError(f"{spec.name} must be one of {', '.join(rules['choices'])}, not {value!r}")
+        return _choice(spec, result)
     if rules["least"] is not None and result < rules["least"]:
         raise InputError(f"{spec.name} must be at least {rules['least']}, not {value}")
     if rules["above"] is not None and result <= rules["above"]:
         raise InputError(f"{spec.name} must be above {rules['above']}, not {value}")
     return result
+
+
+def _choice(spec: Field[Any], text: str) -> str:
+    word, choices = text.lower(), spec.metadata["choices"]
+    word = str(BOOLEANS[word]).lower() if word in BOOLEANS else _SYNONYMS.get(word, word)
+    if word not in choices:
+        raise InputError(f"{spec.name} must be one of {', '.join(choices)}, not {text!r}")
+    return word
 
 
 def _convert(kind: Any, value: Any) -> Any:

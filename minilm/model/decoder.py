@@ -11,7 +11,7 @@ from minilm.config import ModelConfig
 from minilm.model.attention import Attention, KVCache, causal_mask, document_mask, rotary_angles
 from minilm.model.layers import Linear, RMSNorm, SwiGLU
 from minilm.model.loss import ChunkedCrossEntropy
-from minilm.model.moe import MoE
+from minilm.model.moe import MoE, Routing
 
 
 class Losses(NamedTuple):
@@ -19,6 +19,7 @@ class Losses(NamedTuple):
 
     language: Tensor  # over targets
     imbalance: Tensor  # over sequences, of the mean over layers; 0 without experts
+    visits: Tensor  # [layers, experts], the tokens that each got; empty without experts
 
 
 class Block(nn.Module):
@@ -31,11 +32,11 @@ class Block(nn.Module):
 
     def forward(
         self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Routing | None]:
         x = x + self.self_attn(self.input_layernorm(x), rotary, mask, cache)
         out = self.mlp(self.post_attention_layernorm(x))
-        out, imbalance = out if isinstance(out, tuple) else (out, None)
-        return x + out, imbalance
+        out, routing = out if isinstance(out, tuple) else (out, None)
+        return x + out, routing
 
 
 class Decoder(nn.Module):
@@ -82,17 +83,18 @@ class Decoder(nn.Module):
         rotary = rotary_angles(positions, self.config.head_dim, self.config.rope_theta).to(self.compute_dtype)
 
         x = self.embed_tokens(tokens).to(self.compute_dtype)
-        total_imbalance = x.new_zeros((), dtype=torch.float32)
+        imbalance, visits = x.new_zeros((), dtype=torch.float32), []
         for index, block in self.layers.items():
-            x, imbalance = block(x, rotary, mask, cache[int(index)] if cache else None)
-            if imbalance is not None:
-                total_imbalance = total_imbalance + imbalance.sum() / self.config.n_layers
+            x, routing = block(x, rotary, mask, cache[int(index)] if cache else None)
+            if routing is not None:
+                imbalance = imbalance + routing.imbalance.sum() / self.config.n_layers
+                visits.append(routing.visits)
         x = self.norm(x)
 
         head = (self.lm_head or self.embed_tokens).weight
         if targets is None:
             return F.linear(x, head.to(x.dtype))
-        return Losses(self.loss(x, head, targets), total_imbalance)
+        return Losses(self.loss(x, head, targets), imbalance, torch.stack(visits) if visits else tokens.new_empty(0, 0))
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:

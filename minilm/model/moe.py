@@ -1,5 +1,7 @@
 """A mixture of experts that drops no token."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange, repeat
@@ -45,6 +47,11 @@ def _one_by_one(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tenso
     return torch.cat([(F.silu(rows @ g) * (rows @ u)) @ d for rows, g, u, d in experts])
 
 
+class Routing(NamedTuple):
+    imbalance: Tensor  # [batch]: 1 where a sequence uses the experts evenly, more otherwise
+    visits: Tensor  # [experts]: how many tokens each got
+
+
 class MoE(nn.Module):
     def __init__(self, config: ModelConfig, grouped: bool) -> None:
         super().__init__()
@@ -54,8 +61,7 @@ class MoE(nn.Module):
         shared_dim = config.n_shared_experts * config.ffn_dim
         self.shared_experts = SwiGLU(config.dim, shared_dim) if shared_dim else None
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and each sequence's imbalance: 1 when experts are used evenly, more otherwise."""
+    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         probabilities = self.gate(x.float()).softmax(dim=-1)  # [batch, time, experts]
         weights, chosen = probabilities.topk(self.top_k, dim=-1)
         if self.top_k > 1:  # a single weight would always be 1, and the router would get no gradient
@@ -70,9 +76,10 @@ class MoE(nn.Module):
         # Only permutations move rows, so no gradient is summed in an order that varies.
         order = chosen.flatten().argsort(stable=True)
         routed = repeat(x, "b t d -> (b t k) d", k=self.top_k).index_select(0, order)
-        routed = self.experts(routed, counts.sum(dim=0)).index_select(0, order.argsort())
+        visits = counts.sum(dim=0)
+        routed = self.experts(routed, visits).index_select(0, order.argsort())
         routed = rearrange(routed, "(b t k) d -> b t k d", b=batch, t=time)
         out = (routed * weights[..., None].to(x.dtype)).sum(dim=2)
         if self.shared_experts is not None:
             out = out + self.shared_experts(x)
-        return out, imbalance
+        return out, Routing(imbalance, visits)

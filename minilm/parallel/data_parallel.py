@@ -29,7 +29,7 @@ def replicate(model: Decoder, mesh: DeviceMesh) -> DistributedDataParallel:
     if mesh.size() > 2:
         tokens = torch.zeros(1, 2, dtype=torch.long, device=model.embed_tokens.weight.device)
         with torch.compiler.set_stance("force_eager"):
-            torch.stack(wrapped(tokens, tokens)).sum().backward()
+            torch.stack(wrapped(tokens, tokens)[:2]).sum().backward()
         model.zero_grad()
     return wrapped
 

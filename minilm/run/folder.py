@@ -1,9 +1,10 @@
 """The files of a run folder."""
 
 import json
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Record:
     steps: int  # of the schedule
     tokenizer_source: str | None
     owns_tokenizer: bool = True  # False if the user's tokenizer.json was in the folder first
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
 
 
 class RunFolder:
@@ -38,6 +40,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.record_file, self.config_file = self.path / RUN_FILE, self.path / "config.yaml"
         self.tokenizer_file, self.lock_file = self.path / "tokenizer.json", self.path / ".lock"
+        self.usage_file, self.picture_file = self.path / "usage.json", self.path / "loss.png"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.checkpoints, self.incidents = Shelf(self.path / "checkpoints"), Shelf(self.path / "incidents")
 
@@ -82,7 +85,8 @@ class RunFolder:
         if self.record_file.exists():
             # A run that never finished a step has nothing to lose, so it binds nobody to its settings.
             return None if overwrite or not any(self.progress()) else self.record()
-        theirs = [self.config_file, self.metrics.path, *map(self.checkpoints.path, self.checkpoints.steps())]
+        theirs = [self.config_file, self.metrics.path, self.usage_file, self.picture_file]
+        theirs += map(self.checkpoints.path, self.checkpoints.steps())
         if taken := next(filter(Path.exists, theirs), None):
             raise InputError(f"{taken} is in the way, and no run of minilm owns it; move it or change --out_dir")
         return None
@@ -123,4 +127,5 @@ class RunFolder:
         with writing(self.path):
             self.checkpoints.clear()
             self.incidents.clear()
-            self.metrics.path.unlink(missing_ok=True)
+            for file in (self.metrics.path, self.usage_file, self.picture_file):
+                file.unlink(missing_ok=True)

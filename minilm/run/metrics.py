@@ -21,6 +21,12 @@ class StepStats:
     tokens_per_s: float
     skipped: bool
     aux_loss: float | None = None
+    expert_load_max: float | None = None
+    expert_load_min: float | None = None
+    data_time_ms: float | None = None
+    forward_time_ms: float | None = None
+    backward_time_ms: float | None = None
+    optimizer_time_ms: float | None = None
     val_loss: float | None = None
     val_bpb: float | None = None
 

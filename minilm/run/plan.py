@@ -104,6 +104,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
             steps=steps,
             tokenizer_source=resolved.tokenizer,
             owns_tokenizer=owns_tokenizer,
+            **{"id": previous.id} if previous else {},
         ),
         previous=previous,
         first_step=_newest_sound(folder, runtime) if previous else 0,

@@ -23,7 +23,7 @@ class Console:
                 tqdm.write(text, file=sys.stdout)
                 sys.stdout.flush()
 
-    def begin(self, parameters: int) -> None:
+    def header(self, parameters: int, *only: str) -> str:
         plan, config, ranks = self.plan, self.plan.config, self.runtime.world_size
         steps, step_tokens = plan.record.steps, plan.global_batch_size * config.max_seq_len
         experts = f", top {config.experts_per_token} of {config.n_experts} experts" if config.use_moe else ""
@@ -48,7 +48,11 @@ class Console:
             + (f"{config.parallel} over {ranks} processes" if ranks > 1 else "one process"),
             "folder": str(plan.folder.path),
         }
-        self.say("\n".join(f"{name:9}{text}" for name, text in rows.items()))
+        return "\n".join(f"{name:9}{rows[name]}" for name in only or rows)
+
+    def begin(self, parameters: int) -> None:
+        plan, steps = self.plan, self.plan.record.steps
+        self.say(self.header(parameters))
         for source in plan.sources:
             if source.passed_over:
                 self.say(

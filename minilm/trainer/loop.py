@@ -4,10 +4,10 @@ import atexit
 import math
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -24,13 +24,12 @@ from minilm.optim import Schedule
 from minilm.run import StepStats, make_plan
 from minilm.runtime import Runtime
 from minilm.trainer.console import Console
+from minilm.trainer.journal import Journal
 from minilm.trainer.memory import explaining_out_of_memory
 from minilm.trainer.progress import Progress
 from minilm.trainer.recovery import Recovery
-from minilm.trainer.step import Learner
+from minilm.trainer.step import Learner, Measurement
 from minilm.trainer.stopping import StopRequests
-
-T = TypeVar("T")
 
 
 class Trainer:
@@ -73,6 +72,9 @@ class Trainer:
             first=plan.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
         )
         self._recovery = Recovery(plan, self._learner, self._progress, self._saver)
+        self._timer = self._learner.timer
+        self._journal = Journal(plan, runtime, self._console, self._timer)
+        self._parameters = sum(parameter.numel() for parameter in self._learner.parameters.values())
         self._used = False
 
     @property
@@ -103,12 +105,15 @@ class Trainer:
             self._runtime.on_rank(0, lambda: self._open_folder(stack))
             stack.enter_context(closing(self._saver))
             stack.enter_context(closing(self._console))
+            stack.enter_context(closing(self._journal))
+            if not self._limit_reached():
+                self._journal.start_trackers()
             self._complete_resumed_step()
             if limit := self._limit_reached():
                 self._console.say(f"nothing to do: at step {self._progress.step} the run has reached {limit}")
                 return
             self._runtime.on_all(self._plan.folder.require_shared)
-            self._console.begin(sum(parameter.numel() for parameter in self._learner.parameters.values()))
+            self._console.begin(self._parameters)
             try:
                 yield from self._loop(stack.enter_context(closing(self._stream.batches(self._progress.position))))
             except (Diverged, Interrupted):
@@ -118,50 +123,74 @@ class Trainer:
                 raise
 
     def _loop(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
-        config, progress, saver = self._config, self._progress, self._saver
+        config, progress, saver, journal = self._config, self._progress, self._saver, self._journal
         remaining = config.max_steps - progress.step if config.max_steps else None
-        asked = time.perf_counter()
-        for (batch, position), last in _marking_last(islice(batches, remaining)):
-            stats, requests = self._step(batch, position, asked)
-            time_is_up, signum = self._stop.decode(requests)
+        for stats, measured, last in self._stepping(islice(batches, remaining), self._recovery):
+            time_is_up, signum = self._stop.decode(measured.requests[1:])
             stopping = last or time_is_up or signum is not None or stats.step == config.stop_step
+            # A save that falls on a skipped step waits.
+            interval = config.save_interval
+            saving = stopping or (
+                interval > 0 and stats.step // interval > saver.saved // interval and not stats.skipped
+            )
 
             try:
+                journal.stepped(stats, wait=saving)  # a save waits for the device anyway
                 if progress.guard.gave_up or (stopping and stats.skipped and not self._recovery.weights_work()):
                     self._recovery.give_up("its steps keep giving no usable gradient")
-                # The save comes before the evaluation, which may fail; a save that falls on a skipped step waits.
-                interval = config.save_interval
-                due = interval and stats.step // interval > saver.saved // interval and not stats.skipped
-                if due or stopping:
+                if saving:  # before the evaluation, which may fail
                     saver.start(stats.step, progress.contents(self._learner))
                 if signum is None:  # a signal leaves little time; the resumed run evaluates instead
                     self._evaluate_if_due(stats)
             finally:
-                self._log(stats)
+                journal.log(stats)
 
+            if config.profile and (stats.step % config.profile_interval == 0 or stopping):
+                journal.show_profile()
+            if stopping or stats.val_loss is not None:
+                journal.note_usage(stats.step, measured.expert_load)
             if stopping:
                 self._finish(stats, signum)
             yield stats
             if stopping:
                 return
-            asked = time.perf_counter()
         self._console.say(f"nothing to do: at step {progress.step} the run has reached --epochs {config.epochs}")
 
-    def _step(self, batch: Batch, position: Position, asked: float) -> tuple[StepStats, list[float]]:
+    def _rehearse(self, batches: Iterator[tuple[Batch, Position]]) -> Generator[StepStats, None, None]:
+        """The same steps, to be measured: nothing is evaluated, saved or logged."""
+        with self._runtime.abandoned_on_failure(), explaining_out_of_memory(self._config):
+            yield from (stats for stats, _, _ in self._stepping(batches, recovery=None))
+
+    def _stepping(
+        self, batches: Iterator[tuple[Batch, Position]], recovery: Recovery | None
+    ) -> Iterator[tuple[StepStats, Measurement, bool]]:
+        """Also says which step is the last. With `epochs` the data decides that, so this looks one batch ahead."""
+        following = None
+        while True:
+            asked = time.perf_counter()
+            self._timer.enter("data")
+            if (current := following or next(batches, None)) is None:
+                return
+            following = next(batches, None)
+            yield *self._step(*current, asked, recovery), following is None
+
+    def _step(
+        self, batch: Batch, position: Position, asked: float, recovery: Recovery | None
+    ) -> tuple[StepStats, Measurement]:
         progress, learner = self._progress, self._learner
         step, loss_scale = progress.step + 1, progress.guard.loss_scale or 1
         lr = self._schedule(step)
         measured = learner.measure(batch, step, loss_scale, lambda: [self._saver.failed, *self._stop.flags()])
-        save_failed, *requests = measured.requests
-        if save_failed:
+        if measured.requests[0]:
             self._saver.wait()  # raises the failure on every rank
 
         progress.intact = False
         verdict = progress.guard.judge(step, measured.loss + measured.aux_loss, measured.grad_norm)
         if verdict is Verdict.PASSED:
             learner.update(lr, measured.grad_norm, loss_scale)
-            if progress.guard.proves_weights(measured.loss):
+            if recovery and progress.guard.proves_weights(measured.loss):
                 self._saver.prove()
+        self._timer.end_step()
         seconds = time.perf_counter() - asked
         tokens = self._plan.global_batch_size * self._config.max_seq_len
         progress.stats = stats = StepStats(
@@ -174,14 +203,16 @@ class Trainer:
             tokens_per_s=tokens / seconds,
             skipped=verdict is not Verdict.PASSED,
             aux_loss=measured.aux_loss if self._config.use_moe else None,
+            expert_load_max=max(map(max, measured.expert_load), default=None),
+            expert_load_min=min(map(min, measured.expert_load), default=None),
         )
         progress.position = position
         progress.ended_epochs = 0 if self._stream.ended_by is None else self._config.epochs or 0
         progress.intact = True
 
-        if verdict not in (Verdict.PASSED, Verdict.OVERFLOW):
-            self._console.say(self._recovery.record_skip(verdict, measured, batch, loss_scale))
-        return stats, requests
+        if recovery and verdict not in (Verdict.PASSED, Verdict.OVERFLOW):
+            self._console.say(recovery.record_skip(verdict, measured, batch, loss_scale))
+        return stats, measured
 
     def _evaluate_if_due(self, stats: StepStats) -> None:
         if self._evaluation_is_due():
@@ -194,17 +225,14 @@ class Trainer:
         interval = self._config.eval_interval
         return bool(self._progress.finished(self._config)) or (interval > 0 and self._progress.step % interval == 0)
 
-    def _log(self, stats: StepStats) -> None:
-        if self._runtime.is_main:
-            self._plan.folder.metrics.append(stats)
-            self._console.step(stats)
-
     def _finish(self, stats: StepStats, signum: int | None) -> None:
         self._saver.wait()
         self._console.close()
         self._console.data_read(self._stream, self._progress.position)
         if signum is not None:
             raise Interrupted(signum, stats.step)
+        if self._progress.finished(self._config):
+            self._journal.draw_loss()
         ending = "finished" if self._progress.finished(self._config) else "stopped; the same command resumes"
         self._console.say(f"saved {self._saver.shelf.path(stats.step)}; {ending}")
 
@@ -230,19 +258,11 @@ class Trainer:
         if stats and (logged.get("step") != step or ("val_loss" not in logged and self._evaluation_is_due())):
             self._evaluate_if_due(stats)
             self._runtime.on_rank(0, lambda: metrics.rewind(step - 1))
-            self._log(stats)
+            self._journal.log(stats)
+            if self._progress.finished(self._config):
+                self._journal.draw_loss()
 
 
 def _close(steps: "weakref.ref[Generator[StepStats, None, None]]") -> None:
     if (alive := steps()) is not None:
         alive.close()
-
-
-def _marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
-    """With `epochs` the data decides which step is the last, so look one batch ahead."""
-    iterator = iter(items)
-    current = next(iterator, None)
-    while current is not None:
-        following = next(iterator, None)
-        yield current, following is None
-        current = following

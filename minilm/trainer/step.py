@@ -15,7 +15,8 @@ from minilm.config import Config
 from minilm.config.settings import model_config
 from minilm.model import Decoder, initial_value
 from minilm.optim import build_optimizers
-from minilm.runtime import Runtime, devices
+from minilm.profiler import Timer, watch_waits
+from minilm.runtime import Runtime, devices, gauges
 from minilm.runtime.group import local_part, seeded
 
 
@@ -25,22 +26,27 @@ class Measurement(NamedTuple):
     loss: float
     aux_loss: float
     grad_norm: float
+    expert_load: list[list[float]]  # by layer and expert, 1 being an even share; empty without experts
     requests: list[float]
     local_loss: Tensor
 
 
-def forward_backward(model: nn.Module, micro_batches: list[Batch], aux_weight: float, scale: float) -> Tensor:
-    """Add the gradient of `scale` times the mean loss; return the mean language and balancing losses."""
+def forward_backward(
+    model: nn.Module, micro_batches: list[Batch], aux_weight: float, scale: float, timer: Timer
+) -> Tensor:
+    """Add the gradient of `scale` times the mean loss. Gives the two mean losses, then the experts' visits."""
     sequences = sum(len(batch.tokens) for batch in micro_batches)
     means = []
     for batch in micro_batches:
+        timer.enter("forward")
         quiet = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
         with model.no_sync() if quiet else nullcontext():  # type: ignore[operator]
             losses = model(**batch.tensors())
             language = losses.language / (sequences * batch.targets.shape[1])
             imbalance = losses.imbalance / sequences
+            timer.enter("backward")
             ((language + aux_weight * imbalance) * scale).backward()
-        means.append(torch.stack([language, imbalance]).detach())
+        means.append(torch.cat([language[None], imbalance[None], losses.visits.flatten()]).detach())
     return torch.stack(means).sum(dim=0)
 
 
@@ -60,6 +66,7 @@ class Learner:
 
     def __init__(self, config: Config, runtime: Runtime, initialise: bool = True) -> None:
         self.config, self.runtime = config, runtime
+        self.timer = Timer(gauges.marker(runtime.device) if config.profile else None)
         self.model = model = empty_model(config, runtime.device)
         if config.recompute != "none":
             parallel.recompute_blocks(model.layers.values(), selective=config.recompute == "selective")
@@ -77,6 +84,8 @@ class Learner:
             for name, parameter in self.parameters.items():
                 parallel.fill(parameter, initial_value(name, parameter.shape, config.seed))
         self.wrapped = model if mesh is None or self.sharded else parallel.replicate(model, mesh)
+        if mesh is not None and config.profile:
+            watch_waits(model, self.timer.waiting)
         muon_dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
         fused = devices.has_fused_adamw(runtime.device)
         self.optimizers = build_optimizers(model, config.optimizer, config.weight_decay, muon_dtype, fused)
@@ -85,19 +94,26 @@ class Learner:
         self, batch: Batch, step: int, loss_scale: float, requests: Callable[[], Sequence[bool]] = tuple
     ) -> Measurement:
         """Compute the gradients, and change nothing else. `requests` ride on the step's one host read."""
-        config, runtime = self.config, self.runtime
+        config, runtime, timer = self.config, self.runtime, self.timer
+        micro_batches = batch.to(runtime.device).split(config.batch_size)
+        timer.enter("optimizer")
         for parameter in self.parameters.values():
             parameter.grad = None
-        micro_batches = batch.to(runtime.device).split(config.batch_size)
         with seeded(runtime.device, step_seed(config.seed, step, runtime.rank)):
-            losses = forward_backward(self.wrapped, micro_batches, config.aux_loss_weight, loss_scale)
+            losses = forward_backward(self.wrapped, micro_batches, config.aux_loss_weight, loss_scale, timer)
 
+        timer.enter("optimizer")
         # Ranks have equally many targets, so the mean of their means is the mean over all targets.
         norm = nn.utils.get_total_norm(self._gradients()) / loss_scale
         square = norm.square() / (1 if self.sharded else runtime.world_size)
         asked = torch.tensor(requests(), dtype=torch.float32).to(runtime.device, non_blocking=True)
-        loss, aux_loss, total, *sums = runtime.read_sum(torch.cat([losses / runtime.world_size, square[None], asked]))
-        return Measurement(loss, aux_loss, total**0.5, sums, losses[0])
+        timer.waiting(runtime.world_size > 1)
+        sums = runtime.read_sum(torch.cat([asked, square[None], losses / runtime.world_size]))
+        timer.waiting(False)
+        total, loss, aux_loss, *visits = sums[len(asked) :]
+        layers = [visits[at : at + config.n_experts] for at in range(0, len(visits), config.n_experts)]
+        load = [[count / even for count in layer] for layer in layers for even in [sum(layer) / len(layer)]]
+        return Measurement(loss, aux_loss, total**0.5, load, sums[: len(asked)], losses[0])
 
     def update(self, lr: float, grad_norm: float, loss_scale: float) -> None:
         clip = self.config.grad_clip

@@ -1,0 +1,85 @@
+"""The commands that read run folders and baselines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from minilm.cli.parser import Parser, between
+from minilm.errors import InputError, MinilmError
+from minilm.storage import write_bytes, write_json
+
+_KEYS = {"loss": "lm loss", "grad_norm": "grad norm", "time": "time info", "memory": "memo info"}
+
+
+def report(args: Sequence[str]) -> None:
+    """Plot one run, or several together, in an HTML file"""
+    parser = Parser("report", report.__doc__)
+    parser.add_argument("runs", nargs="+", type=_path, metavar="run", help="a run folder")
+    parser.flag("out", "the file; by default report.html in the first run's folder", type=_path)
+    options = parser.read(args)
+
+    from minilm.report.history import History
+    from minilm.report.page import SIGNATURE, page
+
+    runs, out = list(map(History.read, options.runs)), options.out or options.runs[0] / "report.html"
+    try:
+        if out.is_file() and out.stat().st_size and not out.read_bytes().startswith(SIGNATURE.encode()):
+            raise InputError(f"{out} exists and is not a report of minilm; remove it, or change --out")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(out, page(runs).encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}; change --out") from None
+    print(f"wrote {out}")
+
+
+def baseline(args: Sequence[str]) -> None:
+    """Write a run's curves as a baseline for `compare`"""
+    parser = Parser("baseline", baseline.__doc__)
+    parser.add_argument("run", type=_path, help="a run folder")
+    parser.add_argument("file", type=_path, help="to write; a baseline that is there keeps its margins")
+    options = parser.read(args)
+
+    from minilm.report.baseline import Baseline
+
+    if not options.run.is_dir():
+        raise InputError(f"{options.run} is not a run folder; give the out_dir of a training run")
+    recorded, file = Baseline.read(options.run), options.file
+    try:
+        if file.is_file() and file.stat().st_size:
+            recorded.margins = Baseline.read(file).margins
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, content := recorded.to_json())
+    except InputError as error:
+        raise InputError(f"{error}; so it is not replaced") from None
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from None
+    gaps = "; some are not finite, so nothing will pass against it" * (
+        None in content["lm loss"] + content["grad norm"]
+    )
+    print(f"wrote {file} with {len(content['lm loss']):,} steps{gaps}")
+
+
+def compare(args: Sequence[str]) -> None:
+    """Judge run or baseline B against A, and exit 1 on a regression"""
+    parser = Parser("compare", compare.__doc__)
+    parser.add_argument("a", type=_path, metavar="A", help="the reference: a run folder or a baseline")
+    parser.add_argument("b", type=_path, metavar="B", help="what is judged: a run folder or a baseline")
+    for name, key in _KEYS.items():
+        parser.flag(f"{name}_margin", f"share by which {key!r} may depart, such as 0.01", type=between(float, 0, 100))
+    parser.flag("skip", "what not to judge", nargs="+", choices=list(_KEYS), default=[])
+    options = vars(parser.read(args))
+
+    from minilm.report import compare as rules
+    from minilm.report.baseline import Baseline
+
+    margins = {key: margin for name, key in _KEYS.items() if (margin := options[f"{name}_margin"]) is not None}
+    a, b = Baseline.read(options["a"]), Baseline.read(options["b"])
+    findings = rules.compare(a, b, margins, [_KEYS[name] for name in options["skip"]])
+    print(rules.table(findings))
+    if failed := [each.key for each in findings if each.passed is False]:
+        raise MinilmError(f"regression in {', '.join(failed)}")
+    if not any(each.passed for each in findings):
+        raise MinilmError("there was nothing to compare")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

@@ -1,0 +1,88 @@
+"""The phases of several steps, as a table."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from minilm.config import Config
+from minilm.config.settings import model_config
+from minilm.profiler.timer import PHASES
+from minilm.runtime import Runtime, gauges
+
+
+@dataclass
+class Summary:
+    steps: tuple[int, int]  # the first and the last
+    ranks: list[dict[str, float]]  # mean ms in each phase, and `waiting`
+    memory: list[dict[str, int]]
+    tokens: int  # in a step, over all ranks
+    flops: float  # likewise
+    peak: float  # of one device, per second
+    peak_source: str
+
+    @property
+    def step_ms(self) -> float:
+        return sum(self.ranks[0][phase] for phase in PHASES)
+
+    @property
+    def tokens_per_s(self) -> float:
+        return 1000 * self.tokens / self.step_ms
+
+    @property
+    def mfu(self) -> float:
+        return 1000 * self.flops / self.step_ms / (self.peak * len(self.ranks))
+
+    @property
+    def slowest(self) -> int:
+        """All ranks take equally long, so this is the one that the others wait for."""
+        return min(range(len(self.ranks)), key=lambda rank: self.ranks[rank]["waiting"])
+
+    def __str__(self) -> str:
+        ms, shown = self.ranks[0], [0, self.slowest][: len(self.ranks)]
+        heads = ["rank 0", f"slowest: rank {self.slowest}"] if self.ranks[1:] else ["per step"]
+        lines = [f"{f'steps {self.steps[0]} to {self.steps[1]}':20}" + "".join(f"{head:>22}" for head in heads)]
+        for name in [*PHASES, "waiting"] if self.ranks[1:] else PHASES:
+            times = [self.ranks[rank][name] for rank in shown]
+            label = "of which waiting" if name == "waiting" else name
+            lines.append(f"  {label:18}" + "".join(f"{time:12,.1f} ms{time / self.step_ms:7.1%}" for time in times))
+        largest = {name: max(rank[name] for rank in self.memory) for name in self.memory[0] if name.startswith("peak")}
+        memory = ", ".join(f"{size / 2**20:,.0f} MiB {name.split('_')[1]}" for name, size in largest.items())
+        rows = {
+            "compute to data": f"{(self.step_ms - ms['data']) / max(ms['data'], 1e-6):,.1f} to 1",
+            "throughput": f"{self.tokens_per_s:,.0f} tokens/s",
+            "MFU": f"{self.mfu:.1%} of {self.peak / 1e12:.3g} TFLOP/s a device, {self.peak_source}",
+            "peak memory": memory or "not known on this system",
+        }
+        return "\n".join(lines + [f"  {name:18}{text}" for name, text in rows.items()])
+
+
+class Profile:
+    """Adds up steps until a summary is taken. `config` has nothing left to derive."""
+
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        self._config, self._runtime = config, runtime
+        self._steps: list[int] = []
+        self._ms: Counter[str] = Counter()
+
+    def add(self, step: int, ms: dict[str, float]) -> None:
+        self._steps.append(step)
+        self._ms.update(ms)
+
+    def take(self) -> Summary | None:
+        """Collective. None if a rank has timed no step since the last."""
+        steps, means = self._steps, {name: ms / len(self._steps) for name, ms in self._ms.items()}
+        self._steps, self._ms = [], Counter()
+        ranks = self._runtime.on_all(lambda: (means, gauges.memory(self._runtime.device)))
+        if not all(ms for ms, _ in ranks):
+            return None
+        tokens = (self._config.global_batch_size or 0) * self._config.max_seq_len
+        flops = tokens * model_config(self._config).flops_per_token
+        return Summary(
+            (steps[0], steps[-1]), [ms for ms, _ in ranks], [use for _, use in ranks], tokens, flops, *self._peak
+        )
+
+    @cached_property
+    def _peak(self) -> tuple[float, str]:
+        return gauges.peak_flops(self._runtime.device, getattr(torch, self._config.dtype))

@@ -1,0 +1,159 @@
+"""Measuring a device: its time, its memory, its peak rate and its operators."""
+
+import json
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from minilm.runtime.devices import HOST
+
+# The makers' dense TFLOP/s in half precision, summing in float32. The first match counts.
+_PEAKS = {
+    "B200": 2250,
+    "H100 NVL|H200 NVL": 835,
+    "H100 PCIe|H800 PCIe": 756,
+    "H100|H200|H800|GH200": 989,
+    "H20": 148,
+    "A100|A800": 312,
+    "A10": 125,
+    "L40S": 362,
+    "L4": 121,
+    "V100-SXM2": 125,
+    "T4": 65,
+    "RTX 4090$": 165,
+    "RTX 3090$": 71,
+}
+
+
+class Mark(Protocol):
+    """A moment on the device's own timeline: the part of a timing event that is used here."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, later: Any) -> float: ...
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, later: "_Clock") -> float:
+        return 1000 * (later.seconds - self.seconds)
+
+
+def marker(device: torch.device) -> Callable[[], Mark]:
+    """Gives a function that marks the end of the work queued so far."""
+    if device == HOST:
+        return _Clock
+    module = torch.get_device_module(device)
+
+    def after_waiting() -> Mark:
+        module.synchronize()
+        return _Clock()
+
+    def event() -> Mark:
+        mark = module.Event(enable_timing=True)
+        mark.record()
+        return mark
+
+    return event if device.type in ("cuda", "npu") else after_waiting
+
+
+def memory(device: torch.device) -> dict[str, int]:
+    """In bytes. An allocator tells of tensors; the host only of the whole process."""
+    if device.type in ("cuda", "npu"):
+        module = torch.get_device_module(device)
+        return {
+            "allocated_bytes": module.memory_allocated(device),
+            "peak_allocated_bytes": module.max_memory_allocated(device),
+            "peak_reserved_bytes": module.max_memory_reserved(device),
+        }
+    if sys.platform == "win32":
+        return {}
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {"peak_resident_bytes": unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
+    """Per second, and where the figure comes from."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    if dtype != torch.float32 and (published := published_peak(name)):
+        return published, f"published for the {name}"
+    size, generator = 256, torch.Generator().manual_seed(0)
+    while True:
+        matrix = torch.randn(size, size, generator=generator).to(device, dtype)
+        seconds = min(_seconds_to_square(matrix) for _ in range(5))
+        if seconds > 0.01 or size == 8192:
+            return 2 * size**3 / seconds, f"measured on a matmul of size {size}"
+        size *= 2
+
+
+def published_peak(name: str) -> float | None:
+    return next((1e12 * peak for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
+
+
+def _seconds_to_square(matrix: torch.Tensor) -> float:
+    mark = marker(matrix.device)
+    before, _, after = mark(), matrix @ matrix, mark()
+    after.synchronize()
+    return before.elapsed_time(after) / 1000
+
+
+class Operator(NamedTuple):
+    name: str
+    ms: float  # its own, without what it calls
+    calls: int
+
+
+@contextmanager
+def tracing(device: torch.device, trace: Path, snapshot: Path) -> Iterator[list[Operator]]:
+    """Writes a Chrome trace and, on CUDA, the allocator's snapshot. The list is filled at the end."""
+    api = sys.modules["torch_npu"].profiler if device.type == "npu" else torch.profiler
+    kinds = ["CPU", device.type.upper()] if device.type in ("cuda", "npu") else ["CPU"]
+    operators: list[Operator] = []
+    if device.type == "cuda":
+        torch.cuda.memory._record_memory_history(max_entries=1_000_000)
+    try:
+        with api.profile(activities=[getattr(api.ProfilerActivity, kind) for kind in kinds]) as profile:
+            yield operators
+            marker(device)().synchronize()
+        if device.type == "cuda":
+            torch.cuda.memory._dump_snapshot(str(snapshot))
+    finally:
+        if device.type == "cuda":
+            torch.cuda.memory._record_memory_history(enabled=None)
+    profile.export_chrome_trace(str(trace))
+    if device.type == "npu":  # its profiler keeps no table
+        operators += ascend_kernels(json.loads(trace.read_bytes()))
+        return
+    for each in profile.key_averages():
+        # On CUDA an operator's own time is that of its kernels, which are listed again by themselves.
+        if not each.is_user_annotation and each.device_type == torch.autograd.DeviceType.CPU:
+            microseconds = each.self_device_time_total if device.type == "cuda" else each.self_cpu_time_total
+            operators.append(Operator(each.key, microseconds / 1000, each.count))
+
+
+def ascend_kernels(events: list[dict[str, Any]]) -> list[Operator]:
+    hardware = {each["pid"] for each in events if each.get("args", {}).get("name") == "Ascend Hardware"}
+    kernels = [each for each in events if each.get("ph") == "X" and each["pid"] in hardware]
+    ms: dict[str, float] = {}
+    for kernel in kernels:
+        ms[kernel["name"]] = ms.get(kernel["name"], 0) + float(kernel["dur"]) / 1000
+    return [Operator(name, ms[name], calls) for name, calls in Counter(each["name"] for each in kernels).items()]

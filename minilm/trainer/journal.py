@@ -1,0 +1,96 @@
+"""Where each step's figures go: metrics.jsonl, the console, the trackers and the profile."""
+
+import logging
+from collections import deque
+from contextlib import suppress
+
+from minilm.config.settings import stored_settings
+from minilm.errors import MinilmError
+from minilm.profiler import PHASES, Profile, Timer
+from minilm.report.history import History
+from minilm.run import Plan, StepStats
+from minilm.run.metrics import to_record
+from minilm.runtime import Runtime, gauges
+from minilm.storage import write_json, writing
+from minilm.tracking import Run, Tracker
+from minilm.trainer.console import Console
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    """A profiled step is written once its times can be read: on an accelerator, during the next step."""
+
+    def __init__(self, plan: Plan, runtime: Runtime, console: Console, timer: Timer) -> None:
+        self._plan, self._runtime, self._console, self._timer = plan, runtime, console, timer
+        self._profile = Profile(plan.config, runtime)
+        self._untimed: deque[StepStats] = deque()
+        self._unwritten: deque[StepStats] = deque()
+        self._trackers: list[Tracker] = []
+
+    def start_trackers(self) -> None:
+        plan, config = self._plan, self._plan.config
+        run = Run(plan.record.id, config.wandb_project, plan.folder.path, stored_settings(config), plan.first_step + 1)
+        if self._runtime.is_main:
+            self._trackers = [
+                Tracker(name, run) for name in dict.fromkeys(["wandb"] * config.use_wandb + [*config.report_to])
+            ]
+
+    def stepped(self, stats: StepStats, wait: bool) -> None:
+        """Call it before the step is saved, so that the lines of all earlier ones are written by then."""
+        if self._plan.config.profile:
+            self._untimed.append(stats)
+            self._catch_up(wait)
+
+    def log(self, stats: StepStats) -> None:
+        """The step is complete, with its evaluation."""
+        self._unwritten.append(stats)
+        self._catch_up(wait=False)
+
+    def show_profile(self) -> None:
+        """Collective."""
+        if summary := self._profile.take():
+            self._console.say(str(summary))
+
+    def note_usage(self, step: int, expert_load: list[list[float]]) -> None:
+        """Collective. What is too wide for a line of metrics."""
+        memory = self._runtime.on_all(lambda: gauges.memory(self._runtime.device))
+
+        def write() -> None:
+            with writing(file := self._plan.folder.usage_file):
+                write_json(file, {"step": step, "memory": memory, "expert_load": expert_load})
+
+        self._runtime.on_rank(0, write)
+
+    def draw_loss(self) -> None:
+        if self._runtime.is_main:
+            try:
+                from minilm.report.plots import save_loss  # matplotlib takes a while to import
+
+                save_loss(History.read(self._plan.folder.path), self._plan.folder.picture_file)
+            except Exception as error:  # the run itself has succeeded
+                log.warning("could not draw %s: %s", self._plan.folder.picture_file, error)
+
+    def close(self) -> None:
+        """After a failure the device may never answer, so what is unread then stays unread."""
+        self._timer.abandon_step()
+        with suppress(MinilmError, RuntimeError):
+            self._catch_up(wait=False)
+            self._untimed.clear()
+            self._catch_up(wait=False)
+        for tracker in self._trackers:
+            tracker.close()
+
+    def _catch_up(self, wait: bool) -> None:
+        for ms in self._timer.read(wait) if self._untimed else ():
+            stats = self._untimed.popleft()
+            vars(stats).update({f"{phase}_time_ms": ms[phase] for phase in PHASES})
+            if stats.step > self._plan.first_step + 1:  # the first warms up or compiles
+                self._profile.add(stats.step, ms)
+        while self._unwritten and not (self._untimed and self._untimed[0] is self._unwritten[0]):
+            stats = self._unwritten.popleft()
+            if self._runtime.is_main:
+                self._plan.folder.metrics.append(stats)
+                self._console.step(stats)
+                for tracker in self._trackers:
+                    tracker.log(to_record(stats))
