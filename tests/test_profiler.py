@@ -257,6 +257,6 @@ def test_the_command_traces_the_phases_and_leaves_the_run_alone(make_config, tmp
     (trace,) = (tmp_path / "out-profile").iterdir()
     events = json.loads(trace.read_bytes())["traceEvents"]
     spans = {phase: [each for each in events if each.get("name") == phase] for phase in PHASES}
-    assert [len(spans[phase]) for phase in PHASES[:3]] == [2, 2, 2]
-    for event in (each for each in events if each.get("name") == "MmBackward0"):
+    assert [len(spans[phase]) for phase in PHASES[:3]] == [2, 4, 4]
+    for event in (each for each in events if each.get("name") in ("MmBackward0", "aten::exp_")):
         assert any(span["ts"] <= event["ts"] <= span["ts"] + span["dur"] for span in spans["backward"])

@@ -1,5 +1,7 @@
 """Cross-entropy over the output layer, without ever holding all the logits."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,16 +14,20 @@ _HEADROOM = 64  # keeps a sum over a chunk within float16; no loss scale applies
 
 
 class ChunkedCrossEntropy(nn.Module):
+    # Encloses what would otherwise be done in the backward pass, for a profiler to tell apart.
+    gradient_scope: Callable[[], AbstractContextManager[None]] = nullcontext
+
     def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         """The summed loss of `hidden @ weight.T` against `targets`."""
-        return _Function.apply(hidden.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled())
+        training = torch.is_grad_enabled()
+        return _Function.apply(hidden.flatten(0, -2), weight, targets.flatten(), training, self.gradient_scope)
 
 
 class _Function(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so that none is stored or recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool, scope: Any) -> Tensor:
         head = weight.to(hidden.dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         if training:
@@ -35,7 +41,9 @@ class _Function(torch.autograd.Function):
             right = targets[rows, None].clamp(min=0)
             log_probabilities = (hidden[rows] @ head.T).log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_probabilities.gather(1, right) * counted).sum()
-            if training:
+            if not training:
+                continue
+            with scope():
                 grad_logits = log_probabilities.exp_().scatter_add_(1, right, -counted).to(hidden.dtype)
                 grad_hidden[rows] = (grad_logits @ head) * counted
                 inputs = (hidden[rows] * (counted / _HEADROOM)).to(hidden.dtype)
@@ -43,6 +51,6 @@ class _Function(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, grad_weight * grad, None, None
+        return grad_hidden * grad, grad_weight * grad, None, None, None

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 
 from torch.profiler import record_function
@@ -27,6 +27,12 @@ class Timer:
             self._label.close()
             self._step.append((self._mark(), phase, False))
             self._label.enter_context(record_function(phase))
+
+    @contextmanager
+    def backward_within_forward(self) -> Iterator[None]:
+        self.enter("backward")
+        yield
+        self.enter("forward")
 
     def waiting(self, is_waiting: bool) -> None:
         """Whether the phase is now waiting for other ranks."""

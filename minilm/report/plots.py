@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm, to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from minilm.profiler import PHASES
 from minilm.report.history import History, Series
@@ -72,6 +72,7 @@ def draw(panel: Panel, runs: Sequence[History]) -> Figure | None:
             _mark_skipped(axes, run, colour(index) if runs[1:] else "red")
     if panel.logarithmic and any((run[name].values > 0).any() for run in runs for name in panel.lines):
         axes.set_yscale("log")
+        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside lower center", ncols=4, frameon=False)
     axes.set(title=panel.title, xlabel="step")

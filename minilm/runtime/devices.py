@@ -1,4 +1,4 @@
-"""What differs between kinds of device. No other file names one."""
+"""What differs between kinds of device. Outside `runtime`, no file names one."""
 
 import re
 

@@ -33,12 +33,13 @@ class Console:
             f"{source.weight:.1%} " * is_mix + source.name + f" ({len(source.files):,} files)" * (len(source.files) > 1)
             for source in plan.sources
         )
+        validation = f"; validation on {plan.validation.tokens:,}" + ("" if config.val_path else " held out")
         epochs = f" ({steps * step_tokens / epoch:.2f} epochs)" if epoch else ""
         rows = {
             "model": f"{parameters:,} parameters: {config.n_layers} layers of dim {config.dim}, {config.n_heads} "
             f"heads ({config.n_kv_heads} KV), ffn {config.ffn_dim}{experts}, vocabulary {config.vocab_size:,}",
-            "data": f"{names}, {f'about {epoch:,} tokens' if epoch else 'of unknown size'}; "
-            f"validation on {plan.validation.tokens:,}" + ("" if config.val_path else " held out"),
+            "data": f"{names}, {f'about {epoch:,} tokens' if epoch else 'of unknown size'}"
+            + ("" if only else validation),
             "batch": f"{step_tokens:,} tokens per step: {ranks} rank(s) x "
             f"{plan.global_batch_size // (ranks * config.batch_size)} micro-step(s) x "
             f"{config.batch_size} sequences x {config.max_seq_len}",

@@ -84,8 +84,10 @@ class Learner:
             for name, parameter in self.parameters.items():
                 parallel.fill(parameter, initial_value(name, parameter.shape, config.seed))
         self.wrapped = model if mesh is None or self.sharded else parallel.replicate(model, mesh)
-        if mesh is not None and config.profile:
-            watch_waits(model, self.timer.waiting)
+        if config.profile:
+            model.loss.gradient_scope = self.timer.backward_within_forward
+            if mesh is not None:
+                watch_waits(model, self.timer.waiting)
         muon_dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
         fused = devices.has_fused_adamw(runtime.device)
         self.optimizers = build_optimizers(model, config.optimizer, config.weight_decay, muon_dtype, fused)
