@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from minilm.errors import InputError
+from minilm.paths import user_path
 
 # In order of preference, where neither the user nor a tokenizer_config.json names one.
 EOS_TOKENS = ("<|im_end|>", "<|endoftext|>", "</s>", "<|end_of_text|>")
@@ -45,7 +46,7 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str, eos_token: str | None = None) -> "Tokenizer":
         """From a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
-        path = Path(source).expanduser()
+        path = user_path(source)
         if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and path.suffix != ".json":
             path = _download(source)
         path = path / "tokenizer.json" if path.is_dir() else path

@@ -25,6 +25,7 @@ from tests.saving import (
     read_all,
     read_documents,
     save,
+    sources,
     whole_documents,
 )
 
@@ -123,6 +124,14 @@ AS_SAVED = {
     "unicode text.TSV": TSV.replace("\n", "\r\n").encode("utf-16"),
     "semicolons.csv": 'id;text\n0;"first\nline, and; more"\n1;猫 \u2028 naïve\n2;"""a"" quote\tand tab"\n3;None',
     "title.csv": "Export of the text, 2024\n\n" + CSV + ",\n\n",
+    "sheet.csv": "Text,,\nType,text,\n,,\n"
+    + CSV.replace("id,", "id,label,")
+    .replace("\n0,", "\n0,text,")
+    .replace("\n1,", "\n1,,")
+    .replace("\n2,", "\n2,,")
+    .replace("\n3,", "\n3,,"),
+    "heading.csv": "Content\nMade on 1 May, 2024\n" + CSV,
+    "padded.xz": PACKERS[".xz"](JSONL[:30].encode()) + bytes(4) + PACKERS[".xz"](JSONL[30:].encode()) + bytes(8),
     "tabs.csv": TSV,
     "joined.csv": as_text(TEXTS[:2], ".csv") + "\ufeff" + as_text(TEXTS[2:], ".csv"),
     "one column.csv": 'Content\n"first\nline, and; more"\n猫 \u2028 naïve\n"""a"" quote\tand tab"\nNone\n',
@@ -161,12 +170,22 @@ def test_a_columnar_file_is_known_by_its_content(tmp_path, suffix):
         pa.array(TEXTS, pa.large_string()),
         pa.array(TEXTS).dictionary_encode(),
         pa.array(TEXTS).cast(pa.binary()),
-        pa.array([{"text": text} for text in TEXTS]),
+        pa.array([{"text": text, "url": "x"} for text in TEXTS]),
     ],
 )
 def test_kinds_of_column(tmp_path, column):
     pq.write_table(pa.table({"Content": column}), tmp_path / "a.parquet")
     assert read_documents(tmp_path / "a.parquet") == TEXTS
+
+
+def test_two_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([TEXTS, TEXTS], names=["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="several columns"):
+        read_all(tmp_path / "a.parquet")
+
+
+def test_a_little_gb18030_is_not_taken_for_utf8(tmp_path):
+    assert read_documents(written(tmp_path, "a.txt", "目录".encode("gb18030")), encoding="gb18030") == ["目录"]
 
 
 def test_text_field_names_nested_fields_and_alternatives(tmp_path):
@@ -284,9 +303,17 @@ LONG = as_text(documents(3000), ".jsonl").encode()
         ("a.jsonl", "plain words\n", "line 1: broken JSON"),
         ("a.jsonl", '{"body": "x", "url": "y", "id": 1}', r"--text_field one of \['body', 'url'\]"),
         ("a.jsonl", '{"body": "the article", "meta": {"content": "html"}}', r"\['body', 'meta.content'\]"),
-        ("a.jsonl", '{"messages": [{"content": "x"}]}', r"none of \['messages'\] holds a string"),
+        ("a.jsonl", '{"messages": [{"content": "x"}]}\n' * 2, r"none of \['messages'\] holds a string"),
         ("a.jsonl", '{"Text": "x", "content": "y"}', r"several.*\['Text', 'content'\]"),
         ("a.csv", "Text;content\nx;y", r"several.*\['Text', 'content'\]"),
+        ("a.csv", "id,type,body\n1,text,a\n2,image,b\n3,text,c", r"one of \['id', 'type', 'body'\]"),
+        ("a.json", '{"data": [{"text": "x"}]}', "'data' lists the documents"),
+        ("a.txt", "你好世界这是一个测试".encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.txt", b"plain words\n" * 50 + "三國".encode("gb18030"), "line 51: not UTF-8"),
+        *[
+            (f"a{suffix}", pack(JSONL.encode()) + b"?" + pack(JSONL.encode()), "damaged")
+            for suffix, pack in PACKERS.items()
+        ],
         ("a.csv", "text,text\nx,y", "several columns"),
         ("a.csv", "Title\nid,body\n1,x", r"one of \['id', 'body'\]"),
         ("a.jsonl", JSONL + '{"text": null}\n' * 10, "over 1%.*line 5"),
@@ -316,12 +343,12 @@ def test_unusable_files(tmp_path, name, content, message):
         read_all(written(tmp_path, name, content))
 
 
-@pytest.mark.parametrize(("name", "line"), [("a.jsonl", 2), ("a.jsonl.gz", 2), ("a.csv", 3)])
+@pytest.mark.parametrize(("name", "line"), [("a.jsonl", 2), ("a.jsonl.gz", 2), ("a.csv", 3), ("a.parquet", 2)])
 def test_an_oversized_record_is_refused_unless_skipping_is_allowed(tmp_path, monkeypatch, name, line):
-    for module in ("formats.jsons", "formats.delimited", "tally"):
+    for module in ("formats.jsons", "formats.delimited", "formats.fields"):
         monkeypatch.setattr(f"minilm.data.{module}.MAX_RECORD_BYTES", 1000)
     path = save(tmp_path / name, ["short", "long" * 900, "again"])
-    with pytest.raises(InputError, match=f"line {line}: longer than 32 MiB"):
+    with pytest.raises(InputError, match=f" {line}: longer than 32 MiB"):
         read_all(path)
     opened = open_file(path, None, None, 256)
     assert whole_documents(
@@ -339,7 +366,8 @@ def test_a_json_array_has_a_limit(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("after", [5000, 0])
 def test_a_bad_byte_costs_only_its_piece(tmp_path, pack, after):
-    items = read_all(written(tmp_path, "book.txt", pack(b"a line\n" * 5000 + b"caf\xe9\n" + b"a line\n" * after)))
+    path = written(tmp_path, "book.txt", pack(b"a line\n" * 5000 + b"caf\xe9\n" + b"a line\n" * after))
+    items = list(sources(path)[0].corpus.items())
     assert complaints(items) == ["line 5001: not UTF-8 (see --encoding)"]
     assert whole_documents(items)[0].count("line") > 0.96 * (5000 + after)
     assert all(item.size < 2500 for item in items if isinstance(item, Piece))

@@ -62,6 +62,26 @@ def test_a_file_without_the_field_is_refused_before_training_reaches_it(tmp_path
         sources(tmp_path, text_field="body")
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("b.jsonl.gz", "", "empty"), ("b.parquet", "", "empty"), ("b.json", '{"rows": [{"text": "x"}]}', "JSONL")],
+)
+def test_data_in_a_folder_is_never_dropped_in_silence(tmp_path, name, content, message):
+    (tmp_path / "possums.txt").write_text("kept")
+    (tmp_path / "nothing.jsonl").touch()
+    assert (read_documents(tmp_path), sources(tmp_path)[0].passed_over) == (["kept"], [tmp_path / "nothing.jsonl"])
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        sources(tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["data_path", "tokenizer", "config"])
+@pytest.mark.parametrize("path", ["~nobody-at-all/x.json", "x" * 300])
+def test_an_impossible_path_gets_a_message(make_config, flag, path):
+    with pytest.raises(InputError):
+        Trainer(Config.from_args(["--config", path]) if flag == "config" else make_config(**{flag: path}))
+
+
 def test_a_recursive_glob_leaves_out_run_folders(tmp_path):
     (tmp_path / "out").mkdir()
     for name in ("a.jsonl", "out/metrics.jsonl", "out/run.json"):
@@ -90,7 +110,12 @@ def test_weights_go_before_their_paths(tmp_path, monkeypatch):
         write_jsonl(tmp_path / name, [name])
     assert [(each.weight, len(each.files)) for each in sources("3", "a", "2024", "1", "b")] == [(0.75, 2), (0.25, 1)]
     assert read_documents("2024", "a") == ["2024", "a"]
-    for paths, message in [(["1", "a", "2"], "goes before"), (["0", "a"], "above 0"), (["a", "0.5"], "goes before")]:
+    for paths, message in [
+        (["1", "a", "2"], "goes before"),
+        (["0", "a"], "above 0"),
+        (["a", "0.5"], "goes before"),
+        (["1", "a", "b", "2", "a"], "two sources"),
+    ]:
         with pytest.raises(InputError, match=message):
             sources(*paths)
 
@@ -101,6 +126,8 @@ def test_a_save_to_disk_folder_gives_each_row_once(tmp_path):
     datasets.load_from_disk(tmp_path / "saved/train").map(lambda row: {"more": 1})
     assert list(tmp_path.glob("saved/train/cache-*.arrow"))
     assert read_documents(tmp_path / "saved") == read_documents(tmp_path / "saved/train") == TEXTS
+    for pattern in ("saved/*", "saved/train/*", "saved/train/*.arrow"):
+        assert read_documents(tmp_path / pattern) == TEXTS
     _, (validation,) = open_data(Config(data_path=tmp_path / "saved", val_path=tmp_path / "saved"))
     assert whole_documents(validation.corpus.items()) == ["held out"]
 

@@ -180,6 +180,29 @@ def test_data_that_is_gone_in_the_second_epoch_does_not_hang(tmp_path, tokenizer
         list(batches)
 
 
+def test_a_stalled_source_does_not_hold_up_the_end(tokenizer):
+    class Stalling:
+        patient, stalled, released = True, threading.Event(), threading.Event()
+
+        def __iter__(self):
+            for index, text in enumerate(documents(400)):
+                if index == 100 and not self.patient:
+                    self.stalled.set()
+                    assert self.released.wait(60), "the stream waited for its reader"
+                yield text
+
+    training, _ = open_data(Config(), rows := Stalling())
+    rows.patient = False
+    batches = stream(training, tokenizer, num_workers=3).batches(Position())
+    next(batches)
+    assert rows.stalled.wait(60)
+    batches.close()
+    (reader,) = [thread for thread in threading.enumerate() if thread.name == "minilm-read"]
+    assert reader.daemon
+    rows.released.set()
+    reader.join()
+
+
 def test_positions_restart_after_each_end_token(corpus, tokenizer):
     batch, _ = next(stream(sources(corpus), tokenizer, seq_len=128, document_mask=True).batches(Position()))
     ends = batch.tokens[:, :-1] == tokenizer.eos_id

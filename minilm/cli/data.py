@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from minilm.config import Config
 from minilm.config.parse import RUN_FILE
 from minilm.config.settings import DEFAULT_VOCAB_SIZE
 from minilm.errors import InputError
+from minilm.paths import user_path
 from minilm.storage import write_json, write_text, writing
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ def tokenizer(args: Sequence[str]) -> None:
     parser.flag("out_dir", "folder for tokenizer.json", required=True)
     parser.flag("overwrite", "replace a tokenizer that is there", action="store_true")
     config = Config(**vars(parser.read(args)))
-    folder = Path(config.out_dir).expanduser()
+    folder = user_path(config.out_dir)
     if (folder / RUN_FILE).exists():
         raise InputError(f"{folder} holds a run, which needs its own tokenizer; change --out_dir")
     for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
@@ -61,7 +63,7 @@ def prepare(args: Sequence[str]) -> None:
     parser.flag("overwrite", "replace token files that are there", action="store_true")
     options = vars(parser.read(args))
     out, config = options.pop("out"), Config(**options)
-    prefix = Path(re.sub(r"\.(bin|idx)$", "", out)).expanduser()
+    prefix = user_path(re.sub(r"\.(bin|idx)$", "", out))
     if not prefix.name or prefix.is_dir() or out.endswith(("/", "\\")):
         raise InputError(f"--out {out} is a folder; give the files' prefix, such as {prefix / 'corpus'}")
     ids_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
@@ -79,8 +81,14 @@ def prepare(args: Sequence[str]) -> None:
     if others:
         raise InputError("token files hold no weights; prepare each source by itself, and give the weights to pretrain")
     check([source], "data_path", config.max_bad_records)
+    if source.omissions:
+        print(source.omissions)
     chunks = Pass(source, progress=True)
-    documents, tokens = preparing.prepare(chunks, vocabulary, ids_path, index_path, config.max_bad_records)
+    before = signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # to remove the unfinished files
+    try:
+        documents, tokens = preparing.prepare(chunks, vocabulary, ids_path, index_path, config.max_bad_records)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     chunks.tally.warn()
     if chunks.tally.skipped:
         print(chunks.tally)

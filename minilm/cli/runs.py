@@ -1,10 +1,10 @@
 """The commands that read run folders and baselines."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from minilm.cli.parser import Parser, between
 from minilm.errors import InputError, MinilmError
+from minilm.paths import user_path
 from minilm.storage import write_bytes, write_json
 
 _KEYS = {"loss": "lm loss", "grad_norm": "grad norm", "time": "time info", "memory": "memo info"}
@@ -13,8 +13,8 @@ _KEYS = {"loss": "lm loss", "grad_norm": "grad norm", "time": "time info", "memo
 def report(args: Sequence[str]) -> None:
     """Plot one run, or several together, in an HTML file"""
     parser = Parser("report", report.__doc__)
-    parser.add_argument("runs", nargs="+", type=_path, metavar="run", help="a run folder")
-    parser.flag("out", "the file; by default report.html in the first run's folder", type=_path)
+    parser.add_argument("runs", nargs="+", type=user_path, metavar="run", help="a run folder")
+    parser.flag("out", "the file; by default report.html in the first run's folder", type=user_path)
     options = parser.read(args)
 
     from minilm.report.history import History
@@ -34,8 +34,8 @@ def report(args: Sequence[str]) -> None:
 def baseline(args: Sequence[str]) -> None:
     """Write a run's curves as a baseline for `compare`"""
     parser = Parser("baseline", baseline.__doc__)
-    parser.add_argument("run", type=_path, help="a run folder")
-    parser.add_argument("file", type=_path, help="to write; a baseline that is there keeps its margins")
+    parser.add_argument("run", type=user_path, help="a run folder")
+    parser.add_argument("file", type=user_path, help="to write; a baseline that is there keeps its margins")
     options = parser.read(args)
 
     from minilm.report.baseline import Baseline
@@ -61,8 +61,8 @@ def baseline(args: Sequence[str]) -> None:
 def compare(args: Sequence[str]) -> None:
     """Judge run or baseline B against A, and exit 1 on a regression"""
     parser = Parser("compare", compare.__doc__)
-    parser.add_argument("a", type=_path, metavar="A", help="the reference: a run folder or a baseline")
-    parser.add_argument("b", type=_path, metavar="B", help="what is judged: a run folder or a baseline")
+    parser.add_argument("a", type=user_path, metavar="A", help="the reference: a run folder or a baseline")
+    parser.add_argument("b", type=user_path, metavar="B", help="what is judged: a run folder or a baseline")
     for name, key in _KEYS.items():
         parser.flag(f"{name}_margin", f"share by which {key!r} may depart, such as 0.01", type=between(float, 0, 100))
     parser.flag("skip", "what not to judge", nargs="+", choices=list(_KEYS), default=[])
@@ -79,7 +79,3 @@ def compare(args: Sequence[str]) -> None:
         raise MinilmError(f"regression in {', '.join(failed)}")
     if not any(each.passed for each in findings):
         raise MinilmError("there was nothing to compare")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()

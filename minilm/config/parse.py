@@ -10,6 +10,7 @@ import yaml
 from minilm.config.presets import PRESETS
 from minilm.config.values import coerce, kind_of
 from minilm.errors import InputError, suggestion
+from minilm.paths import user_path
 
 Specs = Mapping[str, Field[Any]]
 
@@ -29,7 +30,7 @@ _BATCH_SPELLINGS = {"accumulation_steps", "global_batch_size"}
 
 def parse(args: Sequence[str], specs: Specs) -> dict[str, Any]:
     flags = _read_flags([str(arg) for arg in args], specs)
-    file = _read_yaml(Path(flags.pop("config")).expanduser(), specs) if "config" in flags else {}
+    file = _read_yaml(user_path(flags.pop("config")), specs) if "config" in flags else {}
     preset = flags.pop("preset", file.pop("preset", "tiny"))
     if preset not in PRESETS:
         raise InputError(f"unknown preset {preset!r}; choose one of {', '.join(PRESETS)}")
@@ -90,6 +91,8 @@ def _read_yaml(path: Path, specs: Specs) -> dict[str, Any]:
     for key, value in content.items():
         name = _canonical(str(key))
         try:
+            if name == "split" and isinstance(value, list):
+                value = ",".join(map(str, value))
             if name in specs:
                 settings[name] = coerce(specs[name], value)
             elif name == "preset":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from minilm.errors import InputError
+from minilm.paths import user_path
 
 
 def is_hub(path: str) -> bool:
@@ -58,7 +59,7 @@ def absolute_path(path: str) -> str:
     if is_hub(path):
         name, colon, rest = path.removeprefix("hf:").partition(":")
         return f"hf:{absolute_path(name)}{colon}{rest}" if Path(name).is_dir() else path
-    return os.path.normpath(Path(path).expanduser().absolute())
+    return os.path.normpath(user_path(path).absolute())
 
 
 def split_bounds(split: str) -> tuple[float, float]:

@@ -13,14 +13,15 @@ from itertools import accumulate
 from pathlib import Path
 
 from minilm.config.parse import RUN_FILE
-from minilm.data.formats import SUFFIXES, inner_name
+from minilm.data.formats import SUFFIXES, compression, inner_name
+from minilm.data.formats.hub import USUAL_SPLITS
 from minilm.data.formats.megatron import partner
-from minilm.data.formats.textfile import COMPRESSION_SUFFIXES
 from minilm.data.items import reading
 from minilm.errors import InputError, suggestion
+from minilm.paths import user_path
 
 _ABOUT_THE_DATA = re.compile(
-    r"(readme([._-].*)?|licen[cs]e|copying|changelog|\w*sums)\.(md|txt)|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
+    r"(readme([._-].*)?|licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)\.(md|txt)|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
 )
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
@@ -37,8 +38,9 @@ def find_files(paths: Sequence[str], flag: str) -> Found:
     """Files, folders, globs and the prefixes of token files. Run folders within are passed over."""
     found, known = Found(), set()
     for name in paths:
-        path = Path(name).expanduser()
-        whole_folder = not path.name.strip("*.") and not path.exists()  # `folder/*` names no file in particular
+        path = user_path(name)
+        path = path.parent if path.name == "*" and path.parent.is_dir() else path
+        whole_folder = not path.name.strip("*.") and not path.exists()  # `*/*.*` names no file in particular
         files = []
         for match in _matches(path, f"--{flag} {name}"):
             within = list(_files_among([match], found, flag) if whole_folder else _files_under(match, found, flag))
@@ -67,7 +69,7 @@ def _matches(path: Path, given: str) -> list[Path]:
     if not matches:
         siblings = [sibling.name for sibling in path.parent.glob("*")]
         raise InputError(f"{given} does not exist" + (suggestion(path.name, siblings) or "; check it"))
-    return [match for match in matches if not _in_a_run(match, path)]
+    return [match for match in matches if not (_in_a_run(match, path) or _is_a_cache(match))]
 
 
 def _ids_beside(index: Path) -> Path:
@@ -81,8 +83,7 @@ def _files_under(path: Path, found: Found, flag: str) -> Iterator[Path]:
         yield path
     elif (path / "dataset_dict.json").exists():
         splits = sorted(child.parent.name for child in path.glob("*/state.json"))
-        usual = ["train"] if flag == "data_path" else ["validation", "valid", "val", "dev", "test"]
-        if not (chosen := [split for split in usual if split in splits] or splits[: len(splits) == 1]):
+        if not (chosen := [split for split in USUAL_SPLITS[flag] if split in splits] or splits[: len(splits) == 1]):
             raise InputError(f"--{flag} {path} has the splits {splits}; name the folder of one")
         found.passed_over += [path / split for split in splits if split != chosen[0]]
         yield from _files_under(path / chosen[0], found, flag)
@@ -117,6 +118,10 @@ def _saved_to_disk(folder: Path) -> list[Path]:
     return files
 
 
+def _is_a_cache(file: Path) -> bool:
+    return file.match("cache-*.arrow") and bool(_saved_to_disk(file.parent))
+
+
 def _in_a_run(match: Path, pattern: Path) -> bool:
     """Whether a wildcard led into a run folder, whose files would change the data by being written."""
     return any((parent / RUN_FILE).exists() for parent in match.parents if parent not in pattern.parents)
@@ -127,7 +132,7 @@ def _may_hold_data(path: Path) -> bool:
         loops = path.parent.resolve().is_relative_to(path.resolve())
         return not (loops or (path / RUN_FILE).exists())
     name = inner_name(path)
-    is_data = name.suffix in SUFFIXES or (path.suffix.lower() in COMPRESSION_SUFFIXES and name.suffix != ".tar")
+    is_data = name.suffix in SUFFIXES or (path.suffix.lower() in compression.SUFFIXES and name.suffix != ".tar")
     return is_data and not _ABOUT_THE_DATA.fullmatch(name.name)
 
 

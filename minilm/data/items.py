@@ -9,7 +9,7 @@ import numpy as np
 
 from minilm.errors import InputError
 
-MAX_RECORD_BYTES = 32 << 20  # of a line of JSONL or a row of CSV, which must be read whole
+MAX_RECORD_BYTES = 32 << 20  # a record must be read whole
 TOO_LONG = f"longer than {MAX_RECORD_BYTES >> 20} MiB (a text file may be)"
 
 
@@ -37,6 +37,7 @@ class Skipped(NamedTuple):
     unit: str  # of `place`: line, row, or byte where the reader began in the middle of the file
     place: int
     size: int
+    large: bool = False  # whether it may be much of the data, and so counts by its size as well
 
     def describe(self, patience: float = 1 << 30) -> str:
         """A byte becomes a line, unless that means reading more than `patience` bytes."""

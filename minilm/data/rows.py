@@ -4,6 +4,8 @@ They are made a window at a time: a window's documents are tokenised, packed beh
 left over, and cut into rows, and the rows are shuffled.
 """
 
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -112,7 +114,7 @@ class Rows:
                 start.window + (packer.rank - start.window) % turns, turns, packer.seed, packer.epochs
             )
         else:
-            turns, mine = 1, corpus.windows(start.cursor, packer.seed, packer.epochs)
+            turns, mine = 1, corpus.windows(start.cursor, packer.seed, packer.epochs, threads.stop)
         ahead: deque[Callable[[], _Packed | None]] = deque()
         for number in count(start.window):
             while len(ahead) <= packer.num_workers and (packer.rank < turns or not packer.on_rank):
@@ -132,20 +134,38 @@ class Rows:
 
 
 class Threads:
-    """One reads, in order, while the others wait for the tokenizer, which needs no GIL."""
+    """One reads, in order, while `workers` others wait for the tokenizer, which needs no GIL."""
 
     def __init__(self, workers: int) -> None:
-        self._pools = [ThreadPoolExecutor(size, "minilm-data") for size in (1, workers)] if workers else []
+        self.stop = threading.Event()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._pool = ThreadPoolExecutor(workers, "minilm-tokenise") if workers else None
+        # A daemon, since a stalled download must not keep the process from ending.
+        self._reader = threading.Thread(target=self._read, name="minilm-read", daemon=True)
+        self._reader.start()
 
     def start(self, read: Callable[[], Any], then: Callable[[Any], Any]) -> Callable[[], Any]:
         """Gives a function that waits for `then(read())`."""
-        if not self._pools:
+        if (pool := self._pool) is None:
             return lambda: then(read())
-        future: Future[Any] = self._pools[0].submit(read)
-        return self._pools[1].submit(lambda: then(future.result())).result
+        handed_on: Future[Future[Any]] = Future()
+
+        def job() -> None:
+            try:
+                handed_on.set_result(pool.submit(then, read()))
+            except BaseException as error:
+                handed_on.set_exception(error)
+
+        self._jobs.put(job)
+        return lambda: handed_on.result().result()
+
+    def _read(self) -> None:
+        while (job := self._jobs.get()) and not self.stop.is_set():
+            job()
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.shutdown(wait=False, cancel_futures=True)
-        for pool in self._pools:
-            pool.shutdown()
+        self.stop.set()
+        self._jobs.put(None)
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self._reader.join(timeout=2)

@@ -1,6 +1,7 @@
 """Opening what `--data_path` and `--val_path` name: one source, or several with weights."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,6 +34,12 @@ class Source:
     passed_over: list[Path] = field(default_factory=list)
     tokenised: bool = False
 
+    @property
+    def omissions(self) -> str:
+        """For a log; empty if there are none."""
+        count = len(self.passed_over)
+        return f"passed over {count:,} file(s) as empty or not data, such as {self.passed_over[0]}" if count else ""
+
     def sample(self, size: int) -> list[Item]:
         """About `size` bytes, the same whatever the run's seed."""
         return next(in_chunks(self.corpus.shuffled(), size), [])
@@ -42,7 +49,11 @@ def open_sources(config: Config, flag: str, without: Collection[Path] = ()) -> l
     """Refuses a file in the wrong format now, not when training gets to it."""
     groups = weighted(getattr(config, flag), flag)
     total = sum(weight for weight, _ in groups)
-    return [replace(_open(paths, config, flag, without), weight=weight / total) for weight, paths in groups]
+    sources = [replace(_open(paths, config, flag, without), weight=weight / total) for weight, paths in groups]
+    counts = Counter(file.resolve() for source in sources for file in source.files) if sources[1:] else {}
+    if twice := next((file for file, count in counts.items() if count > 1), None):
+        raise InputError(f"--{flag}: {twice} is in two sources, so one would train on what the other holds out")
+    return sources
 
 
 def open_data(config: Config, data: Any = None) -> tuple[list[Source], list[Source]]:
@@ -132,7 +143,7 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
         if len(readers) == len(opened)
         else StreamedCorpus([part for each in opened.values() for part in _as_parts(each)])
     )
-    files = [file for file in files if file not in found.passed_over]
+    files = list(opened)
     return Source(name, corpus, fingerprint(files), files=files, passed_over=found.passed_over, tokenised=bool(tokens))
 
 
@@ -142,11 +153,13 @@ def _open_files(
     opened, refusal = {}, None
     for file in files:
         try:
-            if file.stat().st_size:
-                opened[file] = open_file(file, config.text_field, config.encoding, piece_size)
+            opened[file] = open_file(file, config.text_field, config.encoding, piece_size)
+            if not file.stat().st_size:
+                del opened[file]
+                found.passed_over.append(file)
         except NoTextField as error:
             # In a folder, a lone object without text describes the data.
-            if not (file in found.unnamed and inner_name(file).suffix == ".json" and error.records == 1):
+            if not (file in found.unnamed and inner_name(file).suffix == ".json" and error.is_metadata):
                 raise
             found.passed_over.append(file)
             refusal = refusal or error

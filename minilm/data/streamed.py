@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from functools import cached_property
 from itertools import count, islice
+from threading import Event
 from typing import Any, NamedTuple
 
 from minilm.data import order
@@ -41,12 +43,13 @@ class StreamedCorpus:
         for number, part in enumerate(self.parts):
             yield from (item for index, item in enumerate(part.read()) if (number, index) not in self._held_out)
 
-    def windows(self, cursor: Any, seed: int, epochs: int | None) -> Iterator[Window]:
+    def windows(self, cursor: Any, seed: int, epochs: int | None, stop: Event | None = None) -> Iterator[Window]:
+        """Setting `stop` cancels the reading of a buffer."""
         first_epoch, first_window, *place = cursor or (0, 0)
         start, size = _Mark(*place), self.size
         for epoch in range(first_epoch, epochs) if epochs else count(first_epoch):
             vars(self).pop("_head", None)  # all that follows from it is known by now
-            for mark, buffer, is_last in self._buffers(permutation(len(self.parts), seed, epoch).tolist(), start):
+            for mark, buffer, is_last in self._buffers(permutation(len(self.parts), seed, epoch).tolist(), start, stop):
                 items = self._shuffle(buffer, seed, epoch, mark.buffer)
                 if is_last and not items and not mark.size:
                     raise InputError("the data gave no rows when it was read again; it must give the same each time")
@@ -69,13 +72,17 @@ class StreamedCorpus:
         training = StreamedCorpus(self.parts, self._sized, holds_out=True)
         return training, StreamedCorpus([Part(lambda: iter(training._held_out.values()))])
 
-    def _buffers(self, parts: list[int], mark: _Mark) -> Iterator[tuple[_Mark, dict[Key, Item], bool]]:
+    def _buffers(
+        self, parts: list[int], mark: _Mark, stop: Event | None = None
+    ) -> Iterator[tuple[_Mark, dict[Key, Item], bool]]:
         readers = deque((part, index, islice(self.parts[part].read(), index, None)) for part, index in mark.open)
         opened, room = mark.opened, 0
         while room <= 0:
             buffer: dict[Key, Item] = {}
             room = order.BUFFER_BYTES
             while room > 0 and (readers or opened < len(parts)):
+                if stop and stop.is_set():
+                    raise CancelledError
                 if len(readers) < order.OPEN_PARTS and opened < len(parts):
                     readers.append((parts[opened], 0, islice(self.parts[parts[opened]].read(), None)))
                     opened += 1

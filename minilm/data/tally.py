@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Item, Skipped
+from minilm.data.items import Item, Skipped
 from minilm.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ class Tally:
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
     examples: list[str] = field(default_factory=list)  # the first few, with file and line
     size: int = 0  # bytes in the records
+    lost: int = 0  # bytes in the large ones among those skipped
 
     @classmethod
     def of(cls, items: Sequence[Item], examples: int = _EXAMPLES, patience: float = 1 << 30) -> "Tally":
@@ -26,8 +27,9 @@ class Tally:
             (item for item in items if isinstance(item, Skipped)), key=lambda item: (item.source, item.place)
         )
         reasons = dict(Counter(item.reason for item in skipped))
+        lost = sum(item.size for item in skipped if item.large)
         described = [item.describe(patience) for item in skipped[:examples]]
-        return cls(len(items), reasons, described, sum(item.size for item in items))
+        return cls(len(items), reasons, described, sum(item.size for item in items), lost)
 
     @property
     def usable(self) -> int:
@@ -40,7 +42,7 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         skipped = dict(Counter(self.skipped) + Counter(other.skipped))
         examples = (self.examples + other.examples)[:_EXAMPLES]
-        return Tally(self.records + other.records, skipped, examples, self.size + other.size)
+        return Tally(self.records + other.records, skipped, examples, self.size + other.size, self.lost + other.lost)
 
     def __str__(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
@@ -50,9 +52,7 @@ class Tally:
         """Stop at ten bad records and over `limit` of the whole data, of which `share_read` has been seen."""
         skipped = sum(self.skipped.values())
         too_many = skipped >= 10 and skipped * share_read > limit * self.records
-        # A single record may be much of the data.
-        too_much = self.skipped.get(TOO_LONG, 0) * MAX_RECORD_BYTES * share_read > limit * self.size
-        if too_many or too_much:
+        if too_many or self.lost * share_read > limit * self.size:
             raise InputError(
                 f"{self}, which is over {100 * limit:g}% of the data, such as {self.examples[0]}; "
                 "mend the data, or raise --max_bad_records to go on without them"

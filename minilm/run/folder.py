@@ -15,6 +15,7 @@ from minilm.config import Config
 from minilm.config.parse import RUN_FILE
 from minilm.config.settings import stored_settings
 from minilm.errors import InputError
+from minilm.paths import user_path
 from minilm.run.metrics import MetricsLog
 from minilm.storage import locked, write_json, write_text, writing
 from minilm.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class Record:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.record_file, self.config_file = self.path / RUN_FILE, self.path / "config.yaml"
         self.tokenizer_file, self.lock_file = self.path / "tokenizer.json", self.path / ".lock"
         self.usage_file, self.picture_file = self.path / "usage.json", self.path / "loss.png"

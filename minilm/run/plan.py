@@ -15,6 +15,7 @@ from minilm.data.sources import Source
 from minilm.data.stream import estimate_tokens
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError
+from minilm.paths import user_path
 from minilm.run.folder import Record, RunFolder
 from minilm.runtime import Runtime, devices
 from minilm.tokenizer import TRAINING_BYTES, Tokenizer
@@ -43,7 +44,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     previous, found = runtime.on_rank(0, lambda: (folder.inspect(overwrite), folder.progress()))
-    if folder.path.resolve() in (Path(path).expanduser().resolve() for path in [*config.data_path, *config.val_path]):
+    if folder.path.resolve() in (user_path(path).resolve() for path in [*config.data_path, *config.val_path]):
         raise InputError(f"{folder.path} is a data folder, so the run's files would become data; change --out_dir")
     sources, val_sources = _open_data(config, runtime, data)
 
@@ -155,7 +156,7 @@ def _find_tokenizer(
     """Its definition and its end token, in the form in which they travel between ranks."""
     source = config.tokenizer
     # The run's own copy serves where the original has moved, or would have to be downloaded again.
-    gone = previous and source and not Path(source).expanduser().exists()
+    gone = previous and source and not user_path(source).exists()
     if previous and (not source or (gone and previous.tokenizer_source in (source, absolute_path(source)))):
         tokenizer = folder.tokenizer()
         return tokenizer.definition, config.eos_token or tokenizer.eos_token
@@ -173,7 +174,7 @@ def _vocab_size(tokenizer: Tokenizer, previous: Record | None) -> int:
 
 def _tokenizer_source(config: Config) -> str | None:
     source = config.tokenizer
-    return absolute_path(source) if source and Path(source).expanduser().exists() else source
+    return absolute_path(source) if source and user_path(source).exists() else source
 
 
 def _refuse_differences(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -55,10 +55,8 @@ class Console:
         plan, steps = self.plan, self.plan.record.steps
         self.say(self.header(parameters))
         for source in plan.sources:
-            if source.passed_over:
-                self.say(
-                    f"passed over {len(source.passed_over):,} file(s) as not data, such as {source.passed_over[0]}"
-                )
+            if source.omissions:
+                self.say(source.omissions)
             if not source.corpus.resumes_at_once:
                 self.say(f"{source.name} cannot seek, so a resume reads up to its place; `minilm prepare` avoids that")
         if plan.previous:

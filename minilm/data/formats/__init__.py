@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from minilm.data.formats import delimited, jsons, megatron, plain, textfile
+from minilm.data.formats import compression, delimited, jsons, megatron, plain, textfile
 from minilm.data.items import Part, RangeReader, reading, refuse_a_pointer
 from minilm.errors import InputError
 
@@ -14,7 +14,7 @@ SUFFIXES = (*_JSON, *_TEXT, *_TABLES, *_COLUMNAR, ".idx")
 def inner_name(path: Path) -> Path:
     """In lower case, and without the extension of a compression."""
     name = Path(path.name.lower())
-    return Path(name.stem) if name.suffix in textfile.COMPRESSION_SUFFIXES else name
+    return Path(name.stem) if name.suffix in compression.SUFFIXES else name
 
 
 def open_file(path: Path, text_field: str | None, encoding: str | None, piece_size: int) -> RangeReader | list[Part]:
@@ -23,6 +23,8 @@ def open_file(path: Path, text_field: str | None, encoding: str | None, piece_si
         with path.open("rb") as raw:
             start = raw.read(64)
         refuse_a_pointer(path, start)
+        if not start and path.suffix.lower() in (".bin", *_COLUMNAR, *compression.SUFFIXES):
+            raise InputError(f"{path} is empty, which such a file never is; download or copy it again")
         if path.suffix.lower() == ".bin" and (megatron.partner(path, ".idx") or b"\0" in start):
             return megatron.TokenReader(path, piece_size)
         is_arrow = start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from minilm.data.formats.fields import Field, choose_field, to_item
+from minilm.data.formats.fields import Field, NoTextField, choose_field, to_item
 from minilm.data.items import Item, Part
 from minilm.errors import InputError
 
@@ -19,7 +19,7 @@ _SHORT_BYTES = 256 << 20
 
 def open_parquet(path: Path, text_field: str | None) -> list[Part]:
     with _reading(path, "Parquet"), pq.ParquetFile(path) as file:
-        field = _choose(file.schema_arrow, path, text_field)
+        field = _choose(file.schema_arrow, lambda: file.iter_batches(100), path, text_field)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
 
     def batches(indices: list[int]) -> Iterator[Any]:
@@ -44,8 +44,8 @@ def open_arrow(path: Path, text_field: str | None) -> list[Part]:
             table = pa.ipc.open_stream(mapped).read_all()
             stored = table.to_batches(_PART_ROWS)
             schema, batch, rows = table.schema, stored.__getitem__, [each.num_rows for each in stored]
-    items = partial(_items, path, "Arrow", _choose(schema, path, text_field))
-    return _parts(rows, lambda indices: map(batch, indices), items)
+        field = _choose(schema, lambda: map(batch, range(len(rows))), path, text_field)
+    return _parts(rows, lambda indices: map(batch, indices), partial(_items, path, "Arrow", field))
 
 
 def _parts(
@@ -71,13 +71,21 @@ def _items(path: Path, kind: str, field: Field, batches: Callable[[], Iterable[A
                     row += 1
 
 
-def _choose(schema: Any, path: Path, text_field: str | None) -> Field:
+def _choose(schema: Any, batches: Callable[[], Iterator[Any]], path: Path, text_field: str | None) -> Field:
     def example(kind: Any) -> Any:
         if pa.types.is_struct(kind):
             return {field.name: example(field.type) for field in kind}
         return "" if "string" in str(kind) and not pa.types.is_nested(kind) else None
 
-    return choose_field([example(pa.struct(list(schema)))], path, text_field)
+    try:
+        field = choose_field([example(pa.struct(list(schema)))], path, text_field)
+    except NoTextField:  # a nested field is chosen by how much text it holds
+        if (first := next(batches(), None)) is None:
+            raise
+        field = choose_field(first.slice(0, 100).to_pylist(), path, text_field)
+    if schema.names.count(field[0]) > 1:
+        raise InputError(f"{path}: several columns are named {field[0]!r}; rename all but one")
+    return field
 
 
 @contextmanager

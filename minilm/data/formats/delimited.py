@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first line that names a text column, and it decides the delimiter."""
+"""CSV and TSV. The header may lie below a title, and it decides the delimiter."""
 
 import importlib.util
 import re
@@ -49,28 +49,41 @@ def open_delimited(file: TextFile, head: str, text_field: str | None) -> list[Pa
 
 
 def _find_header(file: TextFile, lines: list[str], text_field: str | None) -> _Header:
-    widest: list[str] = []
-    for number, line in enumerate(lines, 1):
-        cells = {each: _cells(line, each) for each in _DELIMITERS}
-        for delimiter in sorted(cells, key=lambda each: -len(cells[each])):
-            names = [name.strip() for name in cells[delimiter]]
-            widest = widest if len(widest) > 1 else max(widest, names, key=len)
-            try:
-                (name,) = choose_field([dict.fromkeys(["", *names], "")], file.path, text_field)
-            except NoTextField:
-                continue
-            if names.count(name) > 1:
-                raise InputError(f"{file.path}, line {number}: several columns are named {name!r}; rename all but one")
-            dialect = {"delimiter": delimiter if len(names) > 1 else _NO_DELIMITER}
-            return _Header(number, names, names.index(name), dialect | {"skipinitialspace": f"{delimiter} " in line})
-    choices = [name[:40] for name in widest[:20]]
+    """The widest line that names a text column: a title is narrower, and a row is no wider."""
+    rows = [(number, each, _cells(line, each)) for number, line in enumerate(lines, 1) for each in _DELIMITERS]
+    for number, delimiter, names in sorted(rows, key=lambda row: -len(row[2])):
+        try:
+            (name,) = choose_field([dict.fromkeys(["", *names], "")], file.path, text_field)
+        except NoTextField:
+            continue
+        line, above = lines[number - 1], lines[number - 2] if number > 1 else ""
+        is_lone = not any(each in line for each in _DELIMITERS)
+        if not is_lone and _layout(above, delimiter) == _layout(line, delimiter):
+            continue  # a row, of which a cell happens to be "text"
+        if names.count(name) > 1:
+            raise InputError(f"{file.path}, line {number}: several columns are named {name!r}; rename all but one")
+        dialect = {
+            "delimiter": _NO_DELIMITER if is_lone else delimiter,
+            "skipinitialspace": _layout(line, delimiter)[1],
+        }
+        return _Header(number, names, names.index(name), dialect)
+    tables = [names for _, _, names in rows if len(names) > 1] or [names for _, _, names in rows if names] or [[]]
     raise NoTextField(
-        f"{file.path} has no column {text_field or 'text'!r}; give --text_field one of {choices}, or add a header"
+        f"{file.path} has no column {text_field or 'text'!r}; "
+        f"give --text_field one of {[name[:40] for name in tables[0][:20]]}, or add a header"
     )
 
 
+def _layout(line: str, delimiter: str) -> tuple[int, bool]:
+    """How many cells, and whether a space follows each delimiter."""
+    return len(_cells(line, delimiter)), 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(_csv().reader([re.sub("[\r\n]", "", line)], delimiter=delimiter, skipinitialspace=True), [])
+    """Without the empty ones at the end, with which a spreadsheet fills up a title's row."""
+    reader = _csv().reader([re.sub("[\r\n]", "", line)], delimiter=delimiter, skipinitialspace=True)
+    cells = [cell.strip() for cell in next(reader, [])]
+    return cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)]
 
 
 def _records(file: TextFile, header: _Header, line_end: str) -> Iterator[Record]:
@@ -93,7 +106,7 @@ def _records(file: TextFile, header: _Header, line_end: str) -> Iterator[Record]
             source = "".join(lines.taken)
             cells = [cell.strip().removeprefix(BOM) for cell in row]
             # A table that was joined from several has its header again.
-            if any(cells) and not (cells == header.names and len(cells) > 1):
+            if (any(cells) or source.strip() == '""') and not (cells == header.names and len(cells) > 1):
                 value = Broken(file.undecodable) if UNDECODED.search(source) else _cell(row, header, line_end)
                 yield number, value, len(source.encode(errors="replace"))
             number += len(lines.taken)

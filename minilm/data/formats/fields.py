@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.data.items import Piece, Skipped
+from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Piece, Skipped
 from minilm.errors import InputError
 
 Field = tuple[str, ...]  # the keys that lead to the text; none where a record is itself the text
@@ -23,7 +23,7 @@ class Broken(NamedTuple):
 
 
 class NoTextField(InputError):
-    records = 0  # how many were looked at
+    is_metadata = False  # a lone object, with no list of documents in it
 
 
 def choose_field(values: Sequence[Any], source: Path | str, text_field: str | None) -> Field:
@@ -53,9 +53,19 @@ def choose_field(values: Sequence[Any], source: Path | str, text_field: str | No
         raise InputError(f"{source} has several text fields; give --text_field one of {candidates}")
     choices = [name for name, field in names.items() if field in strings]
     advice = f"give --text_field one of {choices[:20]}" if choices else f"none of {list(names)[:20]} holds a string"
+    wrapped = (
+        [".".join(field) for field, leaf in _leaves(values[0]) if _lists_documents(leaf)] if len(values) == 1 else []
+    )
+    if wrapped:
+        advice = f"if its {wrapped[0]!r} lists the documents, make those JSONL, as `jq -c '.KEY[]'` does"
     error = NoTextField(f"{source} has no field {text_field or 'text'!r}; {advice}")
-    error.records = len(values)
+    error.is_metadata = len(values) == 1 and not wrapped
     raise error
+
+
+def _lists_documents(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and any(str(key).lower() in _USUAL for key in first)
 
 
 def _leaves(record: Mapping[Any, Any], keys: Field = ()) -> Iterator[tuple[Field, Any]]:
@@ -72,10 +82,12 @@ def to_item(record: Record, field: Field, source: Path | str, unit: str) -> Piec
     if isinstance(text, str):
         try:
             length = len(text.encode())
-            return Piece(text, True, size or length)
+            if (size := size or length) <= MAX_RECORD_BYTES:
+                return Piece(text, True, size)
+            text = Broken(TOO_LONG)
         except UnicodeEncodeError:
             text = Broken("half of a surrogate pair")
-    return Skipped(text.reason, source, unit, place, size)
+    return Skipped(text.reason, source, unit, place, size, large=text.reason == TOO_LONG)
 
 
 def _text(value: Any, field: Field) -> str | Broken:

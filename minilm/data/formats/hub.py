@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from minilm.data.formats.fields import Record, field_of, to_items
 from minilm.data.items import Part, Piece
 from minilm.errors import InputError, MinilmError
 
-_SPLITS = {"data_path": ("train",), "val_path": ("validation", "valid", "val", "dev", "test")}
+USUAL_SPLITS = {"data_path": ("train",), "val_path": ("validation", "valid", "val", "dev", "test")}
 _PART_ROWS, _MAX_PARTS = 1000, 1 << 16
 
 
@@ -28,7 +29,7 @@ class _Shard(NamedTuple):
 
 
 def open_hub(name: str, flag: str, text_field: str | None) -> Rows:
-    """`hf:NAME[:CONFIGURATION[:SPLIT]]`, streamed. `datasets` itself retries a broken connection."""
+    """`hf:NAME[@REVISION][:CONFIGURATION[:SPLIT]]`, streamed. `datasets` itself retries a broken connection."""
     _, repository, configuration, split, *rest = *name.split(":"), "", ""
     if not repository or any(rest):
         raise InputError(
@@ -37,8 +38,11 @@ def open_hub(name: str, flag: str, text_field: str | None) -> Rows:
     with _reading(name):
         import datasets
 
-        splits = datasets.load_dataset(repository, configuration or None, streaming=True)
-    split = split or next((usual for usual in _SPLITS[flag] if usual in splits), "")
+        path, _, revision = (repository, "", "") if Path(repository).is_dir() else repository.partition("@")
+        if any(Path(path, file).exists() for file in ("state.json", "dataset_dict.json")):
+            raise InputError(f"--{flag} {name} is a `save_to_disk` folder; give it without hf:")
+        splits = datasets.load_dataset(path, configuration or None, revision=revision or None, streaming=True)
+    split = split or next((usual for usual in USUAL_SPLITS[flag] if usual in splits), "")
     if not split and len(splits) == 1:
         (split,) = splits
     if split not in splits:

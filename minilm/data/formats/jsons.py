@@ -18,7 +18,9 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def looks_like_json(head: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:|\s*\[\s*"', head))
+    lines = head.split("\n", 10)[:10]
+    mostly_records = 2 * sum(line.startswith('{"') for line in lines) > len(lines)
+    return mostly_records or bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:|\s*\[\s*"', head))
 
 
 def open_json(file: TextFile, head: str, text_field: str | None) -> RangeReader | list[Part]:

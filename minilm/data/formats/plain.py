@@ -8,8 +8,8 @@ from minilm.data.formats.textfile import BOM, UNDECODED, TextFile
 from minilm.data.items import Item, Part, Piece, RangeReader, Skipped
 
 # Where to cut: at the end of a line, else of a word, where tokens end too; else anywhere but within a CRLF.
-_WHERE_TOKENS_END = (r"(?<=\S)\r?\n", r"(?<=\S)\s")
-_IN_TEXT = (*_WHERE_TOKENS_END, r"(?<=\w)\W", r"(?<=[^\r])")
+_WHERE_TOKENS_END = (r"\r(?<=\S\r)\n|\n(?<=\S\n)", r"\s(?<=\S\s)")  # looking behind second is ten times as fast
+_IN_TEXT = (*_WHERE_TOKENS_END, r"\W(?<=\w\W)", r"(?<=[^\r])")
 _IN_UTF8 = (*(pattern.encode() for pattern in _WHERE_TOKENS_END), rb"[^\x80-\xbf\n]", rb"(?<=\n)")
 _END = Piece("", True, 0)  # for a document whose last piece is skipped
 
@@ -38,7 +38,7 @@ class TextReader:
                 try:
                     text = raw.decode("utf-8" if index else "utf-8-sig").replace("\r\n", "\n")
                 except UnicodeDecodeError as error:
-                    yield Skipped(self._file.undecodable, self.path, "byte", begin + error.start, len(raw))
+                    yield Skipped(self._file.undecodable, self.path, "byte", begin + error.start, len(raw), large=True)
                     yield from [_END] if last and index else []
                     continue
                 if self._count == 1 and not text.strip():
@@ -63,7 +63,9 @@ def _read_forward(file: TextFile, piece_size: int) -> Iterator[Item]:
             cut = len(held) if last else next_cut(held, piece_size, piece_size // 2)
             text, held = held[:cut].replace("\r\n", "\n").replace(file.newline, "\n"), held[cut:]
             if bad := UNDECODED.search(text):
-                yield Skipped(file.undecodable, file.path, "line", line + text.count("\n", 0, bad.start()), len(text))
+                yield Skipped(
+                    file.undecodable, file.path, "line", line + text.count("\n", 0, bad.start()), len(text), large=True
+                )
                 yield from [_END] if last and not first else []
             elif first and last and not text.strip():
                 yield Skipped("empty text", file.path, "line", 1, len(text))

@@ -1,28 +1,18 @@
 """A file of characters, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from minilm.data.formats.compression import compression_of, unpacked
 from minilm.data.items import Item, Part, reading
 from minilm.errors import InputError
 
-COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_COMPRESSIONS = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\0",
-}
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it begins
@@ -62,7 +52,7 @@ class TextFile:
 
     @contextmanager
     def _decoded(self, raw: IO[bytes]) -> Iterator[IO[str]]:
-        with _unpacked(raw, self.path, self.compression) as data:
+        with unpacked(raw, self.path, self.compression) as data:
             try:
                 yield io.TextIOWrapper(data, self.encoding, _errors(self.encoding), newline=self.newline)
             except UnicodeError as error:
@@ -79,10 +69,9 @@ class TextFile:
 def open_text(path: Path, encoding: str | None) -> tuple[TextFile, str]:
     """Also the file's first characters."""
     with reading(path), path.open("rb") as raw:
-        start = raw.read(16)
+        compression = compression_of(raw.read(16))
         raw.seek(0)
-        compression = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
-        with _unpacked(raw, path, compression) as data:
+        with unpacked(raw, path, compression) as data:
             head = data.read(_HEAD_BYTES)
     if head.startswith((b"PK\3\4", b"7z\xbc\xaf", b"Rar!\x1a")) or (head[257:262] == b"ustar" and b"\0" in head[:257]):
         raise InputError(f"{path} is a zip, tar or other bundle of files; unpack it, or export its text")
@@ -92,7 +81,7 @@ def open_text(path: Path, encoding: str | None) -> tuple[TextFile, str]:
         text = codecs.getincrementaldecoder(file.encoding)(_errors(file.encoding)).decode(head, len(head) < _HEAD_BYTES)
     except UnicodeError as error:
         raise InputError(f"{path} is truncated, or {file.undecodable}: {error}") from None
-    if "\0" in text[:1024] and len(re.findall("[\0-\b]", text[:1024])) > 3:
+    if "\0" in text[:1024] and len(re.findall("[\0-\b]", text[:1024])) > min(3, len(text) / 25):
         raise InputError(
             f"{path} is binary, in no format that minilm reads; if it is UTF-16, give --encoding utf-16-le"
         )
@@ -113,7 +102,9 @@ def _find_encoding(head: bytes, given: str | None) -> str:
     if given is None:
         return "utf-8"
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    if "\ufffd" not in text and len(text) - len(text.encode("ascii", "ignore")) > 1:
+    # A few Chinese characters can be valid UTF-8 by chance.
+    proof = 10 if len("中".encode(given, "replace")) > 1 else 2
+    if "\ufffd" not in text and len(text.encode()) - len(text.encode("ascii", "ignore")) >= proof:
         return "utf-8"
     name = codecs.lookup(given).name
     return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)
@@ -131,29 +122,3 @@ def _refuse_another_encoding(file: TextFile, head: str, given: str | None) -> No
 
 def _errors(encoding: str) -> str:
     return "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-
-
-@contextmanager
-def _unpacked(raw: IO[bytes], path: Path, compression: str | None) -> Iterator[Any]:
-    if compression is None:
-        yield raw
-        return
-    openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open, "zstd": _open_zstd}
-    try:
-        with openers[compression](raw) as data:
-            yield data
-    except EOFError:
-        raise InputError(f"{path} is a truncated {compression} archive; download or copy it again") from None
-    except InputError:
-        raise
-    except Exception as error:  # each decompressor has a kind of its own
-        raise InputError(f"{path} is a damaged {compression} archive ({error}); download or copy it again") from None
-
-
-def _open_zstd(raw: IO[bytes]) -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    largest_window = zstd.DecompressionParameter.window_log_max  # public dumps are packed with `--long=31`
-    return zstd.open(raw, options={largest_window: largest_window.bounds()[1]})
