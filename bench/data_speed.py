@@ -32,7 +32,7 @@ from minilm.data.stream import BatchStream, Position
 from minilm.tokenizer import Tokenizer
 
 SEQ_LEN, BATCH_SIZE, ROUNDS = 256, 16, 5
-RACE = "--dim 128 --n_layers 4 --n_heads 4 --n_kv_heads 2 --ffn_dim 448 --max_steps 500 --log_interval 0"
+RACE = "--dim 128 --n_layers 4 --n_heads 4 --n_kv_heads 2 --ffn_dim 448 --max_steps 500 --log_interval 0 --profile_interval 500"
 FIRST_STEP = """
 import sys, time, minilm
 began = time.perf_counter()
@@ -111,7 +111,7 @@ class Bench:
         flags = [*RACE.split(), "--data_path", str(self.data), "--tokenizer", self.tokenizer_path, "--profile"]
         steps = list(Trainer(Config.from_args([*flags, "--out_dir", str(self.folder / "race")])).steps())
         share = sum(each.data_time_ms or 0 for each in steps) / sum(each.step_time_ms for each in steps)
-        print(f"\nwaiting for data: {share:.2%} of {len(steps)} steps, the first included")
+        print(f"\nwaiting for data: {share:.2%} of {len(steps)} steps; {steps[0].data_time_ms:,.0f} ms in the first")
 
     def size(self) -> None:
         results: dict[Path, list[tuple[float, float]]] = {self.copy(".jsonl", size): [] for size in (200, 2000)}

@@ -16,7 +16,7 @@ from typing import Any
 from minilm import Config, Trainer
 from minilm.profiler import PHASES
 
-STEPS, WARM_UP = 200, 20  # the first table measures the matmul rate, once
+STEPS, WARM_UP = 200, 20
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
                 stats = next(loops[index])
                 seconds[index].append(time.perf_counter() - began)
                 if index and stats.data_time_ms is not None:
-                    covered.append(sum(getattr(stats, f"{phase}_time_ms") for phase in PHASES) / stats.step_time_ms)
+                    covered.append(sum(getattr(stats, f"{phase}_time_ms") for phase in PHASES) / 1000 / seconds[1][-1])
             ratios.append(seconds[1][-1] / seconds[0][-1] - 1)
         for loop in loops:
             loop.close()
@@ -58,8 +58,8 @@ def main() -> None:
     cost = sum(inside[-STEPS:]) / sum(seconds[1][-STEPS:])
     print(f"a step takes {step_ms:.1f} ms; with --profile {statistics.median(ratios):+.2%} ± {error:.2%} (median, 95%)")
     print(f"inside the profiler: {1000 * statistics.mean(inside[-STEPS:]):.2f} ms a step, or {cost:.3%}")
-    if covered:
-        print(f"the phases add up to between {min(covered):.2%} and {max(covered):.2%} of step_time_ms")
+    if covered := covered[WARM_UP:]:
+        print(f"the phases cover {min(covered):.2%} to {max(covered):.2%} of the time between steps")
 
 
 if __name__ == "__main__":

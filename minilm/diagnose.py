@@ -9,7 +9,7 @@ from pathlib import Path
 
 from minilm.config import Config
 from minilm.data.stream import BatchStream, Position
-from minilm.profiler import Profile, Summary
+from minilm.profiler import Summary
 from minilm.runtime import Runtime, devices, gauges
 from minilm.storage import writing
 from minilm.trainer import Trainer
@@ -28,7 +28,7 @@ def diagnose(config: Config, folder: Path) -> str | None:
         folder.mkdir(parents=True, exist_ok=True)
         snapshot.unlink(missing_ok=True)
 
-    stream, profile, timer = replace(trainer._stream, epochs=None), Profile(config, runtime), trainer._timer
+    stream, profile, timer = replace(trainer._stream, epochs=None), trainer._profile, trainer._timer
     with closing(stream.batches(Position())) as batches, closing(trainer._rehearse(batches)) as steps:
         timed = list(islice(steps, _WARM_UP_STEPS + config.profile_interval))
         for stats, ms in list(zip(timed, timer.read(wait=True), strict=True))[_WARM_UP_STEPS:]:
@@ -65,7 +65,7 @@ def _supply(stream: BatchStream) -> float:
     with closing(stream.batches(Position())) as batches:
         windows = ((sum(place.window for place in position.places), time.perf_counter()) for _, position in batches)
         first, began = next(each for each in windows if each[0] > 0)
-        last = first + 3 * stream.world_size
+        last = first + 2 * (stream.num_workers + 1) * stream.world_size  # twice what is in hand at any time
         count, ended = next((count, now) for count, (window, now) in enumerate(windows, 1) if window >= last)
     return count * stream.global_batch_size * stream.seq_len / (ended - began)
 

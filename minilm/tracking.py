@@ -1,20 +1,27 @@
 """Sending the metrics to experiment trackers. Each has a thread, so none can hold training up or stop it."""
 
+import json
 import logging
 import math
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from minilm.storage import write_json
 
 log = logging.getLogger(__name__)
 
 Send = Callable[[list[dict[str, float]]], None]
-_SECONDS_TO_FINISH = 60
+_SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
+_BATCH = 500
 
 
 class Run(NamedTuple):
@@ -22,33 +29,32 @@ class Run(NamedTuple):
     project: str
     folder: Path
     settings: dict[str, Any]
-    first_step: int  # of this job; a killed one may have sent some of the steps from it on
+    first_step: int  # to be sent; a killed job may have sent some of the steps from it on
+    failed: threading.Event
 
 
 @contextmanager
 def _wandb(run: Run) -> Iterator[Send]:
     import wandb
 
-    def start(online: bool) -> Any:
-        folder = os.environ.get("WANDB_DIR", run.folder)
-        options: dict[str, Any] = {"resume": "allow"} if online else {"mode": "offline"}
+    def start(id: str, **options: Any) -> Any:
         # Capturing the console would replace sys.stdout under the training thread.
-        options["settings"] = wandb.Settings(console="off", init_timeout=30)
-        return wandb.init(
-            project=run.project, name=run.folder.name, id=run.id, dir=folder, reinit="create_new", **options
-        )
+        options |= {"settings": wandb.Settings(console="off", init_timeout=30), "reinit": "create_new"}
+        folder = os.environ.get("WANDB_DIR", run.folder)
+        return wandb.init(project=run.project, name=run.folder.name, id=id, dir=folder, **options)
 
-    if (mode := wandb.setup().settings.mode) == "disabled":
-        yield lambda _: None
-        return
-    try:
-        online = mode not in ("offline", "dryrun")
-        if online and not wandb.login(prompt=False, verify=False):
-            raise ConnectionError("nobody is logged in")
-        client = start(online)
-    except Exception as error:
-        log.warning("wandb: %s; logging offline, for `wandb sync`", _first_line(error))
-        client = start(online=False)
+    settings, client, offline_id = wandb.setup().settings, None, run.id
+    if settings.mode not in ("offline", "dryrun", "disabled"):
+        try:
+            if not wandb.login(prompt=False, verify=False):
+                raise ConnectionError("nobody is logged in")
+            with suppress(urllib.error.HTTPError):  # any answer will do, and `init` is slow to give up
+                urllib.request.urlopen(settings.base_url, timeout=5).close()
+            offline_id = f"{run.id}-offline"  # an attempt that fails keeps its id in use
+            client = start(run.id, resume="allow")
+        except Exception as error:
+            log.warning("wandb: %s; logging offline, for `wandb sync`", _first_line(error))
+    client = client or start(offline_id, mode="disabled" if settings.mode == "disabled" else "offline")
     client.config.update(run.settings, allow_val_change=True)
     known = client.step  # the server takes no step twice
 
@@ -60,7 +66,7 @@ def _wandb(run: Run) -> Iterator[Send]:
     try:
         yield send
     finally:
-        client.finish()
+        client.finish(exit_code=int(run.failed.is_set()))
 
 
 @contextmanager
@@ -94,8 +100,11 @@ def _swanlab(run: Run) -> Iterator[Send]:
         settings.merge_settings({"mode": "offline"})
     folder = os.environ.get("SWANLAB_LOG_DIR", str(run.folder / "swanlog"))
     names: dict[str, Any] = {"project": run.project, "name": run.folder.name, "id": run.id, "resume": "allow"}
-    with swanlab.init(**names, log_dir=folder, config=run.settings, settings=settings) as client:
+    client = swanlab.init(**names, log_dir=folder, config=run.settings, settings=settings)
+    try:
         yield send
+    finally:
+        client.finish("crashed" if run.failed.is_set() else "success")
 
 
 @contextmanager
@@ -117,7 +126,7 @@ def _mlflow(run: Run) -> Iterator[Send]:
         client.log_batch(run_id, [Metric(*item, now, int(each["step"])) for each in records for item in each.items()])
 
     yield send
-    client.set_terminated(run_id)
+    client.set_terminated(run_id, "FAILED" if run.failed.is_set() else "FINISHED")
 
 
 _OPENERS: dict[str, Callable[[Run], AbstractContextManager[Send]]] = {
@@ -129,35 +138,52 @@ _OPENERS: dict[str, Callable[[Run], AbstractContextManager[Send]]] = {
 
 
 class Tracker:
+    """Notes in the run folder how far it has come, so that a later job sends what this one could not."""
+
     def __init__(self, name: str, run: Run) -> None:
-        self._name = name
-        self._records: queue.SimpleQueue[dict[str, float]] = queue.SimpleQueue()
+        self._name, self._note = name, run.folder / f".sent-to-{name}"
+        sent = 0
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            sent = int(json.loads(self._note.read_bytes())[run.id])
+        self.run = run._replace(first_step=min(run.first_step, sent + 1))
+        self._records: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._work, args=[run], name=f"minilm-{name}", daemon=True)
+
+    def start(self, backlog: Iterable[dict[str, Any]]) -> None:
+        self._thread = threading.Thread(target=self._work, args=[backlog], name=f"minilm-{self._name}", daemon=True)
         self._thread.start()
 
     def log(self, record: dict[str, Any]) -> None:
         if self._thread.is_alive():
-            self._records.put({name: math.nan if value is None else +value for name, value in record.items()})
+            self._records.put(record)
 
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join(_SECONDS_TO_FINISH)
-        if self._thread.is_alive():
-            log.warning("%s does not answer, and may lack the last steps; metrics.jsonl has them all", self._name)
+    @staticmethod
+    def close_all(trackers: Sequence["Tracker"], hurry: bool) -> None:
+        deadline = time.monotonic() + (_SECONDS_IN_A_HURRY if hurry else _SECONDS_TO_FINISH)
+        for tracker in trackers:
+            tracker._closing.set()
+        for tracker in trackers:
+            tracker._thread.join(max(0, deadline - time.monotonic()))
+            if tracker._thread.is_alive():
+                log.warning("%s does not answer, and may lack steps; metrics.jsonl has them all", tracker._name)
 
-    def _work(self, run: Run) -> None:
+    def _work(self, backlog: Iterable[dict[str, Any]]) -> None:
         try:
-            with _OPENERS[self._name](run) as send:
+            with _OPENERS[self._name](self.run) as send:
+                self._send(send, iter(backlog))
                 closing = False
                 while not closing:
                     closing = self._closing.wait(1)
-                    if records := [self._records.get() for _ in range(self._records.qsize())]:
-                        send(records)
+                    self._send(send, (self._records.get() for _ in range(self._records.qsize())))
         except ImportError as error:
             log.warning("going on without %s, which is not installed: %s", self._name, _first_line(error))
         except Exception as error:
             log.warning("going on without %s, which failed: %s", self._name, _first_line(error))
+
+    def _send(self, send: Send, records: Iterator[dict[str, Any]]) -> None:
+        while batch := list(islice(records, _BATCH)):
+            send([{name: math.nan if value is None else +value for name, value in each.items()} for each in batch])
+            write_json(self._note, {self.run.id: batch[-1]["step"]})
 
 
 def _first_line(error: Exception) -> str:

@@ -61,6 +61,12 @@ def test_margins_come_from_flags_then_the_reference(compare):
     assert compare({"lm loss margin": 0.05}, b, "--loss-margin", "0.01")[0] == 1
     assert compare({}, changed("grad norm", 1, 2.0001), "--grad_norm_margin", "0")[0] == 1
     assert compare({}, b, "--skip", "loss")[0] == 0
+    assert compare({}, b, "--loss_margin", "2")[0] == 2
+    assert compare({"memo info": []}, {}, "--memory_margin", "0.1")[0] == 1
+
+
+def test_a_nan_fails_even_where_the_reference_is_silent(compare):
+    assert compare({"grad norm": []}, changed("grad norm", 2, None))[0] == 1
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_delay_lands_in_its_phase_alone(make_config, monkeypatch, phase, expec
         clock.jump()  # the caller's time, like an evaluation's, is no part of a step
     for line in metrics(config)[1:-1]:
         assert hours(line) == expected
-        assert sum(line[f"{each}_time_ms"] for each in PHASES) == pytest.approx(line["step_time_ms"], rel=1e-3)
+        assert round(line["step_time_ms"] / HOUR) == sum(expected)
 
 
 def test_profiling_changes_no_result_and_prints_at_its_interval(make_config, capsys):
@@ -118,6 +118,7 @@ def on_device(monkeypatch):
             mark = gauges.marker(torch.device("cuda"))
             patch.undo()
             patch.setattr(gauges, "marker", lambda _: mark)
+            patch.setattr(gauges, "peak_flops", lambda *_: (1e12, "made up"))
             trainer = Trainer(config)
         trainer._runtime.read_sum = lambda values: device.finish() or read_sum(trainer._runtime, values)
         slow_down(trainer, "forward", lambda: device.work(10))
@@ -138,6 +139,7 @@ def test_events_are_read_a_step_late_and_force_no_wait(make_config, on_device):
     assert [[line[f"{phase}_time_ms"] for phase in PHASES] for line in metrics(config)] == [
         [0, 20, 40, 100 * step] for step in range(1, 8)
     ]
+    assert column(config, "step_time_ms") == [60 + 100 * step for step in range(1, 8)]
 
 
 def test_a_line_that_waits_for_its_events_is_never_lost(make_config, on_device):
@@ -230,6 +232,7 @@ def test_flops_are_those_that_torch_counts_less_the_masked_half(make_config, moe
         ("NVIDIA A10", 125),
         ("NVIDIA RTX A1000", 0),
         ("NVIDIA L40", 0),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", 0),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", 0),
     ],
 )

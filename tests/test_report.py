@@ -106,6 +106,8 @@ def test_a_run_in_progress_is_reported_and_left_alone(make_config):
         ("metrics.jsonl", lambda text: text[:400] + text[450:].replace('"', "", 1), "metrics.jsonl, line "),
         ("metrics.jsonl", lambda text: text + text, "line 13"),
         ("metrics.jsonl", lambda _: '{"epoch": 1}\n', "line 1"),
+        ("metrics.jsonl", lambda text: text + '{"step": 13, "lr": 1}\n', "line 13"),
+        ("run.json", lambda text: text.replace('"steps": 12', '"steps": null'), "damaged"),
         ("usage.json", lambda _: "[]", "usage.json is damaged"),
     ],
 )
@@ -120,6 +122,7 @@ def test_another_file_is_not_replaced(run):
     before = (run / "metrics.jsonl").read_bytes()
     assert main(["report", str(run), "--out", str(run / "metrics.jsonl")]) == 2
     assert main(["baseline", str(run), str(run / "metrics.jsonl")]) == 2
+    assert main(["report", str(run), "--out", "."]) == main(["baseline", str(run), "."]) == 2
     assert (run / "metrics.jsonl").read_bytes() == before
 
 

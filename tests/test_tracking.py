@@ -2,7 +2,11 @@
 
 import json
 import math
+import os
+import signal
+import socket
 import struct
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -11,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from minilm import Config, InputError, Trainer, tracking
-from tests.helpers import at_steps, column, fit, metrics, succeed
+from minilm import Config, InputError, Interrupted, Trainer, tracking
+from tests.helpers import as_flags, at_steps, column, fit, metrics, succeed
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +108,38 @@ def test_every_metric_arrives_once_across_a_resume(make_config, name, caplog):
     }
     assert len(points) == len(expected) and math.isnan(expected[3, "loss"])
     assert {(step, key): value for step, key, value in points} == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.slow
+def test_wandb_goes_offline_where_its_server_cannot_be_reached(make_config):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        settings = {"WANDB_API_KEY": "a" * 40, "WANDB_BASE_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        config = make_config(max_steps=3, use_wandb=True)
+        subprocess.run(
+            [sys.executable, "-m", "minilm", "pretrain", *as_flags(config)],
+            env=os.environ | settings,
+            check=True,
+            timeout=120,
+        )
+    assert [value for _, key, value in from_wandb(Path(config.out_dir)) if key == "loss"] == column(config, "loss")
+
+
+@pytest.mark.parametrize("stop", [3, 4, 6])
+def test_a_resume_sends_what_a_tracker_lacks_and_nothing_twice(make_config, monkeypatch, stop):
+    got = []
+
+    @contextmanager
+    def recording(_run):
+        yield got.extend
+
+    monkeypatch.setitem(tracking._OPENERS, "wandb", recording)
+    config = make_config(max_steps=6, eval_interval=3, use_wandb=True)
+    fit(replace(config, stop_step=2, use_wandb=False))  # as if it was killed before the tracker had started
+    with pytest.raises(Interrupted):
+        at_steps(Trainer(config), [stop], "norm", lambda _: signal.raise_signal(signal.SIGTERM)).fit()
+    fit(fit(config))
+    assert got == metrics(config) and "val_loss" in got[-1]
 
 
 def test_only_the_first_rank_tracks(make_config):

@@ -1,5 +1,6 @@
 """The commands that read run folders and baselines."""
 
+import json
 from collections.abc import Sequence
 
 from minilm.cli.parser import Parser, between
@@ -22,7 +23,7 @@ def report(args: Sequence[str]) -> None:
 
     runs, out = list(map(History.read, options.runs)), options.out or options.runs[0] / "report.html"
     try:
-        if out.is_file() and out.stat().st_size and not out.read_bytes().startswith(SIGNATURE.encode()):
+        if out.is_dir() or (out.exists() and not SIGNATURE.encode().startswith(out.read_bytes()[: len(SIGNATURE)])):
             raise InputError(f"{out} exists and is not a report of minilm; remove it, or change --out")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(out, page(runs).encode(errors="replace"))
@@ -35,19 +36,22 @@ def baseline(args: Sequence[str]) -> None:
     """Write a run's curves as a baseline for `compare`"""
     parser = Parser("baseline", baseline.__doc__)
     parser.add_argument("run", type=user_path, help="a run folder")
-    parser.add_argument("file", type=user_path, help="to write; a baseline that is there keeps its margins")
+    parser.add_argument("file", type=user_path, help="to write; a baseline that is there keeps its other keys")
     options = parser.read(args)
 
     from minilm.report.baseline import Baseline
 
     if not options.run.is_dir():
         raise InputError(f"{options.run} is not a run folder; give the out_dir of a training run")
-    recorded, file = Baseline.read(options.run), options.file
+    content, file = Baseline.read(options.run).to_json(), options.file
+    if file.is_dir():
+        raise InputError(f"{file} is a folder; name the file to write")
     try:
-        if file.is_file() and file.stat().st_size:
-            recorded.margins = Baseline.read(file).margins
+        if file.exists() and file.stat().st_size:
+            Baseline.read(file)
+            content = json.loads(file.read_bytes(), parse_constant=lambda _: None) | content
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(file, content := recorded.to_json())
+        write_json(file, content)
     except InputError as error:
         raise InputError(f"{error}; so it is not replaced") from None
     except OSError as error:
@@ -64,8 +68,9 @@ def compare(args: Sequence[str]) -> None:
     parser.add_argument("a", type=user_path, metavar="A", help="the reference: a run folder or a baseline")
     parser.add_argument("b", type=user_path, metavar="B", help="what is judged: a run folder or a baseline")
     for name, key in _KEYS.items():
-        parser.flag(f"{name}_margin", f"share by which {key!r} may depart, such as 0.01", type=between(float, 0, 100))
-    parser.flag("skip", "what not to judge", nargs="+", choices=list(_KEYS), default=[])
+        share = between(float, 0, 0.5 if name == "loss" else 100)  # 2 would be meant as 2%
+        parser.flag(f"{name}_margin", f"share by which {key!r} may depart, such as 0.01", type=share)
+    parser.flag("skip", "what not to judge; may be repeated", action="append", choices=list(_KEYS), default=[])
     options = vars(parser.read(args))
 
     from minilm.report import compare as rules

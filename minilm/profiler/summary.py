@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
@@ -40,7 +39,7 @@ class Summary:
         return min(range(len(self.ranks)), key=lambda rank: self.ranks[rank]["waiting"])
 
     def __str__(self) -> str:
-        ms, shown = self.ranks[0], [0, self.slowest][: len(self.ranks)]
+        shown = [0, self.slowest][: len(self.ranks)]
         heads = ["rank 0", f"slowest: rank {self.slowest}"] if self.ranks[1:] else ["per step"]
         lines = [f"{f'steps {self.steps[0]} to {self.steps[1]}':20}" + "".join(f"{head:>22}" for head in heads)]
         for name in [*PHASES, "waiting"] if self.ranks[1:] else PHASES:
@@ -49,8 +48,9 @@ class Summary:
             lines.append(f"  {label:18}" + "".join(f"{time:12,.1f} ms{time / self.step_ms:7.1%}" for time in times))
         largest = {name: max(rank[name] for rank in self.memory) for name in self.memory[0] if name.startswith("peak")}
         memory = ", ".join(f"{size / 2**20:,.0f} MiB {name.split('_')[1]}" for name, size in largest.items())
+        data = max(1e-6, *(rank["data"] for rank in self.ranks))
         rows = {
-            "compute to data": f"{(self.step_ms - ms['data']) / max(ms['data'], 1e-6):,.1f} to 1",
+            "compute to data": f"{(self.step_ms - data) / data:,.1f} to 1",
             "throughput": f"{self.tokens_per_s:,.0f} tokens/s",
             "MFU": f"{self.mfu:.1%} of {self.peak / 1e12:.3g} TFLOP/s a device, {self.peak_source}",
             "peak memory": memory or "not known on this system",
@@ -63,6 +63,7 @@ class Profile:
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime = config, runtime
+        self._peak = gauges.peak_flops(runtime.device, getattr(torch, config.dtype)) if config.profile else (0, "")
         self._steps: list[int] = []
         self._ms: Counter[str] = Counter()
 
@@ -82,7 +83,3 @@ class Profile:
         return Summary(
             (steps[0], steps[-1]), [ms for ms, _ in ranks], [use for _, use in ranks], tokens, flops, *self._peak
         )
-
-    @cached_property
-    def _peak(self) -> tuple[float, str]:
-        return gauges.peak_flops(self._runtime.device, getattr(torch, self._config.dtype))

@@ -75,7 +75,7 @@ class Baseline:
             for key, curve in self.curves.items()
         }
         memory = [{"rank": rank} | sizes for rank, sizes in enumerate(self.memory)]
-        return curves | {MEMORY: memory} | {f"{key} margin": margin for key, margin in self.margins.items()}
+        return curves | {MEMORY: memory}
 
 
 def _number(value: Any) -> float:

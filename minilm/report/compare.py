@@ -28,7 +28,9 @@ def compare(a: Baseline, b: Baseline, margins: dict[str, float], skipped: Collec
         if key in skipped:
             result = None, "as asked"
         elif not sizes[0] or (not sizes[1] and key != LOSS):  # without its loss, B is no run at all
-            result = None, f"{'B' if sizes[0] else 'A'} has none"
+            result = False if key in margins else None, f"{'B' if sizes[0] else 'A'} has none"
+            if key != MEMORY and len(gaps := np.flatnonzero(~np.isfinite(b.curves[key]))):
+                result = False, f"step {gaps[0] + 1} is missing or not finite"
         elif key == MEMORY:
             result = _memory(a.memory, b.memory, margin)
         else:

@@ -63,7 +63,7 @@ def _read_metrics(path: Path) -> dict[str, Series]:
                     if line.endswith(b"\n"):
                         raise
                     break  # it is being written, or was when the job was killed
-                if record and not last < (last := record.pop("step")) < 1e15:
+                if record and not (last < (last := record.pop("step")) < 1e9 and "loss" in record):
                     raise ValueError
                 for name, value in record.items():
                     columns[name].extend((last, math.nan if value is None else value))

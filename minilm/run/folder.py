@@ -49,7 +49,7 @@ class RunFolder:
         try:
             content = json.loads(self.record_file.read_bytes())
             if (version := content.pop("format")) == VERSION:
-                return Record(**content)
+                return Record(**content | {"steps": int(content["steps"])})
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{self.path} is not a run folder; give the out_dir of a training run") from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -57,6 +57,8 @@ class RunFolder:
         raise InputError(f"{self.path} has format {version}, which is newer than this minilm; upgrade it")
 
     def config(self) -> Config:
+        if not self.config_file.exists():
+            raise InputError(f"{self.config_file} is missing; restore it")
         return Config.from_args(["--config", str(self.config_file)])
 
     def tokenizer(self) -> Tokenizer:

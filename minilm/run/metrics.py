@@ -3,6 +3,8 @@
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +51,16 @@ class MetricsLog:
     def append(self, stats: StepStats) -> None:
         with writing(self.path), self.path.open("ab") as file:
             file.write(json.dumps(to_record(stats), allow_nan=False).encode() + b"\n")
+
+    def read(self, first: int, last: int) -> Iterator[dict[str, Any]]:
+        if first <= last:
+            with self.path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError, KeyError, TypeError):
+                        if (record := json.loads(line))["step"] > last:
+                            return
+                        if record["step"] >= first:
+                            yield record
 
     def sync(self) -> None:
         if self.path.exists():

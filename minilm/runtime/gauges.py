@@ -101,11 +101,18 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
         matrix = torch.randn(size, size, generator=generator).to(device, dtype)
         seconds = min(_seconds_to_square(matrix) for _ in range(5))
         if seconds > 0.01 or size == 8192:
-            return 2 * size**3 / seconds, f"measured on a matmul of size {size}"
+            break
         size *= 2
+    del matrix
+    if device.type in ("cuda", "npu"):  # this is no part of the run's memory
+        torch.get_device_module(device).empty_cache()
+        torch.get_device_module(device).reset_peak_memory_stats(device)
+    return 2 * size**3 / seconds, f"measured on a matmul of size {size}"
 
 
 def published_peak(name: str) -> float | None:
+    if "MIG" in name:  # only a slice of the card
+        return None
     return next((1e12 * peak for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
 
 

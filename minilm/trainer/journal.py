@@ -1,11 +1,12 @@
 """Where each step's figures go: metrics.jsonl, the console, the trackers and the profile."""
 
 import logging
+import threading
 from collections import deque
 from contextlib import suppress
 
 from minilm.config.settings import stored_settings
-from minilm.errors import MinilmError
+from minilm.errors import Interrupted, MinilmError
 from minilm.profiler import PHASES, Profile, Timer
 from minilm.report.history import History
 from minilm.run import Plan, StepStats
@@ -21,20 +22,25 @@ log = logging.getLogger(__name__)
 class Journal:
     """A profiled step is written once its times can be read: on an accelerator, during the next step."""
 
-    def __init__(self, plan: Plan, runtime: Runtime, console: Console, timer: Timer) -> None:
+    def __init__(self, plan: Plan, runtime: Runtime, console: Console, timer: Timer, profile: Profile) -> None:
         self._plan, self._runtime, self._console, self._timer = plan, runtime, console, timer
-        self._profile = Profile(plan.config, runtime)
+        self._profile, self._failed = profile, threading.Event()
         self._untimed: deque[StepStats] = deque()
         self._unwritten: deque[StepStats] = deque()
+        self._provisional: StepStats | None = None
         self._trackers: list[Tracker] = []
 
-    def start_trackers(self) -> None:
-        plan, config = self._plan, self._plan.config
-        run = Run(plan.record.id, config.wandb_project, plan.folder.path, stored_settings(config), plan.first_step + 1)
-        if self._runtime.is_main:
-            self._trackers = [
-                Tracker(name, run) for name in dict.fromkeys(["wandb"] * config.use_wandb + [*config.report_to])
-            ]
+    def start_trackers(self, more_to_come: bool) -> None:
+        """Each first gets the lines that it lacks."""
+        plan, config, done = self._plan, self._plan.config, self._plan.first_step
+        run = Run(
+            plan.record.id, config.wandb_project, plan.folder.path, stored_settings(config), done + 1, self._failed
+        )
+        for name in dict.fromkeys(["wandb"] * config.use_wandb + [*config.report_to]) if self._runtime.is_main else ():
+            tracker = Tracker(name, run)
+            if more_to_come or tracker.run.first_step <= done:
+                tracker.start(plan.folder.metrics.read(tracker.run.first_step, done))
+                self._trackers.append(tracker)
 
     def stepped(self, stats: StepStats, wait: bool) -> None:
         """Call it before the step is saved, so that the lines of all earlier ones are written by then."""
@@ -42,8 +48,9 @@ class Journal:
             self._untimed.append(stats)
             self._catch_up(wait)
 
-    def log(self, stats: StepStats) -> None:
-        """The step is complete, with its evaluation."""
+    def log(self, stats: StepStats, final: bool = True) -> None:
+        """A line is not `final` if the next job will add its evaluation. Trackers take no step twice, so they wait."""
+        self._provisional = None if final else stats
         self._unwritten.append(stats)
         self._catch_up(wait=False)
 
@@ -71,20 +78,24 @@ class Journal:
             except Exception as error:  # the run itself has succeeded
                 log.warning("could not draw %s: %s", self._plan.folder.picture_file, error)
 
-    def close(self) -> None:
-        """After a failure the device may never answer, so what is unread then stays unread."""
+    def close(self, kind: type[BaseException] | None, *_: object) -> None:
+        """`kind` is what ended the run. After a failure the device may never answer, so nothing waits for it."""
         self._timer.abandon_step()
         with suppress(MinilmError, RuntimeError):
             self._catch_up(wait=False)
             self._untimed.clear()
             self._catch_up(wait=False)
-        for tracker in self._trackers:
-            tracker.close()
+        if kind not in (None, GeneratorExit, Interrupted):
+            self._failed.set()
+        Tracker.close_all(self._trackers, hurry=kind is Interrupted or kind is KeyboardInterrupt)
 
     def _catch_up(self, wait: bool) -> None:
         for ms in self._timer.read(wait) if self._untimed else ():
             stats = self._untimed.popleft()
             vars(stats).update({f"{phase}_time_ms": ms[phase] for phase in PHASES})
+            # The host's clock stops when an update is queued, not when it is done.
+            stats.step_time_ms = sum(ms[phase] for phase in PHASES)
+            stats.tokens_per_s = 1000 * (stats.tokens / stats.step) / stats.step_time_ms
             if stats.step > self._plan.first_step + 1:  # the first warms up or compiles
                 self._profile.add(stats.step, ms)
         while self._unwritten and not (self._untimed and self._untimed[0] is self._unwritten[0]):
@@ -92,5 +103,5 @@ class Journal:
             if self._runtime.is_main:
                 self._plan.folder.metrics.append(stats)
                 self._console.step(stats)
-                for tracker in self._trackers:
+                for tracker in self._trackers if stats is not self._provisional else ():
                     tracker.log(to_record(stats))

@@ -21,6 +21,7 @@ from minilm.errors import Diverged, InputError, Interrupted
 from minilm.evaluate import evaluate
 from minilm.guard import Verdict
 from minilm.optim import Schedule
+from minilm.profiler import Profile
 from minilm.run import StepStats, make_plan
 from minilm.runtime import Runtime
 from minilm.trainer.console import Console
@@ -47,6 +48,7 @@ class Trainer:
         self._schedule = Schedule(config.lr_schedule, *learning_rates(config), config.warmup_iters, plan.record.steps)
         self._console = Console(plan, runtime)
         with runtime.abandoned_on_failure(), explaining_out_of_memory(config):
+            self._profile = Profile(config, runtime)  # may measure the device, so before the model fills it
             self._learner = Learner(config, runtime, initialise=not plan.first_step)
             self._progress = Progress.start(plan, self._learner)
         self._stream = BatchStream(
@@ -73,7 +75,7 @@ class Trainer:
         )
         self._recovery = Recovery(plan, self._learner, self._progress, self._saver)
         self._timer = self._learner.timer
-        self._journal = Journal(plan, runtime, self._console, self._timer)
+        self._journal = Journal(plan, runtime, self._console, self._timer, self._profile)
         self._parameters = sum(parameter.numel() for parameter in self._learner.parameters.values())
         self._used = False
 
@@ -105,10 +107,9 @@ class Trainer:
             self._runtime.on_rank(0, lambda: self._open_folder(stack))
             stack.enter_context(closing(self._saver))
             stack.enter_context(closing(self._console))
-            stack.enter_context(closing(self._journal))
-            if not self._limit_reached():
-                self._journal.start_trackers()
+            stack.push(self._journal.close)
             self._complete_resumed_step()
+            self._journal.start_trackers(more_to_come=not self._limit_reached())
             if limit := self._limit_reached():
                 self._console.say(f"nothing to do: at step {self._progress.step} the run has reached {limit}")
                 return
@@ -143,7 +144,7 @@ class Trainer:
                 if signum is None:  # a signal leaves little time; the resumed run evaluates instead
                     self._evaluate_if_due(stats)
             finally:
-                journal.log(stats)
+                journal.log(stats, final=stats.val_loss is not None or not self._evaluation_is_due())
 
             if config.profile and (stats.step % config.profile_interval == 0 or stopping):
                 journal.show_profile()
