@@ -3,6 +3,7 @@
     python bench/data_speed.py --data_path FILE --tokenizer FILE [speed] [wait] [size] [resume]
 
 The data is JSONL with a `text` field, of 10 MB or more. Copies of it, 3 GB in all, go in a temporary folder.
+`size` needs Linux.
 """
 
 import argparse
@@ -32,12 +33,13 @@ from minilm.data.stream import BatchStream, Position
 from minilm.tokenizer import Tokenizer
 
 SEQ_LEN, BATCH_SIZE, ROUNDS = 256, 16, 5
-RACE = "--dim 128 --n_layers 4 --n_heads 4 --n_kv_heads 2 --ffn_dim 448 --max_steps 500 --log_interval 0 --profile_interval 500"
+RACE = "--n_heads 4 --n_kv_heads 2 --ffn_dim 448 --max_steps 500 --log_interval 0 --profile_interval 500"
 FIRST_STEP = """
-import sys, time, minilm
+import sys, time
+from minilm import Config, Trainer
 began = time.perf_counter()
-next(minilm.Trainer(minilm.Config.from_args(sys.argv[1:])).steps())
-print(time.perf_counter() - began)
+next(steps := Trainer(Config.from_args(sys.argv[1:])).steps())
+print(time.perf_counter() - began, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
@@ -119,11 +121,9 @@ class Bench:
             for path, runs in results.items():
                 flags = ["--data_path", str(path), "--tokenizer", self.tokenizer_path, "--overwrite"]
                 command = [sys.executable, "-c", FIRST_STEP, *flags, "--out_dir", str(self.folder / "run")]
-                with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
-                    assert job.stdout
-                    seconds = float(job.stdout.read().split()[-1])
-                    runs.append((seconds, os.wait4(job.pid, 0)[2].ru_maxrss / 1024))
-        print("\nseconds to the end of the first step, and peak memory in MiB")
+                *_, seconds, kib = subprocess.run(command, capture_output=True, check=True).stdout.split()
+                runs.append((float(seconds), int(kib) / 1024))
+        print("\nseconds from the imports to the end of the first step, and peak memory in MiB")
         for path, runs in results.items():
             print(
                 f"{path.stat().st_size / 1e6:8.0f} MB", *(f"{spread(values):>32}" for values in zip(*runs, strict=True))

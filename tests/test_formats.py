@@ -178,6 +178,14 @@ def test_kinds_of_column(tmp_path, column):
     assert read_documents(tmp_path / "a.parquet") == TEXTS
 
 
+@pytest.mark.parametrize("columns", [1, 2])
+def test_prose_in_a_cell_is_not_taken_for_the_header(tmp_path, columns):
+    texts = ["It reads\nimages, text, sound\nand;text;more", "Text, content, and so on", "one", "two", "three"]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([text, "x"][:columns] for text in ["text", *texts])
+    assert read_documents(tmp_path / "a.csv") == texts
+
+
 def test_two_columns_of_one_name_are_refused(tmp_path):
     pq.write_table(pa.table([TEXTS, TEXTS], names=["text", "text"]), tmp_path / "a.parquet")
     with pytest.raises(InputError, match="several columns"):

@@ -4,6 +4,7 @@ import importlib.util
 import re
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -27,14 +28,12 @@ class _Header(NamedTuple):
 
 
 def looks_like_a_table(file: TextFile, head: str, text_field: str | None) -> bool:
-    """A header on the first line, and most rows as wide as it."""
-    first, *others = head.split(file.newline)
+    lines = head.split(file.newline)
     try:
-        header = _find_header(file, [first], text_field)
-        widths = [len(row) for row in islice(_csv().reader(others, **header.dialect), 20) if row]
-    except (NoTextField, _csv().Error):
+        header = _find_header(file, lines, text_field)
+    except NoTextField:
         return False
-    return len(header.names) > 1 and 2 * widths.count(len(header.names)) > len(widths)
+    return _heads_a_table(lines[header.line :], header.names, header.dialect["delimiter"])
 
 
 def open_delimited(file: TextFile, head: str, text_field: str | None) -> list[Part]:
@@ -42,16 +41,18 @@ def open_delimited(file: TextFile, head: str, text_field: str | None) -> list[Pa
         return []
     if re.match(r"[^\r\n]*\r+[^\r\n]", head):  # rows end in CR, though lines within cells may end in LF
         file = replace(file, newline="\r")
-    header = _find_header(file, head.split(file.newline)[:_LINES_ABOVE_A_HEADER], text_field)
+    header = _find_header(file, head.split(file.newline), text_field)
     # Where no line ends in a bare LF, those within cells were converted with the others.
     line_end = file.newline if re.search(r"(?<!\r)\n", head) or file.newline == "\r" else "\r\n"
     return [file.as_part(lambda: to_items(_records(file, header, line_end), (), file.path, "line"))]
 
 
 def _find_header(file: TextFile, lines: list[str], text_field: str | None) -> _Header:
-    """The widest line that names a text column: a title is narrower, and a row is no wider."""
-    rows = [(number, each, _cells(line, each)) for number, line in enumerate(lines, 1) for each in _DELIMITERS]
-    for number, delimiter, names in sorted(rows, key=lambda row: -len(row[2])):
+    """The first line that names a text column and has rows to match below it; else the first that names one."""
+    first = enumerate(lines[:_LINES_ABOVE_A_HEADER], 1)
+    rows = [(number, each, _cells(line, each)) for number, line in first for each in _DELIMITERS]
+    rows.sort(key=lambda row: (not _heads_a_table(lines[row[0] :], row[2], row[1]), row[0], -len(row[2])))
+    for number, delimiter, names in rows:
         try:
             (name,) = choose_field([dict.fromkeys(["", *names], "")], file.path, text_field)
         except NoTextField:
@@ -72,6 +73,15 @@ def _find_header(file: TextFile, lines: list[str], text_field: str | None) -> _H
         f"{file.path} has no column {text_field or 'text'!r}; "
         f"give --text_field one of {[name[:40] for name in tables[0][:20]]}, or add a header"
     )
+
+
+def _heads_a_table(below: list[str], names: list[str], delimiter: str) -> bool:
+    if len(names) < 2:
+        return False
+    with suppress(_csv().Error):
+        rows = [row for row in islice(_csv().reader(below, delimiter=delimiter, skipinitialspace=True), 20) if any(row)]
+        return 2 * sum(len(row) >= len(names) and not any(row[len(names) :]) for row in rows) > len(rows)
+    return False
 
 
 def _layout(line: str, delimiter: str) -> tuple[int, bool]:
