@@ -33,7 +33,7 @@ def diagnose(config: Config, folder: Path) -> str | None:
         timed = list(islice(steps, _WARM_UP_STEPS + config.profile_interval))
         for stats, ms in list(zip(timed, timer.read(wait=True), strict=True))[_WARM_UP_STEPS:]:
             profile.add(stats.step, ms)
-        summary = profile.take()
+        summary, timer.labelling = profile.take(), True
         with writing(trace), gauges.tracing(runtime.device, trace, snapshot) as operators:
             list(islice(steps, _TRACED_STEPS))
     supply = _supply(stream)

@@ -19,14 +19,16 @@ class Timer:
         self._mark = mark
         self._step: list[tuple[Mark, str, bool]] = []  # from each mark on: the phase, and whether it is waiting
         self._ended: deque[list[tuple[Mark, str, bool]]] = deque()
-        self._label = ExitStack()  # of the phase, in a trace
+        self.labelling = False  # whether phases also show in a trace, which costs more than their marks
+        self._label = ExitStack()
 
     def enter(self, phase: str) -> None:
         """`data` begins a step. Work outside a step, such as an evaluation, is not timed."""
         if self._mark and (self._step or phase == "data"):
-            self._label.close()
             self._step.append((self._mark(), phase, False))
-            self._label.enter_context(record_function(phase))
+            if self.labelling:
+                self._label.close()
+                self._label.enter_context(record_function(phase))
 
     @contextmanager
     def backward_within_forward(self) -> Iterator[None]:
