@@ -48,6 +48,7 @@ def test_any_layout_gives_one_process_its_gradients_and_curve(make_config, kind,
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "dtype"), [("fsdp", "bfloat16"), ("fsdp", "float16"), ("ddp", "bfloat16")])
 def test_mixed_precision_from_the_same_initial_weights(make_config, parallel, dtype):
     plain = fit(make_config("plain", dtype=dtype, use_moe=True))

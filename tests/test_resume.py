@@ -220,6 +220,7 @@ def leave_and_come_back(config):
         load(config.out_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_after_leaving_early_every_rank_finds_the_checkpoint(make_config, parallel):
     config = make_config(parallel=parallel)

@@ -210,6 +210,7 @@ def fit_in_small_windows(config):
         return fit(config)
 
 
+@pytest.mark.slow
 def test_a_mix_is_the_same_on_any_ranks_and_logs_its_shares(make_config, tmp_path, corpus, capsys):
     packed, table = save(tmp_path / "a.jsonl.gz", documents(40, 1)), save(tmp_path / "b.parquet", documents(300, 2))
     settings = {"data_path": [2, corpus, 1, packed, 1, table], "max_steps": None, "global_batch_size": 12}

@@ -27,7 +27,8 @@ def test_it_learns(make_config, changes):
     config = fit(make_config(max_steps=40, eval_interval=15, **changes))
     lines = metrics(config)
     keys = {"step", "loss", "grad_norm", "lr", "tokens", "step_time_ms", "tokens_per_s", "skipped"}
-    assert lines[0].keys() == keys | ({"aux_loss"} if config.use_moe else set())
+    keys |= {"aux_loss", "expert_load_max", "expert_load_min"} if config.use_moe else set()
+    assert lines[0].keys() == keys
     assert [(line["step"], line["tokens"]) for line in lines] == [(step, 128 * step) for step in range(1, 41)]
     assert [line["step"] for line in lines if "val_loss" in line and "val_bpb" in line] == [15, 30, 40]
     assert lines[0]["loss"] == pytest.approx(math.log(300), abs=0.1)
