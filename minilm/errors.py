@@ -37,3 +37,8 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     """The tail of a message about a misspelt `name`; empty when nothing is near."""
     near = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f"; did you mean {prefix}{near[0]}?" if near else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's failure, short enough to stand in one of our messages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from minilm.errors import InputError
+from minilm.errors import InputError, first_line
 from minilm.paths import user_path
 
 # In order of preference, where neither the user nor a tokenizer_config.json names one.
@@ -119,6 +119,6 @@ def _download(name: str) -> Path:
         except EntryNotFoundError:
             return path
     except Exception as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise InputError(f"the tokenizer {name} is not a file or folder, and the hub says: {reason}") from None
     return path

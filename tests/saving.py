@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from minilm import Config
 from minilm.data.items import Piece, Skipped
-from minilm.data.sources import check, open_sources
+from minilm.data.samples import check
+from minilm.data.sources import open_sources
 
 PACKERS = {
     ".gz": gzip.compress,

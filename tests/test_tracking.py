@@ -133,7 +133,7 @@ def test_a_resume_sends_what_a_tracker_lacks_and_nothing_twice(make_config, monk
     def recording(_run):
         yield got.extend
 
-    monkeypatch.setitem(tracking._OPENERS, "wandb", recording)
+    monkeypatch.setitem(tracking.OPENERS, "wandb", recording)
     config = make_config(max_steps=6, eval_interval=3, use_wandb=True)
     fit(replace(config, stop_step=2, use_wandb=False))  # as if it was killed before the tracker had started
     with pytest.raises(Interrupted):
@@ -165,7 +165,7 @@ def test_a_trackers_failure_does_not_stop_training(make_config, monkeypatch, cap
     if fault == "missing":
         monkeypatch.setitem(sys.modules, "wandb", None)
     else:
-        monkeypatch.setitem(tracking._OPENERS, "wandb", broken)
+        monkeypatch.setitem(tracking.OPENERS, "wandb", broken)
     assert column(fit(make_config(use_wandb=True, max_steps=3)), "step") == [1, 2, 3]
     over.set()
     assert caplog.text.count("wandb") >= 1 and len(caplog.records) == 1

@@ -23,7 +23,8 @@ def evaluate(args: Sequence[str]) -> None:
     parser.flag("json", "print one JSON object", action="store_true")
     options = parser.read(args)
 
-    from minilm.data.sources import check, identity, open_data, open_sources
+    from minilm.data.samples import check
+    from minilm.data.sources import identity, open_data, open_sources
     from minilm.data.validation import ValidationSet
     from minilm.evaluate import evaluate as measure
     from minilm.loading import load

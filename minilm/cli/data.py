@@ -40,7 +40,8 @@ def tokenizer(args: Sequence[str]) -> None:
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise InputError(f"{folder} is a file, or lies in one; give --out_dir a folder")
 
-    from minilm.data.sources import check, open_sources, texts
+    from minilm.data.samples import check, texts
+    from minilm.data.sources import open_sources
     from minilm.tokenizer import TRAINING_BYTES, Tokenizer
 
     sources = open_sources(config, "data_path")
@@ -72,7 +73,8 @@ def prepare(args: Sequence[str]) -> None:
             raise InputError(f"{file} exists; change --out, or add --overwrite")
 
     from minilm.data import prepare as preparing
-    from minilm.data.sources import check, open_sources
+    from minilm.data.samples import check
+    from minilm.data.sources import open_sources
     from minilm.data.survey import Pass
     from minilm.tokenizer import Tokenizer
 
@@ -109,7 +111,8 @@ def inspect(args: Sequence[str]) -> None:
         raise InputError("--json and --dump both claim the output; give one of them")
     config = Config(**options)
 
-    from minilm.data.sources import open_sources, warn_of_another_end_token
+    from minilm.data.samples import warn_of_another_end_token
+    from minilm.data.sources import open_sources
     from minilm.data.survey import Pass, Survey, stretches
     from minilm.tokenizer import Tokenizer
 

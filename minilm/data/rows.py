@@ -4,11 +4,8 @@ They are made a window at a time: a window's documents are tokenised, packed beh
 left over, and cut into rows, and the rows are shuffled.
 """
 
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -22,6 +19,7 @@ from minilm.data.order import permutation
 from minilm.data.packing import cut_rows, pack
 from minilm.data.sources import Source
 from minilm.data.tally import Tally
+from minilm.data.threads import Threads
 from minilm.tokenizer import Tokenizer
 
 
@@ -62,7 +60,7 @@ class Packer:
 
 
 class Rows:
-    def __init__(self, source: Source, start: Place, packer: Packer, threads: "Threads") -> None:
+    def __init__(self, source: Source, start: Place, packer: Packer, threads: Threads) -> None:
         self.source, self.taken, self.tally, self._packer = source, start.taken, start.tally, packer
         self._carry = np.array(start.carry or [packer.tokenizer.eos_id], dtype=np.int32)
         self._place, self._used = start, start.row
@@ -105,7 +103,7 @@ class Rows:
         self._rows = rows[permutation(len(rows), self._packer.seed, number, -1)]
         return True
 
-    def _packed_windows(self, start: Place, threads: "Threads") -> Iterator[_Packed]:
+    def _packed_windows(self, start: Place, threads: Threads) -> Iterator[_Packed]:
         """The ranks take turns; but what is read forward is read, or downloaded, by the first alone."""
         packer, corpus = self._packer, self.source.corpus
         if isinstance(corpus, BlockCorpus):
@@ -131,41 +129,3 @@ class Rows:
         # Finding a line's number reads the file up to it, so stop once there are examples enough.
         tally = Tally.of(window.items, examples=self.tally.examples_wanted)
         return _Packed(pack(window.items, self._packer.tokenizer), tally, window.share, window.cursor)
-
-
-class Threads:
-    """One reads, in order, while `workers` others wait for the tokenizer, which needs no GIL."""
-
-    def __init__(self, workers: int) -> None:
-        self.stop = threading.Event()
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._pool = ThreadPoolExecutor(workers, "minilm-tokenise") if workers else None
-        # A daemon, since a stalled download must not keep the process from ending.
-        self._reader = threading.Thread(target=self._read, name="minilm-read", daemon=True)
-        self._reader.start()
-
-    def start(self, read: Callable[[], Any], then: Callable[[Any], Any]) -> Callable[[], Any]:
-        """Gives a function that waits for `then(read())`."""
-        if (pool := self._pool) is None:
-            return lambda: then(read())
-        handed_on: Future[Future[Any]] = Future()
-
-        def job() -> None:
-            try:
-                handed_on.set_result(pool.submit(then, read()))
-            except BaseException as error:
-                handed_on.set_exception(error)
-
-        self._jobs.put(job)
-        return lambda: handed_on.result().result()
-
-    def _read(self) -> None:
-        while (job := self._jobs.get()) and not self.stop.is_set():
-            job()
-
-    def close(self) -> None:
-        self.stop.set()
-        self._jobs.put(None)
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self._reader.join(timeout=2)

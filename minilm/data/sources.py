@@ -1,6 +1,5 @@
 """Opening what `--data_path` and `--val_path` name: one source, or several with weights."""
 
-import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,13 +14,9 @@ from minilm.data.files import Found, find_files, fingerprint, standard_library
 from minilm.data.formats import hub, inner_name, open_file
 from minilm.data.formats.fields import NoTextField
 from minilm.data.formats.megatron import TokenReader
-from minilm.data.items import Item, Part, Piece, RangeReader, Tokens, in_chunks, reading
+from minilm.data.items import Item, Part, RangeReader, in_chunks, reading
 from minilm.data.streamed import StreamedCorpus
-from minilm.data.tally import Tally
 from minilm.errors import InputError
-from minilm.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -85,40 +80,6 @@ def identity(sources: Sequence[Source], config: Config) -> str:
     return ", ".join([" and ".join(names), *how, "all" if config.val_path else "less a part held out"])
 
 
-def check(sources: Sequence[Source], flag: str, max_bad_records: float, held_out: Sequence[Source] = ()) -> None:
-    """Refuse data whose sample is bad, or of which nothing is left beside `held_out`."""
-    for source in sources:
-        tally = Tally.of(source.sample(order.SAMPLE_BYTES), examples=1)
-        if not tally.usable and any(
-            part.name == source.name and Tally.of(part.sample(1 << 20)).usable for part in held_out
-        ):
-            raise InputError(
-                f"--{flag} {source.name} is too small to hold a document out; add data, or give --val_path"
-            )
-        tally.require_documents(f"--{flag} {source.name}")
-        tally.check(max_bad_records, share_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
-
-
-def texts(sources: Sequence[Source], size: int) -> Iterator[str]:
-    """About `size` bytes to train a tokenizer on."""
-    if tokenised := next((source for source in sources if source.tokenised), None):
-        raise InputError(f"{tokenised.name} holds token ids, not text; give --tokenizer the one that made them")
-    samples = [source.sample(round(size * source.weight)) for source in sources]
-    return (item.text for sample in samples for item in sample if isinstance(item, Piece))
-
-
-def warn_of_another_end_token(sources: Sequence[Source], tokenizer: Tokenizer) -> None:
-    """Token files do not name their tokenizer, so this is the only sign of a wrong one that is large enough."""
-    for source in sources:
-        items = source.sample(order.SAMPLE_BYTES) if source.tokenised else []
-        ends = {int(item.ids[-1]) for item in items if isinstance(item, Tokens) and item.ends_document}
-        if ends and tokenizer.eos_id not in ends:
-            log.warning(
-                "no document sampled from %s ends with %s (id %d), and none is added; check --tokenizer",
-                *(source.name, tokenizer.eos_token, tokenizer.eos_id),
-            )
-
-
 def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]) -> Source:
     name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
     if any(map(is_hub, paths)):
@@ -133,7 +94,7 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
     opened = _open_files(files, found, config, piece_size)
     readers = [each for each in opened.values() if not isinstance(each, list)]
     tokens = [reader.path for reader in readers if isinstance(reader, TokenReader)]
-    if tokens and (text := next((file for file in opened if file not in tokens), None)):
+    if tokens and (text := next((file for file, each in opened.items() if not isinstance(each, TokenReader)), None)):
         raise InputError(
             f"--{flag} has both token files ({tokens[0]}) and text ({text}), which may be the same documents; "
             "name one kind, or mix them with a weight before each: 0.7 A 0.3 B"

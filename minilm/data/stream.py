@@ -15,9 +15,10 @@ from minilm.batch import Batch
 from minilm.data import order
 from minilm.data.blocks import BlockCorpus
 from minilm.data.packing import pack, unpack
-from minilm.data.rows import Packer, Place, Rows, Threads
+from minilm.data.rows import Packer, Place, Rows
 from minilm.data.sources import Source
 from minilm.data.tally import Tally
+from minilm.data.threads import Threads
 from minilm.tokenizer import Tokenizer
 
 

@@ -10,8 +10,8 @@ from minilm.checkpoint import format
 from minilm.config import Config
 from minilm.config.settings import DEFAULT_VOCAB_SIZE, batch_sizes, learning_rates, model_config
 from minilm.config.sources import absolute, absolute_path
-from minilm.data import sources as opening
-from minilm.data.sources import Source
+from minilm.data import samples
+from minilm.data.sources import Source, identity, open_data
 from minilm.data.stream import estimate_tokens
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError
@@ -53,7 +53,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
     fixed = asdict(shape) | {
         "tokenizer": tokenizer.fingerprint(),
         "eos_token": tokenizer.eos_token,
-        "data_path": opening.identity(sources, config),
+        "data_path": identity(sources, config),
         "text_field": config.text_field or "text",
         "seed": config.seed,
         "global_batch_size": global_batch_size,
@@ -69,7 +69,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
     )
     validation = runtime.on_rank(0, lambda: ValidationSet(val_sources, tokenizer, config.eval_tokens))
     if runtime.is_main:
-        opening.warn_of_another_end_token(sources, tokenizer)
+        samples.warn_of_another_end_token(sources, tokenizer)
     epochs, steps = _length(config, epoch_tokens, global_batch_size)
 
     auto = dict(previous.auto if previous else {})
@@ -120,13 +120,13 @@ def _open_data(config: Config, runtime: Runtime, data: Any) -> tuple[list[Source
     validation: list[Source] = []
 
     def open_here() -> str:
-        training[:], validation[:] = opening.open_data(config, data)
-        return opening.identity(training, config)
+        training[:], validation[:] = open_data(config, data)
+        return identity(training, config)
 
     def check() -> None:
-        opening.check(training, "data_path", config.max_bad_records, held_out=validation)
+        samples.check(training, "data_path", config.max_bad_records, held_out=validation)
         if config.val_path:
-            opening.check(validation, "val_path", config.max_bad_records)
+            samples.check(validation, "val_path", config.max_bad_records)
 
     if len(set(runtime.on_all(open_here))) > 1:
         raise InputError("the data has different content on different ranks; give all the same, and whole")
@@ -164,7 +164,7 @@ def _find_tokenizer(
         tokenizer = Tokenizer.load(source, config.eos_token)
     else:
         size = config.vocab_size or DEFAULT_VOCAB_SIZE
-        tokenizer = Tokenizer.train(opening.texts(sources, TRAINING_BYTES), size, config.eos_token)
+        tokenizer = Tokenizer.train(samples.texts(sources, TRAINING_BYTES), size, config.eos_token)
     return tokenizer.definition, tokenizer.eos_token
 
 

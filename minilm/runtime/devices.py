@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from minilm.errors import InputError
+from minilm.errors import InputError, first_line
 
 HOST = torch.device("cpu")
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the order that `auto` tries
@@ -69,7 +69,7 @@ def compiler_problem(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
-        return str(error).strip().splitlines()[0]
+        return first_line(error)
     return None
 
 

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 from minilm.config import Config
 from minilm.config.model import divisors
-from minilm.errors import MinilmError
+from minilm.errors import MinilmError, first_line
 from minilm.runtime.devices import is_out_of_memory
 
 
@@ -23,7 +23,7 @@ def explaining_out_of_memory(config: Config) -> Iterator[None]:
         if not config.use_flash_attn:
             remedies.append("--use_flash_attn true")
         remedies.append("more processes" if config.parallel == "fsdp" else "--parallel fsdp on several devices")
-        detail = str(error).strip().partition("\n")[0] or type(error).__name__
+        detail = first_line(error)
         raise MinilmError(
             f"out of memory ({detail}). These keep the run the same and need less: {', '.join(remedies)}. "
             "Failing that, use a smaller model or --max_seq_len"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from minilm.data.formats.fields import Field, NoTextField, choose_field, to_item
 from minilm.data.items import Item, Part
-from minilm.errors import InputError
+from minilm.errors import InputError, first_line
 
 _PART_ROWS, _BATCH_ROWS = 1000, 256
 _SHORT_BYTES = 256 << 20
@@ -93,7 +93,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(
             f"{path} is a truncated or damaged {kind} file; download or copy it again ({reason})"
         ) from None

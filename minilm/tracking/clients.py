@@ -1,27 +1,21 @@
-"""Sending the metrics to experiment trackers. Each has a thread, so none can hold training up or stop it."""
+"""How each tracker's own client is opened, sent to and closed."""
 
-import json
 import logging
-import math
 import os
-import queue
 import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.storage import write_json
+from minilm.errors import first_line
 
 log = logging.getLogger(__name__)
 
 Send = Callable[[list[dict[str, float]]], None]
-_SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
-_BATCH = 500
 
 
 class Run(NamedTuple):
@@ -53,7 +47,7 @@ def _wandb(run: Run) -> Iterator[Send]:
             offline_id = f"{run.id}-offline"  # an attempt that fails keeps its id in use
             client = start(run.id, resume="allow")
         except Exception as error:
-            log.warning("wandb: %s; logging offline, for `wandb sync`", _first_line(error))
+            log.warning("wandb: %s; logging offline, for `wandb sync`", first_line(error))
     client = client or start(offline_id, mode="disabled" if settings.mode == "disabled" else "offline")
     client.config.update(run.settings, allow_val_change=True)
     known = client.step  # the server takes no step twice
@@ -129,62 +123,9 @@ def _mlflow(run: Run) -> Iterator[Send]:
     client.set_terminated(run_id, "FAILED" if run.failed.is_set() else "FINISHED")
 
 
-_OPENERS: dict[str, Callable[[Run], AbstractContextManager[Send]]] = {
+OPENERS: dict[str, Callable[[Run], AbstractContextManager[Send]]] = {
     "wandb": _wandb,
     "tensorboard": _tensorboard,
     "swanlab": _swanlab,
     "mlflow": _mlflow,
 }
-
-
-class Tracker:
-    """Notes in the run folder how far it has come, so that a later job sends what this one could not."""
-
-    def __init__(self, name: str, run: Run) -> None:
-        self._name, self._note = name, run.folder / f".sent-to-{name}"
-        sent = 0
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            sent = int(json.loads(self._note.read_bytes())[run.id])
-        self.run = run._replace(first_step=min(run.first_step, sent + 1))
-        self._records: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._closing = threading.Event()
-
-    def start(self, backlog: Iterable[dict[str, Any]]) -> None:
-        self._thread = threading.Thread(target=self._work, args=[backlog], name=f"minilm-{self._name}", daemon=True)
-        self._thread.start()
-
-    def log(self, record: dict[str, Any]) -> None:
-        if self._thread.is_alive():
-            self._records.put(record)
-
-    @staticmethod
-    def close_all(trackers: Sequence["Tracker"], hurry: bool) -> None:
-        deadline = time.monotonic() + (_SECONDS_IN_A_HURRY if hurry else _SECONDS_TO_FINISH)
-        for tracker in trackers:
-            tracker._closing.set()
-        for tracker in trackers:
-            tracker._thread.join(max(0, deadline - time.monotonic()))
-            if tracker._thread.is_alive():
-                log.warning("%s does not answer, and may lack steps; metrics.jsonl has them all", tracker._name)
-
-    def _work(self, backlog: Iterable[dict[str, Any]]) -> None:
-        try:
-            with _OPENERS[self._name](self.run) as send:
-                self._send(send, iter(backlog))
-                closing = False
-                while not closing:
-                    closing = self._closing.wait(1)
-                    self._send(send, (self._records.get() for _ in range(self._records.qsize())))
-        except ImportError as error:
-            log.warning("going on without %s, which is not installed: %s", self._name, _first_line(error))
-        except Exception as error:
-            log.warning("going on without %s, which failed: %s", self._name, _first_line(error))
-
-    def _send(self, send: Send, records: Iterator[dict[str, Any]]) -> None:
-        while batch := list(islice(records, _BATCH)):
-            send([{name: math.nan if value is None else +value for name, value in each.items()} for each in batch])
-            write_json(self._note, {self.run.id: batch[-1]["step"]})
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
