@@ -9,7 +9,7 @@ RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 endif
 
-.PHONY: demo test test-slow lint install soak profile baselines
+.PHONY: demo test test-slow lint install soak profile baselines dry-run bench gpu-check
 
 install: $(DEV)
 
@@ -33,6 +33,23 @@ lint: $(DEV)
 # RANKS=2 profiles two processes under torchrun.
 profile: $(RUNTIME)
 	$(PYTHON) $(if $(RANKS),-m torch.distributed.run --standalone --nproc_per_node $(RANKS)) -m minilm profile $(ARGS)
+
+COMMA := ,
+SEVEN_B := --preset qwen2.5-7b --world_size 8 --parallel fsdp --batch_size 2 --target a100-80
+dry-run: $(RUNTIME)
+	$(PYTHON) -m minilm pretrain --dry_run $(SEVEN_B) --recompute none $(ARGS) || test $$? = 1
+	$(PYTHON) -m minilm pretrain --dry_run $(SEVEN_B) --recompute full $(ARGS)
+
+bench: $(DEV)
+	@$(PYTHON) -m bench.speed $(ARGS)
+
+# Takes the Python already installed if that has what is needed, since a rented machine may be offline.
+NEEDED := torch transformers tokenizers einops safetensors yaml tqdm cloudpickle psutil
+gpu-check:
+	@python=$(PYTHON); \
+	if [ ! -x "$$(command -v $$python)" ] && python3 -c 'import $(subst $() ,$(COMMA),$(NEEDED))' 2>/dev/null; then python=python3; \
+	elif [ -n "$(DEV)" ]; then $(MAKE) install; fi; \
+	$$python -m bench.gpu_check $(ARGS)
 
 # Records again the curves that tests/test_curves.py holds the code to.
 baselines: $(DEV)

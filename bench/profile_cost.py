@@ -35,7 +35,10 @@ def main() -> None:
         plain, profiled = (
             Trainer(Config.from_args([*flags, "--profile", on, "--out_dir", f"{folder}/{on}"])) for on in ("0", "1")
         )
-        for part, names in ((profiled._timer, "enter waiting end_step"), (profiled._journal, "stepped show_profile")):
+        for part, names in (
+            (profiled._learner.timer, "enter waiting end_step"),
+            (profiled._journal, "stepped show_profile"),
+        ):
             for name in names.split():
                 setattr(part, name, timed(getattr(part, name)))
 

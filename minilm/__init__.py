@@ -8,12 +8,13 @@ from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 
 if TYPE_CHECKING:
     from minilm.loading import load
+    from minilm.simulate.dry_run import dry_run
     from minilm.trainer import Trainer
 
-__all__ = ["Config", "Diverged", "InputError", "Interrupted", "MinilmError", "Trainer", "load"]
+__all__ = ["Config", "Diverged", "InputError", "Interrupted", "MinilmError", "Trainer", "dry_run", "load"]
 
 # Importing torch takes seconds, which `--help` and a mistyped flag should not have to wait for.
-_LAZY = {"Trainer": "minilm.trainer", "load": "minilm.loading"}
+_LAZY = {"Trainer": "minilm.trainer", "dry_run": "minilm.simulate.dry_run", "load": "minilm.loading"}
 
 
 def __getattr__(name: str) -> Any:

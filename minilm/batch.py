@@ -1,6 +1,7 @@
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 
-import torch
 from torch import Tensor
 
 IGNORE = -100  # a target that counts for nothing; only evaluation's last rows have any
@@ -13,14 +14,10 @@ class Batch:
     positions: Tensor | None = None  # [sequences, time], back to 0 at each document; None without masking
 
     def split(self, size: int) -> list["Batch"]:
-        return [self._rows(slice(start, start + size)) for start in range(0, len(self.tokens), size)]
+        return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.tokens), size)]
 
-    def _rows(self, rows: slice) -> "Batch":
-        positions = None if self.positions is None else self.positions[rows]
-        return Batch(self.tokens[rows], self.targets[rows], positions)
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(**{name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors().items()})
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(**{name: change(tensor) for name, tensor in self.tensors().items()})
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in vars(self).items() if tensor is not None}

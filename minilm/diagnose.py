@@ -10,9 +10,10 @@ from pathlib import Path
 from minilm.config import Config
 from minilm.data.stream import BatchStream, Position
 from minilm.profiler import Summary
-from minilm.runtime import Runtime, devices, gauges
+from minilm.runtime import Runtime, gauges
 from minilm.storage import writing
 from minilm.trainer import Trainer
+from minilm.trainer.memory import explaining_out_of_memory
 
 _WARM_UP_STEPS, _TRACED_STEPS, _OPERATORS = 3, 2, 10
 _TOLERATED = {"data": 0.1, "communication": 0.15, "optimizer": 0.2}  # shares of a step
@@ -28,8 +29,13 @@ def diagnose(config: Config, folder: Path) -> str | None:
         folder.mkdir(parents=True, exist_ok=True)
         snapshot.unlink(missing_ok=True)
 
-    stream, profile, timer = replace(trainer._stream, epochs=None), trainer._profile, trainer._timer
-    with closing(stream.batches(Position())) as batches, closing(trainer._rehearse(batches)) as steps:
+    stream, profile, timer = replace(trainer._stream, epochs=None), trainer._profile, trainer._learner.timer
+    with (
+        closing(stream.batches(Position())) as batches,
+        runtime.abandoned_on_failure(),
+        explaining_out_of_memory(config),
+    ):
+        steps = (step.stats for step in trainer._loop.run(batches))
         timed = list(islice(steps, _WARM_UP_STEPS + config.profile_interval))
         for stats, ms in list(zip(timed, timer.read(wait=True), strict=True))[_WARM_UP_STEPS:]:
             profile.add(stats.step, ms)
@@ -44,7 +50,7 @@ def diagnose(config: Config, folder: Path) -> str | None:
         f"memory   {snapshot}, for pytorch.org/memory_viz"
     ] * snapshot.exists()
     blocks = [
-        trainer._console.header(trainer._parameters, "model", "data", "batch", "device"),
+        trainer._console.header(trainer._learner.size, "model", "data", "batch", "device"),
         f"{summary}\n  {'data alone':18}{supply:,.0f} tokens/s",
         _costliest(operators),
         "\n".join(files),
@@ -97,13 +103,13 @@ def verdict(summary: Summary, supply: float, config: Config, runtime: Runtime, t
 
 
 def _for_compute(config: Config, runtime: Runtime) -> str:
-    fastest = devices.fastest_dtype(runtime.device)
+    fastest = runtime.hardware.fastest_dtype
     if (config.dtype == "float32") != (fastest == "float32"):
         return f"--dtype {fastest}"
     if not config.use_flash_attn:
         return "--use_flash_attn true"
     if config.recompute != "none":
         return f"--recompute {'selective' if config.recompute == 'full' else 'none'}, if memory allows"
-    if config.compile != "true" and devices.compiling_repays(runtime.device, flops=1e30):
+    if config.compile != "true" and runtime.hardware.compiling_repays(flops=1e30):
         return "--compile true"
     return f"--batch_size {2 * config.batch_size}, if memory allows"

@@ -2,9 +2,10 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
+from minilm.config import Config
 from minilm.data.validation import ValidationSet
-from minilm.model import Decoder
 from minilm.runtime import Runtime
 
 
@@ -14,15 +15,17 @@ class Evaluation(NamedTuple):
 
 
 @torch.no_grad()
-def evaluate(model: Decoder, data: ValidationSet, batch_size: int, runtime: Runtime) -> Evaluation:
-    shape = model.config
-    batches = data.batches(shape.max_seq_len, batch_size, shape.document_mask, runtime.rank, runtime.world_size)
+def evaluate(model: nn.Module, data: ValidationSet, config: Config, runtime: Runtime) -> Evaluation:
+    """`model` gives `Losses`."""
+    batches = data.batches(
+        config.max_seq_len, config.batch_size, config.document_mask, runtime.rank, runtime.world_size
+    )
     was_training = model.training
     model.eval()
     try:
         # Compiling a second graph would cost more than it saves.
         with torch.compiler.set_stance("force_eager"):
-            losses = [model(**batch.to(runtime.device).tensors()).language for batch in batches]
+            losses = [model(**batch.map(runtime.send).tensors()).language for batch in batches]
     finally:
         model.train(was_training)
     (total,) = runtime.read_sum(torch.stack(losses).sum()[None])

@@ -12,22 +12,24 @@ from minilm.checkpoint import format, state
 from minilm.config import Config
 from minilm.guard import Incident
 from minilm.profiler import Timer
-from minilm.runtime.devices import find_device
+from minilm.runtime import Runtime
 from minilm.runtime.group import seeded
-from minilm.trainer.step import empty_model, forward_backward, step_seed
+from minilm.trainer.build import empty_model
+from minilm.trainer.step import forward_backward, step_seed
 
 
 def replay(folder: Path, device_name: str = "auto") -> str:
     """A report for the user."""
     incident, batch = Incident.read(folder)
-    config, device = Config(**incident.config), find_device(device_name)
-    model = empty_model(config, device).to_empty(device=device)
+    config, runtime = Config(**incident.config), Runtime(device_name)
+    device = runtime.device
+    model = empty_model(config, runtime).to_empty(device=device)
     format.read_into(folder, state.weight_tensors(dict(model.named_parameters())))
     watcher = _Watcher(model)
 
     heading = f"step {incident.step} was skipped for a {incident.reason}"
     losses = []
-    for rank, share in enumerate(batch.to(device).split(len(batch.tokens) // incident.world_size)):
+    for rank, share in enumerate(batch.map(runtime.send).split(len(batch.tokens) // incident.world_size)):
         with seeded(device, step_seed(config.seed, incident.step, rank)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*backward hook")  # about modules whose input is token ids
             micro_batches = share.split(config.batch_size)

@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from minilm import Config
-from minilm.batch import IGNORE
+from minilm.batch import IGNORE, Batch
 from minilm.config.settings import model_config
-from minilm.model import Decoder, KVCache
+from minilm.hardware import Hardware
+from minilm.model import Decoder, Kernels, KVCache
 from minilm.model.loss import ChunkedCrossEntropy
 from tests.helpers import TINY, randomise
 
@@ -16,7 +18,8 @@ PATHS = pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
 
 
 def build(fast=True, dtype=torch.float32, **changes):
-    return randomise(Decoder(model_config(Config(**TINY | changes, vocab_size=100)), dtype, fast, fast))
+    kernels = Kernels.fastest(Hardware("cpu"), "float32") if fast else Kernels(fused_attention=False)
+    return randomise(Decoder(model_config(Config(**TINY | changes, vocab_size=100)), dtype, kernels))
 
 
 def gradients(model, loss):
@@ -85,6 +88,37 @@ def test_fast_paths_give_the_plain_gradients(kind):
     assert all(gradient.abs().max() > 0 for gradient in fast.values())
 
 
+@pytest.mark.parametrize("positions", [None, torch.arange(301).expand(2, -1) % 120], ids=["causal", "documents"])
+def test_attention_in_blocks_gives_the_plain_gradients(positions):
+    tokens = torch.randint(100, (2, 301), generator=torch.Generator().manual_seed(0))
+    with torch.profiler.profile() as profile:
+        fast, plain = (
+            gradients(model, model(tokens, tokens.roll(1), positions).language / 602)
+            for model in (build(True), build(False))
+        )
+    torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-4)
+    assert sum(event.name.endswith("flash_attention_for_cpu") for event in profile.events()) == 2 * 4
+
+
+@KINDS
+@PATHS
+def test_keeping_less_repeats_no_matmul(kind, fast):
+    model = build(fast, **kind)
+    once = dict.fromkeys([torch.ops.aten.mm, torch.ops.aten._grouped_mm, torch.ops.aten.bmm], lambda *_, **__: 1)
+    once[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu] = lambda *_, **__: 0
+    once[torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward] = lambda *_, **__: 0
+    with FlopCounterMode(display=False, custom_mapping=once) as counter:
+        loss = model(TOKENS).sum()
+        forward = counter.get_total_flops()
+        loss.backward()
+    assert counter.get_total_flops() == 3 * forward > 0
+
+
+def test_the_loss_of_a_hopeless_target_is_finite():
+    hidden, weight, targets = torch.ones(1, 1, 1), torch.tensor([[300.0], [0.0]]), torch.ones(1, 1, dtype=torch.long)
+    assert ChunkedCrossEntropy(1)(hidden, weight, Batch(targets, targets)) == 300
+
+
 @KINDS
 @PATHS
 def test_cache_changes_nothing(kind, fast):
@@ -122,7 +156,7 @@ def test_chunked_loss_equals_cross_entropy():
     hidden, weight = torch.randn(2, 350, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
     targets = torch.randint(50, (2, 350))
     targets[1, 200:] = IGNORE
-    ours = ChunkedCrossEntropy()(hidden, weight, targets)
+    ours = ChunkedCrossEntropy(logits_at_once=1)(hidden, weight, Batch(targets, targets))
     plain = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(loss / 7, [hidden, weight]) for loss in (ours, plain)))

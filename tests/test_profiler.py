@@ -14,7 +14,7 @@ from minilm import Trainer
 from minilm.cli import main
 from minilm.config.settings import model_config
 from minilm.diagnose import verdict
-from minilm.model import Decoder
+from minilm.model import Decoder, Kernels
 from minilm.profiler import PHASES, Summary
 from minilm.runtime import Runtime, gauges
 from tests.helpers import as_flags, assert_same_run, column, fit, metrics, rank, snapshot, succeed
@@ -202,7 +202,7 @@ def summary_of(*ms, ranks=1):
     ],
 )
 def test_the_verdict_names_a_flag(make_config, monkeypatch, ms, supply, settings, expected):
-    monkeypatch.setattr("minilm.runtime.devices.fastest_dtype", lambda _: "float32")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     config = make_config(global_batch_size=4, **settings)
     assert re.match(expected, verdict(summary_of(*ms), supply, config, Runtime("cpu"), tokenised=False))
 
@@ -214,7 +214,10 @@ def test_mfu_is_over_all_devices():
 @pytest.mark.parametrize("moe", [{}, {"use_moe": True, "n_experts": 8, "n_shared_experts": 1}])
 def test_flops_are_those_that_torch_counts_less_the_masked_half(make_config, moe):
     shape = model_config(make_config(vocab_size=300, **moe))
-    model, tokens = Decoder(shape, fused_attention=False), torch.zeros(1, shape.max_seq_len, dtype=torch.long)
+    model, tokens = (
+        Decoder(shape, kernels=Kernels(fused_attention=False)),
+        torch.zeros(1, shape.max_seq_len, dtype=torch.long),
+    )
     with FlopCounterMode(display=False) as counter:
         model(tokens, tokens).language.backward()
     masked_half = 6 * shape.n_layers * shape.dim * shape.max_seq_len
@@ -250,7 +253,7 @@ def test_the_command_traces_the_phases_and_leaves_the_run_alone(make_config, tmp
     config = fit(make_config(max_steps=2))
     before = snapshot(config.out_dir)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("minilm.cli.pretrain._keep_freed_memory", lambda: None)
+    monkeypatch.setattr("minilm.runtime.process.tune_process", lambda: None)
     capsys.readouterr()
     assert main(["profile", *as_flags(replace(config, overwrite=True, use_wandb=True, profile_interval=4))]) == 0
     _, table, operators, _, advice = capsys.readouterr().out.split("\n\n")
@@ -261,5 +264,5 @@ def test_the_command_traces_the_phases_and_leaves_the_run_alone(make_config, tmp
     events = json.loads(trace.read_bytes())["traceEvents"]
     spans = {phase: [each for each in events if each.get("name") == phase] for phase in PHASES}
     assert [len(spans[phase]) for phase in PHASES[:3]] == [2, 4, 4]
-    for event in (each for each in events if each.get("name") in ("MmBackward0", "aten::exp_")):
+    for event in (each for each in events if each.get("name") in ("MmBackward0", "aten::addmm")):
         assert any(span["ts"] <= event["ts"] <= span["ts"] + span["dur"] for span in spans["backward"])

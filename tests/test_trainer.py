@@ -111,7 +111,7 @@ def test_compiled_blocks_share_one_graph_and_match_eager(make_config):
         trainer.fit()
         curves.append(column(config, "loss") + column(config, "grad_norm"))
     assert curves[0] == pytest.approx(curves[1], rel=1e-3)
-    assert graphs["unique_graphs"] - before == 2  # the trial of the compiler, and the block
+    assert graphs["unique_graphs"] - before == 3  # the trial of the compiler, the block and the loss
 
 
 def test_auto_compiles_long_runs_only_and_goes_on_without_a_compiler(make_config, capsys, caplog):
@@ -129,7 +129,7 @@ def test_auto_compiles_long_runs_only_and_goes_on_without_a_compiler(make_config
 @pytest.mark.parametrize(("instructions", "expected"), [(True, "bfloat16"), (False, "float32")])
 def test_auto_dtype_follows_the_hardware(monkeypatch, instructions, expected):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
-    assert devices.fastest_dtype(torch.device("cpu")) == expected
+    assert devices.describe(torch.device("cpu")).fastest_dtype == expected
 
 
 def test_a_step_reads_from_the_device_once(make_config, monkeypatch):

@@ -9,11 +9,12 @@ import time
 from collections.abc import Sequence
 
 from minilm import launcher
-from minilm.cli import commands, data, pretrain, runs
+from minilm.cli import commands, data, plan, pretrain, runs
 from minilm.errors import InputError, Interrupted, MinilmError, suggestion
 
 COMMANDS = {
     "pretrain": pretrain.pretrain,
+    "plan": plan.plan,
     "tokenizer": data.tokenizer,
     "inspect": data.inspect,
     "prepare": data.prepare,

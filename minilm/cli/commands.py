@@ -49,7 +49,8 @@ def evaluate(args: Sequence[str]) -> None:
     data = ValidationSet(sources, vocabulary)
     data.tally.check(config.max_bad_records)
     data.tally.warn()
-    loss, bpb = measure(model, data, config.batch_size, runtime)
+    config = replace(config, max_seq_len=model.config.max_seq_len, document_mask=model.config.document_mask)
+    loss, bpb = measure(model, data, config, runtime)
     perplexity = math.inf if loss > 700 else math.exp(loss)
     result = {"loss": loss, "perplexity": perplexity, "bpb": bpb, "tokens": data.tokens, "bytes": data.bytes}
     if options.json:

@@ -1,6 +1,4 @@
-import ctypes
-import os
-import platform
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,26 +6,42 @@ from minilm import launcher
 from minilm.config import Config
 from minilm.config.presets import PRESETS
 from minilm.config.settings import SETTINGS, batch_sizes
+from minilm.errors import MinilmError
 
 
 def pretrain(args: Sequence[str]) -> None:
     """Train a model, or resume the run in --out_dir"""
-    if config := _read("pretrain", args):
+    config = read_config("pretrain", args)
+    if config and config.dry_run:
+        _dry_run(config)
+    elif config:
+        _prepare_process(config)
         from minilm.trainer import Trainer
 
         Trainer(config).fit()
 
 
+def _dry_run(config: Config) -> None:
+    if launcher.rank() == 0:  # under torchrun, one process answers for all
+        from minilm.simulate.dry_run import dry_run
+
+        report = dry_run(config)
+        print(json.dumps(report.to_json()) if config.json else report)
+        if report.fits is False:
+            raise MinilmError(f"the run does not fit on {report.target}")
+
+
 def profile(args: Sequence[str]) -> None:
     """Time and trace a few steps with pretrain's flags, and say what bounds them"""
-    if config := _read("profile", args):
+    if config := read_config("profile", args):
+        _prepare_process(config)
         from minilm.diagnose import diagnose
 
         if text := diagnose(config, Path("out-profile")):
             print(text)
 
 
-def _read(command: str, args: Sequence[str]) -> Config | None:
+def read_config(command: str, args: Sequence[str]) -> Config | None:
     """None if only help was asked for."""
     if "--help" in args or "-h" in args:
         print(f"usage: minilm {command} [--FLAG VALUE]...\n")
@@ -36,10 +50,15 @@ def _read(command: str, args: Sequence[str]) -> Config | None:
         )
         return None
     launcher.end_with_torchrun()
-    config = Config.from_args(args)
+    return Config.from_args(args)
+
+
+def _prepare_process(config: Config) -> None:
+    """These settings are process-wide, so the command makes them and the library does not."""
     batch_sizes(config, launcher.world_size())  # refuses a bad batch without waiting for torch
-    _keep_freed_memory()
-    return config
+    from minilm.runtime.process import tune_process
+
+    tune_process()
 
 
 def _flag_table() -> list[tuple[str, str, str]]:
@@ -50,15 +69,3 @@ def _flag_table() -> list[tuple[str, str, str]]:
         default = "" if spec.default in (None, ()) else str(spec.default).lower()
         rows.append((name, default, (f"{', '.join(choices)}: " if choices else "") + spec.metadata["help"]))
     return rows
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the system, and faults it in again in the next step.
-
-    This is process-wide, so the command does it and the library does not.
-    """
-    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)

@@ -29,10 +29,14 @@ class ModelConfig:
         return self.dim // self.n_heads
 
     @property
+    def mlps_per_token(self) -> int:
+        return self.experts_per_token + self.n_shared_experts if self.use_moe else 1
+
+    @property
     def flops_per_token(self) -> int:
         """Of forward and backward, counting only the experts visited and the causal half of attention."""
-        mlps = self.experts_per_token + self.n_shared_experts if self.use_moe else 1
-        per_layer = 2 * (self.dim + self.n_kv_heads * self.head_dim) + 3 * mlps * self.ffn_dim + self.max_seq_len
+        per_layer = 2 * (self.dim + self.n_kv_heads * self.head_dim) + self.max_seq_len
+        per_layer += 3 * self.mlps_per_token * self.ffn_dim
         per_layer += self.n_experts * self.use_moe  # the router
         return 6 * self.dim * (self.n_layers * per_layer + self.vocab_size)
 

@@ -40,6 +40,17 @@ def parse(args: Sequence[str], specs: Specs) -> dict[str, Any]:
     return PRESETS[preset] | file | flags | {"_batch_size_may_shrink": may_shrink}
 
 
+def without(args: Sequence[str], names: Sequence[str]) -> list[str]:
+    """`args`, less the flags for the settings `names` and their values."""
+    kept, dropping = [], False
+    for arg in args:
+        if arg.startswith("--"):
+            dropping = _canonical(arg[2:].partition("=")[0]).removeprefix("no_") in names
+        if not dropping:
+            kept.append(arg)
+    return kept
+
+
 def _read_flags(args: list[str], specs: Specs) -> dict[str, Any]:
     groups: list[tuple[str, list[str]]] = []
     for arg in args:

@@ -1,7 +1,7 @@
 """Every setting of a run, declared once: flags, YAML keys and `--help` all follow from these fields."""
 
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from minilm.config.model import ModelConfig, divisors, head_counts
@@ -9,6 +9,7 @@ from minilm.config.parse import parse
 from minilm.config.sources import check_encoding, split_bounds
 from minilm.config.values import coerce, setting
 from minilm.errors import InputError
+from minilm.targets import TARGETS, find_target
 
 DEFAULT_VOCAB_SIZE = 6400
 
@@ -99,6 +100,12 @@ class Config:
     profile: bool = setting(False, "time data, forward, backward and optimizer in each step")
     profile_interval: int = setting(20, "steps between the profile's tables", least=1)
 
+    # Dry run
+    dry_run: bool = setting(False, "simulate each rank's memory instead of training; needs no device and no data")
+    world_size: int | None = setting(None, "processes to simulate; by default the launcher's, or 1", least=1)
+    target: str | None = setting(None, f"device to simulate: {', '.join(TARGETS)}, or a size such as 24GiB")
+    json: bool = setting(False, "print a dry run's answer as one JSON object")
+
     # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
     _batch_size_may_shrink: bool = field(default=False, repr=False, compare=False)
 
@@ -110,6 +117,8 @@ class Config:
             split_bounds(self.split)
         if self.encoding:
             check_encoding(self.encoding)
+        if self.target:
+            find_target(self.target)
         peak, final = learning_rates(self)
         if final > peak:
             raise InputError(f"min_lr {final} is above learning_rate {peak:.3g}; lower min_lr")
@@ -122,7 +131,8 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {spec.name: spec for spec in fields(Config) if spec.metadata}
 
-_OF_ONE_INVOCATION = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps")
+OF_A_DRY_RUN = ("dry_run", "world_size", "target", "json")
+_OF_ONE_INVOCATION = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps", *OF_A_DRY_RUN)
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
@@ -130,17 +140,26 @@ def stored_settings(config: Config) -> dict[str, Any]:
     return {name: getattr(config, name) for name in SETTINGS if name not in _OF_ONE_INVOCATION}
 
 
+def derived(config: Config, world_size: int) -> Config:
+    """With the model's shape, the batch and the rates filled in."""
+    (batch_size, global_batch_size), (peak, final) = batch_sizes(config, world_size), learning_rates(config)
+    batch: dict[str, Any] = {"batch_size": batch_size, "global_batch_size": global_batch_size}
+    return replace(
+        config, **asdict(model_config(config)) | batch, accumulation_steps=None, learning_rate=peak, min_lr=final
+    )
+
+
 def model_config(config: Config) -> ModelConfig:
     dim = config.dim
     n_heads = config.n_heads or next(count for count in head_counts(dim) if dim // count <= 64 or dim % 2)
-    derived: dict[str, Any] = {
+    filled: dict[str, Any] = {
         "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE,
         "n_heads": n_heads,
         "n_kv_heads": config.n_kv_heads or (n_heads if n_heads % 2 else n_heads // 2),
         "ffn_dim": config.ffn_dim or -(-dim * 8 // (3 * 64)) * 64,
     }
     given = {spec.name: getattr(config, spec.name) for spec in fields(ModelConfig)}
-    return ModelConfig(**given | derived)
+    return ModelConfig(**given | filled)
 
 
 def learning_rates(config: Config) -> tuple[float, float]:
@@ -160,7 +179,7 @@ def batch_sizes(config: Config, world_size: int) -> tuple[int, int]:
     if total % world_size:
         raise InputError(
             f"global_batch_size {total} does not divide among {world_size} processes; "
-            f"use a multiple of {world_size}, or a number of processes that divides it"
+            f"use a multiple of {world_size}, or one of {divisors(total)} processes"
         )
     fitting = max(size for size in divisors(total // world_size) if size <= micro)
     if fitting != micro and not config._batch_size_may_shrink:

@@ -8,7 +8,10 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from minilm.config import ModelConfig
+from minilm.model.kernels import Kernels
 from minilm.model.layers import Linear, RMSNorm
+
+_BLOCKS, _SHORTEST, _LONGEST = 4, 256, 1024  # of attention in blocks, and the lengths at which it gains
 
 
 @dataclass
@@ -30,15 +33,16 @@ class KVCache:
 
 
 def rotary_angles(positions: Tensor, head_dim: int, theta: float) -> Tensor:
-    """[batch, time] -> the cosines and sines, [2, batch, time, 1, head_dim / 2]."""
+    """[batch, time] -> the cosines and signed sines, [2, batch, time, 1, head_dim]."""
     frequencies = theta ** -(torch.arange(0, head_dim, 2, device=positions.device).float() / head_dim)
     angles = positions[..., None, None] * frequencies
+    angles = torch.cat([-angles, angles], dim=-1)
     return torch.stack([angles.cos(), angles.sin()])
 
 
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     (first, second), (cos, sin) = x.chunk(2, dim=-1), rotary
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.addcmul(x * cos, torch.cat([second, first], dim=-1), sin)
 
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -60,10 +64,35 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Ten
     return scores.float().masked_fill(~mask, -torch.inf).softmax(dim=-1).to(v.dtype) @ v
 
 
+def attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Each block of queries gets only the keys up to its end. The CPU's kernel skips masked keys only by 512."""
+    if mask is None:
+        mask = causal_mask(q.shape[2], k.shape[2], q.device)
+    outs, end = [], 0
+    for block in q.chunk(_BLOCKS, dim=2):
+        start, end = end, end + block.shape[2]
+        visible = mask[..., start:end, :end]
+        outs.append(F.scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], visible, enable_gqa=True))
+    return torch.cat([out.transpose(1, 2) for out in outs], dim=1).transpose(1, 2)  # the layout that follows
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
+    """All are [batch, heads, time, head size]. No `mask` means plainly causal, which FlashAttention needs."""
+    fused, time = kernels.fused_attention, q.shape[2]
+    if fused and kernels.attention_in_blocks and time == k.shape[2] and _SHORTEST <= time <= _LONGEST:
+        return attention_in_blocks(q, k, v, mask)
+    if fused and kernels.shared_heads and mask is None:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    k, v = (repeat(each, "b h t d -> b (h g) t d", g=q.shape[1] // k.shape[1]) for each in (k, v))
+    if fused:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
+    return plain_attention(q, k, v, mask)
+
+
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, fused: bool) -> None:
+    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.head_dim, self.fused = config.head_dim, fused
+        self.head_dim, self.kernels = config.head_dim, kernels
         kv_dim = config.n_kv_heads * config.head_dim
         self.q_proj = Linear(config.dim, config.dim, bias=config.qkv_bias)
         self.k_proj = Linear(config.dim, kv_dim, bias=config.qkv_bias)
@@ -73,16 +102,9 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        """No `mask` means plainly causal, which is what FlashAttention needs."""
         q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)) for p in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotate(self.q_norm(q), rotary), rotate(self.k_norm(k), rotary)
         q, k, v = (rearrange(each, "b t h d -> b h t d") for each in (q, k, v))
         if cache is not None:
             k, v = cache.extend(k, v)
-        # Not `enable_gqa`: the kernel that serves masks, float32 and older GPUs would refuse it.
-        k, v = (repeat(each, "b h t d -> b (h g) t d", g=q.shape[1] // k.shape[1]) for each in (k, v))
-        if self.fused:
-            out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
-        else:
-            out = plain_attention(q, k, v, mask)
-        return self.o_proj(rearrange(out, "b h t d -> b t (h d)"))
+        return self.o_proj(rearrange(attend(q, k, v, mask, self.kernels), "b h t d -> b t (h d)"))

@@ -1,34 +1,27 @@
 """The decoder. Its shape and names are Qwen3's: Llama's without QK-norm, Qwen2's with QKV bias."""
 
 import zlib
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minilm.batch import Batch
 from minilm.config import ModelConfig
 from minilm.model.attention import Attention, KVCache, causal_mask, document_mask, rotary_angles
+from minilm.model.kernels import Kernels
 from minilm.model.layers import Linear, RMSNorm, SwiGLU
-from minilm.model.loss import ChunkedCrossEntropy
+from minilm.model.loss import ChunkedCrossEntropy, Losses
 from minilm.model.moe import MoE, Routing
 
 
-class Losses(NamedTuple):
-    """Sums, not means, so that micro-batches and ranks simply add up."""
-
-    language: Tensor  # over targets
-    imbalance: Tensor  # over sequences, of the mean over layers; 0 without experts
-    visits: Tensor  # [layers, experts], the tokens that each got; empty without experts
-
-
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, fused_attention: bool, grouped_experts: bool) -> None:
+    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.dim)
-        self.self_attn = Attention(config, fused_attention)
+        self.self_attn = Attention(config, kernels)
         self.post_attention_layernorm = RMSNorm(config.dim)
-        self.mlp = MoE(config, grouped_experts) if config.use_moe else SwiGLU(config.dim, config.ffn_dim)
+        self.mlp = MoE(config, kernels) if config.use_moe else SwiGLU(config.dim, config.ffn_dim)
 
     def forward(
         self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None
@@ -42,24 +35,17 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """Build it on the meta device; then load its weights, or fill each from `initial_value`."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        dtype: torch.dtype = torch.float32,
-        fused_attention: bool = True,
-        grouped_experts: bool = False,
-    ) -> None:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype = torch.float32, kernels: Kernels | None = None) -> None:
         super().__init__()
+        kernels = kernels or Kernels()
         self.config, self.compute_dtype = config, dtype
         self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
         # Keyed by number, so that names stay the same when a process holds only some layers.
-        self.layers = nn.ModuleDict(
-            {str(index): Block(config, fused_attention, grouped_experts) for index in range(config.n_layers)}
-        )
+        self.layers = nn.ModuleDict({str(index): Block(config, kernels) for index in range(config.n_layers)})
         self.norm = RMSNorm(config.dim)
         # A tied head is no module at all, so that nothing can untie it.
         self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size, bias=False)
-        self.loss = ChunkedCrossEntropy()
+        self.loss: nn.Module = ChunkedCrossEntropy(kernels.logits_at_once)
 
     def forward(
         self,
@@ -78,9 +64,9 @@ class Decoder(nn.Module):
         if positions is not None:
             mask = document_mask(positions)
         else:
-            positions = torch.arange(seen, seen + time, device=tokens.device)[None]
             mask = causal_mask(time, seen + time, tokens.device) if seen else None
-        rotary = rotary_angles(positions, self.config.head_dim, self.config.rope_theta).to(self.compute_dtype)
+        places = torch.arange(seen, seen + time, device=tokens.device)[None] if positions is None else positions
+        rotary = rotary_angles(places, self.config.head_dim, self.config.rope_theta).to(self.compute_dtype)
 
         x = self.embed_tokens(tokens).to(self.compute_dtype)
         imbalance, visits = x.new_zeros((), dtype=torch.float32), []
@@ -94,7 +80,8 @@ class Decoder(nn.Module):
         head = (self.lm_head or self.embed_tokens).weight
         if targets is None:
             return F.linear(x, head.to(x.dtype))
-        return Losses(self.loss(x, head, targets), imbalance, torch.stack(visits) if visits else tokens.new_empty(0, 0))
+        loss = self.loss(x, head, Batch(tokens, targets, positions))
+        return Losses(loss, imbalance, torch.stack(visits) if visits else tokens.new_empty(0, 0))
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:

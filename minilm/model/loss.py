@@ -2,52 +2,79 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from minilm.batch import IGNORE
+from minilm.batch import IGNORE, Batch
 
-_MIN_CHUNK_ROWS = 256
+_ROWS = 256  # a chunk has a multiple of this many
 _HEADROOM = 64  # keeps a sum over a chunk within float16; no loss scale applies this early
 
 
-class ChunkedCrossEntropy(nn.Module):
-    # Encloses what would otherwise be done in the backward pass, for a profiler to tell apart.
-    gradient_scope: Callable[[], AbstractContextManager[None]] = nullcontext
+class Losses(NamedTuple):
+    """Sums, not means, so that micro-batches and ranks simply add up."""
 
-    def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        """The summed loss of `hidden @ weight.T` against `targets`."""
-        training = torch.is_grad_enabled()
-        return _Function.apply(hidden.flatten(0, -2), weight, targets.flatten(), training, self.gradient_scope)
+    language: Tensor  # over targets
+    imbalance: Tensor  # over sequences, of the mean over layers; 0 without experts
+    visits: Tensor  # [layers, experts], the tokens that each got; empty without experts
+
+
+def score(hidden: Tensor, head: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss, [rows, 1], and its gradient by the logits, [rows, vocabulary]."""
+    logits = hidden @ head.T
+    probabilities = logits.softmax(dim=-1, dtype=torch.float32)
+    # By way of the likeliest token, because the right one's probability may have rounded to 0.
+    behind = logits.amax(dim=-1, keepdim=True).float() - logits.gather(1, right).float()
+    losses = behind - probabilities.amax(dim=-1, keepdim=True).log()
+    gradient, rows = probabilities.to(hidden.dtype), torch.arange(len(right), device=right.device)[:, None]
+    gradient[rows, right] = (-losses).expm1().to(hidden.dtype)
+    return losses, gradient
+
+
+class ChunkedCrossEntropy(nn.Module):
+    def __init__(self, logits_at_once: int) -> None:
+        super().__init__()
+        self.logits_at_once = logits_at_once
+        self.score = score  # for compilation to replace
+        # Encloses what would otherwise be done in the backward pass, for a profiler to tell apart.
+        self.gradient_scope: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
+        """The summed loss of `hidden @ weight.T` against the batch's targets."""
+        return _Function.apply(hidden.flatten(0, -2), weight, batch.targets.flatten(), torch.is_grad_enabled(), self)
+
+    def rows(self, vocab_size: int, dim: int) -> int:
+        """At least `dim`, or adding each chunk's gradient to the weight's would cost more than making it."""
+        return _ROWS * max(1, max(dim, self.logits_at_once // vocab_size) // _ROWS)
 
 
 class _Function(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so that none is stored or recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool, scope: Any) -> Tensor:
-        head = weight.to(hidden.dtype)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool, loss: Any) -> Tensor:
+        head, hidden = weight.detach().to(hidden.dtype), hidden.detach()
+        right, counted = targets[:, None].clamp(min=0), targets[:, None] != IGNORE
         total = hidden.new_zeros((), dtype=torch.float32)
         if training:
             grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
             ctx.save_for_backward(grad_hidden, grad_weight)
 
-        size = max(_MIN_CHUNK_ROWS, hidden.shape[1])  # a chunk's logits are about as large as the weight
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            counted = (targets[rows, None] != IGNORE).float()
-            right = targets[rows, None].clamp(min=0)
-            log_probabilities = (hidden[rows] @ head.T).log_softmax(dim=-1, dtype=torch.float32)
-            total -= (log_probabilities.gather(1, right) * counted).sum()
-            if not training:
-                continue
-            with scope():
-                grad_logits = log_probabilities.exp_().scatter_add_(1, right, -counted).to(hidden.dtype)
-                grad_hidden[rows] = (grad_logits @ head) * counted
-                inputs = (hidden[rows] * (counted / _HEADROOM)).to(hidden.dtype)
-                grad_weight.add_(grad_logits.T @ inputs, alpha=_HEADROOM)
+        size = loss.rows(*weight.shape)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            losses, grad_logits = loss.score(hidden[rows], head, right[rows])
+            total += losses.where(counted[rows], 0).sum()
+            if training:
+                with loss.gradient_scope():
+                    grad_hidden[rows] = (grad_logits @ head).where(counted[rows], 0)
+                    inputs = hidden[rows].where(counted[rows], 0)
+                    if hidden.dtype == torch.float32:
+                        torch.addmm(grad_weight, grad_logits.T, inputs, out=grad_weight)
+                    else:
+                        grad_weight.add_((grad_logits.T @ (inputs / _HEADROOM)).float(), alpha=_HEADROOM)
+            del grad_logits  # before the next chunk's are made
         return total
 
     @staticmethod

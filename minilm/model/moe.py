@@ -1,5 +1,6 @@
 """A mixture of experts that drops no token."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,43 +9,44 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from minilm.config import ModelConfig
-from minilm.model.layers import Linear, SwiGLU
+from minilm.model.kernels import Kernels
+from minilm.model.layers import Linear, SwiGLU, gated
 
 
 class Experts(nn.Module):
     """All experts' weights, stacked: a module for each would mix up their gradients under FSDP."""
 
-    def __init__(self, config: ModelConfig, grouped: bool) -> None:
+    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         count, dim, ffn_dim = config.n_experts, config.dim, config.ffn_dim
         self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
         self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
         self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
-        self.grouped = grouped and dim % 8 == 0 and ffn_dim % 8 == 0  # rows must be multiples of 16 bytes
+        self.grouped = kernels.grouped_experts and dim % 8 == ffn_dim % 8 == 0  # rows must be multiples of 16 bytes
+        self.read_counts = kernels.read_counts
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """`x` is [tokens, dim], sorted by expert; expert e takes the next `counts[e]` of them."""
         gate, up, down = (weight.to(x.dtype).mT for weight in (self.gate_proj, self.up_proj, self.down_proj))
         if not self.grouped:
-            return _one_by_one(x, counts, gate, up, down)
+            return self._one_by_one(x, counts, gate, up, down)
         # The compiler can trace grouped matmuls in bfloat16 only.
         return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
+
+    @torch.compiler.disable
+    def _one_by_one(self, x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        """For devices without grouped matmuls."""
+        experts = zip(x.split(self.read_counts(counts, len(x))), gate, up, down, strict=True)
+        return torch.cat([gated(rows @ g, rows @ u, partial(torch.mm, mat2=d)) for rows, g, u, d in experts])
 
 
 def _grouped(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     ends = counts.cumsum(0).int()
-    hidden = F.silu(F.grouped_mm(x, gate, offs=ends)) * F.grouped_mm(x, up, offs=ends)
-    return F.grouped_mm(hidden, down, offs=ends)
+    gates, ups = F.grouped_mm(x, gate, offs=ends), F.grouped_mm(x, up, offs=ends)
+    return gated(gates, ups, lambda hidden: F.grouped_mm(hidden, down, offs=ends))
 
 
 _grouped_uncompiled = torch.compiler.disable(_grouped)
-
-
-@torch.compiler.disable
-def _one_by_one(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """For devices without grouped matmuls, and the model's only read from the device."""
-    experts = zip(x.split(counts.tolist()), gate, up, down, strict=True)
-    return torch.cat([(F.silu(rows @ g) * (rows @ u)) @ d for rows, g, u, d in experts])
 
 
 class Routing(NamedTuple):
@@ -53,11 +55,11 @@ class Routing(NamedTuple):
 
 
 class MoE(nn.Module):
-    def __init__(self, config: ModelConfig, grouped: bool) -> None:
+    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         self.top_k = config.experts_per_token
         self.gate = Linear(config.dim, config.n_experts, bias=False)
-        self.experts = Experts(config, grouped)
+        self.experts = Experts(config, kernels)
         shared_dim = config.n_shared_experts * config.ffn_dim
         self.shared_experts = SwiGLU(config.dim, shared_dim) if shared_dim else None
 

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 
+from minilm.optim import sharing
 from minilm.runtime.group import local_part
 
 _ROUNDS = 5
@@ -30,7 +33,10 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices and stacks of them, whole or sharded by FSDP. `dtype` is that of Newton-Schulz."""
+    """For matrices and stacks of them, whole or sharded by FSDP. `dtype` is that of Newton-Schulz.
+
+    The ranks of `group` hold the same gradients, as under DDP, and divide the work.
+    """
 
     def __init__(
         self,
@@ -39,43 +45,48 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         dtype: torch.dtype = torch.float32,
+        group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.group = dtype, group
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for batch in _batches([p for p in group["params"] if p.grad is not None]):
-                directions = torch.stack([self._nesterov(p, group["momentum"]) for p in batch])
-                scale = _ADAMW_RMS * max(batch[0].shape[-2:]) ** 0.5
-                for p, update in zip(batch, self._orthogonalise(directions, like=batch[0]), strict=True):
-                    local_part(p).mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * scale)
+                self._update(batch, group)
 
-    def _nesterov(self, p: Any, momentum: float) -> Tensor:
-        state = self.state[p]
-        if not state:
-            state.update(step=0, momentum=torch.zeros_like(p))
-        state["step"] += 1
+    def _update(self, batch: list[Tensor], group: dict[str, Any]) -> None:
+        updates = self._orthogonalise(self._nesterov(batch, group["momentum"]), like=batch[0])
+        weights, scale = [local_part(p) for p in batch], _ADAMW_RMS * max(batch[0].shape[-2:]) ** 0.5
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        updates = updates.to(weights[0].dtype).contiguous()  # or `foreach` would fall back to a loop
+        torch._foreach_add_(weights, updates.unbind(), alpha=-group["lr"] * scale)
+
+    def _nesterov(self, batch: list[Any], momentum: float) -> Tensor:
+        """The directions, stacked."""
+        states = [self.state[p] for p in batch]
+        for p, state in zip(batch, states, strict=True):
+            if not state:
+                state.update(step=0, momentum=torch.zeros_like(p))
+            state["step"] += 1
         # Gradients turn quickly at first, so the memory starts short.
         start = min(_MOMENTUM_START, momentum)
-        momentum = start + (momentum - start) * min(1, state["step"] / _MOMENTUM_RAMP_STEPS)
-        gradient = local_part(p.grad)
-        return gradient.lerp(local_part(state["momentum"]).lerp_(gradient, 1 - momentum), momentum)
+        momentum = start + (momentum - start) * min(1, states[0]["step"] / _MOMENTUM_RAMP_STEPS)
+        gradients, averages = [local_part(p.grad) for p in batch], [local_part(each["momentum"]) for each in states]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        directions = torch.stack(gradients)
+        torch._foreach_lerp_(directions.unbind(), averages, momentum)
+        return directions.to(self.dtype)
 
     def _orthogonalise(self, directions: Tensor, like: Tensor) -> Tensor:
         """`directions` stacks this rank's parts of parameters that are shaped and sharded `like` one."""
-        if like.ndim == 3 or not isinstance(like, DTensor):  # FSDP cuts a stack between its matrices
-            return orthogonalise(directions.flatten(0, -3), self.dtype).reshape(directions.shape)
-        whole = torch.empty(len(directions), *like.shape, device="meta")
-
-        def reshard(part: Tensor, old: int, new: int) -> Tensor:
-            mesh = like.device_mesh
-            tensor = DTensor.from_local(part.contiguous(), mesh, [Shard(old)], shape=whole.shape, stride=whole.stride())
-            return tensor.redistribute(mesh, [Shard(new)]).to_local()
-
-        # Trade rows of every matrix for some whole matrices, so that the ranks share the work.
-        return reshard(orthogonalise(reshard(directions, 1, 0), self.dtype), 0, 1)
+        work, is_sharded = partial(orthogonalise, dtype=self.dtype), isinstance(like, DTensor)
+        if isinstance(like, DTensor) and like.ndim == 2:  # FSDP cuts a stack between its matrices, and a matrix by rows
+            return sharing.on_rows(work, directions, len(like), like.device_mesh.get_group())
+        if self.group is not None and not is_sharded:
+            work = partial(sharing.on_replicas, work, group=self.group)
+        return work(directions.flatten(0, -3)).reshape(directions.shape)
 
 
 def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:

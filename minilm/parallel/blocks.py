@@ -7,34 +7,42 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-# Costly to run again; the norms, rotations and activations between them are not.
-_KEPT_WHEN_SELECTIVE = (
-    "mm",
-    "addmm",
-    "_grouped_mm",
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-)
+from minilm.model.loss import ChunkedCrossEntropy
+
+_MATMULS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default}
 
 
 def recompute_blocks(blocks: Iterable[nn.Module], selective: bool) -> None:
     options: dict[str, Any] = {"use_reentrant": False}
     if selective:
-        kept = [getattr(torch.ops.aten, name).default for name in _KEPT_WHEN_SELECTIVE]
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
+        options["context_fn"] = _keep_attention_and_every_second_matmul
 
-    def forward(block: nn.Module, *args: Any) -> Any:
-        return checkpoint(type(block).forward, block, *args, **options)
+    def forward(block: nn.Module, *args: Any, **named: Any) -> Any:
+        return checkpoint(partial(type(block).forward, **named), block, *args, **options)
 
     for block in blocks:
         block.forward = MethodType(forward, block)
 
 
-def compile_blocks(blocks: Iterable[nn.Module]) -> None:
+def _keep_attention_and_every_second_matmul() -> Any:
+    """In a dense block those are the keys, the attention's output and the MLP's `up`."""
+    matmuls = {False: 0, True: 0}  # so far, in the first pass and in the recomputation
+
+    def policy(context: Any, operation: Any, *args: Any, **named: Any) -> CheckpointPolicy:
+        keep = "_scaled_dot_product_" in str(operation)
+        if operation in _MATMULS:
+            matmuls[context.is_recompute] += 1
+            keep = matmuls[context.is_recompute] % 2 == 0
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def compile_model(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
     """The blocks are alike, so one compilation serves them all."""
     for block in blocks:
         block.forward = torch.compile(block.forward, dynamic=False)
+    if isinstance(loss := getattr(model, "loss", None), ChunkedCrossEntropy):
+        loss.score = torch.compile(loss.score, dynamic=False)

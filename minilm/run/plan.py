@@ -8,7 +8,7 @@ from typing import Any
 from minilm import launcher
 from minilm.checkpoint import format
 from minilm.config import Config
-from minilm.config.settings import DEFAULT_VOCAB_SIZE, batch_sizes, learning_rates, model_config
+from minilm.config.settings import DEFAULT_VOCAB_SIZE, OF_A_DRY_RUN, batch_sizes, derived, model_config
 from minilm.config.sources import absolute, absolute_path
 from minilm.data import samples
 from minilm.data.sources import Source, identity, open_data
@@ -39,8 +39,13 @@ class Plan:
 
 def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
     """Collective. What reads samples of the data is done by one rank for all."""
+    if config.dry_run:
+        raise InputError("these settings are a dry run's, and this would train; call minilm.dry_run, or omit --dry_run")
+    if given := next((name for name in OF_A_DRY_RUN if getattr(config, name)), None):
+        hint = "; torchrun --nproc_per_node sets a real run's processes" * (given == "world_size")
+        raise InputError(f"--{given} belongs to a dry run; add --dry_run, or omit it{hint}")
     config = config if data is None else replace(config, data_path=[])
-    batch_size, global_batch_size = batch_sizes(config, runtime.world_size)
+    _, global_batch_size = batch_sizes(config, runtime.world_size)
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     previous, found = runtime.on_rank(0, lambda: (folder.inspect(overwrite), folder.progress()))
@@ -76,20 +81,14 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
     flops = shape.flops_per_token * global_batch_size * config.max_seq_len * steps / runtime.world_size
     kind = runtime.device.type
     auto[kind], chosen = _resolve_auto(config, runtime, flops, auto.get(kind, {}))
-    learning_rate, min_lr = learning_rates(config)
     resolved = replace(
-        config,
-        **asdict(shape) | chosen,
+        derived(replace(config, vocab_size=shape.vocab_size), runtime.world_size),
+        **chosen,
         data_path=absolute(config.data_path, "data_path"),
         val_path=absolute(config.val_path, "val_path"),
         tokenizer=_tokenizer_source(config),
         eos_token=tokenizer.eos_token,
         epochs=epochs,
-        batch_size=batch_size,
-        global_batch_size=global_batch_size,
-        accumulation_steps=None,
-        learning_rate=learning_rate,
-        min_lr=min_lr,
         device=kind,
     )
     owns_tokenizer = runtime.on_rank(0, lambda: folder.owns_tokenizer(tokenizer))
@@ -191,8 +190,8 @@ def _resolve_auto(
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """What `auto` stands for from now on, and the dtype and compile settings of this job."""
     fresh = {
-        "dtype": runtime.on_rank(0, lambda: devices.fastest_dtype(runtime.device)),
-        "compile": str(devices.compiling_repays(runtime.device, flops)).lower(),
+        "dtype": runtime.on_rank(0, lambda: runtime.hardware.fastest_dtype),
+        "compile": str(runtime.hardware.compiling_repays(flops)).lower(),
     }
     kept = fresh | kept
     chosen = {name: kept[name] if getattr(config, name) == "auto" else getattr(config, name) for name in fresh}

@@ -1,10 +1,11 @@
-"""What differs between kinds of device. Outside `runtime`, no file names one."""
+"""Finding a device, and asking it what it is."""
 
 import re
 
 import torch
 
 from minilm.errors import InputError, first_line
+from minilm.hardware import Hardware
 
 HOST = torch.device("cpu")
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the order that `auto` tries
@@ -37,31 +38,13 @@ def _count(kind: str) -> int:
     return module.device_count() if module is not None and module.is_available() else 0
 
 
-def fastest_dtype(device: torch.device) -> str:
-    """Half precision only where the hardware multiplies it: emulated, it is tens of times slower."""
+def describe(device: torch.device) -> Hardware:
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]
-        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+        return Hardware("cuda", multiplies_bfloat16=major >= 8, generation=major)
     if device.type == "npu":
-        return "bfloat16" if torch.get_device_module(device).is_bf16_supported() else "float16"
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return "bfloat16"
-    return "float32"
-
-
-def has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type == "cuda":
-        return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu"
-
-
-def has_fused_adamw(device: torch.device) -> bool:
-    return device.type != "npu"
-
-
-def compiling_repays(device: torch.device, flops: float) -> bool:
-    """Whether this much work on one device saves more by compilation than the minute or so it takes."""
-    return flops > {"cpu": 5e13, "cuda": 2e15}.get(device.type, float("inf"))
+        return Hardware("npu", torch.get_device_module(device).is_bf16_supported())
+    return Hardware(device.type, device == HOST and torch.cpu._is_avx512_bf16_supported())
 
 
 def compiler_problem(device: torch.device) -> str | None:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from minilm import launcher
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
-from minilm.runtime.devices import BACKENDS, HOST, find_device
+from minilm.runtime.devices import BACKENDS, HOST, describe, find_device
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ class Runtime:
     def __init__(self, device: str = "auto", timeout: float = 1800) -> None:
         self.world_size = dist.get_world_size() if dist.is_initialized() else launcher.world_size()
         self.device = find_device(device, launcher.local_rank(), self.world_size)
+        self.hardware = describe(self.device)
         self.rank = 0
         self.mesh: DeviceMesh | None = None
         if self.device != HOST:
@@ -39,11 +40,20 @@ class Runtime:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def send(self, tensor: Tensor) -> Tensor:
+        """From the host. Only a copy from pinned memory leaves the host free to queue more work."""
+        pinned = tensor.pin_memory() if self.device.type in ("cuda", "npu") else tensor
+        return pinned.to(self.device, non_blocking=pinned is not tensor)
+
     def read_sum(self, values: Tensor) -> list[float]:
         """Add `values` over the ranks and wait for the result. A step does this once."""
         if self.mesh is not None:
             dist.all_reduce(values)
         return values.tolist()
+
+    def read_counts(self, counts: Tensor, total: int) -> list[int]:
+        """How `total` tokens divide among the experts."""
+        return counts.tolist()
 
     def on_rank(self, rank: int, work: Callable[[], T]) -> T:
         """Do `work` on one rank. Every rank gets its result, or raises its MinilmError."""

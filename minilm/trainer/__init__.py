@@ -1,3 +1,3 @@
-from minilm.trainer.loop import Trainer
+from minilm.trainer.job import Trainer
 
 __all__ = ["Trainer"]

@@ -12,9 +12,11 @@ from minilm.report.history import History
 from minilm.run import Plan, StepStats
 from minilm.run.metrics import to_record
 from minilm.runtime import Runtime, gauges
+from minilm.runtime.memory import PeakMeter
 from minilm.storage import write_json, writing
 from minilm.tracking import Run, Tracker
 from minilm.trainer.console import Console
+from minilm.units import show_bytes
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,11 @@ log = logging.getLogger(__name__)
 class Journal:
     """A profiled step is written once its times can be read: on an accelerator, during the next step."""
 
-    def __init__(self, plan: Plan, runtime: Runtime, console: Console, timer: Timer, profile: Profile) -> None:
+    def __init__(
+        self, plan: Plan, runtime: Runtime, console: Console, timer: Timer, profile: Profile, meter: PeakMeter
+    ) -> None:
         self._plan, self._runtime, self._console, self._timer = plan, runtime, console, timer
-        self._profile, self._failed = profile, threading.Event()
+        self._profile, self._meter, self._failed = profile, meter, threading.Event()
         self._untimed: deque[StepStats] = deque()
         self._unwritten: deque[StepStats] = deque()
         self._provisional: StepStats | None = None
@@ -59,9 +63,17 @@ class Journal:
         if summary := self._profile.take():
             self._console.say(str(summary))
 
+    def show_peak(self) -> None:
+        """Collective."""
+        peaks = self._runtime.on_all(lambda: self._meter.peak)
+        if all(peaks):
+            allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
+            where = " on the fullest rank" * (len(peaks) > 1)
+            self._console.say(f"{'memory':9}a step peaks at {allocated} allocated and {reserved} reserved{where}")
+
     def note_usage(self, step: int, expert_load: list[list[float]]) -> None:
         """Collective. What is too wide for a line of metrics."""
-        memory = self._runtime.on_all(lambda: gauges.memory(self._runtime.device))
+        memory = self._runtime.on_all(lambda: gauges.memory(self._runtime.device) | self._meter.peak)
 
         def write() -> None:
             with writing(file := self._plan.folder.usage_file):

@@ -8,7 +8,7 @@ from minilm.checkpoint.saver import Contents
 from minilm.config import Config
 from minilm.data.stream import Position
 from minilm.guard import Guard
-from minilm.guard.judge import INITIAL_LOSS_SCALE
+from minilm.model import Decoder
 from minilm.run import Plan, StepStats
 from minilm.run.metrics import from_record, to_record
 from minilm.trainer.step import Learner
@@ -39,11 +39,9 @@ class Progress:
         if plan.first_step:
             folder = plan.folder.checkpoints.path(plan.first_step)
             saved = json.loads((folder / state.STATE_FILE).read_bytes())
-            state.restore(folder, learner.parameters, learner.optimizers, saved["optimizer"])
+            state.restore(folder, learner.weights(), learner.optimizers, saved["optimizer"])
             position, guard = Position.from_json(saved["data"]), Guard(**saved["guard"])
             progress = cls(from_record(saved["metrics"]), position, saved["ended_epochs"], guard)
-        guard = progress.guard  # the dtype may have changed since the save
-        guard.loss_scale = (guard.loss_scale or INITIAL_LOSS_SCALE) if plan.config.dtype == "float16" else None
         return progress
 
     def contents(self, learner: Learner) -> Contents:
@@ -51,11 +49,11 @@ class Progress:
         tensors, numbers = state.optimizer_state(learner.parameters, learner.optimizers)
         document = {
             "step": self.step,
-            "model": asdict(learner.model.config),
+            "model": asdict(learner.model.config) if isinstance(learner.model, Decoder) else None,
             "metrics": to_record(self.stats),
             "data": self.position.to_json(),
             "ended_epochs": self.ended_epochs,
             "guard": asdict(self.guard),
             "optimizer": numbers,
         }
-        return state.weight_tensors(learner.parameters) | tensors, {state.STATE_FILE: json.dumps(document)}
+        return state.weight_tensors(learner.weights()) | tensors, {state.STATE_FILE: json.dumps(document)}

@@ -1,7 +1,7 @@
 """One training step. Nothing here reads data or writes a file."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from minilm import parallel
 from minilm.batch import Batch
 from minilm.config import Config
-from minilm.config.settings import model_config
-from minilm.model import Decoder, initial_value
-from minilm.optim import build_optimizers
+from minilm.config.settings import learning_rates
+from minilm.model.loss import ChunkedCrossEntropy
 from minilm.profiler import Timer, watch_waits
-from minilm.runtime import Runtime, devices, gauges
+from minilm.runtime import Runtime, gauges
 from minilm.runtime.group import local_part, seeded
+from minilm.trainer.build import Hooks, build_model, build_optimizers
 
 
 class Measurement(NamedTuple):
@@ -55,60 +55,46 @@ def step_seed(seed: int, step: int, rank: int) -> int:
     return zlib.crc32(f"{seed} {step} {rank}".encode())
 
 
-def empty_model(config: Config, device: torch.device) -> Decoder:
-    dtype = getattr(torch, config.dtype)
-    with torch.device("meta"):
-        return Decoder(model_config(config), dtype, config.use_flash_attn, devices.has_grouped_matmul(device, dtype))
-
-
 class Learner:
-    """The model, laid out over the ranks, and its optimizers. `config` has no `auto` left in it."""
+    """The model, laid out over the ranks, and its optimizers. `config` has nothing left to derive."""
 
-    def __init__(self, config: Config, runtime: Runtime, initialise: bool = True) -> None:
-        self.config, self.runtime = config, runtime
+    def __init__(self, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool = True) -> None:
+        self.config, self.runtime, mesh = config, runtime, runtime.mesh
         self.timer = Timer(gauges.marker(runtime.device) if config.profile else None)
-        self.model = model = empty_model(config, runtime.device)
-        if config.recompute != "none":
-            parallel.recompute_blocks(model.layers.values(), selective=config.recompute == "selective")
-        if config.compile == "true":
-            parallel.compile_blocks(model.layers.values())
-        mesh = runtime.mesh
+        self.model, self.scored = build_model(config, runtime, hooks, initialise)
         self.sharded = mesh is not None and config.parallel == "fsdp"
-        if mesh is not None and self.sharded:
-            parallel.shard(model, mesh)
-        model.to_empty(device=runtime.device)
-
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        if initialise:
-            for name, parameter in self.parameters.items():
-                parallel.fill(parameter, initial_value(name, parameter.shape, config.seed))
-        self.wrapped = model if mesh is None or self.sharded else parallel.replicate(model, mesh)
+        self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.wrapped = self.scored if mesh is None or self.sharded else parallel.replicate(self.scored, mesh)
         if config.profile:
-            model.loss.gradient_scope = self.timer.backward_within_forward
+            if isinstance(loss := getattr(self.scored, "loss", None), ChunkedCrossEntropy):
+                loss.gradient_scope = self.timer.backward_within_forward
             if mesh is not None:
-                watch_waits(model, self.timer.waiting)
-        muon_dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
-        fused = devices.has_fused_adamw(runtime.device)
-        self.optimizers = build_optimizers(model, config.optimizer, config.weight_decay, muon_dtype, fused)
+                watch_waits(self.scored, self.timer.waiting)
+        self.optimizers = build_optimizers(config, runtime, self.model, hooks)
+        peak = learning_rates(config)[0] or 1
+        self._rate_ratios = [float(group["lr"]) / peak for each in self.optimizers for group in each.param_groups]
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters.values())
 
     def measure(
         self, batch: Batch, step: int, loss_scale: float, requests: Callable[[], Sequence[bool]] = tuple
     ) -> Measurement:
         """Compute the gradients, and change nothing else. `requests` ride on the step's one host read."""
         config, runtime, timer = self.config, self.runtime, self.timer
-        micro_batches = batch.to(runtime.device).split(config.batch_size)
+        micro_batches = batch.map(runtime.send).split(config.batch_size)
         timer.enter("optimizer")
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self.clear_gradients()
         with seeded(runtime.device, step_seed(config.seed, step, runtime.rank)):
             losses = forward_backward(self.wrapped, micro_batches, config.aux_loss_weight, loss_scale, timer)
 
         timer.enter("optimizer")
         # Ranks have equally many targets, so the mean of their means is the mean over all targets.
-        norm = nn.utils.get_total_norm(self._gradients()) / loss_scale
+        norm = nn.utils.get_total_norm(self.gradients()).float() / loss_scale
         square = norm.square() / (1 if self.sharded else runtime.world_size)
-        asked = torch.tensor(requests(), dtype=torch.float32).to(runtime.device, non_blocking=True)
+        asked = runtime.send(torch.tensor(requests(), dtype=torch.float32))
         timer.waiting(runtime.world_size > 1)
         sums = runtime.read_sum(torch.cat([asked, square[None], losses / runtime.world_size]))
         timer.waiting(False)
@@ -121,12 +107,29 @@ class Learner:
         clip = self.config.grad_clip
         factor = (clip / grad_norm if 0 < clip < grad_norm else 1) / loss_scale
         if factor != 1:
-            torch._foreach_mul_(self._gradients(), factor)
+            torch._foreach_mul_(self.gradients(), factor)
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        for group, ratio in zip(groups, self._rate_ratios, strict=True):
+            group["lr"] = lr * ratio
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
             optimizer.step()
 
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     @torch.no_grad()
-    def _gradients(self) -> list[Tensor]:
+    def gradients(self) -> list[Tensor]:
         return [local_part(p.grad) for p in self.parameters.values() if p.grad is not None]
+
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters, and the buffers that belong in a checkpoint."""
+        stored = self.model.state_dict().keys() if any(True for _ in self.model.buffers()) else ()
+        return self.parameters | {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+
+    def optimizer_state(self) -> Iterator[Tensor]:
+        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        return (value for state in states for value in state.values() if isinstance(value, Tensor))
+
+    def held_tensors(self) -> list[Tensor]:
+        return [*self.parameters.values(), *self.model.buffers(), *self.gradients(), *self.optimizer_state()]

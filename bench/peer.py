@@ -1,0 +1,86 @@
+"""The peer: `transformers`' Qwen3 or Qwen3-MoE in a plain PyTorch loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from minilm import Config
+from minilm.batch import Batch
+from minilm.config.settings import model_config
+from minilm.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Style:
+    dtype: str = "float32"
+    compiled: bool = False
+    fused_adamw: bool = False
+    experts: str | None = None  # None leaves the choice to `transformers`
+
+    def __str__(self) -> str:
+        extras = ["fused AdamW"] * self.fused_adamw + [f"{self.experts} experts"] * bool(self.experts)
+        return ", ".join([self.dtype, "compiled" if self.compiled else "eager", *extras])
+
+
+def fast_styles(config: Config, hardware: Hardware) -> list[Style]:
+    """What may be its best. `batched_mm` is left out, since it copies an expert's weights for every token."""
+    ways = [(True, "grouped_mm"), (False, "grouped_mm"), (False, "eager")] if config.use_moe else [(True, None)]
+    return [Style(config.dtype, compiled, hardware.has_fused_adamw, experts) for compiled, experts in ways]
+
+
+class Peer:
+    """It is spared data loading, logging, a guard and the experts' balancing loss."""
+
+    def __init__(self, config: Config, style: Style, device: torch.device) -> None:
+        shape = model_config(config)
+        settings: dict[str, Any] = {
+            "vocab_size": shape.vocab_size,
+            "hidden_size": shape.dim,
+            "intermediate_size": shape.ffn_dim,
+            "num_hidden_layers": shape.n_layers,
+            "num_attention_heads": shape.n_heads,
+            "num_key_value_heads": shape.n_kv_heads,
+            "head_dim": shape.head_dim,
+            "tie_word_embeddings": shape.tie_embeddings,
+            "use_cache": False,
+        }
+        if shape.use_moe:
+            settings |= {"num_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
+            settings |= {"moe_intermediate_size": shape.ffn_dim, "norm_topk_prob": True}
+        if style.experts:
+            settings["experts_implementation"] = style.experts
+        torch.manual_seed(config.seed)
+        family = transformers.AutoConfig.for_model("qwen3_moe" if shape.use_moe else "qwen3", **settings)
+        with device:
+            self.model: Any = transformers.AutoModelForCausalLM.from_config(family).train()
+        self.style, self.device = style, device
+        self._forward = torch.compile(self.loss, dynamic=False) if style.compiled else self.loss
+        groups = [
+            {"params": [p for p in self.model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+            for decays in (True, False)
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=style.fused_adamw or None)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=style.dtype == "float16")
+
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        dtype = getattr(torch, self.style.dtype)
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            return self.model(tokens, labels=targets, shift_labels=targets).loss
+
+    def step(self, batch: Batch, lr: float = 1e-3) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self._scaler.scale(self._forward(batch.tokens, batch.targets)).backward()
+        self._scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1)
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        self.optimizer.zero_grad()
+
+    def held_tensors(self) -> Iterator[Tensor]:
+        yield from self.model.parameters()
+        yield from (value for state in self.optimizer.state.values() for value in state.values())

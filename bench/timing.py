@@ -1,0 +1,56 @@
+"""What the speed benchmarks share."""
+
+import io
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import replace
+from itertools import islice
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from minilm import Config, Trainer
+from minilm.batch import Batch
+from minilm.data.stream import Position
+from minilm.runtime import gauges
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    gauges.marker(device)().synchronize()
+    began = time.perf_counter()
+    work()
+    gauges.marker(device)().synchronize()
+    return time.perf_counter() - began
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def show(figure: dict[str, float], style: str = ".2f") -> str:
+    return f"{figure['median']:{style}} ({figure['least']:{style}} to {figure['most']:{style}})"
+
+
+@contextmanager
+def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], object]]]:
+    """A real Trainer, and a function that has it take one step. It neither evaluates nor saves."""
+    quiet: dict[str, Any] = {"max_steps": 10**6, "eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
+    with TemporaryDirectory() as folder:
+        trainer = Trainer(Config(**quiet | settings, out_dir=folder))
+        trainer._recovery.salvage = lambda all_ranks: None  # type: ignore[method-assign]
+        with closing(trainer.steps()) as steps:
+
+            def step() -> object:
+                with redirect_stdout(io.StringIO()):
+                    return next(steps)
+
+            yield trainer, step
+
+
+def batches_of(trainer: Trainer, count: int) -> list[Batch]:
+    """The trainer's own first batches, on its device."""
+    with closing(replace(trainer._stream).batches(Position())) as batches:
+        return [batch.map(trainer._runtime.send) for batch, _ in islice(batches, count)]

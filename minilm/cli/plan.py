@@ -1,0 +1,71 @@
+import json
+import shlex
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from minilm.cli.pretrain import read_config
+from minilm.config.parse import without
+from minilm.config.settings import OF_A_DRY_RUN
+from minilm.errors import InputError, MinilmError
+from minilm.simulate.estimates import NODE
+from minilm.simulate.search import SEARCHED, Option, search
+from minilm.targets import TARGETS
+from minilm.units import show_bytes
+
+
+def plan(args: Sequence[str]) -> None:
+    """Find settings that fit --world_size devices of a --target, for pretrain's flags"""
+    if (config := read_config("plan", args)) is None:
+        return
+    if not config.target:
+        raise InputError(f"a plan needs --target: one of {', '.join(TARGETS)}, or a size such as 24GiB")
+    found, kept = search(config), without(args, [*SEARCHED, *OF_A_DRY_RUN])
+    options = [_describe(option, kept) for option in found.options]
+    more = _describe(found.on_more_devices, kept) if found.on_more_devices else None
+    if config.json:
+        print(json.dumps({"fits": bool(options), "options": options, "on_more_devices": more, "notes": found.notes}))
+    elif shown := options or ([more] if more else []):
+        blocks = [_show(number, option) for number, option in enumerate(shown, 1)]
+        print("\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in found.notes)]))
+    if more:
+        raise MinilmError(
+            f"nothing fits; {more['world_size']} devices would, at a global batch of {more['global_batch_size']}"
+        )
+    if not options:
+        raise MinilmError("nothing fits, and more devices would not help; lower --max_seq_len or the model's width")
+
+
+def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
+    config, report = option.config, option.report
+    ranks, total = report.world_size, config.global_batch_size or 0
+    settings = {"batch_size": config.batch_size, "global_batch_size": total, "recompute": config.recompute}
+    settings |= {"parallel": config.parallel} if ranks > 1 else {}
+    flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+    return settings | {
+        "accumulation_steps": total // (ranks * config.batch_size),
+        "world_size": ranks,
+        "estimated_step_seconds": option.seconds,
+        "peak_allocated_bytes": max(rank.peak_allocated_bytes for rank in report.ranks),
+        "peak_reserved_bytes": max(rank.peak_reserved_bytes for rank in report.ranks),
+        "headroom_bytes": report.headroom_bytes,
+        "verdict": report.verdict,
+        "command": f"{_launcher(ranks)} {shlex.join(['minilm', 'pretrain', *kept, *flags])}".strip(),
+    }
+
+
+def _launcher(ranks: int) -> str:
+    if ranks <= NODE:
+        return f"torchrun --nproc_per_node {ranks} -m" * (ranks > 1)
+    each = max(count for count in range(1, NODE + 1) if ranks % count == 0)
+    meeting = '--rdzv_backend c10d --rdzv_endpoint "$MASTER_ADDR"'
+    return f"torchrun --nnodes {ranks // each} --nproc_per_node {each} {meeting} -m"
+
+
+def _show(number: int, option: dict[str, Any]) -> str:
+    return (
+        f"{number}. about {option['estimated_step_seconds']:.3g} s a step: {option['world_size']} rank(s) x "
+        f"{option['accumulation_steps']} micro-step(s) x {option['batch_size']} sequences\n"
+        f"   the dry run reserves {show_bytes(option['peak_reserved_bytes'])}, and {option['verdict']}\n"
+        f"   {option['command']}"
+    )

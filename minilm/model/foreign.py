@@ -1,0 +1,56 @@
+"""A researcher's own model or loss, made to look like ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minilm.batch import IGNORE, Batch
+from minilm.model.loss import Losses
+
+LossFn = Callable[[Tensor, Batch], Tensor]
+
+
+def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+
+class WholeLogits(nn.Module):
+    """Stands in for a Decoder's chunked loss. Evaluation stays plain cross-entropy, so that runs can be compared."""
+
+    def __init__(self, loss_fn: LossFn) -> None:
+        super().__init__()
+        self.loss_fn = loss_fn
+
+    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
+        return (self.loss_fn if self.training else cross_entropy)(F.linear(hidden, weight.to(hidden.dtype)), batch)
+
+
+class Scored(nn.Module):
+    """Gives the `Losses` of any module from tokens to logits."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> None:
+        super().__init__()
+        self.model, self.dtype, self.loss_fn = model, dtype, loss_fn or cross_entropy
+        self.autocast = dtype != torch.float32 and any(p.dtype != dtype for p in model.parameters())
+        settings: Any = getattr(model, "config", None)
+        if hasattr(settings, "use_cache"):
+            settings.use_cache = False  # `transformers` would fill a KV cache, and twice under recomputation
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Losses:
+        with torch.autocast(tokens.device.type, self.dtype, enabled=self.autocast):
+            output = self.model(tokens)
+        loss_fn = self.loss_fn if self.training else cross_entropy
+        loss = loss_fn(getattr(output, "logits", output), Batch(tokens, targets)).float()
+        return Losses(loss, loss.new_zeros(()), tokens.new_empty(0, 0))
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the container of layers that holds the most parameters."""
+    containers = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential)]
+    alike = [each for each in containers if len({type(child) for child in each.children()}) == 1]
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]  # whose members may differ
+    largest = max(lists + alike, key=lambda each: sum(p.numel() for p in each.parameters()), default=None)
+    return [] if largest is None else list(largest.children())

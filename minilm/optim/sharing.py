@@ -1,0 +1,39 @@
+"""Dividing work on whole matrices among the ranks, so that none is done twice."""
+
+from collections.abc import Callable
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+Work = Callable[[Tensor], Tensor]  # from a stack of matrices to another like it
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after 2.11
+
+
+def on_replicas(work: Work, stack: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Every rank has the same `stack`, and gets all of the result."""
+    each = -(-len(stack) // group.size())
+    done = work(stack[group.rank() * each :][:each])
+    gathered = done.new_empty(group.size() * each, *done.shape[1:])
+    _all_gather(gathered, F.pad(done, (0, 0, 0, 0, 0, each - len(done))).contiguous(), group)
+    return gathered[: len(stack)]
+
+
+def on_rows(work: Work, stack: Tensor, rows: int, group: dist.ProcessGroup) -> Tensor:
+    """Each rank has its FSDP share of the `rows` of every matrix, and gets the same share of the result."""
+    ranks, (count, own_rows, _) = group.size(), stack.shape
+    each, share = -(-count // ranks), -(-rows // ranks)
+    taken = [max(0, min(each, count - rank * each)) for rank in range(ranks)]  # matrices, by rank
+    mine = [taken[group.rank()]] * ranks
+
+    def exchange(parts: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        result = parts.new_empty(sum(received), *parts.shape[1:])
+        dist.all_to_all_single(result, parts.contiguous(), received, sent, group)
+        return result
+
+    parts = exchange(F.pad(stack, (0, 0, 0, share - own_rows)), taken, mine)
+    parts = rearrange(parts, "(rank m) r c -> m (rank r) c", rank=ranks)
+    parts = F.pad(work(parts[:, :rows]), (0, 0, 0, ranks * share - rows))
+    parts = rearrange(parts, "m (rank r) c -> (rank m) r c", rank=ranks)
+    return exchange(parts, mine, taken)[:, :own_rows]

@@ -1,0 +1,149 @@
+"""From a training command to a report on every rank's memory."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from minilm import launcher
+from minilm.config import Config
+from minilm.config.settings import DEFAULT_VOCAB_SIZE, derived
+from minilm.errors import InputError
+from minilm.hardware import Hardware
+from minilm.simulate.report import Report
+from minilm.simulate.request import Answer, Request, ask
+from minilm.targets import ANY_GPU, TARGETS, Target, find_target
+
+_NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
+_BYTES_PER_PARAMETER = 12  # of a gradient and the optimizer's state, at most; FSDP pads the weights themselves
+
+
+def dry_run(
+    config: Config,
+    *,
+    world_size: int | None = None,
+    target: str | None = None,
+    model_fn: Callable[..., Any] | None = None,
+    optimizer_fn: Callable[..., Any] | None = None,
+    loss_fn: Callable[..., Any] | None = None,
+) -> Report:
+    """The memory that training with `config` would need. The hooks are `Trainer`'s, and run in another process."""
+    given: dict[str, Any] = {"world_size": world_size, "target": target}
+    config = replace(config, **{name: value for name, value in given.items() if value is not None})
+    config, device, notes = settle(config)
+    ranks = config.world_size or 1
+    config = derived(config, ranks)
+    usable = usable_bytes(device, ranks) if config.target else None
+    request = Request(
+        config=replace(config, compile="false", profile=False),
+        hardware=device.hardware,
+        capacity=usable,
+        expandable=_expandable_segments(),
+        world_size=ranks,
+        hooks=(model_fn, optimizer_fn, loss_fn),
+    )
+    answers = [first := ask(request)]
+    for rank in _ranks_that_may_differ(request, first):
+        answer = ask(replace(request, rank=rank))
+        if not math.isclose(_peak(answer), _peak(answers[-1]), rel_tol=_NOTABLE):
+            answers.append(answer)
+    return Report(
+        parameters=first.parameters,
+        world_size=ranks,
+        target=device.name,
+        usable_bytes=usable,
+        ranks=[answer.memory for answer in answers],
+        setup=_setup(config, ranks),
+        notes=notes + _notes(config, device.hardware, is_foreign=model_fn is not None),
+    )
+
+
+def settle(config: Config) -> tuple[Config, Target, list[str]]:
+    """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
+    target, notes = _find_target(config), []
+    vocab_size = config.vocab_size
+    if config.tokenizer and not vocab_size:
+        from minilm.tokenizer import Tokenizer
+
+        try:
+            vocab_size = Tokenizer.load(config.tokenizer, config.eos_token).vocab_size
+        except InputError:
+            notes.append(
+                f"The tokenizer is not at hand, so {DEFAULT_VOCAB_SIZE} entries are assumed: give --vocab_size."
+            )
+    dtype = target.hardware.fastest_dtype if config.dtype == "auto" else config.dtype
+    world_size = config.world_size or launcher.world_size()
+    return replace(config, vocab_size=vocab_size, dtype=dtype, world_size=world_size), target, notes
+
+
+def usable_bytes(target: Target, world_size: int) -> int:
+    capacity = target.capacity
+    if capacity is None:  # this machine's, which its processes divide
+        import psutil
+
+        capacity = psutil.virtual_memory().total / world_size
+    return max(0, int(capacity) - target.driver_share(world_size))
+
+
+def _find_target(config: Config) -> Target:
+    by_kind = {"auto": ANY_GPU, "cuda": ANY_GPU, "npu": TARGETS["ascend910b"], "cpu": TARGETS["cpu"]}
+    by_kind["mps"] = replace(TARGETS["cpu"], name="an Apple GPU", hardware=Hardware("mps"))
+    if not (kind := re.fullmatch(rf"({'|'.join(by_kind)})(:\d+)?", config.device.lower())):
+        raise InputError(f"unknown device {config.device!r}; use {', '.join(by_kind)}")
+    target = find_target(config.target) if config.target else by_kind[kind[1]]
+    if target.hardware.is_host and config.dtype == "auto":
+        from minilm.runtime.devices import HOST, describe
+
+        return replace(target, hardware=describe(HOST))
+    return target
+
+
+def _expandable_segments() -> bool:
+    names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
+    return any("expandable_segments:True" in os.environ.get(name, "").replace(" ", "") for name in names)
+
+
+def _peak(answer: Answer) -> int:
+    return answer.memory.peak_allocated_bytes
+
+
+def _ranks_that_may_differ(request: Request, first: Answer) -> list[int]:
+    """What does not divide evenly goes to the first ranks: FSDP's rows, and the matrices that Muon works on."""
+    ranks, found = request.world_size, [0]
+    sizes = [(rows, -(-rows // ranks), math.prod(rest)) for rows, *rest in first.sharded]
+
+    def held(rank: int) -> int:
+        return sum(width * max(0, min(share, rows - rank * share)) for rows, share, width in sizes)
+
+    # A shard shrinks at the rank where the rows run out, and again at the next.
+    for rank in sorted({rows // share + after for rows, share, _ in sizes for after in (0, 1)}):
+        if rank < ranks and _BYTES_PER_PARAMETER * (held(found[-1]) - held(rank)) > _NOTABLE * _peak(first):
+            found.append(rank)
+    if request.config.optimizer == "muon" and first.memory.phase == "optimizer":
+        found.append(ranks - 1)
+    return sorted(set(found) - {0})
+
+
+def _setup(config: Config, ranks: int) -> str:
+    micro_steps = (config.global_batch_size or 0) // (ranks * config.batch_size)
+    return (
+        f"{micro_steps} micro-step(s) x {config.batch_size} sequences x {config.max_seq_len}, {config.dtype}, "
+        f"{config.optimizer}, recompute {config.recompute}" + f", {config.parallel}" * (ranks > 1)
+    )
+
+
+def _notes(config: Config, hardware: Hardware, is_foreign: bool) -> list[str]:
+    notes = ["The peak is a training step's, in eager mode. Evaluation needs less, and saving copies to the host."]
+    if config.compile != "false":
+        notes.append("Compiled kernels keep fewer temporaries, so for a compiled run this usually errs high.")
+    if not hardware.is_host:
+        notes.append("Scratch space within a kernel is not counted, but for cuBLAS's; that errs low.")
+    if config.use_moe:
+        notes.append(
+            "Routing is assumed even. No token is dropped, so uneven routing leaves the total nearly the same."
+        )
+    if is_foreign and not hardware.is_host and config.dtype != "float32":
+        notes.append("Your model is simulated under the CPU's autocast, which keeps less in float32; that errs low.")
+    return notes

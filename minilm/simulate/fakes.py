@@ -1,0 +1,212 @@
+"""Tensors without values and ranks without peers. All that a dry run needs of PyTorch's internals is here.
+
+It patches PyTorch for good, so it belongs in a process of its own.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from minilm.hardware import Hardware
+from minilm.runtime import Runtime
+from minilm.runtime.devices import HOST
+from minilm.simulate.tracker import Tracker
+
+aten = torch.ops.aten
+
+
+class Unsimulated(Exception):
+    """Its arguments are an operation, and why it cannot run without values."""
+
+
+class FakeRuntime(Runtime):
+    """One rank of a job on `hardware`. Its tensors are on the CPU, since a build without CUDA can fake no other."""
+
+    def __init__(self, hardware: Hardware, rank: int, world_size: int) -> None:
+        self.device, self.hardware, self.rank, self.world_size, self.mesh = HOST, hardware, rank, world_size, None
+        if world_size > 1:
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+            self.mesh = init_device_mesh(HOST.type, (world_size,), mesh_dim_names=("dp",))
+
+    def read_sum(self, values: Tensor) -> list[float]:
+        """A loss and a gradient norm that pass the guard."""
+        return [4.0] * len(values)
+
+    def read_counts(self, counts: Tensor, total: int) -> list[int]:
+        return [(total + index) // len(counts) for index in range(len(counts))]
+
+
+@contextmanager
+def faking(tracker: Tracker) -> Iterator[None]:
+    """Make the mesh first."""
+    fake_mode, watching = FakeTensorMode(allow_non_fake_inputs=True), _Watching(tracker)
+
+    def muted(original: Any, *args: Any) -> Any:
+        before, watching.muted = watching.muted, True
+        try:
+            return original(*args)
+        finally:
+            watching.muted = before
+
+    def resize(original: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        result = original(storage, size)
+        tracker.see(storage)
+        tracker.mark_storage(storage, "communication")
+        return result
+
+    def generator_state(original: Any) -> Tensor:
+        state = original()
+        if tracker.hardware.is_host:
+            tracker.see(state.untyped_storage())
+        return state
+
+    def swap(original: Any, *tensors: Tensor) -> None:
+        fake_mode.fake_tensor_converter.meta_converter.tensor_memo.clear()  # its weak references forbid a swap
+        original(*tensors)
+
+    _wrap(ShardingPropagator, "_propagate_tensor_meta_non_cached", muted)  # runs each op on whole tensors
+    _wrap(torch.UntypedStorage, "resize_", resize)  # how FSDP frees gathered weights
+    _wrap(torch, "get_rng_state", generator_state)  # made without an operation
+    _wrap(torch.utils, "swap_tensors", swap)  # how a module changes its device or dtype
+    _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
+    _wrap(DistributedDataParallel, "__init__", _ddp_without_peers)
+    with fake_mode, watching:
+        yield
+
+
+def assure_transformers() -> None:
+    """Unable to read the positions, it would allow for packed documents with a mask that a real run does not make."""
+    if masking := sys.modules.get("transformers.masking_utils"):
+        vars(masking)["find_packed_sequence_indices"] = lambda _: None
+
+
+class _Watching(TorchDispatchMode):
+    """Shows the tracker what each operation makes."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self.tracker, self.muted, self.memo = tracker, False, _Memo()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):  # asked before most others
+            return args[0].fake_device
+        if any(kind is not FakeTensor and kind is not Tensor for kind in types):
+            return NotImplemented  # a DTensor unwraps itself, and comes back with its local part
+        try:
+            result = self._call(func, args, kwargs or {})
+        except Exception as error:
+            if type(error).__module__ == FakeTensor.__module__ or isinstance(error, NotImplementedError):
+                raise Unsimulated(str(func), type(error).__name__) from error
+            raise
+        if not self.muted:
+            self._show(func, args, result)
+        return result
+
+    def _show(self, func: Any, args: Any, result: Any) -> None:
+        for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
+            if isinstance(tensor, FakeTensor) and tensor.fake_device == HOST:
+                self.tracker.see(tensor.untyped_storage())
+        if func is aten.add.Tensor and _is_called_by_autograd() and not args[0]._is_view():
+            self.tracker.see_sum(args[0].untyped_storage(), result.untyped_storage())
+        elif "c10d" in func.namespace:
+            tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+            self.tracker.mark(tensors, "communication")
+            if self.tracker.hardware.is_host and func.__name__.startswith(("_allgather", "_reduce_scatter")):
+                self.tracker.see_scratch(max(each.nbytes for each in tensors))  # gloo works on a copy of the whole
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten._local_scalar_dense.default and self.tracker.phase == "optimizer":
+            return 1.0  # a step count
+        if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
+            halves = [torch.empty_strided(each.shape, each.stride(), dtype=torch.bfloat16) for each in args[:2]]
+            return args[0].new_empty(func(*halves, *args[2:], **kwargs).shape)
+        if func.namespace in ("aten", "fsdp") and not func._schema.returns:
+            return None  # it only changes values
+        return self.memo.call(func, args, kwargs) if func.namespace == "aten" else func(*args, **kwargs)
+
+
+def _is_called_by_autograd() -> bool:
+    """And not by Python code within the backward pass."""
+    own = ("_is_called_by_autograd", "_show", "__torch_dispatch__", "_fn", "inner")  # the last two wrap every mode
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(name for name in callers if name not in own) == "_engine_run_backward"
+
+
+class _Memo:
+    """Repeats the answer to an operation on tensors of the same layout. PyTorch's own cache is several times slower."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Callable[[Tensor], Tensor]] = {}  # from the first argument to the result
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            key = (func, _layout(args), *kwargs, _layout([*kwargs.values()]))
+            if repeat := self._known.get(key):
+                return repeat(args[0])
+        except TypeError:
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        changes_layout = torch.Tag.inplace_view in func.tags or any(each.is_out for each in func._schema.arguments)
+        is_plain = isinstance(result, FakeTensor) and result.constant is None and not result.is_sparse
+        if is_plain and not changes_layout and result.untyped_storage().nbytes():
+            self._known[key] = _repeater(result, args[0])
+        return result
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_layout, value))
+    if not isinstance(value, Tensor):
+        return type(value), value
+    if not isinstance(value, FakeTensor) or value.constant is not None or value.is_sparse or value.is_complex():
+        raise TypeError("more than its layout may matter")
+    is_freed = not value.untyped_storage().nbytes()
+    return value.shape, value.stride(), value.storage_offset(), value.dtype, value.fake_device, is_freed
+
+
+def _repeater(result: FakeTensor, first: Any) -> Callable[[Tensor], Tensor]:
+    if result is first:
+        return lambda first: first
+    storage, attributes = result.untyped_storage(), dict(vars(result))
+    is_view, size = isinstance(first, Tensor) and storage is first.untyped_storage(), storage.nbytes()
+    layout, dtype, device = (result.storage_offset(), result.shape, result.stride()), result.dtype, result.fake_device
+
+    def repeat(first: Tensor) -> Tensor:
+        with torch._C._DisableTorchDispatch():
+            storage = first.untyped_storage() if is_view else torch.UntypedStorage(size, device="meta")
+            meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, *layout)
+            fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device)
+        vars(fake).update(attributes)
+        return fake
+
+    return repeat
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **named: wrapper(original, *args, **named))
+
+
+def _ddp_without_peers(original: Any, ddp: Any, *args: Any, **named: Any) -> None:
+    def done(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        future: torch.futures.Future[Tensor] = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    original(ddp, *args, **named)
+    ddp.register_comm_hook(None, done)
+    # Regrouping reads the order of the gradients from rank 0. The buckets' total stays the same.
+    type(ddp.reducer)._rebuild_buckets = lambda _: False

@@ -1,0 +1,79 @@
+"""Having a rank simulated in another process, so that this one stays as it is."""
+
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from minilm.config import Config
+from minilm.errors import InputError, MinilmError, first_line
+from minilm.hardware import Hardware
+from minilm.simulate.report import RankMemory
+
+# The path comes first, because the hooks may live in modules that only the caller's path finds.
+_PROGRAM = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from minilm.simulate.request import serve; serve(sys.argv[1])"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    config: Config  # with nothing left to derive
+    hardware: Hardware
+    capacity: int | None
+    expandable: bool
+    world_size: int
+    rank: int = 0
+    hooks: tuple[Callable[..., Any] | None, ...] = ()
+
+
+class Answer(NamedTuple):
+    memory: RankMemory
+    parameters: int
+    sharded: list[tuple[int, ...]]  # the whole shapes of the parameters that FSDP cuts
+
+
+def ask(request: Request) -> Answer:
+    try:
+        question = pickle.dumps(sys.path) + cloudpickle.dumps(request)
+    except Exception as error:
+        raise InputError(f"a hook cannot be sent to the dry run's process: {first_line(error)}") from error
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "answer")
+        command = [sys.executable, "-P", "-c", _PROGRAM, str(file)]
+        done = subprocess.run(
+            command, input=question, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        said = done.stdout.decode(errors="replace")
+        if not file.exists():
+            raise MinilmError(f"the dry run's process failed with status {done.returncode}:\n{said.strip()}")
+        answer = pickle.loads(file.read_bytes())
+    if isinstance(answer, MinilmError):
+        raise answer
+    sys.stderr.write(said)  # what the hooks printed
+    return answer
+
+
+def serve(file: str) -> None:
+    gc.disable()  # while importing, where it would take a quarter of the time
+    from minilm.simulate.worker import simulate
+
+    gc.freeze()
+    gc.enable()
+    try:
+        answer: Answer | MinilmError = simulate(pickle.load(sys.stdin.buffer))
+    except MinilmError as error:
+        answer = error
+    Path(file).write_bytes(pickle.dumps(answer))
+    sys.stdout.flush()
+    os._exit(0)  # taking the fakes apart would take a second

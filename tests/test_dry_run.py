@@ -1,0 +1,159 @@
+"""The dry run and the plan, as a user meets them."""
+
+import json
+import os
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+
+from minilm import Config, InputError, Trainer, dry_run
+from minilm.cli import main
+from minilm.simulate.worker import simulate
+from tests.helpers import TINY, spawn
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """Simulate in processes that have torch imported already."""
+
+    def ask(request):
+        (answer,) = spawn(1, simulate, request)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr("minilm.simulate.dry_run.ask", ask)
+
+
+@pytest.fixture
+def minilm(capsys, quickly, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        status, said = main(shlex.split(command)), capsys.readouterr()
+        assert not list(tmp_path.iterdir())
+        return status, json.loads(said.out) if "--json" in command and said.out else said.out, said.err
+
+    return run
+
+
+def test_a_lambda_is_simulated_and_this_process_stays_as_it_was(tmp_path, capfd):
+    width, config = 48, Config(**TINY, data_path="absent.jsonl", out_dir=tmp_path / "out", vocab_size=100)
+    before = torch.get_rng_state(), dict(os.environ), torch.UntypedStorage.resize_, replace(config)
+    report = dry_run(
+        config,
+        world_size=8,
+        target="h100",
+        model_fn=lambda c: (
+            print("built") or torch.nn.Sequential(torch.nn.Embedding(c.vocab_size, width), torch.nn.Linear(width, 100))
+        ),
+    )
+    assert (report.parameters, report.fits, len(report.ranks)) == (2 * 48 * 100 + 100, True, 1)
+    assert torch.equal(before[0], torch.get_rng_state()) and not torch.distributed.is_initialized()
+    assert before[1:] == (dict(os.environ), torch.UntypedStorage.resize_, config) and not list(tmp_path.iterdir())
+    assert capfd.readouterr() == ("", "built\n")
+
+
+def masked_loss(logits, batch):
+    return logits[batch.targets > 3].sum()
+
+
+def reading_loss(logits, batch):
+    return logits.sum() * logits.max().item()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "name"), [(masked_loss, "aten.(index|nonzero)"), (reading_loss, "aten._local_scalar_dense")]
+)
+def test_what_cannot_be_simulated_is_named(quickly, loss_fn, name):
+    with pytest.raises(InputError, match=rf"cannot simulate {name}.*test_dry_run.py:\d+: it depends on values"):
+        dry_run(Config(**TINY), loss_fn=loss_fn)
+
+
+def test_the_json_answer(minilm):
+    status, answer, _ = minilm("pretrain --dry_run --json --n_layers 1 --data_path absent --tokenizer absent.json")
+    (rank,) = answer["ranks"]
+    assert (status, answer["fits"], answer["parameters"], rank["rank"]) == (0, None, 1_016_320, 0)
+    assert sum(rank["breakdown"].values()) == rank["peak_allocated_bytes"] < rank["peak_reserved_bytes"]
+    assert "tokenizer is not at hand" in answer["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "verdict"), [("rtx4090", 0, "\nfits: "), ("0.6GiB", 1, "\ndoes not fit: ")]
+)
+def test_the_verdict_sets_the_status(minilm, target, status, verdict):
+    actual, text, _ = minilm(f"pretrain --dry_run --use_moe --n_layers 1 --target {target}")
+    assert actual == status and verdict in text
+    for expected in ("peak reserved", "expandable_segments", "|backward", "Routing is assumed even", "errs high"):
+        assert expected in text
+
+
+def test_a_rank_with_less_gets_its_own_entry(minilm):
+    flags = "--use_moe --n_experts 3 --n_layers 1 --ffn_dim 2048 --batch_size 1 --optimizer adamw --parallel fsdp"
+    _, answer, _ = minilm(f"pretrain --dry_run --json --target cpu --world_size 4 {flags}")
+    first, last = answer["ranks"]
+    assert (first["rank"], last["rank"]) == (0, 3)
+    assert first["breakdown"]["optimizer"] - last["breakdown"]["optimizer"] == 4 * 2 * (3 * 2048 + 1) * 128
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("pretrain --dry_run --target h1000", "rtx3090, rtx4090, a100-40, a100-80, h100, h200, ascend910b, or a size"),
+        ("pretrain --dry_run --target 24", "such as 24GiB"),
+        ("pretrain --dry_run --world_size 0", "at least 1"),
+        (
+            "pretrain --dry_run --world_size 3 --global_batch_size 64",
+            "a multiple of 3, or one of [1, 2, 4, 8, 16, 32, 64]",
+        ),
+        ("pretrain --dry_run --device tpu", "unknown device"),
+        ("pretrain --world_size 8", "add --dry_run"),
+        ("pretrain --target h100", "add --dry_run"),
+        ("plan --world_size 8", "needs --target"),
+        ("plan --target h100 --world_size 3 --global_batch_size 64", "does not divide"),
+    ],
+)
+def test_bad_input(minilm, command, message):
+    status, out, error = minilm(command)
+    assert (status, out, error.count("\n")) == (2, "", 1) and message in error
+
+
+def test_a_dry_runs_settings_never_train():
+    with pytest.raises(InputError, match=r"minilm\.dry_run"):
+        Trainer(Config(dry_run=True))
+
+
+WIDE = "--dim 4096 --n_layers 2 --max_seq_len 2048 --data_path 'my data.jsonl'"
+
+
+@pytest.mark.slow
+def test_a_plans_commands_fit_and_keep_the_global_batch(minilm):
+    status, found, _ = minilm(f"plan {WIDE} --batch-size=32 --recompute none --world_size 2 --target 9GiB --json")
+    times = [option["estimated_step_seconds"] for option in found["options"]]
+    assert status == 0 and len(times) == 3 and times == sorted(times)
+    assert minilm(f"pretrain {WIDE} --batch_size 32 --world_size 2 --target 9GiB --dry_run")[0] == 1
+    for option in found["options"]:
+        launcher, _, command = option["command"].partition(" -m minilm ")
+        config = Config.from_args(shlex.split(command)[1:])
+        assert (launcher, config.global_batch_size, config.data_path) == (
+            "torchrun --nproc_per_node 2",
+            64,
+            ["my data.jsonl"],
+        )
+        _, answer, _ = minilm(f"{command} --dry_run --json --world_size 2 --target 9GiB")
+        assert answer["fits"] and answer["ranks"][0]["peak_reserved_bytes"] == option["peak_reserved_bytes"]
+
+
+@pytest.mark.slow
+def test_a_plan_says_how_many_devices_would_do(minilm):
+    flags = "--dim 2048 --n_layers 12 --max_seq_len 256 --global_batch_size 8 --optimizer adamw --target 6GiB"
+    status, text, error = minilm(f"plan {flags}")
+    assert status == 1 and "4 devices would" in error and "torchrun --nproc_per_node 4" in text
+    assert minilm(f"pretrain {flags} --dry_run --world_size 2 --batch_size 1 --parallel fsdp --recompute full")[0] == 1
+
+
+def test_a_plan_says_when_no_number_would(minilm):
+    status, _, error = minilm("plan --preset llama3-8b --target 4GiB --world_size 8")
+    assert status == 1 and "more devices would not help" in error
