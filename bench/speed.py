@@ -36,7 +36,7 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
     torch.compiler.reset()
     with endless_run(**workload(name, size), device=str(device), compile="true") as (trainer, step):
         config, learner = trainer._config, trainer._learner
-        batches = batches_of(trainer, 4)
+        batches = batches_of(trainer, 4, config.batch_size)
         first = {"minilm": seconds(step, device)}
         for _ in range(2):  # the third step also measures its own memory
             step()

@@ -39,7 +39,7 @@ def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], object]
     """A real Trainer, and a function that has it take one step. It neither evaluates nor saves."""
     quiet: dict[str, Any] = {"max_steps": 10**6, "eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
     with TemporaryDirectory() as folder:
-        trainer = Trainer(Config(**quiet | settings, out_dir=folder))
+        trainer = Trainer(Config(**quiet | {"out_dir": folder} | settings))
         trainer._recovery.salvage = lambda all_ranks: None  # type: ignore[method-assign]
         with closing(trainer.steps()) as steps:
 
@@ -50,7 +50,7 @@ def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], object]
             yield trainer, step
 
 
-def batches_of(trainer: Trainer, count: int) -> list[Batch]:
-    """The trainer's own first batches, on its device."""
-    with closing(replace(trainer._stream).batches(Position())) as batches:
+def batches_of(trainer: Trainer, count: int, size: int) -> list[Batch]:
+    """The trainer's own first sequences, on its device, in batches of `size`."""
+    with closing(replace(trainer._stream, global_batch_size=size).batches(Position())) as batches:
         return [batch.map(trainer._runtime.send) for batch, _ in islice(batches, count)]

@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from minilm import Config, InputError, MinilmError, Trainer, load
 from minilm.checkpoint import format
 from minilm.replay import replay
-from minilm.trainer import loop
+from minilm.trainer import job
 from tests.helpers import assert_same_run, checkpoints, column, fit, metrics, rank, snapshot, spawn, succeed
 
 
@@ -168,7 +168,7 @@ def test_training_goes_on_while_a_copy_is_written(make_config, monkeypatch):
 def test_a_failing_evaluation_costs_no_save_and_is_made_up_for(make_config, monkeypatch, step):
     config = make_config(eval_interval=step, save_interval=step)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop, "evaluate", lambda *_: 1 / 0)
+        patch.setattr(job, "evaluate", lambda *_: 1 / 0)
         fit(config)
     assert checkpoints(config) == [step] and len(metrics(config)) == step
     assert_same_run(fit(config), fit(make_config("undisturbed", eval_interval=step)))

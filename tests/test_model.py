@@ -114,6 +114,13 @@ def test_keeping_less_repeats_no_matmul(kind, fast):
     assert counter.get_total_flops() == 3 * forward > 0
 
 
+def test_a_hook_on_the_down_projection_runs_once():
+    model, calls = build(), []
+    model.layers["0"].mlp.down_proj.register_forward_pre_hook(lambda *_: calls.append(1))
+    model(TOKENS).sum().backward()
+    assert calls == [1]
+
+
 def test_the_loss_of_a_hopeless_target_is_finite():
     hidden, weight, targets = torch.ones(1, 1, 1), torch.tensor([[300.0], [0.0]]), torch.ones(1, 1, dtype=torch.long)
     assert ChunkedCrossEntropy(1)(hidden, weight, Batch(targets, targets)) == 300

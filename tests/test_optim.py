@@ -11,11 +11,26 @@ def test_newton_schulz_approaches_the_polar_factor(shape):
     u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
     in_their_basis = u.mT @ orthogonalise(matrices, torch.float32) @ vt.mT
     values = in_their_basis.diagonal(dim1=1, dim2=2)
-    assert values.min() > 0.65 and values.max() < 1.25
+    assert values.min() > 0.89 and values.max() < 1.11
     torch.testing.assert_close(in_their_basis, values.diag_embed(), atol=1e-4, rtol=0)
 
 
-def test_muon_follows_pytorchs_with_experts_taken_one_by_one():
+@pytest.mark.parametrize("rank", [1, 2, 48])
+def test_newton_schulz_is_stable_in_bfloat16(rank):
+    torch.manual_seed(0)
+    matrices = (torch.randn(8, 48, rank) @ torch.randn(8, rank, 96)).bfloat16()
+    largest = torch.linalg.svdvals(orthogonalise(matrices, torch.bfloat16).float())[:, 0]
+    assert largest.min() > 0.85 and largest.max() < 1.15
+
+
+def test_muon_follows_pytorchs_with_experts_taken_one_by_one(monkeypatch):
+    def polar_factor(matrices, *_, **__):
+        u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
+        return u @ vt
+
+    # The two approximate it by different polynomials.
+    monkeypatch.setattr("minilm.optim.muon.orthogonalise", polar_factor)
+    monkeypatch.setattr("torch.optim._muon._zeropower_via_newtonschulz", polar_factor)
     torch.manual_seed(0)
     start = torch.randn(3, 24, 40)
     stack, matrix = torch.nn.Parameter(start[:2].clone()), torch.nn.Parameter(start[2].clone())
@@ -29,7 +44,7 @@ def test_muon_follows_pytorchs_with_experts_taken_one_by_one():
         for optimizer in optimizers:
             optimizer.step()
     moved, expected = torch.cat([stack, matrix[None]]) - start, torch.stack(theirs) - start
-    assert (moved - expected).norm() < 0.02 * expected.norm()  # theirs iterates in bfloat16
+    assert (moved - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_a_learning_rate_means_the_same_under_either_optimizer():

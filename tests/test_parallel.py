@@ -30,6 +30,7 @@ def first_gradients(config):
         (2, {"batch_size": 1, "recompute": "full"}),
         (2, {"batch_size": 3, "parallel": "fsdp"}),
         (2, {"batch_size": 1, "parallel": "fsdp", "recompute": "selective", "optimizer": "adamw"}),
+        (3, {"batch_size": 2}),  # some ranks get none of a batch of Muon's matrices
         (3, {"batch_size": 2, "parallel": "fsdp"}),  # nothing divides by three, and some shards are empty
     ],
     ids=str,

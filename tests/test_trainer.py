@@ -1,7 +1,10 @@
 import math
 import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ import torch.nn.functional as F
 
 from minilm import InputError, Trainer, load
 from minilm.runtime import devices
-from tests.helpers import checkpoints, column, documents, fit, metrics, randomise, write_jsonl
+from tests.helpers import as_flags, checkpoints, column, documents, fit, metrics, randomise, write_jsonl
 
 
 @pytest.mark.parametrize(
@@ -152,3 +155,29 @@ def test_leaving_early_saves_and_cleans_up(make_config):
     assert signal.getsignal(signal.SIGTERM) == handler and torch.equal(torch.get_rng_state(), random_state)
     assert not [thread for thread in threading.enumerate() if "minilm" in thread.name]
     assert column(fit(config), "step") == list(range(1, 13))
+
+
+@pytest.mark.parametrize("changes", [{"dtype": "bfloat16", "use_moe": True}, {"recompute": "selective"}], ids=str)
+def test_a_step_compiles_without_a_break_and_only_once(make_config, monkeypatch, changes):
+    """Tracing is the same under any backend, and this one needs no C++."""
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    curves = []
+    for compile in ("true", "false"):
+        trainer = Trainer(make_config(compile, compile=compile, max_steps=4, accumulation_steps=2, **changes))
+        randomise(trainer.model)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            curves.append([value for stats in trainer.steps() for value in (stats.loss, stats.grad_norm)])
+    assert curves[0] == pytest.approx(curves[1], rel=2e-2 if "dtype" in changes else 1e-4)
+
+
+@pytest.mark.slow
+def test_only_the_command_changes_the_process(make_config):
+    program = "import sys, torch, minilm.cli; {}; sys.exit(torch.backends.cuda.matmul.allow_tf32)"
+    flags = as_flags(make_config(max_steps=1, overwrite=True))
+    ways = [
+        "minilm.Trainer(minilm.Config.from_args(sys.argv[1:])).fit()",
+        "minilm.cli.main(['pretrain', *sys.argv[1:]])",
+    ]
+    done = [subprocess.run([sys.executable, "-c", program.format(way), *flags], capture_output=True) for way in ways]
+    assert [(each.returncode, each.stderr) for each in done] == [(0, b""), (1, b"")]

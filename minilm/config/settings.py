@@ -69,7 +69,7 @@ class Config:
     optimizer: str = setting("muon", "muon leaves embeddings and norms to AdamW", choices="muon adamw")
     lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine")
     learning_rate: float | None = setting(None, "peak rate, in AdamW's units; by default from dim", least=0)
-    min_lr: float | None = setting(None, "final rate; by default 5% of learning_rate", least=0)
+    min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0)
     warmup_iters: float = setting(0.02, "warm-up steps or, below 1, a fraction of the run", least=0)
     weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0)
     grad_clip: float = setting(1.0, "largest global gradient norm; 0 means no clipping", least=0)
@@ -168,7 +168,7 @@ def learning_rates(config: Config) -> tuple[float, float]:
     if peak is None:
         at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
         peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5:.2g}")
-    return peak, float(f"{peak / 20:.6g}") if config.min_lr is None else config.min_lr
+    return peak, float(f"{peak / 100:.6g}") if config.min_lr is None else config.min_lr
 
 
 def batch_sizes(config: Config, world_size: int) -> tuple[int, int]:

@@ -91,5 +91,5 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     if any(part in name for part in ("bias", "o_proj", "down_proj")):
         return torch.zeros(shape)  # every block starts as the identity
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    std = shape[-1] ** -0.5 if "_proj" in name else 0.02
+    std = 0.2 * shape[-1] ** -0.5 if "_proj" in name else 0.02
     return std * torch.randn(shape, generator=generator)

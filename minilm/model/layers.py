@@ -61,4 +61,8 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(ffn_dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return gated(self.gate_proj(x), self.up_proj(x), self.down_proj)
+        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
+        hooks = down._forward_pre_hooks, down._forward_hooks, down._backward_pre_hooks, down._backward_hooks
+        if type(down) is not Linear or any(hooks):  # somebody else's code, which must run only once
+            return down(F.silu(gate) * up)
+        return gated(gate, up, down)

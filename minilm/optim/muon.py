@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from minilm.optim import sharing
 from minilm.runtime.group import local_part
 
-_ROUNDS = 5
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# Each round's quintic is the one that brings its range of singular values nearest to 1, as in Polar Express
+# (Amsel et al., 2025), with 2% to spare for rounding. Together they take 0.02 to 1 into 0.89 to 1.11.
+_ROUNDS = ((7.5044, -20.3948, 14.7405), (3.1911, -2.3070, 0.4601), (2.2229, -1.5568, 0.3842))
 _ADAMW_RMS = 0.2  # of a typical AdamW update; matching it makes a learning rate mean the same here
 _MOMENTUM_START, _MOMENTUM_RAMP_STEPS = 0.85, 300
 _BATCH_ELEMENTS = 1 << 26  # per process; bounds the memory of a batch of matrices
@@ -22,14 +23,20 @@ _BATCH_ELEMENTS = 1 << 26  # per process; bounds the memory of a batch of matric
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Newton-Schulz on [count, rows, columns]: the same singular vectors, with singular values near 1."""
-    a, b, c = _COEFFICIENTS
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
-    for _ in range(_ROUNDS):
+    x = (x / _norms(x)).to(dtype)
+    for index, (a, b, c) in enumerate(_ROUNDS):
         gram = x @ x.mT
+        if index == 0:  # its norm is a closer bound on the largest singular value, which saves about a round
+            bound = 1.04 * _norms(gram)
+            x, gram = x / bound.sqrt(), gram / bound
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
 
 
 class Muon(torch.optim.Optimizer):

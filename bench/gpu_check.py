@@ -1,0 +1,206 @@
+"""`make gpu-check`: try on an accelerator what the tests can only try on a CPU, then run the benchmark."""
+
+import argparse
+import io
+import json
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from bench import speed
+from bench.timing import endless_run, seconds
+from bench.workloads import SIZES, size_for, workload
+from minilm import Config, InputError, Trainer
+from minilm.config.settings import derived
+from minilm.profiler import PHASES
+from minilm.runtime import Runtime
+from minilm.runtime.process import tune_process
+from minilm.simulate.request import Request, ask
+
+STEPS = 16
+Figures = dict[str, Any]
+
+
+class Failed(Exception):
+    """Its arguments are what was expected, and the figures."""
+
+
+def require(holds: bool, expectation: str, figures: Figures) -> Figures:
+    if not holds:
+        raise Failed(expectation, figures)
+    return figures
+
+
+class Checks:
+    """Each public method is one, and gives its figures."""
+
+    def __init__(self, runtime: Runtime, folder: Path) -> None:
+        self._runtime, self._folder, self._runs = runtime, folder, 0
+        self._size = "tiny" if runtime.hardware.is_host else "gpu"
+        self._common: dict[str, Any] = {"device": str(runtime.device), "compile": "false", "eval_tokens": 256}
+        self._common["tokenizer"] = str(self._train_tokenizer())
+        self._exact = self._losses(dtype="float32")
+
+    def bfloat16(self) -> Figures:
+        return self._agree(self._losses(dtype="bfloat16"), self._exact, 0.03)
+
+    def float16(self) -> Figures:
+        """The first steps may be skipped while the loss scale settles."""
+        return self._agree(self._losses(dtype="float16"), self._exact, 0.1)
+
+    def flash_attention(self) -> Figures:
+        dtype = "bfloat16" if self._runtime.hardware.multiplies_bfloat16 else "float16"
+        with endless_run(**self._settings("dense", dtype=dtype)) as (_, step), torch.profiler.profile() as profile:
+            step()
+        names = sorted({event.name for event in profile.events() if "attention" in event.name.lower()})
+        is_flash = any(sign in name for name in names for sign in ("flash", "cudnn", "npu_fusion"))
+        return require(is_flash and not any("math" in name for name in names), "a flash kernel", {"operators": names})
+
+    def experts(self) -> Figures:
+        """The device's fastest dtype takes grouped matmuls where there are any; float32 on a GPU does not."""
+        half = "bfloat16" if self._runtime.hardware.is_host else "auto"
+        return self._agree(self._losses("moe", dtype=half), self._losses("moe", dtype="float32"), 0.03)
+
+    def compilation(self) -> Figures:
+        torch.compiler.reset()
+        counters = torch._dynamo.utils.counters
+        counters.clear()
+        compiled = self._losses(compile="true")
+        figures = {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": len(counters["graph_break"])}
+        # One for the trial of the compiler, one for the blocks, and one or two for the loss's chunks.
+        require(figures["graphs"] <= 4 and not figures["graph_breaks"], "no graph break and no recompilation", figures)
+        return figures | self._agree(compiled, self._losses(), 0.03)
+
+    def event_timing(self) -> Figures:
+        stats: list[Any] = []
+        with endless_run(**self._settings("dense", profile=True)) as (_, step):
+            for _ in range(4):
+                step()
+            wall = 1000 * seconds(lambda: stats.extend(step() for _ in range(STEPS)), self._runtime.device)
+            step()  # a step's events are read during the next
+        timed = sum(getattr(each, f"{phase}_time_ms") for each in stats for phase in PHASES)
+        return require(
+            0.8 < timed / wall < 1.02, "phases that add up to the steps", {"timed_ms": timed, "wall_ms": wall}
+        )
+
+    def resume(self) -> Figures:
+        config = self._config("dense")
+        resumed = self._train(replace(config, stop_step=STEPS // 2)) + self._train(config)
+        return self._agree(resumed, self._losses(), 0.01)
+
+    def dry_run(self) -> Figures:
+        """Each real run has a process of its own, and so a fresh allocator."""
+        cases = {"dense": (1, {"optimizer": "muon"}), "moe": (1, {"accumulation_steps": 2, "recompute": "full"})}
+        if not self._runtime.hardware.is_host and torch.accelerator.device_count() > 1:
+            cases["dense, fsdp"] = (2, {"parallel": "fsdp"})
+        figures = {name: self._memory_errors(name.partition(",")[0], *case) for name, case in cases.items()}
+        close = all(abs(each["allocated"]) <= 0.005 and abs(each["reserved"]) <= 0.01 for each in figures.values())
+        return require(close, "allocated within 0.5% and reserved within 1%", figures)
+
+    def _memory_errors(self, name: str, ranks: int, changes: dict[str, Any]) -> Figures:
+        hardware, out = self._runtime.hardware, self._new_folder()
+        settings = self._settings(name, **changes, dtype=hardware.fastest_dtype, max_steps=3, out_dir=str(out))
+        launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", "-m"] * (ranks > 1)
+        flags = [f"--{key}={value}" for key, value in settings.items()]
+        subprocess.run([sys.executable, "-m", *launcher, "minilm", "pretrain", *flags], check=True, stdout=sys.stderr)
+        real = json.loads((out / "usage.json").read_bytes())["memory"][0]
+        config = derived(Config(**settings), ranks)
+        memory = ask(
+            Request(config=config, hardware=hardware, capacity=None, expandable=False, world_size=ranks)
+        ).memory
+        return {
+            "allocated": memory.peak_allocated_bytes / real["step_peak_allocated_bytes"] - 1,
+            "reserved": memory.peak_reserved_bytes / real["step_peak_reserved_bytes"] - 1,
+            "real": real,
+        }
+
+    def _train_tokenizer(self) -> Path:
+        out = self._new_folder()
+        self._train(Config(**workload("dense", "tiny") | self._common, max_steps=1, out_dir=str(out)))
+        return out / "tokenizer.json"
+
+    def _new_folder(self) -> Path:
+        self._runs += 1
+        return self._folder / str(self._runs)
+
+    def _settings(self, name: str, **changes: Any) -> dict[str, Any]:
+        return workload(name, self._size) | self._common | changes
+
+    def _config(self, name: str, **changes: Any) -> Config:
+        settings = self._settings(name, optimizer="muon", learning_rate=3e-3, max_steps=STEPS, **changes)
+        return Config(**settings, out_dir=str(self._new_folder()))
+
+    def _losses(self, name: str = "dense", **changes: Any) -> list[float]:
+        return self._train(self._config(name, **changes))
+
+    @staticmethod
+    def _train(config: Config) -> list[float]:
+        with redirect_stdout(io.StringIO()):
+            return [stats.loss for stats in Trainer(config).steps()]
+
+    @staticmethod
+    def _agree(losses: list[float], expected: list[float], within: float) -> Figures:
+        differences = [abs(ours / theirs - 1) for ours, theirs in zip(losses, expected, strict=True)]
+        figures = {"first_loss": losses[0], "last_loss": losses[-1], "largest_difference": max(differences)}
+        holds = losses[-1] < 0.95 * losses[0] and all(each <= within for each in differences)
+        return require(holds, f"a falling loss, within {within:.0%} of the plain run's", figures)
+
+
+def attempt(name: str, check: Callable[[], Figures]) -> Figures:
+    """One failure must not cost the other checks their turn."""
+    began = time.perf_counter()
+    try:
+        result = {"passed": True, "figures": check()}
+    except Failed as failure:
+        result = {"passed": False, "expected": failure.args[0], "figures": failure.args[1]}
+    except Exception:
+        result = {"passed": False, "error": traceback.format_exc()}
+    took = time.perf_counter() - began
+    details = "" if result["passed"] else "\n" + "\n".join(f"  {key}: {result[key]}" for key in list(result)[1:])
+    print(f"{name:17}{'passed' if result['passed'] else 'FAILED'} in {took:.0f} s{details}", flush=True)
+    return result | {"seconds": took}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto", help="cpu rehearses the same steps")
+    parser.add_argument("--size", choices=SIZES, help="of the benchmark; by default one that suits the device")
+    parser.add_argument("--out", type=Path, default=Path("out-gpu-check/result.json"))
+    options = parser.parse_args()
+    try:
+        runtime = Runtime(options.device)
+    except InputError as error:
+        parser.exit(2, f"{error}\n")
+    if runtime.hardware.is_host and options.device == "auto":
+        parser.exit(1, 'no accelerator was found; ARGS="--device cpu" rehearses the same steps\n')
+    tune_process()
+    size = options.size or ("tiny" if runtime.hardware.is_host else size_for(runtime.device))
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+
+    results: dict[str, Figures] = {}
+    with TemporaryDirectory() as folder:
+        checks = Checks(runtime, Path(folder))
+        work = {name: getattr(checks, name) for name in vars(Checks) if not name.startswith("_")}
+        for name, check in (work | {"benchmark": lambda: speed.benchmark(runtime, size, ["dense", "moe"], 5)}).items():
+            results[name] = attempt(name, check)
+            passed = all(each["passed"] for each in results.values())
+            # After each, so that a job which is cut off leaves what it had.
+            content = {"device": str(runtime.device), "passed": passed and name == "benchmark", "checks": results}
+            options.out.write_text(json.dumps(content, indent=1))
+    if results["benchmark"]["passed"]:
+        print(f"\n{speed.table(results['benchmark']['figures'])}")
+    print(f"\nwrote {options.out}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
