@@ -34,7 +34,6 @@ lint: $(DEV)
 profile: $(RUNTIME)
 	$(PYTHON) $(if $(RANKS),-m torch.distributed.run --standalone --nproc_per_node $(RANKS)) -m minilm profile $(ARGS)
 
-COMMA := ,
 SEVEN_B := --preset qwen2.5-7b --world_size 8 --parallel fsdp --batch_size 2 --target a100-80
 dry-run: $(RUNTIME)
 	$(PYTHON) -m minilm pretrain --dry_run $(SEVEN_B) --recompute none $(ARGS) || test $$? = 1
@@ -43,13 +42,13 @@ dry-run: $(RUNTIME)
 bench: $(DEV)
 	@$(PYTHON) -m bench.speed $(ARGS)
 
-# Takes the Python already installed if that has what is needed, since a rented machine may be offline.
-NEEDED := torch transformers tokenizers einops safetensors yaml tqdm cloudpickle psutil
+# Takes a Python that is ready if there is one, since a rented machine may be offline.
+READY := -c 'import torch, transformers, tokenizers, einops, safetensors, yaml, tqdm, cloudpickle'
 gpu-check:
-	@python=$(PYTHON); \
-	if [ ! -x "$$(command -v $$python)" ] && python3 -c 'import $(subst $() ,$(COMMA),$(NEEDED))' 2>/dev/null; then python=python3; \
-	elif [ -n "$(DEV)" ]; then $(MAKE) install; fi; \
-	$$python -m bench.gpu_check $(ARGS)
+	@for python in $(PYTHON) $(if $(DEV),python3); do \
+	  if command -v $$python >/dev/null && $$python $(READY); then exec $$python -m bench.gpu_check $(ARGS); fi; \
+	done; \
+	$(MAKE) install && $(PYTHON) -m bench.gpu_check $(ARGS)
 
 # Records again the curves that tests/test_curves.py holds the code to.
 baselines: $(DEV)

@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,6 +24,7 @@ from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError, Trainer
 from minilm.config.settings import derived
 from minilm.profiler import PHASES
+from minilm.run import StepStats
 from minilm.runtime import Runtime
 from minilm.runtime.process import tune_process
 from minilm.simulate.request import Request, ask
@@ -47,19 +50,18 @@ class Checks:
         self._runtime, self._folder, self._runs = runtime, folder, 0
         self._size = "tiny" if runtime.hardware.is_host else "gpu"
         self._common: dict[str, Any] = {"device": str(runtime.device), "compile": "false", "eval_tokens": 256}
-        self._common["tokenizer"] = str(self._train_tokenizer())
-        self._exact = self._losses(dtype="float32")
 
     def bfloat16(self) -> Figures:
-        return self._agree(self._losses(dtype="bfloat16"), self._exact, 0.03)
+        return self._agree(self._run(dtype="bfloat16"), self._exact, 0.03)
 
     def float16(self) -> Figures:
         """The first steps may be skipped while the loss scale settles."""
-        return self._agree(self._losses(dtype="float16"), self._exact, 0.1)
+        return self._agree(self._run(dtype="float16"), self._exact, 0.1)
 
     def flash_attention(self) -> Figures:
         dtype = "bfloat16" if self._runtime.hardware.multiplies_bfloat16 else "float16"
-        with endless_run(**self._settings("dense", dtype=dtype)) as (_, step), torch.profiler.profile() as profile:
+        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])  # more would slow the rest
+        with endless_run(**self._settings("dense", dtype=dtype)) as (_, step), profile:
             step()
         names = sorted({event.name for event in profile.events() if "attention" in event.name.lower()})
         is_flash = any(sign in name for name in names for sign in ("flash", "cudnn", "npu_fusion"))
@@ -68,20 +70,20 @@ class Checks:
     def experts(self) -> Figures:
         """The device's fastest dtype takes grouped matmuls where there are any; float32 on a GPU does not."""
         half = "bfloat16" if self._runtime.hardware.is_host else "auto"
-        return self._agree(self._losses("moe", dtype=half), self._losses("moe", dtype="float32"), 0.03)
+        return self._agree(self._run("moe", dtype=half), self._run("moe", dtype="float32"), 0.03)
 
     def compilation(self) -> Figures:
         torch.compiler.reset()
         counters = torch._dynamo.utils.counters
         counters.clear()
-        compiled = self._losses(compile="true")
+        compiled = self._run(compile="true")
         figures = {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": len(counters["graph_break"])}
-        # One for the trial of the compiler, one for the blocks, and one or two for the loss's chunks.
-        require(figures["graphs"] <= 4 and not figures["graph_breaks"], "no graph break and no recompilation", figures)
-        return figures | self._agree(compiled, self._losses(), 0.03)
+        # One for the trial of the compiler, one for the blocks, and one for the loss.
+        require(figures["graphs"] == 3 and not figures["graph_breaks"], "no graph break and no recompilation", figures)
+        return figures | self._agree(compiled, self._run(), 0.03)
 
     def event_timing(self) -> Figures:
-        stats: list[Any] = []
+        stats: list[StepStats] = []
         with endless_run(**self._settings("dense", profile=True)) as (_, step):
             for _ in range(4):
                 step()
@@ -95,13 +97,13 @@ class Checks:
     def resume(self) -> Figures:
         config = self._config("dense")
         resumed = self._train(replace(config, stop_step=STEPS // 2)) + self._train(config)
-        return self._agree(resumed, self._losses(), 0.01)
+        return self._agree(resumed, self._run(), 0.01)
 
     def dry_run(self) -> Figures:
         """Each real run has a process of its own, and so a fresh allocator."""
         cases = {"dense": (1, {"optimizer": "muon"}), "moe": (1, {"accumulation_steps": 2, "recompute": "full"})}
         if not self._runtime.hardware.is_host and torch.accelerator.device_count() > 1:
-            cases["dense, fsdp"] = (2, {"parallel": "fsdp"})
+            cases |= {f"dense, {way} on two ranks": (2, {"parallel": way}) for way in ("ddp", "fsdp")}
         figures = {name: self._memory_errors(name.partition(",")[0], *case) for name, case in cases.items()}
         close = all(abs(each["allocated"]) <= 0.005 and abs(each["reserved"]) <= 0.01 for each in figures.values())
         return require(close, "allocated within 0.5% and reserved within 1%", figures)
@@ -109,6 +111,7 @@ class Checks:
     def _memory_errors(self, name: str, ranks: int, changes: dict[str, Any]) -> Figures:
         hardware, out = self._runtime.hardware, self._new_folder()
         settings = self._settings(name, **changes, dtype=hardware.fastest_dtype, max_steps=3, out_dir=str(out))
+        settings["batch_size"] *= 3
         launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", "-m"] * (ranks > 1)
         flags = [f"--{key}={value}" for key, value in settings.items()]
         subprocess.run([sys.executable, "-m", *launcher, "minilm", "pretrain", *flags], check=True, stdout=sys.stderr)
@@ -123,36 +126,45 @@ class Checks:
             "real": real,
         }
 
-    def _train_tokenizer(self) -> Path:
+    @cached_property
+    def _tokenizer(self) -> str:
         out = self._new_folder()
         self._train(Config(**workload("dense", "tiny") | self._common, max_steps=1, out_dir=str(out)))
-        return out / "tokenizer.json"
+        return str(out / "tokenizer.json")
+
+    @cached_property
+    def _exact(self) -> list[StepStats]:
+        return self._run(dtype="float32")
 
     def _new_folder(self) -> Path:
         self._runs += 1
         return self._folder / str(self._runs)
 
     def _settings(self, name: str, **changes: Any) -> dict[str, Any]:
-        return workload(name, self._size) | self._common | changes
+        return workload(name, self._size) | self._common | {"tokenizer": self._tokenizer} | changes
 
     def _config(self, name: str, **changes: Any) -> Config:
         settings = self._settings(name, optimizer="muon", learning_rate=3e-3, max_steps=STEPS, **changes)
         return Config(**settings, out_dir=str(self._new_folder()))
 
-    def _losses(self, name: str = "dense", **changes: Any) -> list[float]:
+    def _run(self, name: str = "dense", **changes: Any) -> list[StepStats]:
         return self._train(self._config(name, **changes))
 
     @staticmethod
-    def _train(config: Config) -> list[float]:
+    def _train(config: Config) -> list[StepStats]:
         with redirect_stdout(io.StringIO()):
-            return [stats.loss for stats in Trainer(config).steps()]
+            return list(Trainer(config).steps())
 
     @staticmethod
-    def _agree(losses: list[float], expected: list[float], within: float) -> Figures:
-        differences = [abs(ours / theirs - 1) for ours, theirs in zip(losses, expected, strict=True)]
-        figures = {"first_loss": losses[0], "last_loss": losses[-1], "largest_difference": max(differences)}
-        holds = losses[-1] < 0.95 * losses[0] and all(each <= within for each in differences)
-        return require(holds, f"a falling loss, within {within:.0%} of the plain run's", figures)
+    def _agree(run: list[StepStats], plain: list[StepStats], within: float) -> Figures:
+        """Skipped steps leave the weights alone, so the rest are compared in order."""
+        pairs = list(zip((each for each in run if not each.skipped), plain, strict=False))
+        losses = [abs(ours.loss / theirs.loss - 1) for ours, theirs in pairs]
+        norm = statistics.median(abs(ours.grad_norm / theirs.grad_norm - 1) for ours, theirs in pairs)
+        figures = {"first_loss": run[0].loss, "last_loss": run[-1].loss, "skipped": len(run) - len(pairs)}
+        figures |= {"largest_loss_difference": max(losses), "median_norm_difference": norm}
+        holds = run[-1].loss < 0.95 * run[0].loss and max(losses) <= within and norm <= 3 * within
+        return require(holds, f"a falling loss within {within:.0%} of the plain run's, and like gradients", figures)
 
 
 def attempt(name: str, check: Callable[[], Figures]) -> Figures:
@@ -190,14 +202,17 @@ def main() -> int:
     with TemporaryDirectory() as folder:
         checks = Checks(runtime, Path(folder))
         work = {name: getattr(checks, name) for name in vars(Checks) if not name.startswith("_")}
-        for name, check in (work | {"benchmark": lambda: speed.benchmark(runtime, size, ["dense", "moe"], 5)}).items():
+        for name in ("dense", "moe"):
+            work[f"benchmark_{name}"] = partial(speed.benchmark, runtime, size, [name], rounds=5)
+        for name, check in work.items():
             results[name] = attempt(name, check)
-            passed = all(each["passed"] for each in results.values())
+            passed = all(each["passed"] for each in results.values()) and results.keys() == work.keys()
             # After each, so that a job which is cut off leaves what it had.
-            content = {"device": str(runtime.device), "passed": passed and name == "benchmark", "checks": results}
+            content = {"device": str(runtime.device), "passed": passed, "checks": results}
             options.out.write_text(json.dumps(content, indent=1))
-    if results["benchmark"]["passed"]:
-        print(f"\n{speed.table(results['benchmark']['figures'])}")
+    for name, result in results.items():
+        if name.startswith("benchmark") and result["passed"]:
+            print(f"\n{speed.table(result['figures'])}")
     print(f"\nwrote {options.out}")
     return 0 if passed else 1
 

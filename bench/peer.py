@@ -1,12 +1,14 @@
 """The peer: `transformers`' Qwen3 or Qwen3-MoE in a plain PyTorch loop."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
 from minilm import Config
 from minilm.batch import Batch
@@ -20,9 +22,11 @@ class Style:
     compiled: bool = False
     fused_adamw: bool = False
     experts: str | None = None  # None leaves the choice to `transformers`
+    batch_size: int | None = None  # of its micro-batches, where it has no room for a whole one
 
     def __str__(self) -> str:
         extras = ["fused AdamW"] * self.fused_adamw + [f"{self.experts} experts"] * bool(self.experts)
+        extras += [f"micro-batches of {self.batch_size}"] * bool(self.batch_size)
         return ", ".join([self.dtype, "compiled" if self.compiled else "eager", *extras])
 
 
@@ -30,6 +34,24 @@ def fast_styles(config: Config, hardware: Hardware) -> list[Style]:
     """What may be its best. `batched_mm` is left out, since it copies an expert's weights for every token."""
     ways = [(True, "grouped_mm"), (False, "grouped_mm"), (False, "eager")] if config.use_moe else [(True, None)]
     return [Style(config.dtype, compiled, hardware.has_fused_adamw, experts) for compiled, experts in ways]
+
+
+class _Cast(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype)
+
+
+def _remove_handicaps(model: nn.Module, style: Style) -> None:
+    if style.compiled:  # it could not see that no sequence is packed, and would lose the causal kernel to a mask
+        vars(sys.modules[type(model).__module__])["create_causal_mask"] = lambda **_: None
+    if style.experts == "grouped_mm" and style.dtype != "float32":  # which autocast would leave in float32
+        for experts in [module for name, module in model.named_modules() if name.endswith(".experts")]:
+            for name in ("gate_up_proj", "down_proj"):
+                register_parametrization(experts, name, _Cast(getattr(torch, style.dtype)), unsafe=True)
 
 
 class Peer:
@@ -57,6 +79,7 @@ class Peer:
         family = transformers.AutoConfig.for_model("qwen3_moe" if shape.use_moe else "qwen3", **settings)
         with device:
             self.model: Any = transformers.AutoModelForCausalLM.from_config(family).train()
+        _remove_handicaps(self.model, style)
         self.style, self.device = style, device
         self._forward = torch.compile(self.loss, dynamic=False) if style.compiled else self.loss
         groups = [
@@ -71,15 +94,19 @@ class Peer:
         with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
             return self.model(tokens, labels=targets, shift_labels=targets).loss
 
-    def step(self, batch: Batch, lr: float = 1e-3) -> None:
+    def step(self, batch: Batch, lr: float = 3e-4) -> Tensor:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self._scaler.scale(self._forward(batch.tokens, batch.targets)).backward()
+        parts = batch.split(self.style.batch_size or len(batch.tokens))
+        for part in parts:
+            loss = self._forward(part.tokens, part.targets)
+            self._scaler.scale(loss / len(parts)).backward()
         self._scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         self.optimizer.zero_grad()
+        return loss.detach()
 
     def held_tensors(self) -> Iterator[Tensor]:
         yield from self.model.parameters()

@@ -52,8 +52,8 @@ def own_run(trainer: Trainer, result: dict[str, float]) -> Iterator[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="the folder with en.train.jsonl, en.val.jsonl and their tokenizer")
-    parser.add_argument("--peer", nargs="+", default=["2e-3,4"], metavar="RATE,BATCH")
-    parser.add_argument("--steps", type=int, default=380)
+    parser.add_argument("--peer", nargs="+", default=["3e-3,4"], metavar="RATE,BATCH")
+    parser.add_argument("--steps", type=int, default=450)
     parser.add_argument("--batch_size", type=int, default=8)
     options = parser.parse_args()
     tune_process()
@@ -76,9 +76,9 @@ def main() -> None:
     best = min(options.peer, key=lambda name: results[name]["bpb"])
     for name, result in results.items():
         print(f"{name:10}{result['bpb']:.4f} bits per byte in {result['seconds']:.0f} s")
-    print(
-        f"minilm took {results['minilm']['seconds'] / results[best]['seconds']:.0%} of the time of the peer at {best}"
-    )
+    ours, theirs = results["minilm"], results[best]
+    outcome = "reached" if ours["bpb"] <= theirs["bpb"] else "did not reach"
+    print(f"minilm {outcome} the loss of the peer at {best}, in {ours['seconds'] / theirs['seconds']:.0%} of its time")
 
 
 if __name__ == "__main__":

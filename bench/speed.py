@@ -1,6 +1,7 @@
 """`make bench`: minilm's Trainer and the peer take steps in turn, so that the machine's moods hit them alike."""
 
 import argparse
+import gc
 import json
 import platform
 import statistics
@@ -34,20 +35,26 @@ MUON_TOKENS = 32_768
 def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, Any]:
     device = runtime.device
     torch.compiler.reset()
+    gc.collect()  # earlier models
     with endless_run(**workload(name, size), device=str(device), compile="true") as (trainer, step):
         config, learner = trainer._config, trainer._learner
         batches = batches_of(trainer, 4, config.batch_size)
         first = {"minilm": seconds(step, device)}
-        for _ in range(2):  # the third step also measures its own memory
+        for _ in range(
+            12 if config.dtype == "float16" else 2
+        ):  # past the memory's measurement and the loss scale's fall
             step()
         learner.clear_gradients()
         best, first["best"], trials = _fastest_peer(learner, batches)
-        stock = Peer(config, Style(), device)
+        stock = Peer(config, Style(batch_size=1 if size == "large-gpu" else None), device)
         stock.step(batches[0])
 
-        work: dict[str, Callable[[], object]] = {"minilm": step}
-        for label, peer in (("best", best), ("stock", stock)):
-            work[label] = partial(lambda peer, feed: peer.step(next(feed)), peer, cycle(batches))
+        stats, losses, feed = [], [], cycle(batches)
+        work: dict[str, Callable[[], object]] = {
+            "minilm": lambda: stats.append(step()),
+            "best": lambda: losses.append(best.step(next(feed))),
+            "stock": lambda: losses.append(stock.step(next(feed))),
+        }
         side = 256 if size == "tiny" else 2048 if runtime.hardware.is_host else 8192
         square = torch.randn(side, side, device=device).to(getattr(torch, config.dtype))
         work["matmul"] = lambda: square @ square
@@ -59,6 +66,9 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
             for label in list(work)[:: -1 if turn % 2 else 1]:
                 times[label].append(seconds(work[label], device))
                 learner.clear_gradients()  # as the next step would, and the peers need the room
+        if any(each.skipped for each in stats) or not torch.stack(losses).isfinite().all():
+            raise RuntimeError("a timed step was skipped or had no finite loss, so its time means nothing")
+        updates = sum(inside[1::2]) / rounds
         bookkeeping = 1 - sum(inside) / sum(times["minilm"])
         held = {"minilm": learner.held_tensors, "best": best.held_tensors, "stock": stock.held_tensors}
         peaks = {label: _peak_bytes(work[label], held[label](), runtime) for label in reversed(held)}
@@ -73,7 +83,7 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
 
     return {
         "settings": workload(name, size) | {"dtype": config.dtype},
-        "best_peer": str(best.style),
+        "peers": {"best": str(best.style), "stock": str(stock.style)},
         "peer_trial_seconds": trials,
         "tokens_per_s": {label: spread([tokens / each for each in times[label]]) for label in held},
         "speed_over": {label: over_ours(label) for label in ("best", "stock")},
@@ -82,7 +92,7 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
         "mfu": published and flops / ours / published,
         "peak_bytes": peaks,
         "compile_seconds": {label: max(0, first[label] - statistics.median(times[label])) for label in first},
-        "muon_share": muon / (muon + ours * MUON_TOKENS / tokens),
+        "muon_share": muon / (muon + (ours - updates) * MUON_TOKENS / tokens),
         "bookkeeping_share": bookkeeping,
     }
 
@@ -161,7 +171,9 @@ def table(result: dict[str, Any]) -> str:
     lines.append("Each figure is the median of the rounds, with their range.")
     for name, each in result["workloads"].items():
         peaks, rate = each["peak_bytes"], {key: value / 1e9 for key, value in each["matmul_flops_per_s"].items()}
-        rows = {"the peer at its best": each["best_peer"]}
+        rows = {f"the {label} peer": style for label, style in each["peers"].items()}
+        if failed := [style for style, trial in each["peer_trial_seconds"].items() if isinstance(trial, str)]:
+            rows["styles that failed"] = "; ".join(failed)
         rows |= {f"tokens/s, {label}": show(figure, ",.0f") for label, figure in each["tokens_per_s"].items()}
         rows |= {f"minilm over {label}": show(figure) for label, figure in each["speed_over"].items()}
         rows["matmul ceiling, GFLOP/s"] = show(rate, ",.1f")
@@ -195,7 +207,7 @@ def main() -> None:
         runtime = Runtime(options.device)
     except InputError as error:
         parser.exit(2, f"{error}\n")
-    tune_process()  # as `minilm pretrain` does; the peers gain by it too
+    tune_process()  # as `minilm pretrain` does; the peers gain by it too, TF32 included
     torch.set_num_threads(options.threads)
     print("compiling and timing; this takes some minutes", file=sys.stderr)
     result = benchmark(runtime, options.size or size_for(runtime.device), options.workloads, options.rounds)

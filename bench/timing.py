@@ -15,6 +15,7 @@ import torch
 from minilm import Config, Trainer
 from minilm.batch import Batch
 from minilm.data.stream import Position
+from minilm.run import StepStats
 from minilm.runtime import gauges
 
 
@@ -35,7 +36,7 @@ def show(figure: dict[str, float], style: str = ".2f") -> str:
 
 
 @contextmanager
-def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], object]]]:
+def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], StepStats]]]:
     """A real Trainer, and a function that has it take one step. It neither evaluates nor saves."""
     quiet: dict[str, Any] = {"max_steps": 10**6, "eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
     with TemporaryDirectory() as folder:
@@ -43,7 +44,7 @@ def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], object]
         trainer._recovery.salvage = lambda all_ranks: None  # type: ignore[method-assign]
         with closing(trainer.steps()) as steps:
 
-            def step() -> object:
+            def step() -> StepStats:
                 with redirect_stdout(io.StringIO()):
                     return next(steps)
 

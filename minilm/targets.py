@@ -45,3 +45,12 @@ def find_target(name: str) -> Target:
     if name.lower() not in TARGETS:
         raise InputError(f"unknown target {name!r}; choose one of {', '.join(TARGETS)}, or a size such as 24GiB")
     return TARGETS[name.lower()]
+
+
+def standing_in_for(device: str) -> Target:
+    """For a `--device` without a `--target`."""
+    apple = replace(TARGETS["cpu"], name="an Apple GPU", hardware=Hardware("mps"))
+    by_kind = {"auto": ANY_GPU, "cuda": ANY_GPU, "npu": TARGETS["ascend910b"], "mps": apple, "cpu": TARGETS["cpu"]}
+    if (kind := device.lower().partition(":")[0]) not in by_kind:
+        raise InputError(f"unknown device {device!r}; use {', '.join(by_kind)}")
+    return by_kind[kind]

@@ -95,7 +95,7 @@ def test_a_full_device_unmaps_free_pages(capacity, needed):
     allocator.allocate(2 * MIB)
     allocator.free(hole)
     allocator.allocate(110 * MIB)
-    assert allocator.peak_reserved == needed * MIB
+    assert (allocator.peak_reserved, allocator.retries > 0) == (needed * MIB, capacity < 220)
 
 
 @pytest.mark.parametrize("kind", [CachingAllocator, ExpandableAllocator])

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -70,6 +71,41 @@ def reading_loss(logits, batch):
 def test_what_cannot_be_simulated_is_named(quickly, loss_fn, name):
     with pytest.raises(InputError, match=rf"cannot simulate {name}.*test_dry_run.py:\d+: it depends on values"):
         dry_run(Config(**TINY), loss_fn=loss_fn)
+
+
+class Wary(torch.optim.SGD):
+    def step(self):
+        if not self.param_groups[0]["params"][0].grad.isnan().any():
+            super().step()
+
+
+def test_an_optimizer_that_decides_by_values_is_named(quickly):
+    with pytest.raises(InputError, match=r"cannot simulate aten\._local_scalar_dense"):
+        dry_run(Config(**TINY), optimizer_fn=wary)
+
+
+def wary(model, _config):
+    return Wary(model.parameters())
+
+
+def give(model, _config):
+    return model
+
+
+def test_weights_made_beforehand_are_refused_not_overlooked(quickly):
+    with pytest.raises(InputError, match="have it build the model"):
+        dry_run(Config(**TINY), model_fn=partial(give, torch.nn.Embedding(6400, 64)))
+
+
+def encoder(dropout, config):
+    layer = torch.nn.TransformerEncoderLayer(16, 4, 16, dropout, batch_first=True)
+    return torch.nn.Sequential(torch.nn.Embedding(config.vocab_size, 16), layer, torch.nn.Linear(16, config.vocab_size))
+
+
+def test_attention_dropout_keeps_no_scores_on_a_gpu(quickly):
+    config = Config(max_seq_len=2048, vocab_size=16)
+    plain, dropping = (dry_run(config, model_fn=partial(encoder, p)).ranks[0].peak_allocated_bytes for p in (0, 0.1))
+    assert plain < dropping < 1.5 * plain
 
 
 def test_the_json_answer(minilm):

@@ -8,7 +8,6 @@ import torch
 import yaml
 
 from minilm import Config, InputError, Trainer, load
-from minilm.runtime import devices
 from minilm.tokenizer import Tokenizer
 from tests.helpers import (
     assert_same_run,
@@ -111,9 +110,9 @@ def test_lines_after_the_checkpoint_and_torn_lines_are_dropped(make_config):
 
 
 def test_rates_may_change_and_auto_values_are_kept(make_config, monkeypatch):
-    monkeypatch.setattr(devices, "fastest_dtype", lambda _: "bfloat16")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     config = fit(make_config(dtype="auto", stop_step=2))
-    monkeypatch.setattr(devices, "fastest_dtype", lambda _: "float32")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     trainer = Trainer(replace(config, stop_step=4, learning_rate=1e-4, weight_decay=0.5))
     trainer.fit()
     stored = yaml.safe_load(Path(config.out_dir, "config.yaml").read_text())

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from minilm.cli.pretrain import read_config
+from minilm.config import Config
 from minilm.config.parse import without
 from minilm.config.settings import OF_A_DRY_RUN
 from minilm.errors import InputError, MinilmError
+from minilm.simulate.dry_run import expandable_segments
 from minilm.simulate.estimates import NODE
 from minilm.simulate.search import SEARCHED, Option, search
 from minilm.targets import TARGETS
@@ -20,7 +22,12 @@ def plan(args: Sequence[str]) -> None:
         return
     if not config.target:
         raise InputError(f"a plan needs --target: one of {', '.join(TARGETS)}, or a size such as 24GiB")
-    found, kept = search(config), without(args, [*SEARCHED, *OF_A_DRY_RUN])
+    kept = without(args, [*SEARCHED, *OF_A_DRY_RUN])
+    if stored := next((name for name in OF_A_DRY_RUN if getattr(Config.from_args(kept), name)), None):
+        raise InputError(f"the --config file sets {stored}, so it could not serve the real run; give that as a flag")
+    if config.target.lower() == "cpu":
+        kept = [*without(kept, ["device"]), "--device", "cpu"]
+    found = search(config)
     options = [_describe(option, kept) for option in found.options]
     more = _describe(found.on_more_devices, kept) if found.on_more_devices else None
     if config.json:
@@ -42,6 +49,8 @@ def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
     settings = {"batch_size": config.batch_size, "global_batch_size": total, "recompute": config.recompute}
     settings |= {"parallel": config.parallel} if ranks > 1 else {}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+    environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" * expandable_segments()
+    words = [environment, _launcher(ranks), shlex.join(["minilm", "pretrain", *kept, *flags])]
     return settings | {
         "accumulation_steps": total // (ranks * config.batch_size),
         "world_size": ranks,
@@ -50,7 +59,7 @@ def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
         "peak_reserved_bytes": max(rank.peak_reserved_bytes for rank in report.ranks),
         "headroom_bytes": report.headroom_bytes,
         "verdict": report.verdict,
-        "command": f"{_launcher(ranks)} {shlex.join(['minilm', 'pretrain', *kept, *flags])}".strip(),
+        "command": " ".join(filter(None, words)),
     }
 
 

@@ -42,7 +42,9 @@ def _keep_attention_and_every_second_matmul() -> Any:
 
 def compile_model(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
     """The blocks are alike, so one compilation serves them all."""
+    # Dynamo would cut each graph at DDP's buckets, for an overlap that separate blocks have anyway.
+    whole = torch._dynamo.config.patch(optimize_ddp=False)
     for block in blocks:
-        block.forward = torch.compile(block.forward, dynamic=False)
+        block.forward = whole(torch.compile(block.forward, dynamic=False))
     if isinstance(loss := getattr(model, "loss", None), ChunkedCrossEntropy):
-        loss.score = torch.compile(loss.score, dynamic=False)
+        loss.score = whole(torch.compile(loss.score, dynamic=False))

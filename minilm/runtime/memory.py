@@ -14,7 +14,7 @@ MEASURED_STEP = 3  # the optimizer's state appears in the first, and fragmentati
 
 
 class PeakMeter:
-    """Fills `peak` in a job's third step."""
+    """Fills `peak` in the third of a job's steps that are not skipped."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.peak: dict[str, int] = {}

@@ -119,7 +119,6 @@ class ExpandableAllocator(CachingAllocator):
         block = super().allocate(requested, stream)
         if self._extent > self.capacity and self.allocated + self._slack_bound() > self.peak_reserved:
             # A full device unmaps free pages anywhere, so only those that hold something count.
-            self.retries += 1
             self.peak_reserved = max(self.peak_reserved, self._extent - self._in_free_pages())
         return block
 
@@ -139,6 +138,7 @@ class ExpandableAllocator(CachingAllocator):
         added = Block(_round_up(size - spare, _page(pool)), last.address, pool, True, last.before, last)
         last.address += added.size
         self._extent += added.size
+        self.retries += self._extent > self.capacity
         self.allocated += added.size
         self.free(added)
         self._reserve(int(min(self._extent, self.capacity)) - self.reserved)

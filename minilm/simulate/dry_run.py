@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from minilm.errors import InputError
 from minilm.hardware import Hardware
 from minilm.simulate.report import Report
 from minilm.simulate.request import Answer, Request, ask
-from minilm.targets import ANY_GPU, TARGETS, Target, find_target
+from minilm.targets import Target, find_target, standing_in_for
 
 _NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
 _BYTES_PER_PARAMETER = 12  # of a gradient and the optimizer's state, at most; FSDP pads the weights themselves
@@ -40,7 +39,7 @@ def dry_run(
         config=replace(config, compile="false", profile=False),
         hardware=device.hardware,
         capacity=usable,
-        expandable=_expandable_segments(),
+        expandable=expandable_segments(),
         world_size=ranks,
         hooks=(model_fn, optimizer_fn, loss_fn),
     )
@@ -88,11 +87,7 @@ def usable_bytes(target: Target, world_size: int) -> int:
 
 
 def _find_target(config: Config) -> Target:
-    by_kind = {"auto": ANY_GPU, "cuda": ANY_GPU, "npu": TARGETS["ascend910b"], "cpu": TARGETS["cpu"]}
-    by_kind["mps"] = replace(TARGETS["cpu"], name="an Apple GPU", hardware=Hardware("mps"))
-    if not (kind := re.fullmatch(rf"({'|'.join(by_kind)})(:\d+)?", config.device.lower())):
-        raise InputError(f"unknown device {config.device!r}; use {', '.join(by_kind)}")
-    target = find_target(config.target) if config.target else by_kind[kind[1]]
+    target = find_target(config.target) if config.target else standing_in_for(config.device)
     if target.hardware.is_host and config.dtype == "auto":
         from minilm.runtime.devices import HOST, describe
 
@@ -100,7 +95,7 @@ def _find_target(config: Config) -> Target:
     return target
 
 
-def _expandable_segments() -> bool:
+def expandable_segments() -> bool:
     names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
     return any("expandable_segments:True" in os.environ.get(name, "").replace(" ", "") for name in names)
 
@@ -144,6 +139,6 @@ def _notes(config: Config, hardware: Hardware, is_foreign: bool) -> list[str]:
         notes.append(
             "Routing is assumed even. No token is dropped, so uneven routing leaves the total nearly the same."
         )
-    if is_foreign and not hardware.is_host and config.dtype != "float32":
-        notes.append("Your model is simulated under the CPU's autocast, which keeps less in float32; that errs low.")
+    if is_foreign and not hardware.is_host:
+        notes.append("Your model runs the CPU's autocast, norms and dropout, not the target's; that errs either way.")
     return notes

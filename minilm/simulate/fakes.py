@@ -83,8 +83,14 @@ def faking(tracker: Tracker) -> Iterator[None]:
     _wrap(torch.utils, "swap_tensors", swap)  # how a module changes its device or dtype
     _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
     _wrap(DistributedDataParallel, "__init__", _ddp_without_peers)
+    if not tracker.hardware.is_host:
+        _wrap(torch.nn.functional, "scaled_dot_product_attention", _attention_without_dropout)
     with fake_mode, watching:
         yield
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def assure_transformers() -> None:
@@ -128,8 +134,9 @@ class _Watching(TorchDispatchMode):
                 self.tracker.see_scratch(max(each.nbytes for each in tensors))  # gloo works on a copy of the whole
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is aten._local_scalar_dense.default and self.tracker.phase == "optimizer":
-            return 1.0  # a step count
+        is_read = func is aten._local_scalar_dense.default
+        if is_read and self.tracker.phase == "optimizer" and args[0].dtype != torch.bool:
+            return 1.0  # a step count or a rate, on which no size depends
         if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
             halves = [torch.empty_strided(each.shape, each.stride(), dtype=torch.bfloat16) for each in args[:2]]
             return args[0].new_empty(func(*halves, *args[2:], **kwargs).shape)
@@ -198,6 +205,12 @@ def _repeater(result: FakeTensor, first: Any) -> Callable[[Tensor], Tensor]:
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **named: wrapper(original, *args, **named))
+
+
+def _attention_without_dropout(original: Any, *args: Any, **named: Any) -> Tensor:
+    """Dropout costs an accelerator's kernel no memory, but would make the CPU's keep every score."""
+    named |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
+    return original(*args[:3], **named | {"dropout_p": 0.0})
 
 
 def _ddp_without_peers(original: Any, ddp: Any, *args: Any, **named: Any) -> None:

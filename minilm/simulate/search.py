@@ -63,7 +63,8 @@ def _best(config: Config, target: Target) -> list[Option]:
             if not (untried := [index for index in leaders if index not in reports]):
                 return [Option(families[index][-1], times[index], reports[index]) for index in leaders]
             for index, report in zip(untried, pool.map(dry_run, [families[each][-1] for each in untried]), strict=True):
-                if report.fits:
+                stalls = any(rank.cache_flushes for rank in report.ranks)
+                if report.fits and not (stalls and len(families[index]) > 1):
                     reports[index] = report
                 else:
                     families[index].pop()

@@ -14,8 +14,9 @@ from minilm.batch import Batch
 from minilm.config import Config
 from minilm.data.stream import Position
 from minilm.errors import InputError
+from minilm.runtime.group import local_part
 from minilm.runtime.memory import MEASURED_STEP
-from minilm.simulate.fakes import FakeRuntime, Unsimulated, assure_transformers, faking
+from minilm.simulate.fakes import FakeRuntime, Unsimulated, assure_transformers, faking, is_fake
 from minilm.simulate.request import Answer, Request
 from minilm.simulate.tracker import Tracker
 from minilm.trainer.build import Hooks
@@ -47,6 +48,8 @@ def _simulate(request: Request) -> Answer:
     runtime, tracker = FakeRuntime(hardware, request.rank, request.world_size), Tracker(hardware)
     with faking(tracker):
         learner = Learner(config, runtime, Hooks(*request.hooks), initialise=False)
+        if not all(is_fake(local_part(parameter)) for parameter in learner.parameters.values()):
+            raise InputError("model_fn gave weights that existed before it was called; have it build the model")
         assure_transformers()
         if not hardware.is_host:
             _use_foreach(learner)

@@ -13,6 +13,7 @@ from minilm.config.settings import model_config
 from minilm.errors import InputError
 from minilm.model import Decoder, Kernels, initial_value
 from minilm.model.foreign import LossFn, Scored, WholeLogits, find_blocks
+from minilm.model.moe import Experts
 from minilm.optim import default_optimizers
 from minilm.runtime import Runtime
 from minilm.runtime.devices import HOST
@@ -40,7 +41,7 @@ def build_model(config: Config, runtime: Runtime, hooks: Hooks, initialise: bool
     """The model, and the module that gives its `Losses`. Sharded if so configured, but not yet wrapped by DDP."""
     dtype, model = getattr(torch, config.dtype), _plain_model(config, runtime, hooks)
     scored = model if isinstance(model, Decoder) else Scored(model, dtype, hooks.loss_fn)
-    blocks, is_empty = find_blocks(model), any(parameter.is_meta for parameter in model.parameters())
+    blocks = find_blocks(model)
     if isinstance(model, Decoder) and hooks.loss_fn:
         model.loss = WholeLogits(hooks.loss_fn)
     if config.recompute != "none":
@@ -52,7 +53,7 @@ def build_model(config: Config, runtime: Runtime, hooks: Hooks, initialise: bool
     if runtime.mesh is not None and config.parallel == "fsdp":
         parallel.shard(scored, blocks, runtime.mesh, dtype)
 
-    if is_empty:
+    if hooks.model_fn is None:
         model.to_empty(device=runtime.device)
         for name, parameter in model.named_parameters() if initialise else ():
             parallel.fill(parameter, initial_value(name, parameter.shape, config.seed))
@@ -68,11 +69,14 @@ def _plain_model(config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
         model = hooks.model_fn(config)
     if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
-    if not isinstance(model, Decoder):
-        if any(parameter.is_meta for parameter in model.parameters()):
-            raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
-        if config.document_mask:
-            raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
+    if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
+        raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
+    if isinstance(model, Decoder):
+        model.compute_dtype = getattr(torch, config.dtype)
+        for experts in (module for module in model.modules() if isinstance(module, Experts)):
+            experts.read_counts = runtime.read_counts
+    elif config.document_mask:
+        raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
     return model
 
 

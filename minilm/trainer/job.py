@@ -160,7 +160,7 @@ class Trainer:
             finally:
                 journal.log(stats, final=stats.val_loss is not None or not self._evaluation_is_due())
 
-            if self._meter.steps == MEASURED_STEP:
+            if self._meter.steps == MEASURED_STEP and not stats.skipped:
                 journal.show_peak()
             if config.profile and (stats.step % config.profile_interval == 0 or stopping):
                 journal.show_profile()
