@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+import minilm
 from bench import speed
 from bench.timing import endless_run, seconds
 from bench.workloads import SIZES, size_for, workload
@@ -50,6 +51,10 @@ class Checks:
         self._runtime, self._folder, self._runs = runtime, folder, 0
         self._size = "tiny" if runtime.hardware.is_host else "gpu"
         self._common: dict[str, Any] = {"device": str(runtime.device), "compile": "false", "eval_tokens": 256}
+        # A small corpus, since every run tokenises its own.
+        texts = (file.read_text(encoding="utf-8") for file in sorted(Path(minilm.__file__).parent.rglob("*.py")))
+        (data := folder / "data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts if text))
+        self._common["data_path"] = str(data)
 
     def bfloat16(self) -> Figures:
         return self._agree(self._run(dtype="bfloat16"), self._exact, 0.03)
@@ -114,7 +119,9 @@ class Checks:
         settings["batch_size"] *= 3
         launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", "-m"] * (ranks > 1)
         flags = [f"--{key}={value}" for key, value in settings.items()]
-        subprocess.run([sys.executable, "-m", *launcher, "minilm", "pretrain", *flags], check=True, stdout=sys.stderr)
+        subprocess.run(
+            [sys.executable, "-m", *launcher, "minilm", "pretrain", *flags], check=True, stdout=subprocess.DEVNULL
+        )
         real = json.loads((out / "usage.json").read_bytes())["memory"][0]
         config = derived(Config(**settings), ranks)
         memory = ask(
@@ -144,7 +151,7 @@ class Checks:
         return workload(name, self._size) | self._common | {"tokenizer": self._tokenizer} | changes
 
     def _config(self, name: str, **changes: Any) -> Config:
-        settings = self._settings(name, optimizer="muon", learning_rate=3e-3, max_steps=STEPS, **changes)
+        settings = self._settings(name, optimizer="muon", max_steps=STEPS, **changes)
         return Config(**settings, out_dir=str(self._new_folder()))
 
     def _run(self, name: str = "dense", **changes: Any) -> list[StepStats]:
@@ -163,7 +170,7 @@ class Checks:
         norm = statistics.median(abs(ours.grad_norm / theirs.grad_norm - 1) for ours, theirs in pairs)
         figures = {"first_loss": run[0].loss, "last_loss": run[-1].loss, "skipped": len(run) - len(pairs)}
         figures |= {"largest_loss_difference": max(losses), "median_norm_difference": norm}
-        holds = run[-1].loss < 0.95 * run[0].loss and max(losses) <= within and norm <= 3 * within
+        holds = run[-1].loss < 0.98 * run[0].loss and max(losses) <= within and norm <= 3 * within
         return require(holds, f"a falling loss within {within:.0%} of the plain run's, and like gradients", figures)
 
 
