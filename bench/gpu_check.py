@@ -106,7 +106,10 @@ class Checks:
 
     def dry_run(self) -> Figures:
         """Each real run has a process of its own, and so a fresh allocator."""
-        cases = {"dense": (1, {"optimizer": "muon"}), "moe": (1, {"accumulation_steps": 2, "recompute": "full"})}
+        cases: dict[str, tuple[int, dict[str, Any]]] = {
+            "dense": (1, {"optimizer": "muon"}),
+            "moe": (1, {"accumulation_steps": 2, "recompute": "full"}),
+        }
         if not self._runtime.hardware.is_host and torch.accelerator.device_count() > 1:
             cases |= {f"dense, {way} on two ranks": (2, {"parallel": way}) for way in ("ddp", "fsdp")}
         figures = {name: self._memory_errors(name.partition(",")[0], *case) for name, case in cases.items()}

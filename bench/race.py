@@ -59,7 +59,7 @@ def main() -> None:
     tune_process()
     torch.set_num_threads(1)
     files = {"data_path": "en.train.jsonl", "val_path": "en.val.jsonl", "tokenizer": "en-6400.tokenizer.json"}
-    settings = SHAPE | {name: str(options.corpus / file) for name, file in files.items()}
+    settings: dict[str, Any] = SHAPE | {name: str(options.corpus / file) for name, file in files.items()}
     settings |= {"max_steps": options.steps, "batch_size": options.batch_size, "eval_interval": 0, "save_interval": 0}
 
     results = {name: {"seconds": 0.0} for name in ["minilm", *options.peer]}

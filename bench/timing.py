@@ -40,7 +40,8 @@ def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], StepSta
     """A real Trainer, and a function that has it take one step. It neither evaluates nor saves."""
     quiet: dict[str, Any] = {"max_steps": 10**6, "eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
     with TemporaryDirectory() as folder:
-        trainer = Trainer(Config(**quiet | {"out_dir": folder} | settings))
+        quiet["out_dir"] = folder
+        trainer = Trainer(Config(**quiet | settings))
         trainer._recovery.salvage = lambda all_ranks: None  # type: ignore[method-assign]
         with closing(trainer.steps()) as steps:
 
