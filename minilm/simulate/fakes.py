@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -83,6 +84,7 @@ def faking(tracker: Tracker) -> Iterator[None]:
     _wrap(torch.utils, "swap_tensors", swap)  # how a module changes its device or dtype
     _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
     _wrap(DistributedDataParallel, "__init__", _ddp_without_peers)
+    vars(_fsdp_param)["_chunk_with_empty"] = _Chunks
     if not tracker.hardware.is_host:
         _wrap(torch.nn.functional, "scaled_dot_product_attention", _attention_without_dropout)
     with fake_mode, watching:
@@ -205,6 +207,19 @@ def _repeater(result: FakeTensor, first: Any) -> Callable[[Tensor], Tensor]:
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **named: wrapper(original, *args, **named))
+
+
+class _Chunks:
+    """FSDP cuts each parameter for every rank and uses two of the parts, which takes minutes at 1,024 ranks."""
+
+    def __init__(self, tensor: Tensor, count: int, dim: int) -> None:
+        self._tensor, self._dim, self._share = tensor, dim, -(-tensor.shape[dim] // count)
+
+    def __getitem__(self, rank: int) -> Tensor:
+        start = rank * self._share
+        if (left := self._tensor.shape[self._dim] - start) <= 0:
+            return self._tensor.new_empty(0)
+        return self._tensor.narrow(self._dim, start, min(self._share, left))
 
 
 def _attention_without_dropout(original: Any, *args: Any, **named: Any) -> Tensor:
