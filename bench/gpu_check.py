@@ -23,7 +23,7 @@ from bench import speed
 from bench.timing import endless_run, seconds
 from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError, Trainer
-from minilm.config.settings import derived
+from minilm.config.layout import derived
 from minilm.profiler import PHASES
 from minilm.run import StepStats
 from minilm.runtime import Runtime

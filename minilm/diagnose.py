@@ -95,8 +95,9 @@ def verdict(summary: Summary, supply: float, config: Config, runtime: Runtime, t
     if bound == "data":
         advice = f"--num_workers {config.num_workers + 1}"
         advice += ", or a faster disk" if tokenised else ", or --data_path with the token files of `minilm prepare`"
-    elif bound == "communication" and config.parallel == "fsdp":
-        advice = f"--parallel ddp if the model fits, else --batch_size {2 * config.batch_size}"
+    elif bound == "communication" and runtime.layout.shards > 1 and runtime.layout.pp == 1:
+        lighter = "ddp" if config.parallel == "zero2" else "zero2"
+        advice = f"--parallel {lighter} if the model fits, else --batch_size {2 * config.batch_size}"
     else:
         advice = f"{accumulate}, which does that work less often"
     return f"{bound}-bound: that takes {shares[bound]:.0%} of a step. Try {advice}"

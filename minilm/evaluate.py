@@ -18,7 +18,7 @@ class Evaluation(NamedTuple):
 def evaluate(model: nn.Module, data: ValidationSet, config: Config, runtime: Runtime) -> Evaluation:
     """`model` gives `Losses`."""
     batches = data.batches(
-        config.max_seq_len, config.batch_size, config.document_mask, runtime.rank, runtime.world_size
+        config.max_seq_len, config.batch_size, config.document_mask, runtime.data_rank, runtime.layout.data_ranks
     )
     was_training = model.training
     model.eval()

@@ -15,7 +15,7 @@ from minilm.profiler import Timer
 from minilm.runtime import Runtime
 from minilm.runtime.group import seeded
 from minilm.trainer.build import empty_model
-from minilm.trainer.step import forward_backward, step_seed
+from minilm.trainer.step import Objective, forward_backward, step_seed
 
 
 def replay(folder: Path, device_name: str = "auto") -> str:
@@ -32,10 +32,9 @@ def replay(folder: Path, device_name: str = "auto") -> str:
     for rank, share in enumerate(batch.map(runtime.send).split(len(batch.tokens) // incident.world_size)):
         with seeded(device, step_seed(config.seed, incident.step, rank)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*backward hook")  # about modules whose input is token ids
-            micro_batches = share.split(config.batch_size)
-            losses.append(
-                forward_backward(model, micro_batches, config.aux_loss_weight, incident.loss_scale, Timer())[0]
-            )
+            objective = Objective(share, config.aux_loss_weight, incident.loss_scale)
+            forward_backward(model, share.split(config.batch_size), objective, Timer())
+            losses.append(objective.figures()[0])
         if watcher.first:
             return f"{heading}\nthe first non-finite value appears in {watcher.first}, on the batch of rank {rank}"
     norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])

@@ -6,6 +6,7 @@ import random
 import socket
 import tempfile
 import traceback
+import zlib
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from minilm import Trainer, load
 from minilm.config.settings import SETTINGS
-from minilm.parallel import fill
+from minilm.runtime.shards import fill
 
 ROOT = Path(__file__).parent.parent
 TINY = {
@@ -85,8 +86,8 @@ def assert_same_run(first, second):
 
 def randomise(model):
     """Fresh blocks have zero output projections, which would hide most wrong gradients."""
-    generator = torch.Generator().manual_seed(1)
     for name, parameter in model.named_parameters():
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         fill(parameter, ("norm" in name) + 0.15 * torch.randn(parameter.shape, generator=generator))
     return model
 

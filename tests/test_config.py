@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from minilm import Config, InputError
-from minilm.config.settings import batch_sizes, model_config
+from minilm.config.layout import Layout, batch_sizes
+from minilm.config.settings import model_config
 from minilm.model import Decoder
 
 
@@ -45,7 +46,7 @@ def test_yaml_means_what_was_typed(tmp_path, encoding):
 def test_a_batch_flag_replaces_the_files_other_spelling(tmp_path):
     file = tmp_path / "settings.yaml"
     file.write_text("batch_size: 4\nglobal_batch_size: 4\n")
-    assert batch_sizes(parse(f"--config {file} --accumulation_steps 3"), 1) == (4, 12)
+    assert batch_sizes(parse(f"--config {file} --accumulation_steps 3"), Layout()) == (4, 12)
 
 
 def test_minimind_command_line():
@@ -107,7 +108,7 @@ def test_bad_yaml(tmp_path, text, message):
 )
 def test_batches_that_do_not_divide(line, world_size):
     with pytest.raises(InputError, match="global_batch_size"):
-        batch_sizes(parse(line), world_size)
+        batch_sizes(parse(line), Layout(world_size))
 
 
 @pytest.mark.parametrize(

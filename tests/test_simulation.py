@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from minilm import Trainer
-from minilm.config.settings import derived
+from minilm.config.layout import derived
 from minilm.hardware import Hardware
 from minilm.model.foreign import cross_entropy
 from minilm.simulate.estimates import least_bytes
@@ -110,6 +110,14 @@ def slow(*values):
         slow(2, MOE | {"parallel": "fsdp", "optimizer": "adamw", "recompute": "selective", "n_experts": 3}),
         slow(2, WIDE | {"parallel": "fsdp"}),
         slow(2, WIDE | {"parallel": "fsdp", "optimizer": "adamw", "vocab_size": 4096}),
+        (2, {"pp": 2, "n_layers": 3, "accumulation_steps": 6, "batch_size": 2}),
+        slow(2, {"parallel": "zero2", "accumulation_steps": 3, "dtype": "bfloat16"}),
+        slow(4, {"shard_size": 2, "accumulation_steps": 3}),
+        slow(2, {"tp": 2}),
+        slow(2, {"cp": 2, "recompute": "full"}),
+        slow(2, MOE | {"ep": 2, "n_experts": 2}),  # each token visits both, so routing is even
+        slow(3, {"pp": 3, "n_layers": 3, "accumulation_steps": 6, "tie_embeddings": False, "optimizer": "adamw"}),
+        slow(4, {"pp": 2, "tp": 2, "accumulation_steps": 2, "recompute": "selective"}),
     ],
     ids=str,
 )

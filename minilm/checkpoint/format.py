@@ -38,7 +38,7 @@ class Part:
 
     @classmethod
     def copy_of(cls, tensors: dict[str, Tensor], documents: Mapping[str, str], index: int, count: int) -> "Part":
-        part = cls(index, count, {}, {}, documents if index == 0 else {})
+        part = cls(index, count, {}, {}, documents)
         planner = DefaultSavePlanner(flatten_state_dict=False)
         planner.set_up_planner(tensors, is_coordinator=True)
         for item in planner.create_local_plan().items:

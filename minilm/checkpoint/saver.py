@@ -19,12 +19,10 @@ _PATIENCE_SECONDS = 60  # for another rank to finish a save that cannot be asked
 class Saver:
     """One save is in flight at a time. Where ranks hold the same tensors, one of them writes."""
 
-    def __init__(
-        self, shelf: Shelf, runtime: Runtime, sharded: bool, keep: int, saved: int, first: Callable[[], None]
-    ) -> None:
+    def __init__(self, shelf: Shelf, runtime: Runtime, keep: int, saved: int, first: Callable[[], None]) -> None:
         """`saved` is the step that the run starts from, and `first` is done ahead of each write."""
         self.shelf, self.runtime, self.keep, self.first = shelf, runtime, keep, first
-        self.writers = runtime.world_size if sharded else 1
+        self.writers = runtime.writers
         self.saved, self.proven = saved, 0
         self._tidied = (saved, 0)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="minilm-save")

@@ -1,7 +1,9 @@
 """Weights and optimizer state as flat, named tensors. Names do not depend on the layout."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +38,21 @@ def optimizer_state(
     return tensors, numbers
 
 
-def restore(folder: Path, parameters: Parameters, optimizers: Sequence[Optimizer], numbers: Mapping[str, Any]) -> None:
+def stage_file(stage: int) -> str:
+    """Holds the numbers of the optimizers of a pipeline's stage, which the first rank does not know."""
+    return f"stage-{stage}.json" if stage else STATE_FILE
+
+
+def restore(folder: Path, parameters: Parameters, optimizers: Sequence[Optimizer]) -> None:
+    numbers: dict[str, Any] = {}
+    for file in takewhile(Path.exists, (folder / stage_file(stage) for stage in count())):
+        numbers |= json.loads(file.read_bytes())["optimizer"]
     # A fresh optimizer has no state to load into, so make it from what the checkpoint lists.
     tensors = weight_tensors(parameters)
     states = {parameter: dict(numbers.get(name, {})) for name, parameter in parameters.items()}
     for key in format.shapes(folder):
-        if key.startswith("optimizer."):
-            name, _, slot = key.removeprefix("optimizer.").rpartition(".")
+        name, _, slot = key.removeprefix("optimizer.").rpartition(".")
+        if key.startswith("optimizer.") and name in parameters:
             tensors[key] = states[parameters[name]][slot] = torch.empty_like(parameters[name])
     format.read_into(folder, tensors)
     for optimizer in optimizers:

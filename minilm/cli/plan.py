@@ -6,6 +6,7 @@ from typing import Any
 
 from minilm.cli.pretrain import read_config
 from minilm.config import Config
+from minilm.config.layout import layout_of, micro_steps
 from minilm.config.parse import without
 from minilm.config.settings import OF_A_DRY_RUN
 from minilm.errors import InputError, MinilmError
@@ -23,7 +24,8 @@ def plan(args: Sequence[str]) -> None:
     if not config.target:
         raise InputError(f"a plan needs --target: one of {', '.join(TARGETS)}, or a size such as 24GiB")
     kept = without(args, [*SEARCHED, *OF_A_DRY_RUN])
-    if stored := next((name for name in OF_A_DRY_RUN if getattr(Config.from_args(kept), name)), None):
+    real = Config.from_args(kept)
+    if stored := next((name for name in OF_A_DRY_RUN if getattr(real, name)), None):
         raise InputError(f"the --config file sets {stored}, so it could not serve the real run; give that as a flag")
     if config.target.lower() == "cpu":
         kept = [*without(kept, ["device"]), "--device", "cpu"]
@@ -46,13 +48,15 @@ def plan(args: Sequence[str]) -> None:
 def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
     config, report = option.config, option.report
     ranks, total = report.world_size, config.global_batch_size or 0
+    layout = layout_of(config, ranks)
     settings = {"batch_size": config.batch_size, "global_batch_size": total, "recompute": config.recompute}
     settings |= {"parallel": config.parallel} if ranks > 1 else {}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
     environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" * expandable_segments()
     words = [environment, _launcher(ranks), shlex.join(["minilm", "pretrain", *kept, *flags])]
     return settings | {
-        "accumulation_steps": total // (ranks * config.batch_size),
+        "accumulation_steps": micro_steps(config, layout),
+        "data_parallel_ranks": layout.data_ranks,
         "world_size": ranks,
         "estimated_step_seconds": option.seconds,
         "peak_allocated_bytes": max(rank.peak_allocated_bytes for rank in report.ranks),
@@ -73,7 +77,7 @@ def _launcher(ranks: int) -> str:
 
 def _show(number: int, option: dict[str, Any]) -> str:
     return (
-        f"{number}. about {option['estimated_step_seconds']:.3g} s a step: {option['world_size']} rank(s) x "
+        f"{number}. about {option['estimated_step_seconds']:.3g} s a step: {option['data_parallel_ranks']} rank(s) x "
         f"{option['accumulation_steps']} micro-step(s) x {option['batch_size']} sequences\n"
         f"   the dry run reserves {show_bytes(option['peak_reserved_bytes'])}, and {option['verdict']}\n"
         f"   {option['command']}"

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from minilm import launcher
 from minilm.config import Config
+from minilm.config.layout import derived
 from minilm.config.presets import PRESETS
-from minilm.config.settings import SETTINGS, batch_sizes
+from minilm.config.settings import SETTINGS
 from minilm.errors import MinilmError
 
 
@@ -55,7 +56,7 @@ def read_config(command: str, args: Sequence[str]) -> Config | None:
 
 def _prepare_process(config: Config) -> None:
     """These settings are process-wide, so the command makes them and the library does not."""
-    batch_sizes(config, launcher.world_size())  # refuses a bad batch without waiting for torch
+    derived(config, launcher.world_size())  # refuses a bad layout or batch without waiting for torch
     from minilm.runtime.process import tune_process
 
     tune_process()

@@ -1,10 +1,10 @@
 """Every setting of a run, declared once: flags, YAML keys and `--help` all follow from these fields."""
 
 from collections.abc import Sequence
-from dataclasses import Field, asdict, dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self
 
-from minilm.config.model import ModelConfig, divisors, head_counts
+from minilm.config.model import ModelConfig, head_counts
 from minilm.config.parse import parse
 from minilm.config.sources import check_encoding, split_bounds
 from minilm.config.values import coerce, setting
@@ -61,7 +61,7 @@ class Config:
     max_minutes: float | None = setting(None, "save and stop after this long, on the same schedule", above=0)
 
     # Batch
-    batch_size: int = setting(16, "sequences per rank and micro-step", least=1)
+    batch_size: int = setting(16, "sequences per data-parallel rank and micro-step", least=1)
     accumulation_steps: int | None = setting(None, "micro-steps per optimizer step; by default 1", least=1)
     global_batch_size: int | None = setting(None, "sequences per optimizer step, over all ranks", least=1)
 
@@ -82,7 +82,14 @@ class Config:
     recompute: str = setting("none", "trade time for activation memory", choices="none selective full")
 
     # Parallel
-    parallel: str = setting("ddp", "fsdp shards weights, gradients and optimizer state", choices="ddp fsdp")
+    parallel: str = setting(
+        "ddp", "zero2 shards gradients and optimizer state, and fsdp the weights too", choices="ddp zero2 fsdp"
+    )
+    shard_size: int | None = setting(None, "shard within groups of this many ranks, and replicate across", least=1)
+    tp: int = setting(1, "tensor parallelism: ranks that divide each layer", least=1)
+    cp: int = setting(1, "context parallelism: ranks that divide each sequence", least=1)
+    ep: int = setting(1, "expert parallelism: data-parallel ranks that divide the experts", least=1)
+    pp: int = setting(1, "pipeline parallelism: stages that divide the layers", least=1)
     dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0)
 
     # Run
@@ -131,22 +138,14 @@ class Config:
 
 SETTINGS: dict[str, Field[Any]] = {spec.name: spec for spec in fields(Config) if spec.metadata}
 
+DEGREES = {name: SETTINGS[name].default for name in ("shard_size", "tp", "cp", "ep", "pp")}
 OF_A_DRY_RUN = ("dry_run", "world_size", "target", "json")
 _OF_ONE_INVOCATION = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps", *OF_A_DRY_RUN)
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
     """What a run's config.yaml holds: nothing that ties it to a place or a number of processes."""
-    return {name: getattr(config, name) for name in SETTINGS if name not in _OF_ONE_INVOCATION}
-
-
-def derived(config: Config, world_size: int) -> Config:
-    """With the model's shape, the batch and the rates filled in."""
-    (batch_size, global_batch_size), (peak, final) = batch_sizes(config, world_size), learning_rates(config)
-    batch: dict[str, Any] = {"batch_size": batch_size, "global_batch_size": global_batch_size}
-    return replace(
-        config, **asdict(model_config(config)) | batch, accumulation_steps=None, learning_rate=peak, min_lr=final
-    )
+    return {name: getattr(config, name) for name in SETTINGS if name not in (*_OF_ONE_INVOCATION, *DEGREES)}
 
 
 def model_config(config: Config) -> ModelConfig:
@@ -169,27 +168,3 @@ def learning_rates(config: Config) -> tuple[float, float]:
         at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
         peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5:.2g}")
     return peak, float(f"{peak / 100:.6g}") if config.min_lr is None else config.min_lr
-
-
-def batch_sizes(config: Config, world_size: int) -> tuple[int, int]:
-    """Sequences per rank and micro-step, and per optimizer step over all ranks."""
-    micro, accumulation, total = config.batch_size, config.accumulation_steps, config.global_batch_size
-    if total is None:
-        return micro, micro * (accumulation or 1) * world_size
-    if total % world_size:
-        raise InputError(
-            f"global_batch_size {total} does not divide among {world_size} processes; "
-            f"use a multiple of {world_size}, or one of {divisors(total)} processes"
-        )
-    fitting = max(size for size in divisors(total // world_size) if size <= micro)
-    if fitting != micro and not config._batch_size_may_shrink:
-        raise InputError(
-            f"global_batch_size {total} does not divide into {world_size} process(es) with batch_size {micro}; "
-            f"use --batch_size {fitting}, or a global batch that is a multiple of {micro * world_size}"
-        )
-    if accumulation is not None and fitting * accumulation * world_size != total:
-        raise InputError(
-            f"global_batch_size {total} is not batch_size {fitting} x accumulation_steps {accumulation} x "
-            f"{world_size} process(es); give only one of global_batch_size and accumulation_steps"
-        )
-    return fitting, total

@@ -41,6 +41,7 @@ class BatchStream(Packer):
     sources: Sequence[Source]
     global_batch_size: int
     document_mask: bool = False
+    share: tuple[int, int] | None = None  # which of how many parts of a batch this rank takes; by default its own
 
     # Set at the end: the source that ran out, and its tokens that filled no batch.
     ended_by: Source | None = field(init=False, default=None)
@@ -53,7 +54,8 @@ class BatchStream(Packer):
 
     def batches(self, start: Position) -> Generator[tuple[Batch, Position], None, None]:
         """This rank's part of each global batch, with the position just after it."""
-        share = self.global_batch_size // self.world_size
+        index, parts = self.share or (self.rank, self.world_size)
+        share = self.global_batch_size // parts
         with closing(Threads(self.num_workers)) as threads:
             places = start.places or [Place()] * len(self.sources)
             self._rows = [
@@ -61,7 +63,7 @@ class BatchStream(Packer):
             ]
             while (batch := self._global_batch()) is not None:
                 position = Position(tuple(rows.place for rows in self._rows))
-                yield to_batch(batch[self.rank * share :][:share], self.document_mask), position
+                yield to_batch(batch[index * share :][:share], self.document_mask), position
 
     def _global_batch(self) -> np.ndarray | None:
         # A source's row n is due at n / weight. Taking the earliest keeps every share exact to within a row.

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from minilm.checkpoint import Shelf, format
 from minilm.checkpoint.state import weight_tensors
 from minilm.errors import InputError
 from minilm.runtime import Runtime
-from minilm.runtime.group import local_part
+from minilm.runtime.shards import local_part
 from minilm.storage import writing
 from minilm.tokenizer import Tokenizer
 
@@ -30,7 +31,7 @@ class Incident:
     loss: str  # these two as text, since JSON has no NaN
     grad_norm: str
     loss_scale: float
-    world_size: int
+    world_size: int  # the shares of the batch
     config: dict[str, Any]
 
     @classmethod
@@ -51,23 +52,27 @@ def record_incident(
     batch: Batch,
     local_loss: float,
     parameters: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
     tokenizer: Tokenizer,
     runtime: Runtime,
-    sharded: bool,
 ) -> Path:
-    """Collective. The gradients must still be on the parameters."""
+    """Collective. The gradients must still be on the `parameters`. `weights` are what this rank would save."""
     columns = {name: tensor.tolist() for name, tensor in batch.tensors().items()}
     rows = [
-        {"rank": runtime.rank, "text": tokenizer.decode(ids)} | {name: columns[name][index] for name in columns}
+        {"rank": runtime.data_rank, "text": tokenizer.decode(ids)} | {name: columns[name][index] for name in columns}
         for index, ids in enumerate(columns["tokens"])
     ]
     broken = [n for n, p in parameters.items() if p.grad is not None and not local_part(p.grad).isfinite().all()]
-    losses, brokens, all_rows = zip(*runtime.on_all(lambda: (local_loss, broken, rows)), strict=True)
+    if runtime.rank != runtime.data_rank * runtime.layout.tp * runtime.layout.cp:
+        rows = []  # an earlier rank has the same
+    found = runtime.on_all(lambda: (local_loss, list(parameters), broken, rows))
+    losses, held, brokens, all_rows = zip(*found, strict=True)
     # Averaging spreads one rank's bad gradient to all, so a bad loss is the better witness.
     ranks = [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]
+    anywhere = set(chain(*brokens))
     findings = {
         "ranks": ranks or [rank for rank, names in enumerate(brokens) if names] or list(range(len(losses))),
-        "non_finite_gradients": [name for name in parameters if any(name in names for names in brokens)],
+        "non_finite_gradients": [name for name in dict.fromkeys(chain(*held)) if name in anywhere],
     }
     lines = ",\n".join(json.dumps(row, ensure_ascii=False) for rows in all_rows for row in rows)
     documents = {
@@ -75,7 +80,7 @@ def record_incident(
         "batch.json": f"[\n{lines}\n]",
     }
 
-    folder, writers = shelf.path(incident.step), runtime.world_size if sharded else 1
+    folder, writers = shelf.path(incident.step), runtime.writers
 
     def make_room() -> None:
         with writing(folder):
@@ -87,7 +92,9 @@ def record_incident(
 
     def write() -> None:
         if runtime.rank < writers:
-            part = format.Part.copy_of(weight_tensors(parameters), documents, runtime.rank, writers)
+            part = format.Part.copy_of(
+                weight_tensors(weights), {} if runtime.rank else documents, runtime.rank, writers
+            )
             with writing(folder):
                 format.write(folder, part)
 

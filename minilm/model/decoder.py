@@ -59,6 +59,23 @@ class Decoder(nn.Module):
         Each 0 in `positions` starts a document that cannot see earlier ones.
         With a `cache`, one for each layer, `tokens` continue those given before.
         """
+        x, imbalance, visits = self.run_blocks(self.embed(tokens), tokens, positions, cache)
+        x = self.norm(x)
+        if targets is None:
+            return F.linear(x, self.head.to(x.dtype))
+        return Losses(self.loss(x, self.head, Batch(tokens, targets, positions)), imbalance, visits)
+
+    @property
+    def head(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embed_tokens(tokens).to(self.compute_dtype)
+
+    def run_blocks(
+        self, x: Tensor, tokens: Tensor, positions: Tensor | None, cache: list[KVCache] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The last block's output, and the `imbalance` and `visits` of `Losses`."""
         seen, time = cache[0].length if cache else 0, tokens.shape[1]
         mask: Tensor | None
         if positions is not None:
@@ -68,20 +85,13 @@ class Decoder(nn.Module):
         places = torch.arange(seen, seen + time, device=tokens.device)[None] if positions is None else positions
         rotary = rotary_angles(places, self.config.head_dim, self.config.rope_theta).to(self.compute_dtype)
 
-        x = self.embed_tokens(tokens).to(self.compute_dtype)
         imbalance, visits = x.new_zeros((), dtype=torch.float32), []
         for index, block in self.layers.items():
             x, routing = block(x, rotary, mask, cache[int(index)] if cache else None)
             if routing is not None:
-                imbalance = imbalance + routing.imbalance.sum() / self.config.n_layers
-                visits.append(routing.visits)
-        x = self.norm(x)
-
-        head = (self.lm_head or self.embed_tokens).weight
-        if targets is None:
-            return F.linear(x, head.to(x.dtype))
-        loss = self.loss(x, head, Batch(tokens, targets, positions))
-        return Losses(loss, imbalance, torch.stack(visits) if visits else tokens.new_empty(0, 0))
+                imbalance = imbalance + routing.imbalance().sum() / self.config.n_layers
+                visits.append(routing.counts.sum(dim=0))
+        return x, imbalance, torch.stack(visits) if visits else tokens.new_empty(0, 0)
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:

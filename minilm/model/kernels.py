@@ -1,15 +1,8 @@
 """Ways to compute the same function. The defaults work on any device."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from minilm.hardware import Hardware
-
-
-def read_counts(counts: Tensor, total: int) -> list[int]:
-    return counts.tolist()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +12,6 @@ class Kernels:
     attention_in_blocks: bool = False
     grouped_experts: bool = False
     logits_at_once: int = 1 << 21  # in a chunk of the loss
-    read_counts: Callable[[Tensor, int], list[int]] = read_counts  # the model's only read from the device
 
     @classmethod
     def fastest(cls, hardware: Hardware, dtype: str, fused_attention: bool = True) -> "Kernels":

@@ -22,13 +22,19 @@ class Experts(nn.Module):
         self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
         self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
         self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
-        self.grouped = kernels.grouped_experts and dim % 8 == ffn_dim % 8 == 0  # rows must be multiples of 16 bytes
-        self.read_counts = kernels.read_counts
+        self.grouped = kernels.grouped_experts
+
+    def read_counts(self, counts: Tensor, total: int) -> list[int]:
+        """The model's only read from the device. A trainer puts its runtime's in this place."""
+        return counts.tolist()
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """`x` is [tokens, dim], sorted by expert; expert e takes the next `counts[e]` of them."""
-        gate, up, down = (weight.to(x.dtype).mT for weight in (self.gate_proj, self.up_proj, self.down_proj))
-        if not self.grouped:
+        return self.run(x, counts, self.gate_proj, self.up_proj, self.down_proj)
+
+    def run(self, x: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
+        gate, up, down = (weight.to(x.dtype).mT for weight in weights)
+        if not self.grouped or any(size % 8 for size in gate.shape[1:]):  # rows must be multiples of 16 bytes
             return self._one_by_one(x, counts, gate, up, down)
         # The compiler can trace grouped matmuls in bfloat16 only.
         return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
@@ -50,8 +56,15 @@ _grouped_uncompiled = torch.compiler.disable(_grouped)
 
 
 class Routing(NamedTuple):
-    imbalance: Tensor  # [batch]: 1 where a sequence uses the experts evenly, more otherwise
-    visits: Tensor  # [experts]: how many tokens each got
+    """Per sequence, so that the balancing loss does not depend on how the batch is cut."""
+
+    counts: Tensor  # [batch, experts]: how many tokens each got
+    wishes: Tensor  # [batch, experts]: the router's mean probability
+
+    def imbalance(self) -> Tensor:
+        """[batch]: 1 where a sequence uses the experts evenly, more otherwise."""
+        shares = self.counts / self.counts.sum(dim=-1, keepdim=True)
+        return self.counts.shape[1] * (shares * self.wishes).sum(dim=-1)
 
 
 class MoE(nn.Module):
@@ -72,16 +85,13 @@ class MoE(nn.Module):
         chosen = rearrange(chosen, "b t k -> b (t k)")
         batch, time, n_experts = probabilities.shape
         counts = chosen.new_zeros(batch, n_experts).scatter_add_(1, chosen, torch.ones_like(chosen))
-        # Per sequence, so that it does not depend on how the batch is cut.
-        imbalance = n_experts * (counts / chosen.shape[1] * probabilities.mean(dim=1)).sum(dim=-1)
 
         # Only permutations move rows, so no gradient is summed in an order that varies.
         order = chosen.flatten().argsort(stable=True)
         routed = repeat(x, "b t d -> (b t k) d", k=self.top_k).index_select(0, order)
-        visits = counts.sum(dim=0)
-        routed = self.experts(routed, visits).index_select(0, order.argsort())
+        routed = self.experts(routed, counts.sum(dim=0)).index_select(0, order.argsort())
         routed = rearrange(routed, "(b t k) d -> b t k d", b=batch, t=time)
         out = (routed * weights[..., None].to(x.dtype)).sum(dim=2)
         if self.shared_experts is not None:
             out = out + self.shared_experts(x)
-        return out, Routing(imbalance, visits)
+        return out, Routing(counts, probabilities.mean(dim=1))

@@ -1,5 +1,6 @@
 """Muon: momentum, with each matrix's update made orthogonal (Jordan et al., 2024)."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -8,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
 from minilm.optim import sharing
-from minilm.runtime.group import local_part
+from minilm.runtime.shards import Cut, axes_of, cuts, local_part
 
 # Each round's quintic is the one that brings its range of singular values nearest to 1, as in Polar Express
 # (Amsel et al., 2025), with 2% to spare for rounding. Together they take 0.02 to 1 into 0.89 to 1.11.
@@ -40,9 +40,9 @@ def _norms(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices and stacks of them, whole or sharded by FSDP. `dtype` is that of Newton-Schulz.
+    """For matrices and stacks of them, whole or sharded. `dtype` is that of Newton-Schulz.
 
-    The ranks of `group` hold the same gradients, as under DDP, and divide the work.
+    The ranks of `group` hold the same gradients, as under DDP, and divide the work; but for spread experts.
     """
 
     def __init__(
@@ -88,19 +88,23 @@ class Muon(torch.optim.Optimizer):
 
     def _orthogonalise(self, directions: Tensor, like: Tensor) -> Tensor:
         """`directions` stacks this rank's parts of parameters that are shaped and sharded `like` one."""
-        work, is_sharded = partial(orthogonalise, dtype=self.dtype), isinstance(like, DTensor)
-        if isinstance(like, DTensor) and like.ndim == 2:  # FSDP cuts a stack between its matrices, and a matrix by rows
-            return sharing.on_rows(work, directions, len(like), like.device_mesh.get_group())
-        if self.group is not None and not is_sharded:
-            work = partial(sharing.on_replicas, work, group=self.group)
+        work: sharing.Work = partial(orthogonalise, dtype=self.dtype)
+        for cut in _cuts_through_matrices(like):
+            work = partial(sharing.on_columns if cut.dim == like.ndim - 1 else sharing.on_rows, work, cut)
+        if self.group is not None and "ep" not in axes_of(like):
+            work = partial(sharing.on_replicas, work, self.group)
         return work(directions.flatten(0, -3)).reshape(directions.shape)
+
+
+def _cuts_through_matrices(parameter: Tensor) -> list[Cut]:
+    return [cut for cut in cuts(parameter) if cut.dim >= parameter.ndim - 2]
 
 
 def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
     by_shape = defaultdict(list)
     for p in params:
-        by_shape[p.shape].append(p)
-    for shape, alike in by_shape.items():
-        ranks = alike[0].device_mesh.size() if isinstance(alike[0], DTensor) else 1
-        size = (1 if len(shape) == 3 else ranks) * max(1, _BATCH_ELEMENTS // shape.numel())
+        by_shape[p.shape, getattr(p, "placements", None)].append(p)
+    for (shape, _), alike in by_shape.items():
+        ranks = math.prod(cut.group.size() for cut in _cuts_through_matrices(alike[0]))
+        size = ranks * max(1, _BATCH_ELEMENTS // shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

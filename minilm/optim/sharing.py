@@ -7,23 +7,28 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from minilm.runtime.shards import Cut, all_gather
+
 Work = Callable[[Tensor], Tensor]  # from a stack of matrices to another like it
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after 2.11
 
 
-def on_replicas(work: Work, stack: Tensor, group: dist.ProcessGroup) -> Tensor:
+def on_replicas(work: Work, group: dist.ProcessGroup, stack: Tensor) -> Tensor:
     """Every rank has the same `stack`, and gets all of the result."""
     each = -(-len(stack) // group.size())
     done = work(stack[group.rank() * each :][:each])
     gathered = done.new_empty(group.size() * each, *done.shape[1:])
-    _all_gather(gathered, F.pad(done, (0, 0, 0, 0, 0, each - len(done))).contiguous(), group)
+    all_gather(gathered, F.pad(done, (0, 0, 0, 0, 0, each - len(done))).contiguous(), group)
     return gathered[: len(stack)]
 
 
-def on_rows(work: Work, stack: Tensor, rows: int, group: dist.ProcessGroup) -> Tensor:
-    """Each rank has its FSDP share of the `rows` of every matrix, and gets the same share of the result."""
-    ranks, (count, own_rows, _) = group.size(), stack.shape
-    each, share = -(-count // ranks), -(-rows // ranks)
+def on_columns(work: Work, cut: Cut, stack: Tensor) -> Tensor:
+    return on_rows(lambda matrices: work(matrices.mT).mT, cut, stack.mT).mT
+
+
+def on_rows(work: Work, cut: Cut, stack: Tensor) -> Tensor:
+    """Each rank has its share of the rows of every matrix, and gets the same share of the result."""
+    group, ranks, (count, own_rows, _) = cut.group, cut.group.size(), stack.shape
+    each = -(-count // ranks)
     taken = [max(0, min(each, count - rank * each)) for rank in range(ranks)]  # matrices, by rank
     mine = [taken[group.rank()]] * ranks
 
@@ -32,8 +37,8 @@ def on_rows(work: Work, stack: Tensor, rows: int, group: dist.ProcessGroup) -> T
         dist.all_to_all_single(result, parts.contiguous(), received, sent, group)
         return result
 
-    parts = exchange(F.pad(stack, (0, 0, 0, share - own_rows)), taken, mine)
+    parts = exchange(F.pad(stack, (0, 0, 0, cut.share - own_rows)), taken, mine)
     parts = rearrange(parts, "(rank m) r c -> m (rank r) c", rank=ranks)
-    parts = F.pad(work(parts[:, :rows]), (0, 0, 0, ranks * share - rows))
+    parts = F.pad(work(parts[:, : cut.size]), (0, 0, 0, ranks * cut.share - cut.size))
     parts = rearrange(parts, "m (rank r) c -> (rank m) r c", rank=ranks)
     return exchange(parts, mine, taken)[:, :own_rows]

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 
-def watch_waits(model: nn.Module, waiting: Callable[[bool], None]) -> None:
+def watch_waits(model: nn.Module, waiting: Callable[[bool], None], is_first_stage: bool) -> None:
     sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    if not sharded:
+    if not sharded and is_first_stage:
         # The first parameter's gradient comes last. After it, DDP only waits for the averages.
         next(model.parameters()).register_post_accumulate_grad_hook(lambda _: waiting(True))
 

@@ -8,7 +8,8 @@ from typing import Any
 from minilm import launcher
 from minilm.checkpoint import format
 from minilm.config import Config
-from minilm.config.settings import DEFAULT_VOCAB_SIZE, OF_A_DRY_RUN, batch_sizes, derived, model_config
+from minilm.config.layout import batch_sizes, derived
+from minilm.config.settings import DEFAULT_VOCAB_SIZE, OF_A_DRY_RUN, model_config
 from minilm.config.sources import absolute, absolute_path
 from minilm.data import samples
 from minilm.data.sources import Source, identity, open_data
@@ -45,7 +46,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
         hint = "; torchrun --nproc_per_node sets a real run's processes" * (given == "world_size")
         raise InputError(f"--{given} belongs to a dry run; add --dry_run, or omit it{hint}")
     config = config if data is None else replace(config, data_path=[])
-    _, global_batch_size = batch_sizes(config, runtime.world_size)
+    _, global_batch_size = batch_sizes(config, runtime.layout)
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     previous, found = runtime.on_rank(0, lambda: (folder.inspect(overwrite), folder.progress()))

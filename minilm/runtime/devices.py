@@ -56,9 +56,11 @@ def compiler_problem(device: torch.device) -> str | None:
     return None
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     # The CPU and MPS allocators raise plain RuntimeErrors.
     signs = "can't allocate memory|not enough memory|out of memory"
-    return isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
+    if isinstance(error, RuntimeError) and re.search(signs, str(error)):
+        return True
+    return type(error) is RuntimeError and is_out_of_memory(error.__cause__)  # as a pipeline stage wraps it

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
 
 from minilm import launcher
+from minilm.config.layout import Layout
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 from minilm.runtime.devices import BACKENDS, HOST, describe, find_device
+from minilm.runtime.meshes import Meshes
 
 T = TypeVar("T")
 
@@ -23,31 +23,40 @@ T = TypeVar("T")
 class Runtime:
     """`read_sum`, `on_rank` and `on_all` are collective: all ranks call it, in the same order."""
 
-    def __init__(self, device: str = "auto", timeout: float = 1800) -> None:
-        self.world_size = dist.get_world_size() if dist.is_initialized() else launcher.world_size()
+    def __init__(self, device: str = "auto", timeout: float = 1800, layout: Layout | None = None) -> None:
+        self.layout = layout or Layout(job_size())
+        self.world_size = self.layout.world_size
         self.device = find_device(device, launcher.local_rank(), self.world_size)
         self.hardware = describe(self.device)
         self.rank = 0
-        self.mesh: DeviceMesh | None = None
         if self.device != HOST:
             torch.accelerator.set_device_index(self.device.index)
         if self.world_size > 1:
             self._host_group = _connect(self.device.type, timedelta(seconds=timeout))
             self.rank = dist.get_rank()
-            self.mesh = init_device_mesh(self.device.type, (self.world_size,), mesh_dim_names=("dp",))
+        self.meshes = _meshes(self.layout, self.device.type, timedelta(seconds=timeout))
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def data_rank(self) -> int:
+        return self.layout.data_rank(self.rank)
+
+    @property
+    def writers(self) -> int:
+        """The ranks that a checkpoint needs."""
+        return self.world_size if self.layout.cuts_weights else 1
+
     def send(self, tensor: Tensor) -> Tensor:
         """From the host. Only a copy from pinned memory leaves the host free to queue more work."""
-        pinned = tensor.pin_memory() if self.device.type in ("cuda", "npu") else tensor
+        pinned = tensor.pin_memory() if self.hardware.has_caching_allocator else tensor
         return pinned.to(self.device, non_blocking=pinned is not tensor)
 
     def read_sum(self, values: Tensor) -> list[float]:
         """Add `values` over the ranks and wait for the result. A step does this once."""
-        if self.mesh is not None:
+        if self.world_size > 1:
             dist.all_reduce(values)
         return values.tolist()
 
@@ -57,7 +66,7 @@ class Runtime:
 
     def on_rank(self, rank: int, work: Callable[[], T]) -> T:
         """Do `work` on one rank. Every rank gets its result, or raises its MinilmError."""
-        if self.mesh is None:
+        if self.world_size == 1:
             return work()
         box: list[Any] = [_attempt(work) if rank == self.rank else None]
         dist.broadcast_object_list(box, src=rank, group=self._host_group)
@@ -67,7 +76,7 @@ class Runtime:
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank. Each gets all the results, or raises the first MinilmError."""
-        if self.mesh is None:
+        if self.world_size == 1:
             return [work()]
         results: list[Any] = [None] * self.world_size
         dist.all_gather_object(results, _attempt(work), group=self._host_group)
@@ -89,6 +98,10 @@ class Runtime:
             raise
 
 
+def job_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else launcher.world_size()
+
+
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Draw random numbers from `seed` inside, and leave the caller's generators as they were."""
@@ -98,11 +111,6 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         if accelerators:
             torch.get_device_module(device).manual_seed(seed)
         yield
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard. An operation on it costs far less host time than one on the DTensor."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _attempt(work: Callable[[], T]) -> T | MinilmError:
@@ -127,7 +135,11 @@ def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
     return dist.new_group(backend="gloo", timeout=timeout)
 
 
+_meshes = cache(Meshes)  # a second trainer in this process needs no new groups
+
+
 def _disconnect() -> None:
+    _meshes.cache_clear()
     _connect.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

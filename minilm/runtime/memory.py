@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from minilm.runtime.group import Runtime, local_part
+from minilm.runtime.group import Runtime
+from minilm.runtime.shards import local_part
 
 MEASURED_STEP = 3  # the optimizer's state appears in the first, and fragmentation has settled by the third
 
@@ -18,22 +19,21 @@ class PeakMeter:
 
     def __init__(self, runtime: Runtime) -> None:
         self.peak: dict[str, int] = {}
-        self.steps, self._runtime = 0, runtime
+        self._runtime, self._updates, self.just_measured = runtime, 0, False
 
     @contextmanager
     def step(self, held: Callable[[], Iterable[Tensor]], release: Callable[[], None]) -> Iterator[None]:
         """`held` gives the tensors that outlast a step, and `release` drops those that the next one would."""
-        self.steps += 1
-        device, hardware = self._runtime.device, self._runtime.hardware
+        device, hardware, number = self._runtime.device, self._runtime.hardware, self._updates + 1
         if hardware.has_caching_allocator:
             module = torch.get_device_module(device)
-            if self.steps == 1:  # what the set-up left behind is no part of a step
+            if number == 1:  # what the set-up left behind is no part of a step
                 module.empty_cache()
                 module.reset_peak_memory_stats(device)
             yield
-            if self.steps == MEASURED_STEP:
+            if number == MEASURED_STEP:
                 self._note(module.max_memory_allocated(device), module.max_memory_reserved(device))
-        elif self.steps == MEASURED_STEP and self._can_watch_the_host():
+        elif number == MEASURED_STEP and self._can_watch_the_host():
             sizes = storage_sizes(held())
             release()
             before = sum(size for storage, size in sizes.items() if not storage.expired())
@@ -43,9 +43,16 @@ class PeakMeter:
         else:
             yield
 
+    def count(self, updated: bool) -> None:
+        """After each step. A skipped one has shown nothing of the optimizer's memory."""
+        self._updates += updated
+        self.just_measured = updated and self._updates == MEASURED_STEP
+
     def _can_watch_the_host(self) -> bool:
         """Not with several processes, since what gloo's threads free goes unseen; nor beside another profiler."""
-        return self._runtime.hardware.is_host and self._runtime.mesh is None and not torch.autograd._profiler_enabled()
+        return (
+            self._runtime.hardware.is_host and self._runtime.world_size == 1 and not torch.autograd._profiler_enabled()
+        )
 
     def _note(self, allocated: int, reserved: int) -> None:
         self.peak = {"step_peak_allocated_bytes": allocated, "step_peak_reserved_bytes": reserved}

@@ -3,18 +3,21 @@
 import math
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from minilm import launcher
 from minilm.config import Config
-from minilm.config.settings import DEFAULT_VOCAB_SIZE, derived
+from minilm.config.layout import Layout, derived, layout_of, micro_steps
+from minilm.config.settings import DEFAULT_VOCAB_SIZE
 from minilm.errors import InputError
 from minilm.hardware import Hardware
-from minilm.simulate.report import Report
+from minilm.simulate.report import RankMemory, Report
 from minilm.simulate.request import Answer, Request, ask
 from minilm.targets import Target, find_target, standing_in_for
 
+_AT_ONCE = 2  # simulations, each of which takes about 400 MB
 _NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
 _BYTES_PER_PARAMETER = 12  # of a gradient and the optimizer's state, at most; FSDP pads the weights themselves
 
@@ -33,7 +36,7 @@ def dry_run(
     config = replace(config, **{name: value for name, value in given.items() if value is not None})
     config, device, notes = settle(config)
     ranks = config.world_size or 1
-    config = derived(config, ranks)
+    config, layout = derived(config, ranks), layout_of(config, ranks)
     usable = usable_bytes(device, ranks) if config.target else None
     request = Request(
         config=replace(config, compile="false", profile=False),
@@ -43,8 +46,10 @@ def dry_run(
         world_size=ranks,
         hooks=(model_fn, optimizer_fn, loss_fn),
     )
-    answers = [first := ask(request)]
-    for rank in _ranks_that_may_differ(request, first):
+    stages = [replace(request, rank=stage * layout.stage_ranks) for stage in range(layout.pp)]
+    with ThreadPoolExecutor(min(_AT_ONCE, os.cpu_count() or 1)) as pool:
+        first, *_ = answers = list(pool.map(ask, stages))
+    for rank in [] if layout.axes or 1 < layout.shards < ranks else _ranks_that_may_differ(request, first):
         answer = ask(replace(request, rank=rank))
         if not math.isclose(_peak(answer), _peak(answers[-1]), rel_tol=_NOTABLE):
             answers.append(answer)
@@ -53,9 +58,9 @@ def dry_run(
         world_size=ranks,
         target=device.name,
         usable_bytes=usable,
-        ranks=[answer.memory for answer in answers],
-        setup=_setup(config, ranks),
-        notes=notes + _notes(config, device.hardware, is_foreign=model_fn is not None),
+        ranks=[_with_stage(answer.memory, config, layout) for answer in answers],
+        setup=_setup(config, layout),
+        notes=notes + _notes(config, layout, device.hardware, is_foreign=model_fn is not None),
     )
 
 
@@ -121,21 +126,27 @@ def _ranks_that_may_differ(request: Request, first: Answer) -> list[int]:
     return sorted(set(found) - {0})
 
 
-def _setup(config: Config, ranks: int) -> str:
-    micro_steps = (config.global_batch_size or 0) // (ranks * config.batch_size)
+def _with_stage(memory: RankMemory, config: Config, layout: Layout) -> RankMemory:
+    layers = layout.layers(stage := layout.stage(memory.rank), config.n_layers)
+    return replace(memory, stage=stage, layers=(layers[0], layers[-1]))
+
+
+def _setup(config: Config, layout: Layout) -> str:
     return (
-        f"{micro_steps} micro-step(s) x {config.batch_size} sequences x {config.max_seq_len}, {config.dtype}, "
-        f"{config.optimizer}, recompute {config.recompute}" + f", {config.parallel}" * (ranks > 1)
+        f"{micro_steps(config, layout)} micro-step(s) x {config.batch_size} sequences x {config.max_seq_len}, "
+        f"{config.dtype}, {config.optimizer}, recompute {config.recompute}, {layout.describe(config.parallel)}"
     )
 
 
-def _notes(config: Config, hardware: Hardware, is_foreign: bool) -> list[str]:
+def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool) -> list[str]:
     notes = ["The peak is a training step's, in eager mode. Evaluation needs less, and saving copies to the host."]
     if config.compile != "false":
         notes.append("Compiled kernels keep fewer temporaries, so for a compiled run this usually errs high.")
     if not hardware.is_host:
         notes.append("Scratch space within a kernel is not counted, but for cuBLAS's; that errs low.")
-    if config.use_moe:
+    if layout.ep > 1:
+        notes.append("Routing is assumed even. A rank whose experts are favoured needs more, so this errs low.")
+    elif config.use_moe:
         notes.append(
             "Routing is assumed even. No token is dropped, so uneven routing leaves the total nearly the same."
         )

@@ -1,6 +1,9 @@
 """Formulas that decide which settings are worth a dry run, and in what order. No reported memory comes from them."""
 
+import math
+
 from minilm.config import Config, ModelConfig
+from minilm.config.layout import Layout, layout_of, micro_steps
 from minilm.config.settings import model_config
 from minilm.targets import Target
 
@@ -23,42 +26,73 @@ def assumptions(target: Target) -> str:
 
 def step_seconds(config: Config, target: Target) -> float:
     """`config` has nothing left to derive, and a `world_size`."""
-    shape, ranks, tokens = model_config(config), config.world_size or 1, config.batch_size * config.max_seq_len
-    work = _micro_steps(config) * tokens * shape.flops_per_token * (1 + _RECOMPUTING[config.recompute])
+    shape, layout = model_config(config), layout_of(config, config.world_size or 1)
+    turns, tokens = micro_steps(config, layout), config.batch_size * config.max_seq_len // layout.cp
+    work = tokens * shape.flops_per_token * (1 + _RECOMPUTING[config.recompute]) / (layout.tp * layout.pp)
     rate = target.flops * _BEST_SHARE * tokens / (tokens + _HALF_SPEED_TOKENS)
-    # For each parameter: DDP's all-reduce of float32; FSDP's two gathers and a reduce-scatter in each micro-step.
-    sent = 8 if config.parallel == "ddp" else _micro_steps(config) * (2 * _width(config) + 4)
-    link = target.link if ranks <= NODE else min(target.link, _BETWEEN_NODES)
-    return work / rate + (1 - _HIDDEN) * sent * sum(_parameters(shape)) * (ranks - 1) / ranks / link
+    link = target.link if layout.world_size <= NODE else min(target.link, _BETWEEN_NODES)
+    return (turns + layout.pp - 1) * work / rate + (1 - _HIDDEN) * sum(bytes_sent(config, layout).values()) / link
+
+
+def bytes_sent(config: Config, layout: Layout) -> dict[str, float]:
+    """By a rank in a step, on average, if collectives run as rings. Muon's exchange and recomputation are left out."""
+    shape, width, turns = model_config(config), _width(config), micro_steps(config, layout)
+    tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shards
+    hidden = turns * config.batch_size * config.max_seq_len * shape.dim * width / cp  # all of a step's, at one place
+    layers, (in_blocks, outside, in_experts) = shape.n_layers / pp, _parameters(shape)
+    spread = in_experts * (ep > 1)
+
+    def others(ranks: int) -> float:
+        return 1 - 1 / ranks
+
+    def data_parallel(parameters: float, shards: int, replicas: int, regathered: float) -> float:
+        gathers = 1 if config.parallel == "zero2" else turns * (1 + regathered)
+        scattered = others(shards) * (gathers * width + turns * 4)
+        return parameters * (scattered + 2 * others(replicas) * 4 / shards)
+
+    replicas, regathered = layout.copies // shards, 1 - 1 / layers  # the last block stays gathered
+    data = data_parallel(in_blocks - spread, shards, replicas, regathered) + data_parallel(outside, shards, replicas, 0)
+    data += data_parallel(spread / ep, shards // ep or 1, layout.copies // max(shards, ep), regathered)
+    kv_heads = math.lcm(shape.n_kv_heads // tp, cp) * tp
+    return {
+        "data": data / (tp * pp),
+        "tp": others(tp) * hidden * (8 * layers + 4 / pp),  # a gather and a scatter around each half, and back
+        "cp": others(cp) * hidden / tp * layers * 4 * (1 + kv_heads / shape.n_heads),
+        "ep": others(ep) * hidden * layers * 4 * shape.experts_per_token,
+        "pp": 2 * others(pp) * hidden / tp + (pp > 1 and shape.tie_embeddings) * 2 * 4 * outside / (pp * tp * shards),
+    }
 
 
 def least_bytes(config: Config) -> int:
     """Below the peak, so that what it rules out would not have fitted."""
-    shape, ranks, width = model_config(config), config.world_size or 1, _width(config)
-    (in_blocks, outside), shards = _parameters(shape), ranks if config.parallel == "fsdp" else 1
-    gradients = 4 * (in_blocks + outside) // shards
-    state = (8 * in_blocks + 4 * in_blocks * (config.optimizer == "adamw") + 12 * outside) // shards
+    shape, layout, width = model_config(config), layout_of(config, config.world_size or 1), _width(config)
+    (in_blocks, outside, in_experts), tp, pp, shards = _parameters(shape), layout.tp, layout.pp, layout.shards
+    # Of the average stage, which the fullest has at least.
+    held = ((in_blocks - in_experts) // shards + in_experts // max(shards, layout.ep)) // (tp * pp)
+    held_outside = outside // (shards * tp * pp)
+    gradients = 4 * (held + held_outside)
+    state = 8 * held + 4 * held * (config.optimizer == "adamw") + 12 * held_outside
 
     dim, kv_dim, ffn_dim = shape.dim, shape.n_kv_heads * shape.head_dim, shape.ffn_dim * shape.mlps_per_token
     kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[config.recompute]
-    tokens = config.batch_size * config.max_seq_len
+    tokens = config.batch_size * config.max_seq_len // layout.cp
     passing = width * tokens * kept * shape.n_layers + 4 * shape.vocab_size * (dim + 2 * min(tokens, dim))  # the loss
-    if shards > 1:
-        passing += width * (outside + in_blocks // shape.n_layers)  # gathered
-    gradients_stay = _micro_steps(config) > 1 or ranks > shards
+    if shards > 1:  # what is gathered
+        blocks = in_blocks - in_experts + in_experts // layout.ep
+        passing += width * (outside + (blocks if config.parallel == "zero2" else blocks // shape.n_layers))
+    passing //= tp * pp
+    gradients_stay = micro_steps(config, layout) > 1 or (layout.copies > 1 and not layout.cuts_weights)
     return state + (gradients + passing if gradients_stay else max(gradients, passing))
-
-
-def _micro_steps(config: Config) -> int:
-    return (config.global_batch_size or 0) // (config.batch_size * (config.world_size or 1))
 
 
 def _width(config: Config) -> int:
     return 4 if config.dtype == "float32" else 2
 
 
-def _parameters(shape: ModelConfig) -> tuple[int, int]:
-    """The matrices' in the blocks, and outside them."""
-    mlps = shape.n_experts + shape.n_shared_experts if shape.use_moe else 1
-    block = shape.dim * (2 * shape.dim + 2 * shape.n_kv_heads * shape.head_dim + 3 * mlps * shape.ffn_dim)
-    return shape.n_layers * block, shape.vocab_size * shape.dim * (1 if shape.tie_embeddings else 2)
+def _parameters(shape: ModelConfig) -> tuple[int, int, int]:
+    """The matrices' in the blocks, those outside them, and of the first those of routed experts."""
+    mlp, routed = 3 * shape.dim * shape.ffn_dim, shape.n_experts * shape.use_moe
+    block = 2 * shape.dim * (shape.dim + shape.n_kv_heads * shape.head_dim)
+    block += mlp * (routed + shape.n_shared_experts if shape.use_moe else 1)
+    outside = shape.vocab_size * shape.dim * (1 if shape.tie_embeddings else 2)
+    return shape.n_layers * block, outside, shape.n_layers * routed * mlp

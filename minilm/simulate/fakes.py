@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.nn.parallel import DistributedDataParallel
@@ -21,9 +20,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from minilm.config.layout import Layout
 from minilm.hardware import Hardware
 from minilm.runtime import Runtime
 from minilm.runtime.devices import HOST
+from minilm.runtime.meshes import Meshes
 from minilm.simulate.tracker import Tracker
 
 aten = torch.ops.aten
@@ -36,11 +37,12 @@ class Unsimulated(Exception):
 class FakeRuntime(Runtime):
     """One rank of a job on `hardware`. Its tensors are on the CPU, since a build without CUDA can fake no other."""
 
-    def __init__(self, hardware: Hardware, rank: int, world_size: int) -> None:
-        self.device, self.hardware, self.rank, self.world_size, self.mesh = HOST, hardware, rank, world_size, None
-        if world_size > 1:
-            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-            self.mesh = init_device_mesh(HOST.type, (world_size,), mesh_dim_names=("dp",))
+    def __init__(self, hardware: Hardware, rank: int, layout: Layout) -> None:
+        self.device, self.hardware, self.rank = HOST, hardware, rank
+        self.layout, self.world_size = layout, layout.world_size
+        if self.world_size > 1:
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=self.world_size)
+        self.meshes = Meshes(layout, HOST.type)
 
     def read_sum(self, values: Tensor) -> list[float]:
         """A loss and a gradient norm that pass the guard."""
@@ -137,6 +139,8 @@ class _Watching(TorchDispatchMode):
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_read = func is aten._local_scalar_dense.default
+        if is_read and _is_called_by("_warmup_p2p"):
+            return 1  # the stages' vote on whether they were given their shapes
         if is_read and self.tracker.phase == "optimizer" and args[0].dtype != torch.bool:
             return 1.0  # a step count or a rate, on which no size depends
         if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
@@ -145,6 +149,10 @@ class _Watching(TorchDispatchMode):
         if func.namespace in ("aten", "fsdp") and not func._schema.returns:
             return None  # it only changes values
         return self.memo.call(func, args, kwargs) if func.namespace == "aten" else func(*args, **kwargs)
+
+
+def _is_called_by(function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _is_called_by_autograd() -> bool:

@@ -26,6 +26,8 @@ class Moment(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class RankMemory:
     rank: int
+    stage: int = 0  # of the pipeline
+    layers: tuple[int, int] = (0, 0)  # its first and last
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     peak_reserved_expandable_bytes: int  # with expandable_segments:True
@@ -77,16 +79,19 @@ class Report:
     def __str__(self) -> str:
         ends = [rank.rank for rank in self.ranks[1:]] + [self.world_size]
         blocks = [f"dry run of {self.parameters:,} parameters on {self.world_size} x {self.target}\n{self.setup}"]
-        blocks += [_describe(rank, end - 1) for rank, end in zip(self.ranks, ends, strict=True)]
+        blocks += [
+            _describe(rank, end - 1, self.ranks[-1].stage > 0) for rank, end in zip(self.ranks, ends, strict=True)
+        ]
         blocks.append(_picture(max(self.ranks, key=lambda rank: rank.peak_allocated_bytes)))
         return "\n\n".join([*blocks, "\n".join(self.notes), self.verdict])
 
 
-def _describe(rank: RankMemory, last: int) -> str:
+def _describe(rank: RankMemory, last: int, has_stages: bool) -> str:
     def row(label: str, size: int, comment: str = "") -> str:
         return f"  {label:26}{show_bytes(size):>14}  {comment}".rstrip()
 
-    lines = [f"rank {rank.rank}" if last == rank.rank else f"ranks {rank.rank} to {last}"]
+    stage = f"stage {rank.stage}, layers {rank.layers[0]} to {rank.layers[1]}: " * has_stages
+    lines = [stage + (f"rank {rank.rank}" if last == rank.rank else f"ranks {rank.rank} to {last}")]
     lines.append(row("peak allocated", rank.peak_allocated_bytes, f"in the {rank.phase} phase"))
     lines += [row(f"  {KINDS[kind]} {kind}", size) for kind, size in rank.breakdown.items()]
     lines.append(row("peak reserved", rank.peak_reserved_bytes))

@@ -4,11 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minilm.config import Config
+from minilm.config.layout import derived, layout_of
 from minilm.config.model import divisors
-from minilm.config.settings import SETTINGS, batch_sizes, derived
+from minilm.config.settings import SETTINGS
+from minilm.errors import InputError
 from minilm.simulate.dry_run import dry_run, settle, usable_bytes
 from minilm.simulate.estimates import assumptions, least_bytes, step_seconds
 from minilm.simulate.report import Report
@@ -45,10 +47,12 @@ def search(config: Config) -> Findings:
 def _best(config: Config, target: Target) -> list[Option]:
     """For each way to shard and recompute, the largest micro-batch that fits; and of those the quickest."""
     ranks, usable = config.world_size or 1, usable_bytes(target, config.world_size or 1)
-    sizes = divisors(batch_sizes(config, ranks)[1] // ranks)
-    ways = product(
-        SETTINGS["parallel"].metadata["choices"] if ranks > 1 else ["ddp"], SETTINGS["recompute"].metadata["choices"]
-    )
+    layout = layout_of(config, ranks)
+    share = (config.global_batch_size or 0) // layout.data_ranks
+    sizes = [size for size in divisors(share) if size <= share // layout.pp]
+    can_shard = (config.shard_size or layout.copies) > 1
+    modes = ["ddp"] * (not can_shard or not config.shard_size) + ["zero2", "fsdp"] * can_shard
+    ways = product(modes, SETTINGS["recompute"].metadata["choices"])
     families = [
         [replace(config, parallel=parallel, recompute=mode, batch_size=size) for size in sizes]
         for parallel, mode in ways
@@ -71,21 +75,21 @@ def _best(config: Config, target: Target) -> list[Option]:
 
 
 def _on_more_devices(config: Config, target: Target) -> Option | None:
-    """The leanest settings on the fewest devices: a power of two, or a number that divides the global batch."""
-    total = config.global_batch_size or 1
+    """The leanest settings on the fewest devices: data-parallel ranks that divide the batch, or a power of 2."""
+    total, given = config.global_batch_size or 1, layout_of(config, config.world_size or 1)
     counts = {*divisors(total), *(2**power for power in range(_MOST_DEVICES.bit_length()))}
-
-    def leanest(ranks: int) -> Config:
-        batch = -(-total // ranks) * ranks
-        return replace(
-            config, world_size=ranks, global_batch_size=batch, batch_size=1, parallel="fsdp", recompute="full"
-        )
-
     missed = 0  # what the formula left out in the last dry run; more devices will not shrink that
-    for ranks in sorted(count for count in counts if (config.world_size or 1) < count <= _MOST_DEVICES):
-        candidate = leanest(ranks)
+    for count in sorted(count for count in counts if count > given.data_ranks):
+        ranks, batch = count * given.world_size // given.data_ranks, max(given.pp, -(-total // count)) * count
+        lean: dict[str, Any] = {"batch_size": 1, "parallel": "fsdp", "recompute": "full"}
+        try:
+            candidate = derived(replace(config, world_size=ranks, global_batch_size=batch, **lean), ranks)
+        except InputError:  # the degrees that the user gave do not divide so many
+            continue
+        if ranks > _MOST_DEVICES:
+            break
         if least_bytes(candidate) + missed <= usable_bytes(target, ranks):
             if (report := dry_run(candidate)).fits:
                 return Option(candidate, step_seconds(candidate, target), report)
-            missed = report.ranks[0].peak_allocated_bytes - least_bytes(candidate)
+            missed = max(rank.peak_allocated_bytes for rank in report.ranks) - least_bytes(candidate)
     return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minilm.hardware import Hardware
 from minilm.profiler import Timer
-from minilm.runtime.group import local_part
+from minilm.runtime.shards import local_part
 from minilm.simulate.ledger import Ledger, Piece
 from minilm.trainer.step import Learner
 

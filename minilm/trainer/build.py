@@ -1,7 +1,8 @@
 """From settings, and a researcher's hooks, to a model that is laid out over the ranks and to its optimizers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from minilm import parallel
 from minilm.config import Config
+from minilm.config.layout import Layout
 from minilm.config.settings import model_config
 from minilm.errors import InputError
 from minilm.model import Decoder, Kernels, initial_value
@@ -18,6 +20,7 @@ from minilm.optim import default_optimizers
 from minilm.runtime import Runtime
 from minilm.runtime.devices import HOST
 from minilm.runtime.group import seeded
+from minilm.runtime.shards import fill
 
 ModelFn = Callable[[Config], nn.Module]
 OptimizerFn = Callable[[nn.Module, Config], Optimizer | Sequence[Optimizer]]
@@ -29,52 +32,82 @@ class Hooks:
     optimizer_fn: OptimizerFn | None = None
     loss_fn: LossFn | None = None
 
+    def check(self, layout: Layout) -> None:
+        for name, refused in (("model_fn", ("tp", "cp", "ep", "pp")), ("loss_fn", ("tp", "cp"))):
+            if getattr(self, name) and (axes := [f"--{axis}" for axis in layout.axes if axis in refused]):
+                raise InputError(f"{name} together with {axes[0]} is not supported; use --parallel fsdp in its place")
+
 
 def empty_model(config: Config, runtime: Runtime) -> Decoder:
     kernels = Kernels.fastest(runtime.hardware, config.dtype, config.use_flash_attn)
-    kernels = replace(kernels, read_counts=runtime.read_counts)
     with torch.device("meta"):
         return Decoder(model_config(config), getattr(torch, config.dtype), kernels)
 
 
-def build_model(config: Config, runtime: Runtime, hooks: Hooks, initialise: bool) -> tuple[nn.Module, nn.Module]:
-    """The model, and the module that gives its `Losses`. Sharded if so configured, but not yet wrapped by DDP."""
-    dtype, model = getattr(torch, config.dtype), _plain_model(config, runtime, hooks)
+def lay_out(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
+    """Divide `model` among the ranks, in place. Gives the module that makes its `Losses`, not yet wrapped by DDP."""
+    dtype = getattr(torch, config.dtype)
     scored = model if isinstance(model, Decoder) else Scored(model, dtype, hooks.loss_fn)
+    if isinstance(model, Decoder):
+        if hooks.loss_fn:
+            model.loss = WholeLogits(hooks.loss_fn)
+        _apply_axes(model, runtime)
     blocks = find_blocks(model)
-    if isinstance(model, Decoder) and hooks.loss_fn:
-        model.loss = WholeLogits(hooks.loss_fn)
     if config.recompute != "none":
         if not blocks:
             raise InputError("--recompute found no blocks in this model; keep its layers in an nn.ModuleList")
         parallel.recompute_blocks(blocks, selective=config.recompute == "selective")
     if config.compile == "true":
         parallel.compile_model(model, blocks or [model])
-    if runtime.mesh is not None and config.parallel == "fsdp":
-        parallel.shard(scored, blocks, runtime.mesh, dtype)
+    if runtime.layout.shards > 1:
+        parallel.shard(scored, blocks, runtime.meshes, dtype, zero2=config.parallel == "zero2")
+    return scored.train()
 
+
+def _apply_axes(model: Decoder, runtime: Runtime) -> None:
+    layout, meshes = runtime.layout, runtime.meshes
+    if meshes.pp is not None:
+        parallel.keep_stage(model, layout.layers(layout.stage(runtime.rank), model.config.n_layers))
+    if meshes.tp is not None:
+        parallel.split_tensors(model, meshes.tp)
+    if meshes.cp is not None:
+        parallel.split_context(model, meshes.cp)
+    if meshes.ep is not None:
+        parallel.spread_experts(model, meshes.ep)
+    if layout.axes.keys() - {"ep"}:
+        model.register_forward_pre_hook(_refuse_logits, with_kwargs=True)
+
+
+def _refuse_logits(_model: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+    if len(args) < 2 and "targets" not in named:
+        raise InputError("under --tp, --cp or --pp no rank has the whole logits; minilm.load gives a model that does")
+
+
+def put_on_device(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool) -> None:
     if hooks.model_fn is None:
         model.to_empty(device=runtime.device)
         for name, parameter in model.named_parameters() if initialise else ():
-            parallel.fill(parameter, initial_value(name, parameter.shape, config.seed))
+            fill(parameter, initial_value(name, parameter.shape, config.seed))
     elif any(tensor.device != runtime.device for tensor in [*model.parameters(), *model.buffers()]):
         model.to(runtime.device)
-    return model, scored.train()
 
 
-def _plain_model(config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
-    if hooks.model_fn is None:
-        return empty_model(config, runtime)
+def plain_model(config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
+    model = empty_model(config, runtime) if hooks.model_fn is None else _own_model(config, hooks.model_fn)
+    for experts in (module for module in model.modules() if isinstance(module, Experts)):
+        experts.read_counts = runtime.read_counts  # type: ignore[method-assign]
+    return model
+
+
+def _own_model(config: Config, model_fn: ModelFn) -> nn.Module:
     with seeded(HOST, config.seed):  # so that all ranks start from the same weights
-        model = hooks.model_fn(config)
+        model = model_fn(config)
     if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
     if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
         raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
     if isinstance(model, Decoder):
         model.compute_dtype = getattr(torch, config.dtype)
-        for experts in (module for module in model.modules() if isinstance(module, Experts)):
-            experts.read_counts = runtime.read_counts
     elif config.document_mask:
         raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
     return model
@@ -82,10 +115,18 @@ def _plain_model(config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
 
 def build_optimizers(config: Config, runtime: Runtime, model: nn.Module, hooks: Hooks) -> list[Optimizer]:
     if hooks.optimizer_fn is None:
-        group = runtime.mesh.get_group() if runtime.mesh is not None else None
-        return default_optimizers(model, config, runtime.hardware, group)
-    made = hooks.optimizer_fn(model, config)
+        data = runtime.meshes.data
+        replicas = data.get_group("replica") if data is not None and "replica" in (data.mesh_dim_names or ()) else None
+        made: Any = default_optimizers(model, config, runtime.hardware, replicas)
+    else:
+        made = hooks.optimizer_fn(model, config)
     optimizers = list(made) if isinstance(made, Sequence) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise InputError(f"optimizer_fn must give an optimizer or a list of them, not {made!r}")
+    for optimizer in optimizers if runtime.layout.axes else ():  # a fused update cannot span meshes
+        optimizer.param_groups = [
+            group | {"params": [p for p in group["params"] if getattr(p, "device_mesh", None) == mesh]}
+            for group in optimizer.param_groups
+            for mesh in dict.fromkeys(getattr(p, "device_mesh", None) for p in group["params"])
+        ]
     return optimizers

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
+from minilm.config.layout import micro_steps
 from minilm.data.stream import BatchStream, Position
 from minilm.run import Plan, StepStats
 from minilm.runtime import Runtime
@@ -24,7 +25,7 @@ class Console:
                 sys.stdout.flush()
 
     def header(self, parameters: int, *only: str) -> str:
-        plan, config, ranks = self.plan, self.plan.config, self.runtime.world_size
+        plan, config, layout = self.plan, self.plan.config, self.runtime.layout
         steps, step_tokens = plan.record.steps, plan.global_batch_size * config.max_seq_len
         experts = f", top {config.experts_per_token} of {config.n_experts} experts" if config.use_moe else ""
         precision = "float32" if config.dtype == "float32" else f"{config.dtype} over float32 weights"
@@ -40,13 +41,13 @@ class Console:
             f"heads ({config.n_kv_heads} KV), ffn {config.ffn_dim}{experts}, vocabulary {config.vocab_size:,}",
             "data": f"{names}, {f'about {epoch:,} tokens' if epoch else 'of unknown size'}"
             + ("" if only else validation),
-            "batch": f"{step_tokens:,} tokens per step: {ranks} rank(s) x "
-            f"{plan.global_batch_size // (ranks * config.batch_size)} micro-step(s) x "
+            "batch": f"{step_tokens:,} tokens per step: {layout.data_ranks} rank(s) x "
+            f"{micro_steps(config, layout)} micro-step(s) x "
             f"{config.batch_size} sequences x {config.max_seq_len}",
             "schedule": f"{'' if steps == config.max_steps else 'about '}{steps:,} steps{epochs} of "
             f"{config.optimizer}, {config.lr_schedule} from {config.learning_rate:.3g} to {config.min_lr:.3g}",
             "device": f"{self.runtime.device}, {precision}, {'compiled' if config.compile == 'true' else 'eager'}, "
-            + (f"{config.parallel} over {ranks} processes" if ranks > 1 else "one process"),
+            + layout.describe(config.parallel),
             "folder": str(plan.folder.path),
         }
         return "\n".join(f"{name:9}{rows[name]}" for name in only or rows)

@@ -14,6 +14,7 @@ from minilm import launcher, parallel
 from minilm.batch import Batch
 from minilm.checkpoint import Saver
 from minilm.config import Config
+from minilm.config.layout import layout_of
 from minilm.data.stream import BatchStream, Position
 from minilm.errors import Diverged, InputError, Interrupted
 from minilm.evaluate import evaluate
@@ -22,7 +23,8 @@ from minilm.model.foreign import LossFn
 from minilm.profiler import Profile
 from minilm.run import StepStats, make_plan
 from minilm.runtime import Runtime
-from minilm.runtime.memory import MEASURED_STEP, PeakMeter
+from minilm.runtime.group import job_size
+from minilm.runtime.memory import PeakMeter
 from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
 from minilm.trainer.console import Console
 from minilm.trainer.journal import Journal
@@ -53,15 +55,15 @@ class Trainer:
     ) -> None:
         launcher.end_with_torchrun()
         self._stop = StopRequests(config.max_minutes)
-        self._runtime = runtime = Runtime(config.device, config.dist_timeout)
+        layout, hooks = layout_of(config, job_size()), Hooks(model_fn, optimizer_fn, loss_fn)
+        hooks.check(layout)
+        self._runtime = runtime = Runtime(config.device, config.dist_timeout, layout)
         self._plan = plan = make_plan(config, runtime, data)
         self._config = config = plan.config
         self._console = Console(plan, runtime)
         with runtime.abandoned_on_failure(), explaining_out_of_memory(config):
             self._profile = Profile(config, runtime)  # may measure the device, so before the model fills it
-            self._learner = Learner(
-                config, runtime, Hooks(model_fn, optimizer_fn, loss_fn), initialise=not plan.first_step
-            )
+            self._learner = Learner(config, runtime, hooks, initialise=not plan.first_step)
             self._progress = Progress.start(plan, self._learner)
         self._stream = BatchStream(
             sources=plan.sources,
@@ -75,12 +77,12 @@ class Trainer:
             num_workers=config.num_workers,
             rank=runtime.rank,
             world_size=runtime.world_size,
+            share=(runtime.data_rank, layout.data_ranks),
             on_rank=runtime.on_rank,
         )
         self._saver = Saver(
             plan.folder.checkpoints,
             runtime,
-            self._learner.sharded,
             config.keep_checkpoints,
             plan.first_step,
             first=plan.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
@@ -160,7 +162,7 @@ class Trainer:
             finally:
                 journal.log(stats, final=stats.val_loss is not None or not self._evaluation_is_due())
 
-            if self._meter.steps == MEASURED_STEP and not stats.skipped:
+            if self._meter.just_measured:
                 journal.show_peak()
             if config.profile and (stats.step % config.profile_interval == 0 or stopping):
                 journal.show_profile()

@@ -62,8 +62,8 @@ class Loop:
             if verdict is Verdict.PASSED:
                 learner.update(lr, measured.grad_norm, loss_scale)
         learner.timer.end_step()
-        if self.meter and verdict is not Verdict.PASSED:
-            self.meter.steps -= 1  # it showed nothing of the optimizer's memory
+        if self.meter:
+            self.meter.count(updated=verdict is Verdict.PASSED)
 
         seconds, tokens = time.perf_counter() - asked, (config.global_batch_size or 0) * config.max_seq_len
         progress.stats = stats = StepStats(

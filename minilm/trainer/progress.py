@@ -39,14 +39,20 @@ class Progress:
         if plan.first_step:
             folder = plan.folder.checkpoints.path(plan.first_step)
             saved = json.loads((folder / state.STATE_FILE).read_bytes())
-            state.restore(folder, learner.weights(), learner.optimizers, saved["optimizer"])
+            state.restore(folder, learner.weights(), learner.optimizers)
             position, guard = Position.from_json(saved["data"]), Guard(**saved["guard"])
             progress = cls(from_record(saved["metrics"]), position, saved["ended_epochs"], guard)
         return progress
 
     def contents(self, learner: Learner) -> Contents:
+        """This rank's part of a checkpoint."""
         assert self.stats is not None
-        tensors, numbers = state.optimizer_state(learner.parameters, learner.optimizers)
+        weights, (stage, place) = (
+            learner.weights_to_save(),
+            divmod(learner.runtime.rank, learner.runtime.layout.stage_ranks),
+        )
+        tensors = state.weight_tensors(weights) | state.optimizer_state(weights, learner.optimizers)[0]
+        numbers = state.optimizer_state(learner.parameters, learner.optimizers)[1]
         document = {
             "step": self.step,
             "model": asdict(learner.model.config) if isinstance(learner.model, Decoder) else None,
@@ -56,4 +62,6 @@ class Progress:
             "guard": asdict(self.guard),
             "optimizer": numbers,
         }
-        return state.weight_tensors(learner.weights()) | tensors, {state.STATE_FILE: json.dumps(document)}
+        if place and learner.runtime.writers > 1:
+            return tensors, {}
+        return tensors, {state.stage_file(stage): json.dumps({"optimizer": numbers} if stage else document)}

@@ -4,8 +4,6 @@ import logging
 from dataclasses import dataclass
 from typing import NoReturn
 
-import torch
-
 from minilm.batch import Batch
 from minilm.checkpoint import Saver
 from minilm.config.settings import stored_settings
@@ -41,12 +39,12 @@ class Recovery:
             loss=str(measured.loss),
             grad_norm=str(measured.grad_norm),
             loss_scale=loss_scale,
-            world_size=learner.runtime.world_size,
+            world_size=learner.runtime.layout.data_ranks,
             config=stored_settings(plan.config),
         )
-        evidence = (batch, measured.local_loss.item(), learner.parameters, plan.tokenizer)
+        evidence = (batch, measured.local_loss.item(), learner.parameters, learner.weights_to_save(), plan.tokenizer)
         try:
-            folder = record_incident(plan.folder.incidents, incident, *evidence, learner.runtime, learner.sharded)
+            folder = record_incident(plan.folder.incidents, incident, *evidence, learner.runtime)
         except MinilmError as error:  # losing the record is no reason to lose the run
             return f"{message}; it was not recorded: {error}"
         return f"{message}; see {folder}"
@@ -54,11 +52,12 @@ class Recovery:
     def weights_work(self) -> bool:
         """When a run must stop on a skipped step: was that the batch's fault, or are the weights ruined?"""
         config, runtime = self.plan.config, self.learner.runtime
-        data = self.plan.validation.batches(
-            config.max_seq_len, 1, config.document_mask, runtime.rank, runtime.world_size
+        ranks = runtime.layout.data_ranks
+        sequence = next(
+            self.plan.validation.batches(config.max_seq_len, 1, config.document_mask, runtime.data_rank, ranks)
         )
-        with torch.compiler.set_stance("force_eager"):
-            measured = self.learner.measure(next(data), self.progress.step, loss_scale=1)
+        batch = sequence.map(lambda row: row.repeat(self.plan.global_batch_size // ranks, 1))  # a step's shape
+        measured = self.learner.measure(batch, self.progress.step, loss_scale=1)
         return is_usable(measured.loss, measured.grad_norm)
 
     def give_up(self, cause: str) -> NoReturn:

@@ -2,22 +2,22 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from minilm import parallel
 from minilm.batch import Batch
 from minilm.config import Config
 from minilm.config.settings import learning_rates
+from minilm.model import Decoder, Losses
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.profiler import Timer, watch_waits
 from minilm.runtime import Runtime, gauges
-from minilm.runtime.group import local_part, seeded
-from minilm.trainer.build import Hooks, build_model, build_optimizers
+from minilm.runtime.group import seeded
+from minilm.runtime.shards import local_part
+from minilm.trainer.build import Hooks, build_optimizers, lay_out, plain_model, put_on_device
 
 
 class Measurement(NamedTuple):
@@ -31,23 +31,32 @@ class Measurement(NamedTuple):
     local_loss: Tensor
 
 
-def forward_backward(
-    model: nn.Module, micro_batches: list[Batch], aux_weight: float, scale: float, timer: Timer
-) -> Tensor:
-    """Add the gradient of `scale` times the mean loss. Gives the two mean losses, then the experts' visits."""
-    sequences = sum(len(batch.tokens) for batch in micro_batches)
-    means = []
+class Objective:
+    """Turns each micro-batch's `Losses` into its part of what is minimised, and keeps the figures."""
+
+    def __init__(self, batch: Batch, aux_weight: float, scale: float) -> None:
+        self.shape, self.aux_weight, self.scale = batch.targets.shape, aux_weight, scale
+        self._parts: list[Tensor] = []
+
+    def __call__(self, losses: Losses) -> Tensor:
+        language, imbalance = losses.language / self.shape.numel(), losses.imbalance / self.shape[0]
+        self._parts.append(torch.cat([language[None], imbalance[None], losses.visits.flatten()]).detach())
+        return (language + self.aux_weight * imbalance) * self.scale
+
+    def figures(self) -> Tensor:
+        """The two mean losses, then the experts' visits."""
+        return torch.stack(self._parts).sum(dim=0)
+
+
+def forward_backward(model: nn.Module, micro_batches: list[Batch], objective: Objective, timer: Timer) -> None:
+    if isinstance(model, parallel.Pipeline):
+        return model.forward_backward(micro_batches, objective, timer)
     for batch in micro_batches:
         timer.enter("forward")
-        quiet = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
-        with model.no_sync() if quiet else nullcontext():  # type: ignore[operator]
-            losses = model(**batch.tensors())
-            language = losses.language / (sequences * batch.targets.shape[1])
-            imbalance = losses.imbalance / sequences
+        with parallel.accumulating(model, more_to_come=batch is not micro_batches[-1]):
+            loss = objective(model(**batch.tensors()))
             timer.enter("backward")
-            ((language + aux_weight * imbalance) * scale).backward()
-        means.append(torch.cat([language[None], imbalance[None], losses.visits.flatten()]).detach())
-    return torch.stack(means).sum(dim=0)
+            loss.backward()
 
 
 def step_seed(seed: int, step: int, rank: int) -> int:
@@ -59,25 +68,28 @@ class Learner:
     """The model, laid out over the ranks, and its optimizers. `config` has nothing left to derive."""
 
     def __init__(self, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool = True) -> None:
-        self.config, self.runtime, mesh = config, runtime, runtime.mesh
+        self.config, self.runtime, layout = config, runtime, runtime.layout
         self.timer = Timer(gauges.marker(runtime.device) if config.profile else None)
-        self.model, self.scored = build_model(config, runtime, hooks, initialise)
-        self.sharded = mesh is not None and config.parallel == "fsdp"
+        self.model = plain_model(config, runtime, hooks)
+        self.size = sum(parameter.numel() for parameter in self.model.parameters())
+        self.scored = lay_out(self.model, config, runtime, hooks)
+        put_on_device(self.model, config, runtime, hooks, initialise)
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
-        self.wrapped = self.scored if mesh is None or self.sharded else parallel.replicate(self.scored, mesh)
+        self.own_names = parallel.own_names(self.weights(), runtime)
+        self.wrapped = self.scored
+        if isinstance(self.model, Decoder) and layout.pp > 1:
+            self.wrapped = self.scored = parallel.Pipeline(self.model, runtime)
+        elif runtime.meshes.data is not None and not layout.cuts_weights:
+            self.wrapped = parallel.replicate(self.scored, runtime.meshes.data, shortest=2 * layout.cp)
         if config.profile:
-            if isinstance(loss := getattr(self.scored, "loss", None), ChunkedCrossEntropy):
+            if isinstance(loss := getattr(self.model, "loss", None), ChunkedCrossEntropy):
                 loss.gradient_scope = self.timer.backward_within_forward
-            if mesh is not None:
-                watch_waits(self.scored, self.timer.waiting)
+            if runtime.world_size > 1:
+                watch_waits(self.scored, self.timer.waiting, is_first_stage=layout.stage(runtime.rank) == 0)
         self.optimizers = build_optimizers(config, runtime, self.model, hooks)
         peak = learning_rates(config)[0] or 1
         self._rate_ratios = [float(group["lr"]) / peak for each in self.optimizers for group in each.param_groups]
-
-    @property
-    def size(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters.values())
 
     def measure(
         self, batch: Batch, step: int, loss_scale: float, requests: Callable[[], Sequence[bool]] = tuple
@@ -87,21 +99,31 @@ class Learner:
         micro_batches = batch.map(runtime.send).split(config.batch_size)
         timer.enter("optimizer")
         self.clear_gradients()
-        with seeded(runtime.device, step_seed(config.seed, step, runtime.rank)):
-            losses = forward_backward(self.wrapped, micro_batches, config.aux_loss_weight, loss_scale, timer)
+        # Gradients are averaged over the stretches of a sequence too, where they should be added.
+        objective = Objective(batch, config.aux_loss_weight, loss_scale * runtime.layout.cp)
+        with seeded(runtime.device, step_seed(config.seed, step, runtime.data_rank)):
+            forward_backward(self.wrapped, micro_batches, objective, timer)
+        timer.waiting(runtime.world_size > 1)
+        parallel.reconcile_gradients(self.parameters, runtime, config.tie_embeddings)
 
         timer.enter("optimizer")
-        # Ranks have equally many targets, so the mean of their means is the mean over all targets.
-        norm = nn.utils.get_total_norm(self.gradients()).float() / loss_scale
-        square = norm.square() / (1 if self.sharded else runtime.world_size)
+        square, losses = (self._gradient_norm() / loss_scale).square(), objective.figures()
         asked = runtime.send(torch.tensor(requests(), dtype=torch.float32))
         timer.waiting(runtime.world_size > 1)
-        sums = runtime.read_sum(torch.cat([asked, square[None], losses / runtime.world_size]))
+        # Each share of the batch has equally many targets, so the mean of their means is the mean over all.
+        sums = runtime.read_sum(torch.cat([asked, square[None], losses / runtime.layout.data_ranks]))
         timer.waiting(False)
         total, loss, aux_loss, *visits = sums[len(asked) :]
         layers = [visits[at : at + config.n_experts] for at in range(0, len(visits), config.n_experts)]
         load = [[count / even for count in layer] for layer in layers for even in [sum(layer) / len(layer)]]
         return Measurement(loss, aux_loss, total**0.5, load, sums[: len(asked)], losses[0])
+
+    @torch.no_grad()
+    def _gradient_norm(self) -> Tensor:
+        """Of the parts that no earlier rank holds too, so that the ranks' squares add up to the whole."""
+        own = (p.grad for name, p in self.parameters.items() if name in self.own_names)
+        nothing = torch.zeros(1, device=self.runtime.device)
+        return nn.utils.get_total_norm([local_part(each) for each in own if each is not None] or nothing).float()
 
     def update(self, lr: float, grad_norm: float, loss_scale: float) -> None:
         clip = self.config.grad_clip
@@ -126,6 +148,11 @@ class Learner:
         """The parameters, and the buffers that belong in a checkpoint."""
         stored = self.model.state_dict().keys() if any(True for _ in self.model.buffers()) else ()
         return self.parameters | {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+
+    def weights_to_save(self) -> dict[str, Tensor]:
+        """Where every rank holds them all, any may be the one to write."""
+        is_alone = self.runtime.writers == 1
+        return {name: weight for name, weight in self.weights().items() if is_alone or name in self.own_names}
 
     def optimizer_state(self) -> Iterator[Tensor]:
         states = (state for optimizer in self.optimizers for state in optimizer.state.values())

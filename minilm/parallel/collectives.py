@@ -1,0 +1,76 @@
+"""Communication that gradients flow back through. A sequence runs along the second dimension."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from minilm.runtime.shards import all_gather, reduce_scatter
+
+
+def cut(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
+    """Divide a parameter among the ranks. As a DTensor it is understood by FSDP, optimizers and checkpoints."""
+    part = distribute_tensor(getattr(module, name).detach(), mesh, [Shard(dim)], src_data_rank=None)
+    module.register_parameter(name, nn.Parameter(part))
+
+
+def _gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    parts = x.new_empty(group.size() * len(x), *x.shape[1:])
+    all_gather(parts, x.contiguous(), group=group)
+    return parts.unflatten(0, (group.size(), -1)).transpose(0, 1).flatten(1, 2)
+
+
+def _scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    parts = x.unflatten(1, (group.size(), -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    own = x.new_empty(len(x), *parts.shape[1:])
+    reduce_scatter(own, parts, group=group)
+    return own
+
+
+def all_to_all(x: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None) -> Tensor:
+    """Rank r gets the next `sent[r]` rows, and gives `received[r]`. None means even shares."""
+    result = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
+    dist.all_to_all_single(result, x.contiguous(), received, sent, group)
+    return result
+
+
+class GatherSequence(torch.autograd.Function):
+    """From each rank's stretch of the sequence to all of it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _gather(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _scatter(grad, ctx.group), None
+
+
+class ScatterSum(torch.autograd.Function):
+    """From each rank's term of a sum to its stretch of the total."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _scatter(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _gather(grad, ctx.group), None
+
+
+class AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None
+    ) -> Tensor:
+        ctx.group, ctx.sent, ctx.received = group, sent, received
+        return all_to_all(x, group, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return all_to_all(grad, ctx.group, ctx.received, ctx.sent), None, None, None

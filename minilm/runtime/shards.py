@@ -1,0 +1,57 @@
+"""Which part of a tensor this rank holds."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+# These two were renamed after 2.11.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Cut(NamedTuple):
+    """The ranks of `group` divide `size` entries along `dim`, as `torch.chunk` does."""
+
+    group: dist.ProcessGroup
+    dim: int
+    size: int
+
+    @property
+    def share(self) -> int:
+        return -(-self.size // self.group.size())
+
+    @property
+    def own(self) -> range:
+        return range(self.size)[self.group.rank() * self.share :][: self.share]
+
+
+def cuts(tensor: Tensor) -> list[Cut]:
+    """In the order in which they were made: FSDP's cuts up what tensor or expert parallelism has left."""
+    found, shape = [], list(tensor.shape)
+    if isinstance(tensor, DTensor):
+        for axis, placement in reversed(list(enumerate(tensor.placements))):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                found.append(Cut(tensor.device_mesh.get_group(axis), dim, shape[dim]))
+                shape[dim] = len(found[-1].own)
+    return found
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard. An operation on it costs far less host time than one on the DTensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def axes_of(tensor: Tensor) -> tuple[str, ...]:
+    """The names of its mesh's dimensions."""
+    return tuple(tensor.device_mesh.mesh_dim_names or ()) if isinstance(tensor, DTensor) else ()
+
+
+@torch.no_grad()
+def fill(parameter: Tensor, whole: Tensor) -> None:
+    """Copy this rank's part of `whole`, without communicating."""
+    for cut in cuts(parameter):
+        whole = whole.narrow(cut.dim, cut.own.start, len(cut.own))
+    local_part(parameter).copy_(whole)
