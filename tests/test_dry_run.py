@@ -134,6 +134,13 @@ def test_a_rank_with_less_gets_its_own_entry(minilm):
     assert first["breakdown"]["optimizer"] - last["breakdown"]["optimizer"] == 4 * 2 * (3 * 2048 + 1) * 128
 
 
+def test_each_stage_of_a_pipeline_gets_its_own_entry(minilm):
+    flags = "--n_layers 3 --n_heads 4 --max_seq_len 64 --tp 2 --pp 2 --parallel fsdp --world_size 8 --target ascend910b"
+    status, text, _ = minilm(f"pretrain --dry_run {flags}")
+    assert status == 0 and "stage 0, layers 0 to 1: ranks 0 to 3\n" in text
+    assert "stage 1, layers 2 to 2: ranks 4 to 7\n" in text and "fsdp over 2 processes, tp 2, pp 2" in text
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -145,6 +152,7 @@ def test_a_rank_with_less_gets_its_own_entry(minilm):
             "a multiple of 3, or one of [1, 2, 4, 8, 16, 32, 64]",
         ),
         ("pretrain --dry_run --device tpu", "unknown device"),
+        ("pretrain --dry_run --world_size 8 --pp 3", "the nearest layout for 8 process(es) is --pp 4"),
         ("pretrain --world_size 8", "add --dry_run"),
         ("pretrain --target h100", "add --dry_run"),
         ("plan --world_size 8", "needs --target"),
@@ -180,6 +188,15 @@ def test_a_plans_commands_fit_and_keep_the_global_batch(minilm):
         )
         _, answer, _ = minilm(f"{command} --dry_run --json --world_size 2 --target 9GiB")
         assert answer["fits"] and answer["ranks"][0]["peak_reserved_bytes"] == option["peak_reserved_bytes"]
+
+
+@pytest.mark.slow
+def test_a_plan_keeps_the_degrees_that_it_is_given(minilm):
+    status, found, _ = minilm(f"plan {WIDE} --tp 2 --pp 2 --global_batch_size 8 --world_size 8 --target 8GiB --json")
+    assert status == 0 and found["options"]
+    for option in found["options"]:
+        assert "--tp 2 --pp 2" in option["command"] and option["data_parallel_ranks"] == 2
+        assert option["accumulation_steps"] * option["batch_size"] == 4 and option["accumulation_steps"] >= 2
 
 
 @pytest.mark.slow

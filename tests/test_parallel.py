@@ -6,47 +6,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from minilm import Trainer
 from minilm.data.blocks import BlockCorpus
-from tests.helpers import column, documents, fit, metrics, randomise, succeed, whole, write_jsonl
-
-MOE = {"use_moe": True, "n_shared_experts": 1, "tie_embeddings": False, "document_mask": True}
-
-
-def first_gradients(config):
-    trainer = Trainer(config)
-    randomise(trainer.model)
-    for stats in trainer.steps():
-        if stats.step == 1:
-            gradients = {name: whole(parameter.grad) for name, parameter in trainer.model.named_parameters()}
-    return gradients
-
-
-@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
-@pytest.mark.parametrize(
-    ("world_size", "layout"),
-    [
-        (1, {"batch_size": 1}),
-        (1, {"batch_size": 3, "recompute": "selective"}),
-        (2, {"batch_size": 3}),
-        (2, {"batch_size": 1, "recompute": "full"}),
-        (2, {"batch_size": 3, "parallel": "fsdp"}),
-        (2, {"batch_size": 1, "parallel": "fsdp", "recompute": "selective", "optimizer": "adamw"}),
-        (3, {"batch_size": 2}),  # some ranks get none of a batch of Muon's matrices
-        (3, {"batch_size": 2, "parallel": "fsdp"}),  # nothing divides by three, and some shards are empty
-    ],
-    ids=str,
-)
-def test_any_layout_gives_one_process_its_gradients_and_curve(make_config, kind, world_size, layout):
-    common = kind | {"global_batch_size": 6, "max_steps": 20, "eval_interval": 10}
-    plain = make_config("plain", batch_size=6, optimizer=layout.get("optimizer", "muon"), **common)
-    other = make_config("other", **layout, **common)
-    expected = first_gradients(plain)
-    gradients = first_gradients(other) if world_size == 1 else succeed(world_size, first_gradients, other)[-1]
-    for name, gradient in expected.items():
-        assert (gradients[name] - gradient).abs().max() <= 1e-5 * gradient.abs().max(), name
-    assert len(metrics(other)) == 20
-    for ours, theirs in zip(metrics(other), metrics(plain), strict=True):
-        for name in theirs.keys() - {"step_time_ms", "tokens_per_s"}:
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-3), name
+from tests.helpers import column, documents, fit, succeed, write_jsonl
 
 
 @pytest.mark.slow

@@ -1,14 +1,13 @@
 """The dry run's figures against real runs, as torch.profiler sees them."""
 
 import json
-import time
 from dataclasses import replace
-from itertools import accumulate, islice
 from pathlib import Path
 
 import pytest
 import torch
 
+from bench import layouts
 from minilm import Trainer
 from minilm.config.layout import derived
 from minilm.hardware import Hardware
@@ -23,22 +22,10 @@ MOE = {"use_moe": True, "n_shared_experts": 1}
 WIDE = {"dim": 128, "ffn_dim": 384, "max_seq_len": 16, "batch_size": 1}  # so that the peak is not the activations'
 
 
-def let_gloo_finish_first():
-    """The profiler does not see a tensor freed on gloo's threads, so leave the last reference to this one."""
-    wait = torch.distributed.Work.wait
-    torch.distributed.Work.wait = lambda *args: (wait(*args), time.sleep(0.02))[0]
-
-
 def real_peak(config, hooks):
-    let_gloo_finish_first()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        steps = Trainer(config, **hooks).steps()
-        with torch.profiler.record_function("steps"):
-            assert not all(stats.skipped for stats in list(islice(steps, 3)))
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    start = next(index for index, event in enumerate(events) if event.name() == "steps")
+    peak, steps = layouts.real_peak(config, hooks)
     steps.close()
-    return [max(list(accumulate(event.nbytes() for event in events))[start:])]
+    return [peak]
 
 
 def simulated(config, world_size=1, rank=0, hardware=Hardware("cpu"), **hooks):  # noqa: B008
@@ -114,6 +101,9 @@ def slow(*values):
         slow(2, {"parallel": "zero2", "accumulation_steps": 3, "dtype": "bfloat16"}),
         slow(4, {"shard_size": 2, "accumulation_steps": 3}),
         slow(2, {"tp": 2}),
+        slow(4, {"tp": 2, "parallel": "fsdp", "dtype": "bfloat16"}),
+        slow(4, MOE | {"ep": 2, "n_experts": 2, "parallel": "fsdp"}),
+        slow(4, {"pp": 2, "parallel": "zero2", "accumulation_steps": 4}),
         slow(2, {"cp": 2, "recompute": "full"}),
         slow(2, MOE | {"ep": 2, "n_experts": 2}),  # each token visits both, so routing is even
         slow(3, {"pp": 3, "n_layers": 3, "accumulation_steps": 6, "tie_embeddings": False, "optimizer": "adamw"}),

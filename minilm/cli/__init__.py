@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from minilm import launcher
 from minilm.cli import commands, data, plan, pretrain, runs
-from minilm.errors import InputError, Interrupted, MinilmError, suggestion
+from minilm.errors import Diverged, InputError, Interrupted, MinilmError, suggestion
 
 COMMANDS = {
     "pretrain": pretrain.pretrain,
@@ -67,4 +67,6 @@ def _report(error: MinilmError) -> None:
         time.sleep(1 if isinstance(error, Interrupted) else 10)
         if isinstance(error, Interrupted):  # torchrun itself may be gone
             return
+    elif launcher.rank() and isinstance(error, Interrupted | Diverged):  # these reach every rank
+        return
     print(f"minilm: {error}", file=sys.stderr)

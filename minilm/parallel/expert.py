@@ -29,4 +29,4 @@ def spread_experts(model: nn.Module, mesh: DeviceMesh) -> None:
         if isinstance(module, Experts):
             for name in dict(module.named_parameters()):
                 cut(module, name, mesh, 0)
-            module.forward = MethodType(forward, module)
+            module.forward = MethodType(forward, module)  # type: ignore[method-assign]

@@ -58,7 +58,7 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
         elif isinstance(module, Experts):
             for part in dict(module.named_parameters()):
                 cut(module, part, mesh, 2 if part in _BY_INPUTS else 1)
-            module.forward = MethodType(_run_experts, module)
+            module.forward = MethodType(_run_experts, module)  # type: ignore[method-assign]
     assert isinstance(model.loss, ChunkedCrossEntropy)
     model.loss = _SplitCrossEntropy(model.loss.logits_at_once, vocabulary)
 
@@ -95,9 +95,11 @@ class _SplitCrossEntropy(ChunkedCrossEntropy):
     def _score(self, hidden: Tensor, head: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         group, (right, is_own) = self.vocabulary.group, _within(right, self.vocabulary)
         logits = (hidden @ head.T).float()
-        totals = logits.new_empty(group.size() * len(logits))
-        all_gather(totals, logits.logsumexp(dim=-1), group=group)
-        logits -= totals.view(group.size(), -1, 1).logsumexp(dim=0)
-        chosen = logits.gather(1, right)
-        gradient = logits.exp_().scatter_(1, right, torch.where(is_own, chosen.expm1(), chosen.exp()))
+        chosen, top = logits.gather(1, right), logits.amax(dim=-1, keepdim=True)
+        odds = logits.sub_(top).exp_()  # in place, where `logsumexp` would make a copy
+        totals = odds.new_empty(group.size() * len(odds), 1)
+        all_gather(totals, top + odds.sum(dim=-1, keepdim=True).log(), group=group)
+        total = totals.unflatten(0, (group.size(), -1)).logsumexp(dim=0)
+        chosen = chosen - total
+        gradient = odds.mul_((top - total).exp()).scatter_(1, right, torch.where(is_own, chosen.expm1(), chosen.exp()))
         return -chosen.where(is_own, 0), gradient.to(hidden.dtype)

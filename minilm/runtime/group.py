@@ -51,7 +51,8 @@ class Runtime:
 
     def send(self, tensor: Tensor) -> Tensor:
         """From the host. Only a copy from pinned memory leaves the host free to queue more work."""
-        pinned = tensor.pin_memory() if self.hardware.has_caching_allocator else tensor
+        can_pin = self.device != HOST and self.hardware.has_caching_allocator
+        pinned = tensor.pin_memory() if can_pin else tensor
         return pinned.to(self.device, non_blocking=pinned is not tensor)
 
     def read_sum(self, values: Tensor) -> list[float]:

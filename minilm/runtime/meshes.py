@@ -21,8 +21,9 @@ class Meshes:
             if not kept:
                 return None
             mesh = init_device_mesh(kind, tuple(kept.values()), mesh_dim_names=tuple(kept))
-            for group in mesh.get_all_groups() if timeout else ():
-                group.set_timeout(timeout)  # they do not inherit the job's
+            if timeout:  # its groups do not inherit the job's
+                for group in mesh.get_all_groups():
+                    group.set_timeout(timeout)
             return mesh
 
         tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shards

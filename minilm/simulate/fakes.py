@@ -7,17 +7,20 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.pipelining import schedules
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from minilm.config.layout import Layout
@@ -86,6 +89,8 @@ def faking(tracker: Tracker) -> Iterator[None]:
     _wrap(torch.utils, "swap_tensors", swap)  # how a module changes its device or dtype
     _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
     _wrap(DistributedDataParallel, "__init__", _ddp_without_peers)
+    _wrap(DeviceMesh, "__init__", _with_real_tensors)  # FSDP joins its mesh to that of another axis
+    _wrap(schedules, "_batch_p2p", _holding_what_is_sent)
     vars(_fsdp_param)["_chunk_with_empty"] = _Chunks
     if not tracker.hardware.is_host:
         _wrap(torch.nn.functional, "scaled_dot_product_attention", _attention_without_dropout)
@@ -133,7 +138,8 @@ class _Watching(TorchDispatchMode):
             self.tracker.see_sum(args[0].untyped_storage(), result.untyped_storage())
         elif "c10d" in func.namespace:
             tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
-            self.tracker.mark(tensors, "communication")
+            is_transfer = func.__name__.startswith(("send", "recv"))
+            self.tracker.mark(tensors, "communication" if is_transfer else "exchanged")
             if self.tracker.hardware.is_host and func.__name__.startswith(("_allgather", "_reduce_scatter")):
                 self.tracker.see_scratch(max(each.nbytes for each in tensors))  # gloo works on a copy of the whole
 
@@ -234,6 +240,16 @@ def _attention_without_dropout(original: Any, *args: Any, **named: Any) -> Tenso
     """Dropout costs an accelerator's kernel no memory, but would make the CPU's keep every score."""
     named |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
     return original(*args[:3], **named | {"dropout_p": 0.0})
+
+
+def _with_real_tensors(original: Any, *args: Any, **named: Any) -> Any:
+    with _disable_current_modes():
+        return original(*args, **named)
+
+
+def _holding_what_is_sent(original: Any, transfers: list[Any], **named: Any) -> list[Any]:
+    """A real transfer's handle keeps its tensor alive."""
+    return [SimpleNamespace(wait=work.wait, transfers=transfers) for work in original(transfers, **named)]
 
 
 def _ddp_without_peers(original: Any, ddp: Any, *args: Any, **named: Any) -> None:

@@ -24,6 +24,7 @@ class Tracker(Timer):
         self._live: dict[int, Piece] = {}  # by the identity of a storage
         self._watchers: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._born_in_phase: set[Piece] = set()
+        self._exchanged: set[Piece] = set()  # activations too, if they outlast the forward pass
         self._sum: tuple[Piece | None, int] = None, 0
         self._streams: dict[object, int] = {torch.cpu.current_stream(): 0}
         self._workspaces = {"forward", "backward"} if hardware.matmul_workspace else set()
@@ -38,10 +39,10 @@ class Tracker(Timer):
     def enter(self, phase: str) -> None:
         if self.phase == "forward":
             for piece in self._born_in_phase:
-                piece.kind = "activations" if piece.kind == "temporaries" else piece.kind
+                piece.kind = "activations" if piece.kind == "temporaries" or piece in self._exchanged else piece.kind
         elif self._learner:
             self.mark(self._learner.gradients(), "gradients")
-        self.phase, self._born_in_phase = phase, set()
+        self.phase, self._born_in_phase, self._exchanged = phase, set(), set()
         self.ledger.entries.append(phase)
         if phase in self._workspaces:  # each runs on a thread of its own
             self._workspaces.remove(phase)
@@ -84,8 +85,14 @@ class Tracker(Timer):
 
     def mark_storage(self, storage: torch.UntypedStorage, kind: str) -> None:
         """Being sent does not make a gradient a buffer."""
-        if (piece := self._live.get(id(storage))) and (kind != "communication" or piece.kind == "temporaries"):
+        if (piece := self._live.get(id(storage))) is None:
+            return
+        if kind not in ("communication", "exchanged"):
             piece.kind = kind
+        elif piece.kind == "temporaries":
+            piece.kind = "communication"
+            if kind == "exchanged":
+                self._exchanged.add(piece)
 
     def _bury(self, key: int, _reference: object) -> None:
         del self._watchers[key]

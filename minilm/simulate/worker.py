@@ -49,8 +49,8 @@ def _simulate(request: Request) -> Answer:
     config, hardware, layout = request.config, request.hardware, layout_of(request.config, request.world_size)
     (hooks := Hooks(*request.hooks)).check(layout)
     runtime, tracker = FakeRuntime(hardware, request.rank, layout), Tracker(hardware)
-    # Once a pipeline is full, or from the second on without one, micro-batches only repeat themselves.
-    shown = min(layout.pp + 1, total := micro_steps(config, layout))
+    # From the second on, or once those that filled a pipeline have left it, micro-batches repeat themselves.
+    shown = min(max(2, 2 * layout.pp - 1), total := micro_steps(config, layout))
     with faking(tracker):
         learner = Learner(config, runtime, hooks, initialise=False)
         if not all(is_fake(local_part(parameter)) for parameter in learner.parameters.values()):
