@@ -28,6 +28,7 @@ lint: $(DEV)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -m mypy --platform win32 --cache-dir .win32_cache --no-warn-unused-ignores minilm
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint()'
 
 # RANKS=2 profiles two processes under torchrun.

@@ -3,6 +3,7 @@
 `python -m bench.layouts`. Bytes are counted from the collectives that a step calls, as a ring would send them.
 """
 
+import io
 import multiprocessing
 import os
 import socket
@@ -87,7 +88,7 @@ def real_peak(config: Config, hooks: dict[str, Any]) -> tuple[int, Any]:
 
 
 def measure(config: Config, environment: dict[str, str]) -> tuple[int, float]:
-    with patch.dict(os.environ, environment), redirect_stdout(None):
+    with patch.dict(os.environ, environment), redirect_stdout(io.StringIO()):
         torch.set_num_threads(1)
         peak, steps = real_peak(config, {})
         with Traffic() as traffic:

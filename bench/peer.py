@@ -14,6 +14,7 @@ from minilm import Config
 from minilm.batch import Batch
 from minilm.config.settings import model_config
 from minilm.hardware import Hardware
+from minilm.hf.shapes import to_config
 
 
 @dataclass(frozen=True)
@@ -58,25 +59,11 @@ class Peer:
     """It is spared data loading, logging, a guard and the experts' balancing loss."""
 
     def __init__(self, config: Config, style: Style, device: torch.device) -> None:
-        shape = model_config(config)
-        settings: dict[str, Any] = {
-            "vocab_size": shape.vocab_size,
-            "hidden_size": shape.dim,
-            "intermediate_size": shape.ffn_dim,
-            "num_hidden_layers": shape.n_layers,
-            "num_attention_heads": shape.n_heads,
-            "num_key_value_heads": shape.n_kv_heads,
-            "head_dim": shape.head_dim,
-            "tie_word_embeddings": shape.tie_embeddings,
-            "use_cache": False,
-        }
-        if shape.use_moe:
-            settings |= {"num_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
-            settings |= {"moe_intermediate_size": shape.ffn_dim, "norm_topk_prob": True}
+        settings: dict[str, Any] = to_config(model_config(config)) | {"use_cache": False}
         if style.experts:
             settings["experts_implementation"] = style.experts
         torch.manual_seed(config.seed)
-        family = transformers.AutoConfig.for_model("qwen3_moe" if shape.use_moe else "qwen3", **settings)
+        family = transformers.AutoConfig.for_model(**settings)
         with device:
             self.model: Any = transformers.AutoModelForCausalLM.from_config(family).train()
         _remove_handicaps(self.model, style)

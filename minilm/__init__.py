@@ -3,21 +3,59 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minilm.config import Config
+from minilm.config import Config, ModelConfig
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 
 if TYPE_CHECKING:
+    from minilm.batch import Batch
+    from minilm.data.dataset import PackedDataset
     from minilm.loading import load
+    from minilm.model.attention import Attention
+    from minilm.model.decoder import Block, Decoder
+    from minilm.optim.muon import Muon
+    from minilm.run.metrics import StepStats
     from minilm.simulate.dry_run import dry_run
     from minilm.trainer import Trainer
 
-__all__ = ["Config", "Diverged", "InputError", "Interrupted", "MinilmError", "Trainer", "dry_run", "load"]
+__all__ = [
+    "Attention",
+    "Batch",
+    "Block",
+    "Config",
+    "Decoder",
+    "Diverged",
+    "InputError",
+    "Interrupted",
+    "MinilmError",
+    "ModelConfig",
+    "Muon",
+    "PackedDataset",
+    "StepStats",
+    "Trainer",
+    "dry_run",
+    "load",
+]
 
 # Importing torch takes seconds, which `--help` and a mistyped flag should not have to wait for.
-_LAZY = {"Trainer": "minilm.trainer", "dry_run": "minilm.simulate.dry_run", "load": "minilm.loading"}
+_LAZY = {
+    "Attention": "model.attention",
+    "Batch": "batch",
+    "Block": "model.decoder",
+    "Decoder": "model.decoder",
+    "Muon": "optim.muon",
+    "PackedDataset": "data.dataset",
+    "StepStats": "run.metrics",
+    "Trainer": "trainer",
+    "dry_run": "simulate.dry_run",
+    "load": "loading",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'minilm' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(f"minilm.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

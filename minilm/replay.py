@@ -1,6 +1,7 @@
 """Running an incident's step again, on one process, to find where a non-finite value is born."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,31 @@ from torch import Tensor, nn
 
 from minilm.checkpoint import format, state
 from minilm.config import Config
+from minilm.errors import InputError
 from minilm.guard import Incident
 from minilm.profiler import Timer
 from minilm.runtime import Runtime
 from minilm.runtime.group import seeded
-from minilm.trainer.build import empty_model
+from minilm.trainer.build import Hooks, lay_out, plain_model
 from minilm.trainer.step import Objective, forward_backward, step_seed
 
 
 def replay(folder: Path, device_name: str = "auto") -> str:
     """A report for the user."""
     incident, batch = Incident.read(folder)
-    config, runtime = Config(**incident.config), Runtime(device_name)
+    config, runtime = replace(Config(**incident.config), recompute="none", compile="false"), Runtime(device_name)
     device = runtime.device
-    model = empty_model(config, runtime).to_empty(device=device)
+    if "model_fn" in incident.hooks:
+        raise InputError(
+            f"{folder} comes from a model of your own, which replay cannot build; batch.json has the batch"
+        )
+    model = plain_model(config, Hooks())
+    lay_out(model, config, runtime, Hooks()).to_empty(device=device)
     format.read_into(folder, state.weight_tensors(dict(model.named_parameters())))
     watcher = _Watcher(model)
 
     heading = f"step {incident.step} was skipped for a {incident.reason}"
+    heading += "; its loss_fn is not at hand, so plain cross-entropy stands in" * ("loss_fn" in incident.hooks)
     losses = []
     for rank, share in enumerate(batch.map(runtime.send).split(len(batch.tokens) // incident.world_size)):
         with seeded(device, step_seed(config.seed, incident.step, rank)), warnings.catch_warnings():

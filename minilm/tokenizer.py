@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from minilm.errors import InputError, first_line
+from minilm.errors import InputError
+from minilm.hub import download, is_hub_name
 from minilm.paths import user_path
 
 # In order of preference, where neither the user nor a tokenizer_config.json names one.
@@ -46,9 +46,7 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str, eos_token: str | None = None) -> "Tokenizer":
         """From a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
-        path = user_path(source)
-        if not path.exists() and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and path.suffix != ".json":
-            path = _download(source)
+        path = download(source, "tokenizer.json", "tokenizer_config.json") if is_hub_name(source) else user_path(source)
         path = path / "tokenizer.json" if path.is_dir() else path
         try:
             definition = path.read_text(encoding="utf-8-sig")
@@ -92,6 +90,9 @@ class Tokenizer:
             if text := stream.step(self._inner, token):
                 yield text
 
+    def entries(self) -> dict[str, int]:
+        return self._inner.get_vocab()
+
     def fingerprint(self) -> str:
         """Tells tokenizers apart, whatever the layout of their files."""
         canonical = json.dumps(json.loads(self.definition), sort_keys=True)
@@ -106,19 +107,3 @@ def _declared_eos(path: Path) -> str | None:
     except (ValueError, AttributeError):
         raise InputError(f"{path} is not a JSON object; mend it, or give --eos_token") from None
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # `tokenizers` depends on it
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(hf_hub_download(name, "tokenizer.json"))
-        try:
-            hf_hub_download(name, "tokenizer_config.json")
-        except EntryNotFoundError:
-            return path
-    except Exception as error:
-        reason = first_line(error)
-        raise InputError(f"the tokenizer {name} is not a file or folder, and the hub says: {reason}") from None
-    return path

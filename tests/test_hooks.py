@@ -1,14 +1,16 @@
 """A researcher's own model, optimizer and loss."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from minilm import InputError, Trainer, load
+from minilm import Attention, Block, Decoder, InputError, Trainer, dry_run, load
 from minilm.model.foreign import cross_entropy
-from tests.helpers import column, curve, fit, succeed
+from tests.helpers import column, curve, fit, rank, succeed
+from tests.test_simulation import transformers_model
 
 
 class Counting(nn.Module):
@@ -83,3 +85,142 @@ def test_an_own_optimizers_groups_follow_the_schedule_in_proportion(make_config)
 def test_bad_hooks(make_config, hooks, changes, message):
     with pytest.raises(InputError, match=message):
         Trainer(make_config(**changes), **hooks)
+
+
+class Gated(Attention):
+    """It has a layer of PyTorch's, which casts nothing by itself, and a parameter with a start of its own."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.mix, self.strength = nn.Linear(config.dim, config.dim), nn.Parameter(torch.full([1], 0.7))
+
+    def forward(self, x, rotary, mask, cache):
+        return self.strength * super().forward(x, rotary, mask, cache) * self.mix(x).sigmoid()
+
+
+class SideBySide(Block):
+    def forward(self, x, rotary, mask, cache):
+        normed = self.input_layernorm(x)
+        return x + self.self_attn(normed, rotary, mask, cache) + self.mlp(self.post_attention_layernorm(x))
+
+
+def gated(config):
+    return Decoder(config, attention=Gated)
+
+
+def side_by_side(config):
+    return Decoder(config, block=SideBySide)
+
+
+def fit_with(config, **hooks):
+    Trainer(config, **hooks).fit()
+    return config
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "parallel"), [(gated, "ddp"), (side_by_side, "fsdp"), (transformers_model, "fsdp")]
+)
+def test_an_own_layer_keeps_mixed_precision_sharding_and_resuming(make_config, model_fn, parallel):
+    plain = fit_with(make_config("plain", max_steps=6), model_fn=model_fn)
+    other = make_config(max_steps=6, batch_size=2, parallel=parallel, dtype="bfloat16", recompute="full", profile=True)
+    for config in (replace(other, stop_step=3), other):
+        succeed(2, partial(fit_with, model_fn=model_fn), config)
+    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
+    ours, theirs = (load(each.out_dir, model_fn=model_fn)[0].state_dict() for each in (other, plain))
+    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
+
+
+def test_a_variant_starts_like_the_original_and_is_never_taken_for_it(make_config):
+    config = make_config(vocab_size=300, max_steps=2, stop_step=1)
+    variant = gated(config).state_dict()
+    assert all(torch.equal(variant[name], weight) for name, weight in Decoder(config).state_dict().items())
+    assert variant["layers.0.self_attn.strength"] == 0.7
+    fit_with(config, model_fn=side_by_side)  # which has the very same parameters
+    for attempt, message in [
+        (lambda: load(config.out_dir), "model of your own"),
+        (lambda: Trainer(config), "was trained with a model_fn"),
+        (lambda: Trainer(config, model_fn=gated), "holds another model: layers.0.self_attn.strength"),
+        (lambda: Trainer(config, model_fn=side_by_side, optimizer_fn=adafactor), "another optimizer's state"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            attempt()
+
+
+def test_a_variant_can_start_from_the_originals_weights(make_config, caplog):
+    first = fit(make_config("first"))
+    model = Trainer(make_config(init_from=first.out_dir), model_fn=gated).model
+    assert torch.equal(model.embed_tokens.weight, load(first.out_dir)[0].embed_tokens.weight)
+    assert "nothing for 6 tensor(s)" in caplog.text
+
+
+def adafactor(model, config):
+    return torch.optim.Adafactor(model.parameters(), config.learning_rate)
+
+
+class Counted(torch.optim.Optimizer):
+    """It keeps a list of tensors for each parameter, and a count in each group."""
+
+    def __init__(self, model, config):
+        super().__init__(model.parameters(), {"lr": config.learning_rate, "count": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in group["params"]:
+                last = self.state[p].setdefault("last", [torch.zeros_like(p), torch.zeros_like(p)])
+                last[:] = last[1], p.grad.clone()
+                p.sub_(sum(last), alpha=10 * group["lr"] / group["count"])
+
+
+@pytest.mark.parametrize("optimizer_fn", [adafactor, Counted])
+def test_an_optimizer_with_other_kinds_of_state_resumes_exactly(make_config, optimizer_fn):
+    whole, halves = fit_with(make_config("whole"), optimizer_fn=optimizer_fn), make_config("halves")
+    for config in (replace(halves, stop_step=5), halves):
+        fit_with(config, optimizer_fn=optimizer_fn)
+    assert curve(halves) == curve(whole)
+
+
+def fit_and_log(config):
+    def loss_fn(logits, batch):
+        trainer.log(first_token=batch.tokens[:, 0].float().mean(), rank=rank())
+        return cross_entropy(logits, batch)
+
+    trainer = Trainer(config, loss_fn=loss_fn)
+    for stats in trainer.steps():
+        trainer.log({"mine/twice": 2 * stats.step}, broken=float("nan"))
+    return config
+
+
+def test_own_metrics_join_their_step_across_ranks_and_a_resume(make_config):
+    plain, other = fit_and_log(make_config("plain", max_steps=4)), make_config(max_steps=4, batch_size=1)
+    succeed(2, fit_and_log, replace(other, accumulation_steps=2, stop_step=2))
+    succeed(2, fit_and_log, replace(other, accumulation_steps=4, pp=2))
+    assert column(other, "mine/twice") == [2, 4, 6, 8] and column(other, "broken") == [None] * 4
+    assert column(other, "first_token") == pytest.approx(column(plain, "first_token"))
+    assert column(other, "rank") == [0.5, 0.5, 1, 1]
+
+
+def test_bad_metrics(make_config):
+    trainer = Trainer(make_config(max_steps=1))
+    for _ in trainer.steps():
+        for metrics, message in [
+            ({"loss": 1}, "cannot be named"),
+            ({"x": "1"}, "one number"),
+            ({"x": torch.ones(2)}, "one"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                trainer.log(metrics)
+    with pytest.raises(InputError, match="no step to log to"):
+        trainer.log(x=1)
+
+
+@pytest.mark.slow
+def test_a_variant_and_a_loss_that_logs_can_be_dry_run(make_config):
+    def loss_fn(logits, batch):
+        trainer.log(largest=logits.max())
+        return cross_entropy(logits, batch)
+
+    trainer = Trainer(config := make_config(dtype="bfloat16", parallel="fsdp"), model_fn=gated, loss_fn=loss_fn)
+    report = dry_run(config, world_size=4, target="h100", model_fn=gated, loss_fn=loss_fn)
+    assert report.parameters == sum(parameter.numel() for parameter in trainer.model.parameters())

@@ -6,9 +6,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from minilm import Config
 from minilm.batch import IGNORE, Batch
-from minilm.config.settings import model_config
 from minilm.hardware import Hardware
-from minilm.model import Decoder, Kernels, KVCache
+from minilm.hf.shapes import to_config
+from minilm.model import Decoder, Kernels, KVCache, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from tests.helpers import TINY, randomise
 
@@ -19,7 +19,15 @@ PATHS = pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
 
 def build(fast=True, dtype=torch.float32, **changes):
     kernels = Kernels.fastest(Hardware("cpu"), "float32") if fast else Kernels(fused_attention=False)
-    return randomise(Decoder(model_config(Config(**TINY | changes, vocab_size=100)), dtype, kernels))
+    model = Decoder(Config(**TINY | changes, vocab_size=100))
+    model.compute_dtype = dtype
+    use_kernels(model, kernels)
+    return randomise(model)
+
+
+def chunked_loss(*args):
+    use_kernels(loss := ChunkedCrossEntropy(), Kernels(logits_at_once=1))
+    return loss(*args)
 
 
 def gradients(model, loss):
@@ -28,26 +36,14 @@ def gradients(model, loss):
 
 def twin_in_transformers(family, model):
     shape, weights = model.config, model.state_dict()
-    settings = {
-        "vocab_size": 100,
-        "hidden_size": shape.dim,
-        "intermediate_size": shape.ffn_dim,
-        "num_hidden_layers": shape.n_layers,
-        "num_attention_heads": shape.n_heads,
-        "num_key_value_heads": shape.n_kv_heads,
-        "head_dim": shape.head_dim,
-        "tie_word_embeddings": shape.tie_embeddings,
-        "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta},
-    }
+    settings = to_config(shape)
+    assert settings["model_type"] == family
     if shape.use_moe:
         settings["experts_implementation"] = "eager"
-        top_k = shape.experts_per_token
-        settings |= {"num_experts": shape.n_experts, "num_experts_per_tok": top_k, "norm_topk_prob": top_k > 1}
-        settings["moe_intermediate_size"] = shape.ffn_dim
         for prefix in (f"layers.{index}.mlp.experts." for index in range(shape.n_layers)):
             halves = [weights.pop(prefix + name) for name in ("gate_proj", "up_proj")]
             weights[prefix + "gate_up_proj"] = torch.cat(halves, dim=1)
-    twin = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    twin = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     head = weights.pop("lm_head.weight", weights["embed_tokens.weight"])
     twin.load_state_dict({f"model.{name}": weight for name, weight in weights.items()} | {"lm_head.weight": head})
     return twin.eval()
@@ -123,7 +119,7 @@ def test_a_hook_on_the_down_projection_runs_once():
 
 def test_the_loss_of_a_hopeless_target_is_finite():
     hidden, weight, targets = torch.ones(1, 1, 1), torch.tensor([[300.0], [0.0]]), torch.ones(1, 1, dtype=torch.long)
-    assert ChunkedCrossEntropy(1)(hidden, weight, Batch(targets, targets)) == 300
+    assert chunked_loss(hidden, weight, Batch(targets, targets)) == 300
 
 
 @KINDS
@@ -163,7 +159,7 @@ def test_chunked_loss_equals_cross_entropy():
     hidden, weight = torch.randn(2, 350, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
     targets = torch.randint(50, (2, 350))
     targets[1, 200:] = IGNORE
-    ours = ChunkedCrossEntropy(logits_at_once=1)(hidden, weight, Batch(targets, targets))
+    ours = chunked_loss(hidden, weight, Batch(targets, targets))
     plain = F.cross_entropy((hidden @ weight.T).flatten(0, 1), targets.flatten(), reduction="sum")
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(loss / 7, [hidden, weight]) for loss in (ours, plain)))
@@ -185,7 +181,7 @@ def test_imbalance_is_one_when_even_and_the_expert_count_when_collapsed():
     moe = build(use_moe=True, experts_per_token=1).layers["0"].mlp
     moe.gate.weight.data = 50 * torch.eye(4, 32)
     even, collapsed = torch.eye(4, 32), torch.eye(4, 32)[[2, 2, 2, 2]]
-    assert moe(torch.stack([even, collapsed]))[1].imbalance.tolist() == pytest.approx([1, 4])
+    assert moe(torch.stack([even, collapsed]))[1].imbalance().tolist() == pytest.approx([1, 4])
 
 
 def test_top_1_routing_trains_the_router():

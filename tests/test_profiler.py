@@ -12,9 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from minilm import Trainer
 from minilm.cli import main
+from minilm.config.layout import layout_of
 from minilm.config.settings import model_config
 from minilm.diagnose import verdict
-from minilm.model import Decoder, Kernels
+from minilm.model import Decoder, Kernels, use_kernels
 from minilm.profiler import PHASES, Summary
 from minilm.runtime import Runtime, gauges
 from tests.helpers import as_flags, assert_same_run, column, fit, metrics, rank, snapshot, succeed
@@ -194,7 +195,7 @@ def summary_of(*ms, ranks=1):
         ((30, 20, 40, 10, 0), 1e9, {}, "data-bound.*--num_workers 2.*prepare"),
         ((0, 30, 60, 10, 0), 5000, {}, "data-bound.*50%"),
         ((0, 30, 60, 10, 40), 1e9, {}, "communication-bound.*--global_batch_size 16"),
-        ((0, 30, 60, 10, 40), 1e9, {"parallel": "fsdp"}, "communication-bound.*--parallel ddp"),
+        ((0, 30, 60, 10, 40), 1e9, {"parallel": "fsdp"}, "communication-bound.*--parallel zero2"),
         ((0, 20, 40, 40, 0), 1e9, {}, "optimizer-bound.*--global_batch_size 16"),
         ((1, 30, 60, 9, 5), 1e9, {}, "compute-bound.*--compile true"),
         ((1, 30, 60, 9, 5), 1e9, {"dtype": "bfloat16"}, "compute-bound.*--dtype float32"),
@@ -204,7 +205,9 @@ def summary_of(*ms, ranks=1):
 def test_the_verdict_names_a_flag(make_config, monkeypatch, ms, supply, settings, expected):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     config = make_config(global_batch_size=4, **settings)
-    assert re.match(expected, verdict(summary_of(*ms), supply, config, Runtime("cpu"), tokenised=False))
+    runtime = Runtime("cpu")
+    runtime.layout = layout_of(config, 2)
+    assert re.match(expected, verdict(summary_of(*ms), supply, config, runtime, tokenised=False))
 
 
 def test_mfu_is_over_all_devices():
@@ -214,10 +217,8 @@ def test_mfu_is_over_all_devices():
 @pytest.mark.parametrize("moe", [{}, {"use_moe": True, "n_experts": 8, "n_shared_experts": 1}])
 def test_flops_are_those_that_torch_counts_less_the_masked_half(make_config, moe):
     shape = model_config(make_config(vocab_size=300, **moe))
-    model, tokens = (
-        Decoder(shape, kernels=Kernels(fused_attention=False)),
-        torch.zeros(1, shape.max_seq_len, dtype=torch.long),
-    )
+    model, tokens = Decoder(shape), torch.zeros(1, shape.max_seq_len, dtype=torch.long)
+    use_kernels(model, Kernels(fused_attention=False))
     with FlopCounterMode(display=False) as counter:
         model(tokens, tokens).language.backward()
     masked_half = 6 * shape.n_layers * shape.dim * shape.max_seq_len

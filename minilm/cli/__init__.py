@@ -20,6 +20,7 @@ COMMANDS = {
     "prepare": data.prepare,
     "eval": commands.evaluate,
     "generate": commands.generate,
+    "export": commands.export,
     "replay": commands.replay,
     "profile": pretrain.profile,
     "report": runs.report,

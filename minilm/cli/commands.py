@@ -10,6 +10,7 @@ from pathlib import Path
 
 from minilm.cli.parser import Parser, between
 from minilm.errors import InputError
+from minilm.paths import user_path
 
 
 def evaluate(args: Sequence[str]) -> None:
@@ -84,6 +85,20 @@ def generate(args: Sequence[str]) -> None:
         for text in chain([prompt], vocabulary.decode_stream(ids, continue_prompt(model, vocabulary, ids, **options))):
             print(text, end="", flush=True)
         print()
+
+
+def export(args: Sequence[str]) -> None:
+    """Write a run's model and tokenizer as a folder that `transformers` loads"""
+    parser = Parser("export", export.__doc__)
+    parser.add_argument("run", type=user_path, help="a run folder")
+    parser.add_argument("out", type=user_path, metavar="dir", help="the folder to write")
+    parser.flag("dtype", "of the weights", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.flag("overwrite", "replace a model that is there", action="store_true")
+    options = parser.read(args)
+
+    from minilm.export import export as write
+
+    print(f"wrote {options.out}, a {write(**vars(options))}")
 
 
 def replay(args: Sequence[str]) -> None:

@@ -40,13 +40,12 @@ def tokenizer(args: Sequence[str]) -> None:
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise InputError(f"{folder} is a file, or lies in one; give --out_dir a folder")
 
-    from minilm.data.samples import check, texts
+    from minilm.data.samples import check, tokenizer_for
     from minilm.data.sources import open_sources
-    from minilm.tokenizer import TRAINING_BYTES, Tokenizer
 
     sources = open_sources(config, "data_path")
     check(sources, "data_path", config.max_bad_records)
-    trained = Tokenizer.train(texts(sources, TRAINING_BYTES), config.vocab_size or DEFAULT_VOCAB_SIZE, config.eos_token)
+    trained = tokenizer_for(config, sources)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", trained.definition)

@@ -56,7 +56,8 @@ def read_config(command: str, args: Sequence[str]) -> Config | None:
 
 def _prepare_process(config: Config) -> None:
     """These settings are process-wide, so the command makes them and the library does not."""
-    derived(config, launcher.world_size())  # refuses a bad layout or batch without waiting for torch
+    if not config.init_from:  # whose shape is not known yet
+        derived(config, launcher.world_size())  # refuses a bad layout or batch without waiting for torch
     from minilm.runtime.process import tune_process
 
     tune_process()

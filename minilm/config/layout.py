@@ -140,7 +140,7 @@ def _sizes_as_given(config: Config, ranks: int) -> tuple[int, int]:
         return micro, micro * (accumulation or 1) * ranks
     if total % ranks:
         raise InputError(
-            f"global_batch_size {total} does not divide among {ranks} data-parallel processes; "
+            f"global_batch_size {total} does not divide among {ranks} processes that share a batch; "
             f"use a multiple of {ranks}, or one of {divisors(total)} processes"
         )
     fitting = max(size for size in divisors(total // ranks) if size <= micro)

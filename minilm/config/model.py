@@ -12,9 +12,11 @@ class ModelConfig:
     n_layers: int
     n_heads: int
     n_kv_heads: int
+    head_dim: int
     ffn_dim: int
     max_seq_len: int
     rope_theta: float
+    norm_eps: float
     tie_embeddings: bool
     qk_norm: bool
     qkv_bias: bool
@@ -23,10 +25,8 @@ class ModelConfig:
     n_experts: int
     experts_per_token: int
     n_shared_experts: int
-
-    @property
-    def head_dim(self) -> int:
-        return self.dim // self.n_heads
+    norm_topk_prob: bool
+    shared_expert_gate: bool
 
     @property
     def mlps_per_token(self) -> int:
@@ -35,17 +35,15 @@ class ModelConfig:
     @property
     def flops_per_token(self) -> int:
         """Of forward and backward, counting only the experts visited and the causal half of attention."""
-        per_layer = 2 * (self.dim + self.n_kv_heads * self.head_dim) + self.max_seq_len
+        attention = self.n_layers * self.n_heads * self.head_dim * self.max_seq_len
+        per_layer = 2 * (self.n_heads + self.n_kv_heads) * self.head_dim
         per_layer += 3 * self.mlps_per_token * self.ffn_dim
         per_layer += self.n_experts * self.use_moe  # the router
-        return 6 * self.dim * (self.n_layers * per_layer + self.vocab_size)
+        return 6 * (self.dim * (self.n_layers * per_layer + self.vocab_size) + attention)
 
     def __post_init__(self) -> None:
-        if self.dim % self.n_heads or self.head_dim % 2:
-            raise InputError(
-                f"n_heads {self.n_heads} does not divide dim {self.dim} into heads of even size; "
-                + (f"use one of {head_counts(self.dim)}" if self.dim % 2 == 0 else "make dim even")
-            )
+        if self.head_dim % 2:
+            raise InputError(f"head_dim {self.head_dim} is odd, and RoPE turns pairs of features; make it even")
         if self.n_heads % self.n_kv_heads:
             raise InputError(
                 f"n_kv_heads {self.n_kv_heads} does not divide n_heads {self.n_heads}; "

@@ -37,7 +37,7 @@ def parse(args: Sequence[str], specs: Specs) -> dict[str, Any]:
     if flags.keys() & _BATCH_SPELLINGS:  # two ways to say one thing, so either flag replaces both keys
         file = {name: value for name, value in file.items() if name not in _BATCH_SPELLINGS}
     may_shrink = "batch_size" in file and "batch_size" not in flags
-    return PRESETS[preset] | file | flags | {"_batch_size_may_shrink": may_shrink}
+    return PRESETS[preset] | file | flags | {"_batch_size_may_shrink": may_shrink, "_given": (*file, *flags)}
 
 
 def without(args: Sequence[str], names: Sequence[str]) -> list[str]:

@@ -23,9 +23,11 @@ class Config:
     n_layers: int = setting(4, "number of blocks", least=1)
     n_heads: int | None = setting(None, "query heads; by default the fewest of size 64 or less", least=1)
     n_kv_heads: int | None = setting(None, "key and value heads; by default half of an even n_heads", least=1)
+    head_dim: int | None = setting(None, "size of a head; by default dim over n_heads", least=2)
     ffn_dim: int | None = setting(None, "width of the MLP or of each expert; by default 8/3 of dim", least=1)
     max_seq_len: int = setting(256, "tokens per sequence", least=2)
     rope_theta: float = setting(1e4, "base of the rotary embedding", above=1)
+    norm_eps: float = setting(1e-6, "added to the mean square in each norm", above=0)
     tie_embeddings: bool = setting(True, "use the embedding as the output layer")
     qk_norm: bool = setting(True, "normalise queries and keys, as Qwen3 does")
     qkv_bias: bool = setting(False, "add a bias to queries, keys and values, as Qwen2 does")
@@ -37,6 +39,8 @@ class Config:
     n_experts: int = setting(4, "routed experts per block", least=1)
     experts_per_token: int = setting(2, "routed experts that each token visits", least=1)
     n_shared_experts: int = setting(0, "experts that every token visits", least=0)
+    shared_expert_gate: bool = setting(False, "scale the shared experts by a learnt gate, as Qwen2 does")
+    norm_topk_prob: bool | None = setting(None, "scale a token's routing weights to add up to 1; by default if several")
     aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0)
 
     # Data
@@ -99,6 +103,8 @@ class Config:
     eval_interval: int = setting(250, "steps between evaluations; 0 means only at the end", least=0)
     save_interval: int = setting(250, "steps between checkpoints; 0 means only at the end", least=0)
     keep_checkpoints: int = setting(2, "newest checkpoints to keep; 0 means all", least=0)
+    init_from: str | None = setting(None, "run folder, or Llama or Qwen folder or hub name, to start from")
+    pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")
 
     # Tracking
     use_wandb: bool = setting(False, "log to Weights & Biases; offline where nobody is logged in")
@@ -115,6 +121,7 @@ class Config:
 
     # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
     _batch_size_may_shrink: bool = field(default=False, repr=False, compare=False)
+    _given: tuple[str, ...] = field(default=(), repr=False, compare=False)  # as flags or in a file, even if the default
 
     def __post_init__(self) -> None:
         for name, spec in SETTINGS.items():
@@ -150,8 +157,16 @@ def stored_settings(config: Config) -> dict[str, Any]:
 
 def model_config(config: Config) -> ModelConfig:
     dim = config.dim
-    n_heads = config.n_heads or next(count for count in head_counts(dim) if dim // count <= 64 or dim % 2)
+    fewest = (count for count in head_counts(dim) if dim // count <= 64 or dim % 2)
+    n_heads = config.n_heads or (max(1, dim // config.head_dim) if config.head_dim else next(fewest))
+    if not config.head_dim and dim % (2 * n_heads):
+        raise InputError(
+            f"n_heads {n_heads} does not divide dim {dim} into heads of even size; "
+            + (f"use one of {head_counts(dim)}" if dim % 2 == 0 else "make dim even")
+        )
     filled: dict[str, Any] = {
+        "head_dim": config.head_dim or dim // n_heads,
+        "norm_topk_prob": config.experts_per_token > 1 if config.norm_topk_prob is None else config.norm_topk_prob,
         "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE,
         "n_heads": n_heads,
         "n_kv_heads": config.n_kv_heads or (n_heads if n_heads % 2 else n_heads // 2),
@@ -159,6 +174,11 @@ def model_config(config: Config) -> ModelConfig:
     }
     given = {spec.name: getattr(config, spec.name) for spec in fields(ModelConfig)}
     return ModelConfig(**given | filled)
+
+
+def stored_shape(stored: dict[str, Any]) -> ModelConfig:
+    """A setting that is younger than `stored` has its default."""
+    return model_config(Config(**{spec.name: stored[spec.name] for spec in fields(ModelConfig) if spec.name in stored}))
 
 
 def learning_rates(config: Config) -> tuple[float, float]:

@@ -62,6 +62,12 @@ def absolute_path(path: str) -> str:
     return os.path.normpath(user_path(path).absolute())
 
 
+def located(source: str | None) -> str | None:
+    """A file or folder from any working directory; a name on the hub as it is."""
+    is_path = source and (user_path(source).exists() or source.count("/") > 1 or source.startswith((".", "~")))
+    return absolute_path(source) if source and is_path else source
+
+
 def split_bounds(split: str) -> tuple[float, float]:
     """Where the training and the validation part end, as fractions of all."""
     try:

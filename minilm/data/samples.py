@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 
+from minilm.config import Config
+from minilm.config.settings import DEFAULT_VOCAB_SIZE
 from minilm.data import order
 from minilm.data.items import Piece, Tokens
 from minilm.data.sources import Source
 from minilm.data.tally import Tally
 from minilm.errors import InputError
-from minilm.tokenizer import Tokenizer
+from minilm.tokenizer import TRAINING_BYTES, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,19 @@ def check(sources: Sequence[Source], flag: str, max_bad_records: float, held_out
         tally.check(max_bad_records, share_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
 
 
-def texts(sources: Sequence[Source], size: int) -> Iterator[str]:
+def _texts(sources: Sequence[Source], size: int) -> Iterator[str]:
     """About `size` bytes to train a tokenizer on."""
     if tokenised := next((source for source in sources if source.tokenised), None):
         raise InputError(f"{tokenised.name} holds token ids, not text; give --tokenizer the one that made them")
     samples = [source.sample(round(size * source.weight)) for source in sources]
     return (item.text for sample in samples for item in sample if isinstance(item, Piece))
+
+
+def tokenizer_for(config: Config, sources: Sequence[Source]) -> Tokenizer:
+    """The one that is named, or else a new one."""
+    if config.tokenizer:
+        return Tokenizer.load(config.tokenizer, config.eos_token)
+    return Tokenizer.train(_texts(sources, TRAINING_BYTES), config.vocab_size or DEFAULT_VOCAB_SIZE, config.eos_token)
 
 
 def warn_of_another_end_token(sources: Sequence[Source], tokenizer: Tokenizer) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from minilm.batch import Batch
+from minilm.config import Config
 from minilm.data import order
 from minilm.data.blocks import BlockCorpus
 from minilm.data.packing import pack, unpack
@@ -47,6 +48,20 @@ class BatchStream(Packer):
     ended_by: Source | None = field(init=False, default=None)
     unread_tokens: int = field(init=False, default=0)
     _rows: list[Rows] = field(init=False, default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        sources: Sequence[Source],
+        tokenizer: Tokenizer,
+        global_batch_size: int,
+        epochs: int | None,
+        share: tuple[int, int],
+    ) -> "BatchStream":
+        same = {name: getattr(config, name) for name in ("seed", "document_mask", "max_bad_records", "num_workers")}
+        same |= {"seq_len": config.max_seq_len, "global_batch_size": global_batch_size}
+        return cls(sources=sources, tokenizer=tokenizer, epochs=epochs, share=share, **same)
 
     @property
     def tally(self) -> Tally:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class Incident:
     loss_scale: float
     world_size: int  # the shares of the batch
     config: dict[str, Any]
+    hooks: list[str] = field(default_factory=list)  # the names of those that the trainer was given
 
     @classmethod
     def read(cls, folder: Path) -> tuple["Incident", Batch]:
@@ -41,7 +42,7 @@ class Incident:
         if problem := format.find_damage(folder):
             raise InputError(f"{folder} is damaged: {problem}")
         record, rows = (json.loads((folder / name).read_bytes()) for name in ("incident.json", "batch.json"))
-        incident = cls(**{name: record[name] for name in cls.__dataclass_fields__})
+        incident = cls(**{name: record[name] for name in cls.__dataclass_fields__.keys() & record.keys()})
         names = rows[0].keys() & Batch.__dataclass_fields__.keys()
         return incident, Batch(**{name: torch.tensor([row[name] for row in rows]) for name in names})
 

@@ -77,7 +77,7 @@ def attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) ->
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
-    """All are [batch, heads, time, head size]. No `mask` means plainly causal, which FlashAttention needs."""
+    """FlashAttention takes no `mask`, so none is made where it would be plainly causal."""
     fused, time = kernels.fused_attention, q.shape[2]
     if fused and kernels.attention_in_blocks and time == k.shape[2] and _SHORTEST <= time <= _LONGEST:
         return attention_in_blocks(q, k, v, mask)
@@ -90,16 +90,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernel
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
+    """For a variant, override `attend`, or `forward` to change the projections too."""
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim, self.kernels = config.head_dim, kernels
-        kv_dim = config.n_kv_heads * config.head_dim
-        self.q_proj = Linear(config.dim, config.dim, bias=config.qkv_bias)
+        self.head_dim, self.kernels = config.head_dim, Kernels()
+        q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+        self.q_proj = Linear(config.dim, q_dim, bias=config.qkv_bias)
         self.k_proj = Linear(config.dim, kv_dim, bias=config.qkv_bias)
         self.v_proj = Linear(config.dim, kv_dim, bias=config.qkv_bias)
-        self.o_proj = Linear(config.dim, config.dim, bias=False)
-        self.q_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(config.head_dim) if config.qk_norm else nn.Identity()
+        self.o_proj = Linear(q_dim, config.dim, bias=False)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else nn.Identity()
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """All are [batch, heads, time, head size], `k` and `v` with the KV heads. No `mask` means plainly causal."""
+        return attend(q, k, v, mask, self.kernels)
 
     def forward(self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
         q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)) for p in (self.q_proj, self.k_proj, self.v_proj))
@@ -107,4 +113,4 @@ class Attention(nn.Module):
         q, k, v = (rearrange(each, "b t h d -> b h t d") for each in (q, k, v))
         if cache is not None:
             k, v = cache.extend(k, v)
-        return self.o_proj(rearrange(attend(q, k, v, mask, self.kernels), "b h t d -> b t (h d)"))
+        return self.o_proj(rearrange(self.attend(q, k, v, mask), "b h t d -> b t (h d)"))

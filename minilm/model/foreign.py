@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch
+from minilm.model.decoder import Decoder
 from minilm.model.loss import Losses
 
 LossFn = Callable[[Tensor, Batch], Tensor]
@@ -45,6 +46,14 @@ class Scored(nn.Module):
         loss_fn = self.loss_fn if self.training else cross_entropy
         loss = loss_fn(getattr(output, "logits", output), Batch(tokens, targets)).float()
         return Losses(loss, loss.new_zeros(()), tokens.new_empty(0, 0))
+
+
+def autocast_foreign_layers(model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+    """Our layers cast their own weights, and a researcher's do not."""
+    plain = (nn.Identity, nn.ModuleDict)
+    layers = [each for each in model.layers.modules() if not isinstance(each, plain)]
+    if dtype != torch.float32 and any(not type(each).__module__.startswith("minilm.") for each in layers):
+        model.run_blocks = torch.autocast(device.type, dtype)(model.run_blocks)  # type: ignore[method-assign]
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

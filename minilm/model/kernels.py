@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from minilm.hardware import Hardware
 
 
@@ -23,3 +25,9 @@ class Kernels:
             # A CPU wants a chunk that stays in its cache, an accelerator one that is worth a launch.
             logits_at_once=1 << 21 if hardware.is_host else 1 << 26,
         )
+
+
+def use_kernels(model: nn.Module, kernels: Kernels) -> None:
+    for module in model.modules():
+        if isinstance(getattr(module, "kernels", None), Kernels):
+            module.kernels = kernels  # type: ignore[assignment]

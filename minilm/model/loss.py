@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch
+from minilm.model.kernels import Kernels
 
 _ROWS = 256  # a chunk has a multiple of this many
 _HEADROOM = 64  # keeps a sum over a chunk within float16; no loss scale applies this early
@@ -34,9 +35,9 @@ def score(hidden: Tensor, head: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class ChunkedCrossEntropy(nn.Module):
-    def __init__(self, logits_at_once: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.logits_at_once = logits_at_once
+        self.kernels = Kernels()
         self.score = score  # for compilation to replace
         # Encloses what would otherwise be done in the backward pass, for a profiler to tell apart.
         self.gradient_scope: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -47,7 +48,7 @@ class ChunkedCrossEntropy(nn.Module):
 
     def rows(self, vocab_size: int, dim: int) -> int:
         """At least `dim`, or adding each chunk's gradient to the weight's would cost more than making it."""
-        return _ROWS * max(1, max(dim, self.logits_at_once // vocab_size) // _ROWS)
+        return _ROWS * max(1, max(dim, self.kernels.logits_at_once // vocab_size) // _ROWS)
 
 
 class _Function(torch.autograd.Function):

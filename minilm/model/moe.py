@@ -16,13 +16,13 @@ from minilm.model.layers import Linear, SwiGLU, gated
 class Experts(nn.Module):
     """All experts' weights, stacked: a module for each would mix up their gradients under FSDP."""
 
-    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         count, dim, ffn_dim = config.n_experts, config.dim, config.ffn_dim
         self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
         self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
         self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
-        self.grouped = kernels.grouped_experts
+        self.kernels = Kernels()
 
     def read_counts(self, counts: Tensor, total: int) -> list[int]:
         """The model's only read from the device. A trainer puts its runtime's in this place."""
@@ -34,7 +34,8 @@ class Experts(nn.Module):
 
     def run(self, x: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
         gate, up, down = (weight.to(x.dtype).mT for weight in weights)
-        if not self.grouped or any(size % 8 for size in gate.shape[1:]):  # rows must be multiples of 16 bytes
+        # A grouped matmul's rows must be multiples of 16 bytes.
+        if not self.kernels.grouped_experts or any(size % 8 for size in gate.shape[1:]):
             return self._one_by_one(x, counts, gate, up, down)
         # The compiler can trace grouped matmuls in bfloat16 only.
         return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
@@ -68,18 +69,21 @@ class Routing(NamedTuple):
 
 
 class MoE(nn.Module):
-    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.top_k = config.experts_per_token
+        self.top_k, self.normalise = config.experts_per_token, config.norm_topk_prob
         self.gate = Linear(config.dim, config.n_experts, bias=False)
-        self.experts = Experts(config, kernels)
+        self.experts = Experts(config)
         shared_dim = config.n_shared_experts * config.ffn_dim
         self.shared_experts = SwiGLU(config.dim, shared_dim) if shared_dim else None
+        self.shared_expert_gate = (
+            Linear(config.dim, 1, bias=False) if shared_dim and config.shared_expert_gate else None
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         probabilities = self.gate(x.float()).softmax(dim=-1)  # [batch, time, experts]
         weights, chosen = probabilities.topk(self.top_k, dim=-1)
-        if self.top_k > 1:  # a single weight would always be 1, and the router would get no gradient
+        if self.normalise:  # a single weight would always be 1, and the router would get no gradient
             weights = weights / weights.sum(dim=-1, keepdim=True)
 
         chosen = rearrange(chosen, "b t k -> b (t k)")
@@ -93,5 +97,6 @@ class MoE(nn.Module):
         routed = rearrange(routed, "(b t k) d -> b t k d", b=batch, t=time)
         out = (routed * weights[..., None].to(x.dtype)).sum(dim=2)
         if self.shared_experts is not None:
-            out = out + self.shared_experts(x)
+            shared, gate = self.shared_experts(x), self.shared_expert_gate
+            out = out + (shared if gate is None else shared * gate(x).sigmoid())
         return out, Routing(counts, probabilities.mean(dim=1))

@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.optim.optimizer import ParamsT
 
+from minilm.errors import InputError
 from minilm.optim import sharing
 from minilm.runtime.shards import Cut, axes_of, cuts, local_part
 
@@ -47,22 +49,34 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: ParamsT,
         lr: float = 1e-3,
         momentum: float = 0.95,
         weight_decay: float = 0.0,
+        *,
         dtype: torch.dtype = torch.float32,
         group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self.dtype, self.group = dtype, group
 
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if odd := [list(p.shape) for p in param_group["params"] if p.ndim not in (2, 3)]:
+            self.param_groups.pop()
+            raise InputError(f"Muon takes matrices and stacks of them; leave a tensor of shape {odd[0]} to AdamW")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
         for group in self.param_groups:
             for batch in _batches([p for p in group["params"] if p.grad is not None]):
                 self._update(batch, group)
+        return loss
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"dtype": self.dtype, "group": self.group}
+
+    @torch.no_grad()
     def _update(self, batch: list[Tensor], group: dict[str, Any]) -> None:
         updates = self._orthogonalise(self._nesterov(batch, group["momentum"]), like=batch[0])
         weights, scale = [local_part(p) for p in batch], _ADAMW_RMS * max(batch[0].shape[-2:]) ** 0.5

@@ -24,7 +24,7 @@ def default_optimizers(
     in_blocks = {p for block in find_blocks(model) for p in block.parameters()}
     kinds: dict[str, list[nn.Parameter]] = {"projections": [], "routers": [], "embeddings": [], "vectors": []}
     for name, p in model.named_parameters():
-        is_projection = p.ndim <= 3 and not name.endswith(".gate.weight")
+        is_projection = p.ndim <= 3 and not name.endswith((".gate.weight", ".shared_expert_gate.weight"))
         in_block = "projections" if is_projection else "routers"
         kinds["vectors" if p.ndim < 2 else in_block if p in in_blocks else "embeddings"].append(p)
 

@@ -39,7 +39,7 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
 
     def embed(embedding: nn.Embedding, tokens: Tensor) -> Tensor:
         ids, is_own = _within(tokens, vocabulary)
-        rows = F.embedding(ids, local_part(embedding.weight)).to(model.compute_dtype)
+        rows = F.embedding(ids, local_part(embedding.weight)).to(dtype=model.compute_dtype)
         return ScatterSum.apply(rows.where(is_own[..., None], 0), group)
 
     for path, module in model.named_modules():
@@ -59,8 +59,7 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
             for part in dict(module.named_parameters()):
                 cut(module, part, mesh, 2 if part in _BY_INPUTS else 1)
             module.forward = MethodType(_run_experts, module)  # type: ignore[method-assign]
-    assert isinstance(model.loss, ChunkedCrossEntropy)
-    model.loss = _SplitCrossEntropy(model.loss.logits_at_once, vocabulary)
+    model.loss = _SplitCrossEntropy(vocabulary)
 
 
 def _project(layer: Linear, x: Tensor) -> Tensor:
@@ -82,8 +81,8 @@ def _within(tokens: Tensor, vocabulary: Cut) -> tuple[Tensor, Tensor]:
 class _SplitCrossEntropy(ChunkedCrossEntropy):
     """Only a number for each token is exchanged. A rank's share is the loss of the targets that it holds."""
 
-    def __init__(self, logits_at_once: int, vocabulary: Cut) -> None:
-        super().__init__(logits_at_once)
+    def __init__(self, vocabulary: Cut) -> None:
+        super().__init__()
         self.vocabulary, self.score = vocabulary, self._score
 
     def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:

@@ -64,6 +64,7 @@ class Profile:
     def __init__(self, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime = config, runtime
         self._peak = gauges.peak_flops(runtime.device, getattr(torch, config.dtype)) if config.profile else (0, "")
+        self.flops_per_token = model_config(config).flops_per_token
         self._steps: list[int] = []
         self._ms: Counter[str] = Counter()
 
@@ -79,7 +80,7 @@ class Profile:
         if not all(ms for ms, _ in ranks):
             return None
         tokens = (self._config.global_batch_size or 0) * self._config.max_seq_len
-        flops = tokens * model_config(self._config).flops_per_token
+        flops = tokens * self.flops_per_token
         return Summary(
             (steps[0], steps[-1]), [ms for ms, _ in ranks], [use for _, use in ranks], tokens, flops, *self._peak
         )

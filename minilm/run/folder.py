@@ -68,6 +68,11 @@ class RunFolder:
             raise InputError(f"{self.tokenizer_file} is not the tokenizer that the run used; restore it")
         return tokenizer
 
+    def newest_checkpoint(self) -> Path:
+        if not (step := self.checkpoints.newest_sound()):
+            raise InputError(f"{self.path} has no checkpoint yet; let it train until its first save")
+        return self.checkpoints.path(step)
+
     def require_shared(self) -> None:
         """For every rank to call, once the main one has seen or written run.json."""
         if not self.record_file.exists():

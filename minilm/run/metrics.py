@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from minilm.storage import sync, writing
 
 @dataclass
 class StepStats:
+    """A line of metrics.jsonl."""
+
     step: int
     loss: float
     grad_norm: float
@@ -31,26 +33,40 @@ class StepStats:
     optimizer_time_ms: float | None = None
     val_loss: float | None = None
     val_bpb: float | None = None
+    own: dict[str, float] = field(default_factory=dict)  # from `Trainer.log`
 
 
 def to_record(stats: StepStats) -> dict[str, Any]:
     """What was not measured is left out, and what is not finite is null."""
-    measured = {name: value for name, value in vars(stats).items() if value is not None}
+    measured = {name: value for name, value in vars(stats).items() if value is not None and name != "own"} | stats.own
     return {name: value if math.isfinite(value) else None for name, value in measured.items()}
 
 
 def from_record(record: dict[str, Any]) -> StepStats:
     values: dict[str, Any] = {name: math.nan if value is None else value for name, value in record.items()}
-    return StepStats(**values)
+    own = {name: values.pop(name) for name in record if name not in StepStats.__dataclass_fields__}
+    return StepStats(**values, own=own)
+
+
+def _line(stats: StepStats) -> bytes:
+    return json.dumps(to_record(stats), allow_nan=False).encode() + b"\n"
 
 
 class MetricsLog:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._last_line = path, 0
 
     def append(self, stats: StepStats) -> None:
         with writing(self.path), self.path.open("ab") as file:
-            file.write(json.dumps(to_record(stats), allow_nan=False).encode() + b"\n")
+            self._last_line = file.tell()
+            file.write(_line(stats))
+
+    def amend(self, stats: StepStats) -> None:
+        """Write the line that was last appended again."""
+        with writing(self.path), self.path.open("r+b") as file:
+            file.seek(self._last_line)
+            file.write(_line(stats))
+            file.truncate()
 
     def read(self, first: int, last: int) -> Iterator[dict[str, Any]]:
         if first <= last:

@@ -9,8 +9,8 @@ from minilm import launcher
 from minilm.checkpoint import format
 from minilm.config import Config
 from minilm.config.layout import batch_sizes, derived
-from minilm.config.settings import DEFAULT_VOCAB_SIZE, OF_A_DRY_RUN, model_config
-from minilm.config.sources import absolute, absolute_path
+from minilm.config.settings import OF_A_DRY_RUN, model_config, stored_shape
+from minilm.config.sources import absolute, absolute_path, located
 from minilm.data import samples
 from minilm.data.sources import Source, identity, open_data
 from minilm.data.stream import estimate_tokens
@@ -19,7 +19,7 @@ from minilm.errors import InputError
 from minilm.paths import user_path
 from minilm.run.folder import Record, RunFolder
 from minilm.runtime import Runtime, devices
-from minilm.tokenizer import TRAINING_BYTES, Tokenizer
+from minilm.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
         "optimizer": config.optimizer,
     }
     if previous:
-        _refuse_differences(folder, previous.fixed, fixed)
+        _refuse_differences(folder, asdict(stored_shape(previous.fixed)) | previous.fixed, fixed)
     if shape.vocab_size < tokenizer.vocab_size:
         raise InputError(f"vocab_size {shape.vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
@@ -87,7 +87,9 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
         **chosen,
         data_path=absolute(config.data_path, "data_path"),
         val_path=absolute(config.val_path, "val_path"),
-        tokenizer=_tokenizer_source(config),
+        tokenizer=located(config.tokenizer),
+        init_from=located(config.init_from),
+        pretrained_embedding_path=config.pretrained_embedding_path and absolute_path(config.pretrained_embedding_path),
         eos_token=tokenizer.eos_token,
         epochs=epochs,
         device=kind,
@@ -160,21 +162,12 @@ def _find_tokenizer(
     if previous and (not source or (gone and previous.tokenizer_source in (source, absolute_path(source)))):
         tokenizer = folder.tokenizer()
         return tokenizer.definition, config.eos_token or tokenizer.eos_token
-    if source:
-        tokenizer = Tokenizer.load(source, config.eos_token)
-    else:
-        size = config.vocab_size or DEFAULT_VOCAB_SIZE
-        tokenizer = Tokenizer.train(samples.texts(sources, TRAINING_BYTES), size, config.eos_token)
+    tokenizer = samples.tokenizer_for(config, sources)
     return tokenizer.definition, tokenizer.eos_token
 
 
 def _vocab_size(tokenizer: Tokenizer, previous: Record | None) -> int:
     return max(tokenizer.vocab_size, previous.fixed["vocab_size"] if previous else 0)
-
-
-def _tokenizer_source(config: Config) -> str | None:
-    source = config.tokenizer
-    return absolute_path(source) if source and user_path(source).exists() else source
 
 
 def _refuse_differences(folder: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -39,6 +39,14 @@ def cuts(tensor: Tensor) -> list[Cut]:
     return found
 
 
+def own_slices(tensor: Tensor) -> tuple[slice, ...]:
+    """Where this rank's part lies in the whole."""
+    spans = [range(size) for size in tensor.shape]
+    for cut in cuts(tensor):
+        spans[cut.dim] = spans[cut.dim][cut.own.start : cut.own.stop]
+    return tuple(slice(span.start, span.stop) for span in spans)
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard. An operation on it costs far less host time than one on the DTensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -52,6 +60,4 @@ def axes_of(tensor: Tensor) -> tuple[str, ...]:
 @torch.no_grad()
 def fill(parameter: Tensor, whole: Tensor) -> None:
     """Copy this rank's part of `whole`, without communicating."""
-    for cut in cuts(parameter):
-        whole = whole.narrow(cut.dim, cut.own.start, len(cut.own))
-    local_part(parameter).copy_(whole)
+    local_part(parameter).copy_(whole[own_slices(parameter)])

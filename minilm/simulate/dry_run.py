@@ -66,6 +66,10 @@ def dry_run(
 
 def settle(config: Config) -> tuple[Config, Target, list[str]]:
     """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
+    if config.init_from:
+        from minilm.run.origin import inherit
+
+        config = replace(inherit(replace(config, dry_run=True)), init_from=None)
     target, notes = _find_target(config), []
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:

@@ -57,7 +57,7 @@ def bytes_sent(config: Config, layout: Layout) -> dict[str, float]:
     return {
         "data": data / (tp * pp),
         "tp": others(tp) * hidden * (8 * layers + 4 / pp),  # a gather and a scatter around each half, and back
-        "cp": others(cp) * hidden / tp * layers * 4 * (1 + kv_heads / shape.n_heads),
+        "cp": others(cp) * hidden / tp * layers * 4 * (shape.n_heads + kv_heads) * shape.head_dim / shape.dim,
         "ep": others(ep) * hidden * layers * 4 * shape.experts_per_token,
         "pp": 2 * others(pp) * hidden / tp + (pp > 1 and shape.tie_embeddings) * 2 * 4 * outside / (pp * tp * shards),
     }
@@ -92,7 +92,7 @@ def _width(config: Config) -> int:
 def _parameters(shape: ModelConfig) -> tuple[int, int, int]:
     """The matrices' in the blocks, those outside them, and of the first those of routed experts."""
     mlp, routed = 3 * shape.dim * shape.ffn_dim, shape.n_experts * shape.use_moe
-    block = 2 * shape.dim * (shape.dim + shape.n_kv_heads * shape.head_dim)
+    block = 2 * shape.dim * (shape.n_heads + shape.n_kv_heads) * shape.head_dim
     block += mlp * (routed + shape.n_shared_experts if shape.use_moe else 1)
     outside = shape.vocab_size * shape.dim * (1 if shape.tie_embeddings else 2)
     return shape.n_layers * block, outside, shape.n_layers * routed * mlp

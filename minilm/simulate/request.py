@@ -1,6 +1,7 @@
 """Having a rank simulated in another process, so that this one stays as it is."""
 
 import gc
+import io
 import os
 import pickle
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -42,9 +44,22 @@ class Answer(NamedTuple):
     sharded: list[tuple[int, ...]]  # the whole shapes of the parameters that FSDP cuts
 
 
+class _Pickler(cloudpickle.Pickler):
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        cls(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    def reducer_override(self, value: object) -> Any:
+        """A hook may hold a Trainer, to call its `log`. Here there is nowhere to log to."""
+        if (trainer := sys.modules.get("minilm.trainer")) and isinstance(value, trainer.Trainer):
+            return SimpleNamespace, (), {"log": lambda *_, **__: None}
+        return super().reducer_override(value)
+
+
 def ask(request: Request) -> Answer:
     try:
-        question = pickle.dumps(sys.path) + cloudpickle.dumps(request)
+        question = pickle.dumps(sys.path) + _Pickler.dumps(request)
     except Exception as error:
         raise InputError(f"a hook cannot be sent to the dry run's process: {first_line(error)}") from error
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

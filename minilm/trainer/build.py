@@ -11,10 +11,9 @@ from torch.optim import Optimizer
 from minilm import parallel
 from minilm.config import Config
 from minilm.config.layout import Layout
-from minilm.config.settings import model_config
 from minilm.errors import InputError
-from minilm.model import Decoder, Kernels, initial_value
-from minilm.model.foreign import LossFn, Scored, WholeLogits, find_blocks
+from minilm.model import Decoder, Kernels, initial_value, use_kernels
+from minilm.model.foreign import LossFn, Scored, WholeLogits, autocast_foreign_layers, find_blocks
 from minilm.model.moe import Experts
 from minilm.optim import default_optimizers
 from minilm.runtime import Runtime
@@ -38,10 +37,20 @@ class Hooks:
                 raise InputError(f"{name} together with {axes[0]} is not supported; use --parallel fsdp in its place")
 
 
-def empty_model(config: Config, runtime: Runtime) -> Decoder:
-    kernels = Kernels.fastest(runtime.hardware, config.dtype, config.use_flash_attn)
-    with torch.device("meta"):
-        return Decoder(model_config(config), getattr(torch, config.dtype), kernels)
+def plain_model(config: Config, hooks: Hooks) -> nn.Module:
+    """Ours is on the meta device, so that no rank ever holds all of it."""
+    if hooks.model_fn is None:
+        with torch.device("meta"):
+            return Decoder(config)
+    with seeded(HOST, config.seed):  # so that all ranks start from the same weights
+        model = hooks.model_fn(config)
+    if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
+    if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
+        raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
+    if config.document_mask and not isinstance(model, Decoder):
+        raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
+    return model
 
 
 def lay_out(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
@@ -49,9 +58,14 @@ def lay_out(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks) ->
     dtype = getattr(torch, config.dtype)
     scored = model if isinstance(model, Decoder) else Scored(model, dtype, hooks.loss_fn)
     if isinstance(model, Decoder):
+        model.compute_dtype = dtype
+        autocast_foreign_layers(model, runtime.device, dtype)
         if hooks.loss_fn:
             model.loss = WholeLogits(hooks.loss_fn)
         _apply_axes(model, runtime)
+    use_kernels(model, Kernels.fastest(runtime.hardware, config.dtype, config.use_flash_attn))
+    for experts in (module for module in model.modules() if isinstance(module, Experts)):
+        experts.read_counts = runtime.read_counts  # type: ignore[method-assign]
     blocks = find_blocks(model)
     if config.recompute != "none":
         if not blocks:
@@ -92,27 +106,6 @@ def put_on_device(model: nn.Module, config: Config, runtime: Runtime, hooks: Hoo
         model.to(runtime.device)
 
 
-def plain_model(config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
-    model = empty_model(config, runtime) if hooks.model_fn is None else _own_model(config, hooks.model_fn)
-    for experts in (module for module in model.modules() if isinstance(module, Experts)):
-        experts.read_counts = runtime.read_counts  # type: ignore[method-assign]
-    return model
-
-
-def _own_model(config: Config, model_fn: ModelFn) -> nn.Module:
-    with seeded(HOST, config.seed):  # so that all ranks start from the same weights
-        model = model_fn(config)
-    if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
-    if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
-        raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
-    if isinstance(model, Decoder):
-        model.compute_dtype = getattr(torch, config.dtype)
-    elif config.document_mask:
-        raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
-    return model
-
-
 def build_optimizers(config: Config, runtime: Runtime, model: nn.Module, hooks: Hooks) -> list[Optimizer]:
     if hooks.optimizer_fn is None:
         data = runtime.meshes.data
@@ -123,6 +116,9 @@ def build_optimizers(config: Config, runtime: Runtime, model: nn.Module, hooks: 
     optimizers = list(made) if isinstance(made, Sequence) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise InputError(f"optimizer_fn must give an optimizer or a list of them, not {made!r}")
+    own = set(model.parameters())
+    if any(p not in own for each in optimizers for group in each.param_groups for p in group["params"]):
+        raise InputError("optimizer_fn must train the parameters of the model that it is given, and no others")
     for optimizer in optimizers if runtime.layout.axes else ():  # a fused update cannot span meshes
         optimizer.param_groups = [
             group | {"params": [p for p in group["params"] if getattr(p, "device_mesh", None) == mesh]}

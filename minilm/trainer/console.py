@@ -13,8 +13,8 @@ from minilm.runtime import Runtime
 
 
 class Console:
-    def __init__(self, plan: Plan, runtime: Runtime) -> None:
-        self.plan, self.runtime = plan, runtime
+    def __init__(self, plan: Plan, runtime: Runtime, own_model: bool) -> None:
+        self.plan, self.runtime, self.own_model = plan, runtime, own_model
         self._bar: tqdm | None = None
         self._seconds_per_step: float | None = None
 
@@ -28,6 +28,8 @@ class Console:
         plan, config, layout = self.plan, self.plan.config, self.runtime.layout
         steps, step_tokens = plan.record.steps, plan.global_batch_size * config.max_seq_len
         experts = f", top {config.experts_per_token} of {config.n_experts} experts" if config.use_moe else ""
+        shape = f"{config.n_layers} layers of dim {config.dim}, {config.n_heads} heads ({config.n_kv_heads} KV), "
+        shape += f"ffn {config.ffn_dim}{experts}"
         precision = "float32" if config.dtype == "float32" else f"{config.dtype} over float32 weights"
         epoch, is_mix = plan.record.epoch_tokens, len(plan.sources) > 1
         names = " + ".join(
@@ -37,8 +39,8 @@ class Console:
         validation = f"; validation on {plan.validation.tokens:,}" + ("" if config.val_path else " held out")
         epochs = f" ({steps * step_tokens / epoch:.2f} epochs)" if epoch else ""
         rows = {
-            "model": f"{parameters:,} parameters: {config.n_layers} layers of dim {config.dim}, {config.n_heads} "
-            f"heads ({config.n_kv_heads} KV), ffn {config.ffn_dim}{experts}, vocabulary {config.vocab_size:,}",
+            "model": f"{parameters:,} parameters: {'from model_fn' if self.own_model else shape}, "
+            f"vocabulary {config.vocab_size:,}" + f", started from {config.init_from}" * bool(config.init_from),
             "data": f"{names}, {f'about {epoch:,} tokens' if epoch else 'of unknown size'}"
             + ("" if only else validation),
             "batch": f"{step_tokens:,} tokens per step: {layout.data_ranks} rank(s) x "

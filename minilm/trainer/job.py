@@ -3,12 +3,14 @@
 import atexit
 import math
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from minilm import launcher, parallel
 from minilm.batch import Batch
@@ -22,9 +24,12 @@ from minilm.guard import Verdict
 from minilm.model.foreign import LossFn
 from minilm.profiler import Profile
 from minilm.run import StepStats, make_plan
+from minilm.run.origin import inherit
 from minilm.runtime import Runtime
 from minilm.runtime.group import job_size
 from minilm.runtime.memory import PeakMeter
+from minilm.tokenizer import Tokenizer
+from minilm.trainer import own_metrics
 from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
 from minilm.trainer.console import Console
 from minilm.trainer.journal import Journal
@@ -55,31 +60,22 @@ class Trainer:
     ) -> None:
         launcher.end_with_torchrun()
         self._stop = StopRequests(config.max_minutes)
+        config = inherit(config)
         layout, hooks = layout_of(config, job_size()), Hooks(model_fn, optimizer_fn, loss_fn)
         hooks.check(layout)
         self._runtime = runtime = Runtime(config.device, config.dist_timeout, layout)
         self._plan = plan = make_plan(config, runtime, data)
         self._config = config = plan.config
-        self._console = Console(plan, runtime)
+        self._console = Console(plan, runtime, own_model=model_fn is not None)
         with runtime.abandoned_on_failure(), explaining_out_of_memory(config):
             self._profile = Profile(config, runtime)  # may measure the device, so before the model fills it
             self._learner = Learner(config, runtime, hooks, initialise=not plan.first_step)
+            if model_fn is not None:
+                self._profile.flops_per_token = 6 * self._learner.size
             self._progress = Progress.start(plan, self._learner)
-        self._stream = BatchStream(
-            sources=plan.sources,
-            tokenizer=plan.tokenizer,
-            seq_len=config.max_seq_len,
-            global_batch_size=plan.global_batch_size,
-            seed=config.seed,
-            epochs=config.epochs,
-            document_mask=config.document_mask,
-            max_bad_records=config.max_bad_records,
-            num_workers=config.num_workers,
-            rank=runtime.rank,
-            world_size=runtime.world_size,
-            share=(runtime.data_rank, layout.data_ranks),
-            on_rank=runtime.on_rank,
-        )
+        share = runtime.data_rank, layout.data_ranks
+        stream = BatchStream.of(config, plan.sources, plan.tokenizer, plan.global_batch_size, config.epochs, share)
+        self._stream = replace(stream, rank=runtime.rank, world_size=runtime.world_size, on_rank=runtime.on_rank)
         self._saver = Saver(
             plan.folder.checkpoints,
             runtime,
@@ -92,11 +88,33 @@ class Trainer:
         self._loop = Loop(self._learner, self._progress, plan.record.steps, self._meter)
         self._journal = Journal(plan, runtime, self._console, self._learner.timer, self._profile, self._meter)
         self._used = False
+        self._shown: StepStats | None = None  # while the caller of `steps` has its turn
+        self._logged: list[dict[str, Any]] | None = None  # within the step in progress; None outside the run
 
     @property
     def model(self) -> nn.Module:
         """The module being trained."""
         return self._learner.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._plan.tokenizer
+
+    @torch.compiler.disable
+    def log(self, metrics: Mapping[str, float | Tensor] | None = None, /, **named: float | Tensor) -> None:
+        """Add numbers to a step's line in metrics.jsonl and the trackers.
+
+        Between steps they join the step that was just yielded, as the first rank has them. From a `loss_fn` or a
+        layer they join the step in progress, averaged over calls and ranks. Evaluation's calls are left out.
+        """
+        values = own_metrics.checked({**(metrics or {}), **named})
+        if self._shown is not None:
+            self._shown.own |= {name: float(value) for name, value in values.items()}
+            self._journal.amend(self._shown)
+        elif self._logged is None:
+            raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
+        elif self.model.training:
+            self._logged.append(values)
 
     def fit(self) -> None:
         """Train to the end."""
@@ -122,6 +140,8 @@ class Trainer:
             stack.enter_context(closing(self._saver))
             stack.enter_context(closing(self._console))
             stack.push(self._journal.close)
+            self._logged = []
+            stack.callback(setattr, self, "_logged", None)
             self._complete_resumed_step()
             self._journal.start_trackers(more_to_come=not self._limit_reached())
             if limit := self._limit_reached():
@@ -140,10 +160,10 @@ class Trainer:
     def _train(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
         config, progress, saver, journal = self._config, self._progress, self._saver, self._journal
         remaining = config.max_steps - progress.step if config.max_steps else None
-        for step in self._loop.run(islice(batches, remaining), lambda: [saver.failed, *self._stop.flags()]):
+        for step in self._loop.run(islice(batches, remaining), self._requests):
             self._take_note(step)
             stats, measured = step.stats, step.measured
-            time_is_up, signum = self._stop.decode(measured.requests[1:])
+            time_is_up, signum = self._stop.decode(measured.requests[2:])
             stopping = step.is_last or time_is_up or signum is not None or stats.step == config.stop_step
             # A save that falls on a skipped step waits.
             interval = config.save_interval
@@ -170,12 +190,23 @@ class Trainer:
                 journal.note_usage(stats.step, measured.expert_load)
             if stopping:
                 self._finish(stats, signum)
-            yield stats
+            try:
+                self._shown = stats
+                yield stats
+            finally:
+                self._shown = None
+            journal.seal()
             if stopping:
                 return
         self._console.say(f"nothing to do: at step {progress.step} the run has reached --epochs {config.epochs}")
 
+    def _requests(self) -> list[bool]:
+        """What one rank may know and all must act on."""
+        return [self._saver.failed, bool(self._logged), *self._stop.flags()]
+
     def _take_note(self, step: Step) -> None:
+        if step.measured.requests[1]:
+            step.stats.own, self._logged = own_metrics.mean_over_ranks(self._logged or [], self._runtime), []
         self._progress.ended_epochs = 0 if self._stream.ended_by is None else self._config.epochs or 0
         if step.measured.requests[0]:
             self._saver.wait()  # raises the failure on every rank

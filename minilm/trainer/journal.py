@@ -32,6 +32,7 @@ class Journal:
         self._untimed: deque[StepStats] = deque()
         self._unwritten: deque[StepStats] = deque()
         self._provisional: StepStats | None = None
+        self._written: StepStats | None = None  # the last, which the trackers get once nothing can be added to it
         self._trackers: list[Tracker] = []
 
     def start_trackers(self, more_to_come: bool) -> None:
@@ -57,6 +58,18 @@ class Journal:
         self._provisional = None if final else stats
         self._unwritten.append(stats)
         self._catch_up(wait=False)
+
+    def amend(self, stats: StepStats) -> None:
+        """The last step has got more metrics."""
+        if stats is self._written:
+            self._plan.folder.metrics.amend(stats)
+
+    def seal(self) -> None:
+        """The last step will get no more."""
+        written, self._written = self._written, None
+        if written and written is not self._provisional:
+            for tracker in self._trackers:
+                tracker.log(to_record(written))
 
     def show_profile(self) -> None:
         """Collective."""
@@ -97,6 +110,7 @@ class Journal:
             self._catch_up(wait=False)
             self._untimed.clear()
             self._catch_up(wait=False)
+        self.seal()
         if kind not in (None, GeneratorExit, Interrupted):
             self._failed.set()
         Tracker.close_all(self._trackers, hurry=kind is Interrupted or kind is KeyboardInterrupt)
@@ -115,5 +129,5 @@ class Journal:
             if self._runtime.is_main:
                 self._plan.folder.metrics.append(stats)
                 self._console.step(stats)
-                for tracker in self._trackers if stats is not self._provisional else ():
-                    tracker.log(to_record(stats))
+                self.seal()
+                self._written = stats

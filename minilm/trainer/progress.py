@@ -3,14 +3,16 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from minilm.checkpoint import state
+from minilm.checkpoint import format, state
 from minilm.checkpoint.saver import Contents
 from minilm.config import Config
+from minilm.config.settings import model_config
 from minilm.data.stream import Position
+from minilm.errors import InputError
 from minilm.guard import Guard
-from minilm.model import Decoder
 from minilm.run import Plan, StepStats
 from minilm.run.metrics import from_record, to_record
+from minilm.trainer.start import load_given_weights
 from minilm.trainer.step import Learner
 
 
@@ -34,34 +36,39 @@ class Progress:
 
     @classmethod
     def start(cls, plan: Plan, learner: Learner) -> "Progress":
-        """From the plan's checkpoint, if it has one, which also fills `learner`."""
+        """Collective. From the plan's checkpoint, if it has one. It also fills `learner`."""
         progress = cls()
         if plan.first_step:
             folder = plan.folder.checkpoints.path(plan.first_step)
             saved = json.loads((folder / state.STATE_FILE).read_bytes())
-            state.restore(folder, learner.weights(), learner.optimizers)
+            if bool(saved["model"]) == bool(learner.hooks.model_fn):
+                was = "without a model_fn" if saved["model"] else "with a model_fn"
+                raise InputError(f"{plan.folder.path} was trained {was}; resume it so, or use another out_dir")
+            state.check_fit(folder, learner.shapes)
+            learner.state.restore(folder)
+            format.read_into(folder, state.weight_tensors(learner.weights()))
             position, guard = Position.from_json(saved["data"]), Guard(**saved["guard"])
             progress = cls(from_record(saved["metrics"]), position, saved["ended_epochs"], guard)
+        else:
+            load_given_weights(learner)
         return progress
 
     def contents(self, learner: Learner) -> Contents:
         """This rank's part of a checkpoint."""
         assert self.stats is not None
-        weights, (stage, place) = (
-            learner.weights_to_save(),
-            divmod(learner.runtime.rank, learner.runtime.layout.stage_ranks),
-        )
-        tensors = state.weight_tensors(weights) | state.optimizer_state(weights, learner.optimizers)[0]
-        numbers = state.optimizer_state(learner.parameters, learner.optimizers)[1]
+        runtime, weights = learner.runtime, learner.weights_to_save()
+        tensors, numbers = learner.state.collect(weights)
+        stage, place = divmod(runtime.rank, runtime.layout.stage_ranks)
+        tensors |= state.weight_tensors(weights)
         document = {
             "step": self.step,
-            "model": asdict(learner.model.config) if isinstance(learner.model, Decoder) else None,
+            "model": None if learner.hooks.model_fn else asdict(model_config(learner.config)),
             "metrics": to_record(self.stats),
             "data": self.position.to_json(),
             "ended_epochs": self.ended_epochs,
             "guard": asdict(self.guard),
             "optimizer": numbers,
         }
-        if place and learner.runtime.writers > 1:
+        if place and runtime.writers > 1:
             return tensors, {}
         return tensors, {state.stage_file(stage): json.dumps({"optimizer": numbers} if stage else document)}

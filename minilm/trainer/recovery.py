@@ -41,6 +41,7 @@ class Recovery:
             loss_scale=loss_scale,
             world_size=learner.runtime.layout.data_ranks,
             config=stored_settings(plan.config),
+            hooks=[name for name, hook in vars(learner.hooks).items() if hook],
         )
         evidence = (batch, measured.local_loss.item(), learner.parameters, learner.weights_to_save(), plan.tokenizer)
         try:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from minilm import parallel
 from minilm.batch import Batch
+from minilm.checkpoint.state import OptimizerState, model_weights, slots
 from minilm.config import Config
 from minilm.config.settings import learning_rates
 from minilm.model import Decoder, Losses
@@ -68,9 +69,10 @@ class Learner:
     """The model, laid out over the ranks, and its optimizers. `config` has nothing left to derive."""
 
     def __init__(self, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool = True) -> None:
-        self.config, self.runtime, layout = config, runtime, runtime.layout
+        self.config, self.runtime, self.hooks, layout = config, runtime, hooks, runtime.layout
         self.timer = Timer(gauges.marker(runtime.device) if config.profile else None)
-        self.model = plain_model(config, runtime, hooks)
+        self.model = plain_model(config, hooks)
+        self.shapes = {name: weight.shape for name, weight in model_weights(self.model).items()}  # of all stages
         self.size = sum(parameter.numel() for parameter in self.model.parameters())
         self.scored = lay_out(self.model, config, runtime, hooks)
         put_on_device(self.model, config, runtime, hooks, initialise)
@@ -88,6 +90,7 @@ class Learner:
             if runtime.world_size > 1:
                 watch_waits(self.scored, self.timer.waiting, is_first_stage=layout.stage(runtime.rank) == 0)
         self.optimizers = build_optimizers(config, runtime, self.model, hooks)
+        self.state = OptimizerState(self.parameters, self.optimizers)
         peak = learning_rates(config)[0] or 1
         self._rate_ratios = [float(group["lr"]) / peak for each in self.optimizers for group in each.param_groups]
 
@@ -145,9 +148,7 @@ class Learner:
         return [local_part(p.grad) for p in self.parameters.values() if p.grad is not None]
 
     def weights(self) -> dict[str, Tensor]:
-        """The parameters, and the buffers that belong in a checkpoint."""
-        stored = self.model.state_dict().keys() if any(True for _ in self.model.buffers()) else ()
-        return self.parameters | {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+        return model_weights(self.model) | self.parameters
 
     def weights_to_save(self) -> dict[str, Tensor]:
         """Where every rank holds them all, any may be the one to write."""
@@ -155,8 +156,8 @@ class Learner:
         return {name: weight for name, weight in self.weights().items() if is_alone or name in self.own_names}
 
     def optimizer_state(self) -> Iterator[Tensor]:
-        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
-        return (value for state in states for value in state.values() if isinstance(value, Tensor))
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
+        return (holder[key] for _, holder, key in slots(states) if isinstance(holder[key], Tensor))
 
     def held_tensors(self) -> list[Tensor]:
         return [*self.parameters.values(), *self.model.buffers(), *self.gradients(), *self.optimizer_state()]

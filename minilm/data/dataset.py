@@ -1,0 +1,56 @@
+"""The trainer's batches, for a loop of one's own."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from minilm.batch import Batch
+from minilm.config import Config
+from minilm.config.layout import Layout, batch_sizes
+from minilm.data import samples
+from minilm.data.sources import open_data
+from minilm.data.stream import BatchStream, Position
+from minilm.data.validation import ValidationSet
+from minilm.errors import InputError
+
+
+class PackedDataset(IterableDataset[Batch]):
+    """A rank's part of each global batch that a `Trainer` with this `config` and `data` would get.
+
+    Iterating goes on from the last batch taken, and ends with `epochs` or `max_steps`.
+    """
+
+    def __init__(self, config: Config, *, data: Any = None, rank: int = 0, world_size: int = 1) -> None:
+        if not 0 <= rank < world_size:
+            raise InputError(f"rank {rank} is not one of {world_size}")
+        self._config, self._share = config, (rank, world_size)
+        self._sources, self._held_out = open_data(config, data)
+        samples.check(self._sources, "data_path", config.max_bad_records, held_out=self._held_out)
+        self.tokenizer = samples.tokenizer_for(config, self._sources)
+        self._global_batch_size = batch_sizes(config, Layout(world_size))[1]
+        self._step, self._position = 0, Position()
+
+    def __iter__(self) -> Iterator[Batch]:
+        if get_worker_info() is not None:
+            raise InputError("PackedDataset reads on threads of its own; give its DataLoader num_workers=0")
+        config = self._config
+        epochs = config.epochs or (None if config.max_steps else 1)
+        stream = BatchStream.of(config, self._sources, self.tokenizer, self._global_batch_size, epochs, self._share)
+        with closing(stream.batches(self._position)) as batches:
+            while self._step != config.max_steps and (taken := next(batches, None)):
+                self._step, self._position = self._step + 1, taken[1]
+                yield taken[0]
+
+    def validation(self) -> Iterator[Batch]:
+        """The data that is held out, or `val_path`. Targets of -100 fill up the last batch."""
+        config, data = self._config, ValidationSet(self._held_out, self.tokenizer, self._config.eval_tokens)
+        return data.batches(config.max_seq_len, config.batch_size, config.document_mask, *self._share)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON values, the same on every rank."""
+        return {"step": self._step, "data": self._position.to_json()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._step, self._position = state["step"], Position.from_json(state["data"])

@@ -1,0 +1,101 @@
+"""`minilm export`: a run's newest model as a folder that stock `transformers` loads."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from minilm.checkpoint import format, state
+from minilm.config import ModelConfig
+from minilm.config.parse import RUN_FILE
+from minilm.errors import InputError, MinilmError
+from minilm.hf import shapes, weights
+from minilm.run import RunFolder
+from minilm.storage import write_json
+from minilm.tokenizer import Tokenizer
+
+_FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
+
+
+def export(run: Path, out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
+    """Gives the name of the class that loads it."""
+    folder = RunFolder(run)
+    tokenizer, checkpoint = folder.tokenizer(), folder.newest_checkpoint()
+    if (shape := state.model_shape(checkpoint)) is None:
+        raise InputError(f"{folder.path} trained a model_fn, which no stock class of transformers can stand for")
+    tokens = {"bos_token_id": tokenizer.eos_id, "eos_token_id": tokenizer.eos_id}
+    config: dict[str, Any] = shapes.to_config(shape) | tokens | {"torch_dtype": dtype}
+    _check_room(out, overwrite)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".writing-", dir=out) as name:  # so that a failure spoils nothing
+            stage = Path(name)
+            write_json(stage / "config.json", config)
+            write_json(stage / "generation_config.json", tokens | _generation(tokenizer, shape))
+            _write_tokenizer(stage, tokenizer, shape)
+            _write_weights(stage, checkpoint, shape, getattr(torch, dtype))
+            for old in [out / "config.json", out / weights.INDEX, *out.glob("model*.safetensors")]:
+                old.unlink(missing_ok=True)
+            for file in sorted(stage.iterdir(), key=lambda file: file.name == "config.json"):
+                file.replace(out / file.name)
+    except (OSError, SafetensorError) as error:
+        raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+    return config["architectures"][0]
+
+
+def _check_room(out: Path, overwrite: bool) -> None:
+    if any(path.is_file() for path in (out, *out.parents)):
+        raise InputError(f"{out} is a file, or lies in one; give a folder")
+    if (out / RUN_FILE).exists() or (out / format.MANIFEST).exists():
+        raise InputError(f"{out} belongs to a run; give the export a folder of its own")
+    if out.exists() and any(out.iterdir()) and not overwrite:
+        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace a model there")
+
+
+def _generation(tokenizer: Tokenizer, shape: ModelConfig) -> dict[str, Any]:
+    spare = list(range(tokenizer.vocab_size, shape.vocab_size))  # rows that no text stands for
+    return {"pad_token_id": tokenizer.eos_id} | ({"suppress_tokens": spare} if spare else {})
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: ModelConfig) -> None:
+    """As it was used in training: it adds no token to a text, and cuts none off."""
+    definition = json.loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
+    if "dropout" in definition["model"]:
+        definition["model"]["dropout"] = None
+    write_json(folder / "tokenizer.json", definition)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": shape.max_seq_len}
+    settings |= {"eos_token": tokenizer.eos_token, "pad_token": tokenizer.eos_token}
+    settings |= {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
+    write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_weights(folder: Path, checkpoint: Path, shape: ModelConfig, dtype: torch.dtype) -> None:
+    groups = list(_by_file(state.weight_shapes(checkpoint)))
+    files: dict[str, str] = {}
+    size = 0
+    for number, group in enumerate(groups, 1):
+        name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else weights.SINGLE
+        ours = {key: torch.empty(each, dtype=dtype) for key, each in group.items()}
+        format.read_into(checkpoint, state.weight_tensors(ours))
+        theirs = dict(pair for key in group for pair in weights.to_tensors(key, ours.pop(key), shape))
+        save_file(theirs, folder / name, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / name)  # safetensors makes its files private
+        files, size = files | dict.fromkeys(theirs, name), size + sum(each.nbytes for each in theirs.values())
+    if groups[1:]:
+        write_json(folder / weights.INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+
+
+def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:
+    group: dict[str, torch.Size] = {}
+    for name in sorted(sizes):
+        if group and sum(each.numel() for each in [*group.values(), sizes[name]]) > _FILE_ELEMENTS:
+            yield group
+            group = {}
+        group[name] = sizes[name]
+    yield group

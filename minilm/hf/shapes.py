@@ -1,0 +1,107 @@
+"""Between a model's shape and a config.json."""
+
+from typing import Any
+
+from minilm.config import ModelConfig
+from minilm.errors import InputError
+
+CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen2_moe": "Qwen2Moe", "qwen3_moe": "Qwen3Moe"}
+_NAMES = {
+    "vocab_size": "vocab_size",
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+}
+# What would change the function, with the values at which it does not.
+_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_dropout": (0,),
+    "mlp_bias": (False,),
+    "use_sliding_window": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+    "quantization_config": (),
+    "dual_chunk_attention_config": (),
+    "auto_map": (),
+}
+
+
+def to_config(shape: ModelConfig) -> dict[str, Any]:
+    if shape.qk_norm and shape.use_moe and shape.n_shared_experts:
+        raise InputError(
+            "no stock class of transformers has both n_shared_experts and qk_norm; "
+            "train with --n_shared_experts 0 or with --no_qk_norm"
+        )
+    dense = "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias or shape.use_moe else "llama"
+    family = f"{dense}_moe" if shape.use_moe else dense
+    if family == "llama" and shape.dim % shape.n_heads:
+        raise InputError(f"transformers' Llama takes no n_heads {shape.n_heads} that does not divide dim {shape.dim}")
+    config = {
+        "model_type": family,
+        "architectures": [f"{CLASSES[family]}ForCausalLM"],
+        **{theirs: getattr(shape, ours) for ours, theirs in _NAMES.items()},
+        "num_key_value_heads": shape.n_kv_heads,
+        "head_dim": shape.head_dim,
+        "intermediate_size": shape.ffn_dim,
+        "hidden_act": "silu",
+        "max_position_embeddings": shape.max_seq_len,
+        "rms_norm_eps": shape.norm_eps,
+        "rope_theta": shape.rope_theta,  # the spelling that every version reads
+        "tie_word_embeddings": shape.tie_embeddings,
+    }
+    if family != "qwen2":  # which always has the bias
+        config["qkv_bias" if family == "qwen2_moe" else "attention_bias"] = shape.qkv_bias
+    if shape.use_moe:
+        config |= {"num_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
+        config |= {"moe_intermediate_size": shape.ffn_dim, "norm_topk_prob": shape.norm_topk_prob}
+    if family == "qwen2_moe":
+        config["shared_expert_intermediate_size"] = shape.n_shared_experts * shape.ffn_dim
+    return config
+
+
+def from_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that make the same function. A key that is absent has the value that `transformers` gives it."""
+    if (family := config.get("model_type")) not in CLASSES:
+        raise InputError(f"its model_type is {family!r}, and minilm has only {', '.join(CLASSES)}")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    _refuse_unimplemented(config, rope)
+    is_moe, is_qwen3 = family.endswith("_moe"), family.startswith("qwen3")
+    settings = {ours: config[theirs] for ours, theirs in _NAMES.items()}
+    kv_heads = config.get("num_key_value_heads", {"llama": None, "qwen2_moe": 16, "qwen3_moe": 4}.get(family, 32))
+    settings |= {
+        "n_kv_heads": kv_heads or settings["n_heads"],
+        "head_dim": config.get("head_dim") or (128 if family == "qwen3" else settings["dim"] // settings["n_heads"]),
+        "ffn_dim": config["moe_intermediate_size" if is_moe else "intermediate_size"],
+        "norm_eps": config.get("rms_norm_eps", 1e-6),
+        "rope_theta": rope.get("rope_theta") or config.get("rope_theta", 1e4),
+        "tie_embeddings": config.get("tie_word_embeddings", False),
+        "qk_norm": is_qwen3,
+        "qkv_bias": config.get("qkv_bias", True) if family == "qwen2_moe" else config.get("attention_bias", False),
+        "use_moe": is_moe,
+    }
+    settings["qkv_bias"] |= family == "qwen2"
+    if is_moe:
+        shared = 0 if is_qwen3 else config["shared_expert_intermediate_size"]
+        if shared % settings["ffn_dim"]:
+            raise InputError("its shared_expert_intermediate_size is no multiple of its moe_intermediate_size")
+        settings |= {
+            "n_experts": config.get("num_local_experts") or config["num_experts"],
+            "experts_per_token": config["num_experts_per_tok"],
+            "norm_topk_prob": config.get("norm_topk_prob", False),
+            "n_shared_experts": shared // settings["ffn_dim"],
+            "shared_expert_gate": shared > 0,
+        }
+    return settings
+
+
+def _refuse_unimplemented(config: dict[str, Any], rope: dict[str, Any]) -> None:
+    found = {key: config.get(key) for key, harmless in _UNIMPLEMENTED.items() if config.get(key) not in harmless}
+    if rope.get("rope_type", rope.get("type", "default")) != "default" or rope.get("partial_rotary_factor", 1) != 1:
+        found["rope_scaling"] = rope
+    if "use_sliding_window" not in config and config["model_type"] == "llama":
+        found["sliding_window"] = config.get("sliding_window")
+    found["layer_types"] = sorted(set(config.get("layer_types") or ()) - {"full_attention"}) or None
+    if features := [f"{key} {value}" for key, value in found.items() if value is not None]:
+        raise InputError(f"it has {' and '.join(features)}, which minilm does not implement")

@@ -1,0 +1,100 @@
+"""Systems and devices that are not at hand, as far as they can be imitated."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from minilm.batch import Batch
+from minilm.config.layout import derived, layout_of
+from minilm.runtime import Runtime
+from minilm.trainer.build import Hooks
+from minilm.trainer.step import Learner
+from tests.helpers import ROOT, as_flags, column, succeed
+
+# The libraries are imported first: they have their own ways to tell a system, which this would not fool.
+BARE = """
+import os, signal, sys, warnings, matplotlib.figure, torch._dynamo, torch.distributed.checkpoint, torch.distributed.fsdp
+del os.fork, signal.SIGUSR1, signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE
+warnings.filterwarnings("error", category=EncodingWarning, module="minilm")
+from minilm.cli import main
+run = sys.argv[sys.argv.index("--out_dir") + 1]
+data = sys.argv[sys.argv.index("--data_path") + 1]
+for command in (
+    ["pretrain", *sys.argv[1:], "--stop_step", "2"], ["pretrain", *sys.argv[1:]], ["eval", run], ["report", run],
+    ["generate", run, "--prompt", "\\u732b"], ["export", run, run + "-hf"], ["inspect", "--data_path", data],
+    ["pretrain", "--init_from", run + "-hf", "--data_path", data, "--max_steps", "1", "--out_dir", run + "-next"],
+):
+    assert main(command) == 0, command
+"""
+
+
+@pytest.mark.slow
+def test_without_fork_posix_signals_or_a_utf8_locale(make_config):
+    config = make_config(max_steps=4, tokenizer=None, vocab_size=300, eos_token="<end>")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONWARNDEFAULTENCODING": "1"}
+    subprocess.run([sys.executable, "-c", BARE, *as_flags(config)], env=os.environ | ascii_only, cwd=ROOT, check=True)
+    assert column(config, "step") == [1, 2, 3, 4]
+
+
+class Ascend(_DummyBackendModule):
+    """What torch_npu adds as `torch.npu`. With one device type to a process, its streams can be the CPU's."""
+
+    Stream, Event, stream = torch.cpu.Stream, torch.cpu.Event, staticmethod(torch.cpu.stream)
+    current_stream, synchronize = staticmethod(torch.cpu.current_stream), staticmethod(torch.cpu.synchronize)
+    is_bf16_supported = staticmethod(lambda: True)
+    get_rng_state = staticmethod(lambda *_: torch.zeros(1))
+    set_rng_state = manual_seed = set_device = staticmethod(lambda *_: None)
+    get_amp_supported_dtype = staticmethod(lambda: [torch.bfloat16, torch.float16])
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.devices = set(), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.names.add(str(func))
+        self.devices |= {each.device.type for each in tree_leaves(result) if torch.is_tensor(each) and each.numel() > 1}
+        return result
+
+
+def a_step_on_an_npu(config, world_size):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    _setup_privateuseone_for_python_backend("npu", Ascend())
+    torch.accelerator.set_device_index = lambda _: None
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    if world_size > 1:
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    runtime = Runtime("auto", layout=layout_of(config, world_size))
+    runtime.read_sum = lambda values: [4.0] * len(values)
+    runtime.read_counts = lambda counts, total: [total // len(counts)] * len(counts)
+    config = derived(replace(config, dtype=runtime.hardware.fastest_dtype), world_size)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        learner = Learner(config, runtime, Hooks(), initialise=False)
+        batch = Batch(*[torch.zeros(4, 32, dtype=torch.long)] * (2 + config.document_mask))
+        with Operations() as seen:
+            learner.update(0.01, learner.measure(batch, 1, 1).grad_norm, 1)
+    held = {each.device for each in learner.held_tensors() if each.ndim}
+    return SimpleNamespace(held=held, dtype=config.dtype, names=seen.names, devices=seen.devices)
+
+
+@pytest.mark.parametrize(
+    ("world_size", "changes"),
+    [(1, {"use_moe": True, "document_mask": True}), (2, {"parallel": "fsdp", "recompute": "full"}), (2, {"tp": 2})],
+    ids=str,
+)
+def test_a_step_stays_on_an_npu_and_within_its_operations(make_config, world_size, changes):
+    (step,) = succeed(1, a_step_on_an_npu, make_config(**changes), world_size)
+    assert step.dtype == "bfloat16" and {str(each) for each in step.held} == {"npu:0"} and step.devices == {"npu"}
+    assert not [name for name in step.names if any(part in name for part in ("grouped_mm", "rms_norm", "fused_adam"))]
