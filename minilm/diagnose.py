@@ -87,6 +87,11 @@ def verdict(summary: Summary, supply: float, config: Config, runtime: Runtime, t
     bound = max(shares, key=lambda name: shares[name] / _TOLERATED[name])
     if shares[bound] < _TOLERATED[bound]:
         computing = (ms["forward"] + ms["backward"]) / summary.step_ms
+        if axes := [f"--{axis}" for axis in runtime.layout.axes if axis != "pp"]:
+            return (
+                f"forward and backward take {computing:.0%} of a step, the exchanges of {' and '.join(axes)} included. "
+                f"If collectives lead the operators above, try a lower degree; else {_for_compute(config, runtime)}"
+            )
         return (
             f"compute-bound: forward and backward take {computing:.0%} of a step. Try {_for_compute(config, runtime)}"
         )
@@ -96,7 +101,7 @@ def verdict(summary: Summary, supply: float, config: Config, runtime: Runtime, t
         advice = f"--num_workers {config.num_workers + 1}"
         advice += ", or a faster disk" if tokenised else ", or --data_path with the token files of `minilm prepare`"
     elif bound == "communication" and runtime.layout.shards > 1 and runtime.layout.pp == 1:
-        lighter = "ddp" if config.parallel == "zero2" else "zero2"
+        lighter = "zero2" if config.parallel != "zero2" else "ddp" + " without --shard_size" * bool(config.shard_size)
         advice = f"--parallel {lighter} if the model fits, else --batch_size {2 * config.batch_size}"
     else:
         advice = f"{accumulate}, which does that work less often"

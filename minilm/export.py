@@ -30,7 +30,8 @@ def export(run: Path, out: Path, dtype: str = "float32", overwrite: bool = False
     if (shape := state.model_shape(checkpoint)) is None:
         raise InputError(f"{folder.path} trained a model_fn, which no stock class of transformers can stand for")
     tokens = {"bos_token_id": tokenizer.eos_id, "eos_token_id": tokenizer.eos_id}
-    config: dict[str, Any] = shapes.to_config(shape) | tokens | {"torch_dtype": dtype}
+    config = shapes.to_config(shape, shapes.is_qwen2s(json.loads(tokenizer.definition)))
+    config |= tokens | {"torch_dtype": dtype}
     _check_room(out, overwrite)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -39,7 +40,7 @@ def export(run: Path, out: Path, dtype: str = "float32", overwrite: bool = False
             write_json(stage / "config.json", config)
             write_json(stage / "generation_config.json", tokens | _generation(tokenizer, shape))
             _write_tokenizer(stage, tokenizer, shape)
-            _write_weights(stage, checkpoint, shape, getattr(torch, dtype))
+            _write_weights(stage, checkpoint, shape, config)
             for old in [out / "config.json", out / weights.INDEX, *out.glob("model*.safetensors")]:
                 old.unlink(missing_ok=True)
             for file in sorted(stage.iterdir(), key=lambda file: file.name == "config.json"):
@@ -75,15 +76,15 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: ModelConfig) -> 
     write_json(folder / "tokenizer_config.json", settings)
 
 
-def _write_weights(folder: Path, checkpoint: Path, shape: ModelConfig, dtype: torch.dtype) -> None:
+def _write_weights(folder: Path, checkpoint: Path, shape: ModelConfig, config: dict[str, Any]) -> None:
     groups = list(_by_file(state.weight_shapes(checkpoint)))
     files: dict[str, str] = {}
-    size = 0
+    size, dtype = 0, getattr(torch, config["torch_dtype"])
     for number, group in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else weights.SINGLE
         ours = {key: torch.empty(each, dtype=dtype) for key, each in group.items()}
         format.read_into(checkpoint, state.weight_tensors(ours))
-        theirs = dict(pair for key in group for pair in weights.to_tensors(key, ours.pop(key), shape))
+        theirs = dict(pair for key in group for pair in weights.to_tensors(key, ours.pop(key), shape, config))
         save_file(theirs, folder / name, {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / name)  # safetensors makes its files private
         files, size = files | dict.fromkeys(theirs, name), size + sum(each.nbytes for each in theirs.values())

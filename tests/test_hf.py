@@ -46,7 +46,7 @@ def continuing(source, make_config, name="continued", **changes):
         ("Qwen3", {"head_dim": 12, "norm_eps": 0.01, "rope_theta": 500.0, "vocab_size": 320}),
         ("Qwen3", {"qkv_bias": True, "tie_embeddings": False, "document_mask": True}),
         ("Llama", {"qk_norm": False}),
-        ("Qwen2", {"qk_norm": False, "qkv_bias": True}),
+        ("Llama", {"qk_norm": False, "qkv_bias": True}),
         ("Qwen3Moe", MOE),
         ("Qwen3Moe", MOE | {"experts_per_token": 1}),
         ("Qwen2Moe", MOE | {"qk_norm": False}),
@@ -64,6 +64,15 @@ def test_an_export_has_our_logits_and_ids_and_comes_back(make_config, tmp_path, 
         assert theirs(text).input_ids == tokenizer.encode(text) and theirs.decode(tokenizer.encode(text)) == text
     assert theirs.eos_token_id == tokenizer.eos_id and len(theirs) == tokenizer.vocab_size
     torch.testing.assert_close(Trainer(continuing(out, make_config)).model(TOKENS), model(TOKENS), atol=1e-4, rtol=0)
+
+
+def test_with_qwen2s_kind_of_tokenizer_a_model_with_biases_is_a_qwen2(make_config, tmp_path):
+    transformers.Qwen2Tokenizer().train_new_from_iterator(documents(400), 300).save_pretrained(tmp_path / "qwen")
+    run = trained(make_config(qk_norm=False, qkv_bias=True, tokenizer=tmp_path / "qwen"))
+    assert export(run, tmp_path / "hf") == "Qwen2ForCausalLM"
+    (model, tokenizer), text = load(run), "doc 12345 e\u0301 DON'T\n\n  x ."
+    torch.testing.assert_close(stock(tmp_path / "hf")(TOKENS).logits, model(TOKENS), atol=1e-4, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(text).input_ids == tokenizer.encode(text)
 
 
 def test_generation_stops_at_the_end_of_a_document(make_config, tmp_path):
@@ -146,7 +155,8 @@ def test_a_model_of_transformers_keeps_its_logits(saved, make_config, family, se
 def weights_and_largest_tensor(config):
     with torch.profiler.profile(profile_memory=True) as profile:
         model = Trainer(config).model
-    largest = max(event.nbytes() for event in profile.profiler.kineto_results.events())
+    mapped = {file.stat().st_size for file in Path(config.init_from).iterdir()}  # which are not read as a whole
+    largest = max({event.nbytes() for event in profile.profiler.kineto_results.events()} - mapped)
     return {name: whole(parameter) for name, parameter in model.named_parameters()}, largest
 
 

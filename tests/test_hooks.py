@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from minilm import Attention, Block, Decoder, InputError, Trainer, dry_run, load
-from minilm.model.foreign import cross_entropy
+from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, load
+from minilm.model.foreign import Scored, cross_entropy
 from tests.helpers import column, curve, fit, rank, succeed
 from tests.test_simulation import transformers_model
 
@@ -126,8 +126,13 @@ def test_an_own_layer_keeps_mixed_precision_sharding_and_resuming(make_config, m
     for config in (replace(other, stop_step=3), other):
         succeed(2, partial(fit_with, model_fn=model_fn), config)
     assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
-    ours, theirs = (load(each.out_dir, model_fn=model_fn)[0].state_dict() for each in (other, plain))
-    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
+    batch = next(PackedDataset(other).validation())
+    losses = [
+        Scored(load(each.out_dir, model_fn=model_fn)[0], torch.float32, None)(batch.tokens, batch.targets)
+        for each in (other, plain)
+    ]
+    mean = [each.language.item() / (batch.targets >= 0).sum().item() for each in losses]
+    assert mean[0] == pytest.approx(mean[1], rel=1e-2) and mean[0] < column(plain, "loss")[0] - 0.5
 
 
 def test_a_variant_starts_like_the_original_and_is_never_taken_for_it(make_config):

@@ -83,6 +83,8 @@ def case(world_size, kind, layout, slow=False):
         case(4, MOE, {"tp": 2, "batch_size": 4, "optimizer": "adamw"}, slow=True),
         case(4, MOE, {"tp": 2, "cp": 2, "batch_size": 8, "recompute": "selective"}, slow=True),
         case(4, MOE, {"ep": 2, "batch_size": 2, "recompute": "selective"}, slow=True),
+        case(4, MOE, FSDP | {"ep": 2, "batch_size": 2, "recompute": "selective"}, slow=True),
+        case(4, MOE, {"parallel": "zero2", "ep": 2, "pp": 2, "recompute": "selective"}, slow=True),
         case(4, MOE, {"ep": 2, "pp": 2, "batch_size": 2, "recompute": "full"}, slow=True),
         case(4, MOE, {"ep": 2, "cp": 2, "shard_size": 2, "batch_size": 2, "recompute": "full"}, slow=True),
         case(4, MOE, {"parallel": "zero2", "pp": 2, "recompute": "selective"}, slow=True),
@@ -245,7 +247,9 @@ def test_the_timeout_holds_within_an_axis(make_config):
         (4, "--ep 2 --tp 2 --use_moe", "--ep together with --tp is not supported", "--tp 1 --ep 2"),
         (8, "--pp 8", "exceeds n_layers 4", "--pp 4"),
         (8, "--shard_size 3", "does not divide the 8 data-parallel", "--shard_size 4"),
-        (4, "--pp 2 --batch_size 1", "needs a sequence for each stage", "--global_batch_size 4"),
+        (8, "--tp 8 --global_batch_size 16", "does not divide n_kv_heads 4", "--tp 4 --batch_size 8"),
+        (4, "--pp 2 --batch_size 1", "needs a sequence for each stage", "--accumulation_steps 2"),
+        (4, "--pp 2 --batch_size 1 --global_batch_size 2", "needs a sequence for each stage", "--global_batch_size 4"),
     ],
 )
 def test_a_bad_layout_is_refused_with_the_nearest_good_one(monkeypatch, capsys, world_size, flags, cause, nearest):
@@ -262,6 +266,15 @@ def test_a_hook_that_an_axis_cannot_serve_is_refused(make_config, monkeypatch, h
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match=f"{hook} together with --{axis}"):
         Trainer(make_config(**{axis: 2}), **{hook: cross_entropy})
+
+
+def fit_naming_the_embedding(config):
+    Trainer(config, optimizer_fn=lambda model, _: torch.optim.SGD([model.embed_tokens.weight]))
+
+
+def test_an_optimizer_fn_is_told_that_it_sees_one_stage(make_config):
+    for error in spawn(2, fit_naming_the_embedding, make_config(pp=2, tie_embeddings=False)):
+        assert isinstance(error, InputError) and "only its own stage" in str(error)
 
 
 def ask_for_logits(config):

@@ -15,7 +15,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from minilm.batch import Batch
 from minilm.config.layout import derived, layout_of
-from minilm.runtime import Runtime
+from minilm.runtime import Runtime, group
 from minilm.trainer.build import Hooks
 from minilm.trainer.step import Learner
 from tests.helpers import ROOT, as_flags, column, succeed
@@ -69,32 +69,40 @@ class Operations(TorchDispatchMode):
 
 
 def a_step_on_an_npu(config, world_size):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    import torch.testing._internal.distributed.fake_pg
 
     _setup_privateuseone_for_python_backend("npu", Ascend())
     torch.accelerator.set_device_index = lambda _: None
-    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.Tensor.pin_memory = lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)
     if world_size > 1:
-        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    runtime = Runtime("auto", layout=layout_of(config, world_size))
+        torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=world_size)
+        group._connect = lambda *_: None
+    runtime = Runtime("auto", timeout=0, layout=layout_of(config, world_size))
     runtime.read_sum = lambda values: [4.0] * len(values)
     runtime.read_counts = lambda counts, total: [total // len(counts)] * len(counts)
     config = derived(replace(config, dtype=runtime.hardware.fastest_dtype), world_size)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        swap, known = torch.utils.swap_tensors, mode.fake_tensor_converter.meta_converter.tensor_memo
+        torch.utils.swap_tensors = lambda *tensors: (known.clear(), swap(*tensors))  # weak references forbid it
         learner = Learner(config, runtime, Hooks(), initialise=False)
         batch = Batch(*[torch.zeros(4, 32, dtype=torch.long)] * (2 + config.document_mask))
         with Operations() as seen:
             learner.update(0.01, learner.measure(batch, 1, 1).grad_norm, 1)
-    held = {each.device for each in learner.held_tensors() if each.ndim}
+    held = {str(each.device) for each in learner.held_tensors() if each.ndim}
     return SimpleNamespace(held=held, dtype=config.dtype, names=seen.names, devices=seen.devices)
 
 
 @pytest.mark.parametrize(
     ("world_size", "changes"),
-    [(1, {"use_moe": True, "document_mask": True}), (2, {"parallel": "fsdp", "recompute": "full"}), (2, {"tp": 2})],
+    [
+        (1, {"use_moe": True, "document_mask": True}),
+        (2, {"parallel": "fsdp", "recompute": "full"}),
+        (4, {"tp": 2, "cp": 2}),
+        (2, {"ep": 2, "use_moe": True}),
+    ],
     ids=str,
 )
 def test_a_step_stays_on_an_npu_and_within_its_operations(make_config, world_size, changes):
     (step,) = succeed(1, a_step_on_an_npu, make_config(**changes), world_size)
-    assert step.dtype == "bfloat16" and {str(each) for each in step.held} == {"npu:0"} and step.devices == {"npu"}
+    assert step.dtype == "bfloat16" and step.held == {"npu:0"} and step.devices == {"npu"}
     assert not [name for name in step.names if any(part in name for part in ("grouped_mm", "rms_norm", "fused_adam"))]

@@ -196,6 +196,7 @@ def summary_of(*ms, ranks=1):
         ((0, 30, 60, 10, 0), 5000, {}, "data-bound.*50%"),
         ((0, 30, 60, 10, 40), 1e9, {}, "communication-bound.*--global_batch_size 16"),
         ((0, 30, 60, 10, 40), 1e9, {"parallel": "fsdp"}, "communication-bound.*--parallel zero2"),
+        ((0, 30, 60, 10, 0), 1e9, {"tp": 2}, "forward and backward take 90%.*exchanges of --tp included"),
         ((0, 20, 40, 40, 0), 1e9, {}, "optimizer-bound.*--global_batch_size 16"),
         ((1, 30, 60, 9, 5), 1e9, {}, "compute-bound.*--compile true"),
         ((1, 30, 60, 9, 5), 1e9, {"dtype": "bfloat16"}, "compute-bound.*--dtype float32"),

@@ -98,8 +98,9 @@ def test_every_metric_arrives_once_across_a_resume(make_config, name, caplog):
     tracked = {"use_wandb": True} if name == "wandb" else {"report_to": name}
     config = make_config(max_steps=8, profile=True, use_moe=True, **tracked)
     at_steps(Trainer(replace(config, stop_step=5)), [3], "layers.0.self_attn", lambda output: output * math.nan).fit()
-    fit(config)
-    assert "going on without" not in caplog.text
+    for stats in (trainer := Trainer(config)).steps():
+        trainer.log(mine=stats.step / 4)
+    assert "going on without" not in caplog.text and metrics(config)[-1]["mine"] == 2
     points = globals()[f"from_{name}"](Path(config.out_dir))
     expected = {
         (line["step"], key): math.nan if value is None else +value

@@ -19,7 +19,7 @@ export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
 # A task for each rank, and no torchrun: that would die of the signal, and Slurm would end its workers unsaved.
 # shellcheck disable=SC2016
-srun --kill-on-bad-exit=0 --wait=120 bash -c \
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=120 bash -c \
   'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec minilm pretrain "$@"' minilm "$@"
 status=$?
 

@@ -98,7 +98,7 @@ def _write_part(stage: Path, part: Part) -> None:
     for file in files:
         sync(file)
     receipt = stage / f"receipt-{part.index}.tmp"
-    receipt.write_text(json.dumps({file.name: _describe(file) for file in files}))
+    receipt.write_text(json.dumps({file.name: _describe(file) for file in files}), encoding="utf-8")
     shutil.copymode(receipt, shard)  # safetensors ignores the umask and makes its files private
     receipt.replace(receipt.with_suffix(".json"))
 

@@ -1,6 +1,7 @@
 """How a job's processes divide the model and the batch. It needs no torch, so a bad layout is refused at once."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
@@ -103,22 +104,24 @@ def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[st
     """Changes as few of the given degrees as it can, and those by the smallest factors."""
     used = {name: size for name, size in given.items() if size != DEGREES[name]}
 
-    def works(sizes: dict[str, int]) -> bool:
-        if _problem(config, shape, world_size, given | sizes):
-            return False
-        try:
-            batch_sizes(config, _layout(config, world_size, **given | sizes))
-        except InputError:
-            return False
-        return True
-
-    def distance(sizes: dict[str, int]) -> tuple[int, float]:
+    def distance(sizes: dict[str, int]) -> tuple[int, float, int]:
         factors = [abs(math.log(sizes[name] / size)) for name, size in used.items()]
-        return sum(map(bool, factors)), sum(factors)
+        return (
+            sum(map(bool, factors)),
+            round(sum(factors), 6),
+            -math.prod(sizes.values()),
+        )  # the larger needs less memory
 
     choices = (dict(zip(used, sizes, strict=True)) for sizes in product(divisors(world_size), repeat=len(used)))
-    nearest = next(filter(works, sorted(choices, key=distance)), dict.fromkeys(used, 1))
-    return f"the nearest layout for {world_size} process(es) is " + " ".join(f"--{k} {v}" for k, v in nearest.items())
+    valid = [sizes for sizes in sorted(choices, key=distance) if not _problem(config, shape, world_size, given | sizes)]
+    for sizes in valid:
+        with suppress(InputError):
+            layout = _layout(config, world_size, **given | sizes)
+            micro, _ = batch_sizes(replace(config, _batch_size_may_shrink=True), layout)
+            share = (config.global_batch_size or 0) // layout.data_ranks
+            valid[0] = sizes | ({"batch_size": micro} if share % config.batch_size else {})
+            break
+    return f"the nearest layout for {world_size} process(es) is " + " ".join(f"--{k} {v}" for k, v in valid[0].items())
 
 
 def batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
@@ -126,10 +129,9 @@ def batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
     micro, total = _sizes_as_given(config, layout.data_ranks)
     share = total // layout.data_ranks
     if share < layout.pp:
-        raise InputError(
-            f"--pp {layout.pp} needs a sequence for each stage, but a pipeline gets {share} a step; "
-            f"use --global_batch_size {layout.pp * layout.data_ranks} or more, with --batch_size 1"
-        )
+        total = math.ceil(layout.pp / micro) * micro * layout.data_ranks
+        more = f"--global_batch_size {total}" if config.global_batch_size else f"--accumulation_steps {layout.pp}"
+        raise InputError(f"--pp {layout.pp} needs a sequence for each stage, but gets {share} a step; use {more}")
     # A pipeline needs a micro-batch for each stage, and any cut of a batch gives the same gradient.
     return max(size for size in divisors(share) if size <= min(micro, share // layout.pp)), total
 

@@ -12,6 +12,9 @@ _NAMES = {
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
 }
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # What would change the function, with the values at which it does not.
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -28,13 +31,20 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def to_config(shape: ModelConfig) -> dict[str, Any]:
+def is_qwen2s(tokenizer: dict[str, Any]) -> bool:
+    """Whether a tokenizer.json cuts text up as Qwen2's does."""
+    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [{}])
+    return tokenizer.get("normalizer") == {"type": "NFC"} and steps[0].get("pattern") == {"Regex": _QWEN2_WORDS}
+
+
+def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any]:
+    """AutoTokenizer gives any `qwen2` model Qwen2's way to cut up text. With another, it is a Llama with biases."""
     if shape.qk_norm and shape.use_moe and shape.n_shared_experts:
         raise InputError(
             "no stock class of transformers has both n_shared_experts and qk_norm; "
             "train with --n_shared_experts 0 or with --no_qk_norm"
         )
-    dense = "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias or shape.use_moe else "llama"
+    dense = "qwen3" if shape.qk_norm else "qwen2" if shape.use_moe or (shape.qkv_bias and qwen2_tokenizer) else "llama"
     family = f"{dense}_moe" if shape.use_moe else dense
     if family == "llama" and shape.dim % shape.n_heads:
         raise InputError(f"transformers' Llama takes no n_heads {shape.n_heads} that does not divide dim {shape.dim}")

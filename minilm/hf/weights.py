@@ -22,7 +22,7 @@ def their_name(name: str) -> str:
     return name if name.startswith("lm_head") else f"model.{name}"
 
 
-def to_tensors(name: str, weight: Tensor, shape: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+def to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """What stands for one of our parameters, with what their class has beside it and ours has not."""
     name = their_name(name)
     layer, _, part = name.partition(".mlp.")
@@ -37,7 +37,7 @@ def to_tensors(name: str, weight: Tensor, shape: ModelConfig) -> Iterator[tuple[
         empty = {"gate": (0, shape.dim), "up": (0, shape.dim), "down": (shape.dim, 0)}
         for kind, size in empty.items() if not shape.n_shared_experts else ():
             yield f"{layer}.mlp.shared_expert.{kind}_proj.weight", weight.new_zeros(size)
-    if name.endswith("o_proj.weight") and shape.qk_norm and shape.qkv_bias:
+    if name.endswith("o_proj.weight") and config.get("attention_bias"):
         yield name.replace(".weight", ".bias"), weight.new_zeros(shape.dim)
 
 

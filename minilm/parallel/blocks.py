@@ -7,16 +7,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from minilm.model.loss import ChunkedCrossEntropy
 
 _MATMULS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default}
+_PROFILER_LABELS = (
+    torch.ops.profiler._record_function_enter_new.default,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+)
 
 
 def recompute_blocks(blocks: Iterable[nn.Module], selective: bool) -> None:
     options: dict[str, Any] = {"use_reentrant": False}
     if selective:
+        # The hooks of experts that FSDP holds run inside a block, and label their work differently the second time.
+        SAC_IGNORED_OPS.update(_PROFILER_LABELS)
         options["context_fn"] = _keep_attention_and_every_second_matmul
 
     def forward(block: nn.Module, *args: Any, **named: Any) -> Any:

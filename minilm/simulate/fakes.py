@@ -51,6 +51,9 @@ class FakeRuntime(Runtime):
         """A loss and a gradient norm that pass the guard."""
         return [4.0] * len(values)
 
+    def on_all(self, work: Callable[[], Any]) -> list[Any]:
+        return [work()]
+
     def read_counts(self, counts: Tensor, total: int) -> list[int]:
         return [(total + index) // len(counts) for index in range(len(counts))]
 

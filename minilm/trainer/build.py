@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from minilm import parallel
 from minilm.config import Config
 from minilm.config.layout import Layout
-from minilm.errors import InputError
+from minilm.errors import InputError, first_line
 from minilm.model import Decoder, Kernels, initial_value, use_kernels
 from minilm.model.foreign import LossFn, Scored, WholeLogits, autocast_foreign_layers, find_blocks
 from minilm.model.moe import Experts
@@ -106,13 +106,29 @@ def put_on_device(model: nn.Module, config: Config, runtime: Runtime, hooks: Hoo
         model.to(runtime.device)
 
 
+def _own_optimizers(optimizer_fn: OptimizerFn, model: nn.Module, config: Config, runtime: Runtime) -> Any:
+    if runtime.layout.pp == 1:
+        return optimizer_fn(model, config)
+    made = []
+
+    def make() -> None:
+        try:
+            made.append(optimizer_fn(model, config))
+        except (AttributeError, KeyError) as error:
+            hint = "under --pp a rank has only its own stage, so choose among model.named_parameters()"
+            raise InputError(f"optimizer_fn failed ({first_line(error)}); {hint}") from error
+
+    runtime.on_all(make)
+    return made[0]
+
+
 def build_optimizers(config: Config, runtime: Runtime, model: nn.Module, hooks: Hooks) -> list[Optimizer]:
     if hooks.optimizer_fn is None:
         data = runtime.meshes.data
         replicas = data.get_group("replica") if data is not None and "replica" in (data.mesh_dim_names or ()) else None
         made: Any = default_optimizers(model, config, runtime.hardware, replicas)
     else:
-        made = hooks.optimizer_fn(model, config)
+        made = _own_optimizers(hooks.optimizer_fn, model, config, runtime)
     optimizers = list(made) if isinstance(made, Sequence) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise InputError(f"optimizer_fn must give an optimizer or a list of them, not {made!r}")

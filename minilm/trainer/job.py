@@ -69,7 +69,7 @@ class Trainer:
         self._console = Console(plan, runtime, own_model=model_fn is not None)
         with runtime.abandoned_on_failure(), explaining_out_of_memory(config):
             self._profile = Profile(config, runtime)  # may measure the device, so before the model fills it
-            self._learner = Learner(config, runtime, hooks, initialise=not plan.first_step)
+            self._learner = Learner(config, runtime, hooks, initialise=not (plan.first_step or config.init_from))
             if model_fn is not None:
                 self._profile.flops_per_token = 6 * self._learner.size
             self._progress = Progress.start(plan, self._learner)
