@@ -46,9 +46,8 @@ def read_config(command: str, args: Sequence[str]) -> Config | None:
     """None if only help was asked for."""
     if "--help" in args or "-h" in args:
         print(f"usage: minilm {command} [--FLAG VALUE]...\n")
-        print(
-            "\n".join(f"  --{name:20}{text}" + (default and f" [{default}]") for name, default, text in _flag_table())
-        )
+        for name, default, text in _flag_table():
+            print(f"  --{name:19}  {text}" + (default and f" [{default}]"))
         return None
     launcher.end_with_torchrun()
     return Config.from_args(args)

@@ -152,7 +152,10 @@ _OF_ONE_INVOCATION = ("out_dir", "overwrite", "stop_step", "max_minutes", "accum
 
 def stored_settings(config: Config) -> dict[str, Any]:
     """What a run's config.yaml holds: nothing that ties it to a place or a number of processes."""
-    return {name: getattr(config, name) for name in SETTINGS if name not in (*_OF_ONE_INVOCATION, *DEGREES)}
+    stored = {name: getattr(config, name) for name in SETTINGS if name not in (*_OF_ONE_INVOCATION, *DEGREES)}
+    # As a --config for another shape, these two should follow that shape.
+    usual = {"head_dim": config.dim / (config.n_heads or 1), "norm_topk_prob": config.experts_per_token > 1}
+    return stored | {name: None for name, value in usual.items() if stored[name] == value}
 
 
 def model_config(config: Config) -> ModelConfig:

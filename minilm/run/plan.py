@@ -1,6 +1,5 @@
 """From a config to everything that a run needs. Bad input is found here, and nothing is written."""
 
-import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,10 @@ from minilm.data.stream import estimate_tokens
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError
 from minilm.paths import user_path
+from minilm.run.auto import resolve_auto
 from minilm.run.folder import Record, RunFolder
-from minilm.runtime import Runtime, devices
+from minilm.runtime import Runtime
 from minilm.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -81,7 +79,7 @@ def make_plan(config: Config, runtime: Runtime, data: Any = None) -> Plan:
     auto = dict(previous.auto if previous else {})
     flops = shape.flops_per_token * global_batch_size * config.max_seq_len * steps / runtime.world_size
     kind = runtime.device.type
-    auto[kind], chosen = _resolve_auto(config, runtime, flops, auto.get(kind, {}))
+    auto[kind], chosen = resolve_auto(config, runtime, flops, auto.get(kind, {}))
     resolved = replace(
         derived(replace(config, vocab_size=shape.vocab_size), runtime.world_size),
         **chosen,
@@ -177,27 +175,6 @@ def _refuse_differences(folder: RunFolder, before: dict[str, Any], now: dict[str
             f"{folder.path} holds a different run: {'; '.join(changes)}. "
             "Go back to those settings to resume it, or use another --out_dir, or --overwrite"
         )
-
-
-def _resolve_auto(
-    config: Config, runtime: Runtime, flops: float, kept: dict[str, str]
-) -> tuple[dict[str, str], dict[str, Any]]:
-    """What `auto` stands for from now on, and the dtype and compile settings of this job."""
-    fresh = {
-        "dtype": runtime.on_rank(0, lambda: runtime.hardware.fastest_dtype),
-        "compile": str(runtime.hardware.compiling_repays(flops)).lower(),
-    }
-    kept = fresh | kept
-    chosen = {name: kept[name] if getattr(config, name) == "auto" else getattr(config, name) for name in fresh}
-    if chosen["compile"] == "true":
-        problems = runtime.on_all(lambda: devices.compiler_problem(runtime.device))
-        if problem := next(filter(None, problems), None):
-            if config.compile == "true":
-                raise InputError(f"torch.compile does not work here ({problem}); use --compile false")
-            if runtime.is_main:
-                log.warning("going on without torch.compile, which does not work here (%s)", problem)
-            kept["compile"] = chosen["compile"] = "false"
-    return kept, chosen
 
 
 def _newest_sound(folder: RunFolder, runtime: Runtime) -> int:

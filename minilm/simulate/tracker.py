@@ -50,7 +50,7 @@ class Tracker(Timer):
 
     def end_step(self) -> None:
         if self._learner:
-            self.mark(self._learner.optimizer_state(), "optimizer")
+            self.mark(self._learner.optimizer_state.tensors(), "optimizer")
 
     def see(self, storage: torch.UntypedStorage) -> None:
         """A storage that is new, or may have a new size."""

@@ -29,12 +29,12 @@ from minilm.runtime import Runtime
 from minilm.runtime.group import job_size
 from minilm.runtime.memory import PeakMeter
 from minilm.tokenizer import Tokenizer
-from minilm.trainer import own_metrics
 from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
 from minilm.trainer.console import Console
 from minilm.trainer.journal import Journal
 from minilm.trainer.loop import Loop, Step
 from minilm.trainer.memory import explaining_out_of_memory
+from minilm.trainer.own_metrics import OwnMetrics
 from minilm.trainer.progress import Progress
 from minilm.trainer.recovery import Recovery
 from minilm.trainer.step import Learner
@@ -88,8 +88,7 @@ class Trainer:
         self._loop = Loop(self._learner, self._progress, plan.record.steps, self._meter)
         self._journal = Journal(plan, runtime, self._console, self._learner.timer, self._profile, self._meter)
         self._used = False
-        self._shown: StepStats | None = None  # while the caller of `steps` has its turn
-        self._logged: list[dict[str, Any]] | None = None  # within the step in progress; None outside the run
+        self._own = OwnMetrics(runtime, self._journal)
 
     @property
     def model(self) -> nn.Module:
@@ -107,14 +106,7 @@ class Trainer:
         Between steps they join the step that was just yielded, as the first rank has them. From a `loss_fn` or a
         layer they join the step in progress, averaged over calls and ranks. Evaluation's calls are left out.
         """
-        values = own_metrics.checked({**(metrics or {}), **named})
-        if self._shown is not None:
-            self._shown.own |= {name: float(value) for name, value in values.items()}
-            self._journal.amend(self._shown)
-        elif self._logged is None:
-            raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
-        elif self.model.training:
-            self._logged.append(values)
+        self._own.add({**(metrics or {}), **named}, self.model.training)
 
     def fit(self) -> None:
         """Train to the end."""
@@ -140,8 +132,7 @@ class Trainer:
             stack.enter_context(closing(self._saver))
             stack.enter_context(closing(self._console))
             stack.push(self._journal.close)
-            self._logged = []
-            stack.callback(setattr, self, "_logged", None)
+            stack.enter_context(self._own.open())
             self._complete_resumed_step()
             self._journal.start_trackers(more_to_come=not self._limit_reached())
             if limit := self._limit_reached():
@@ -190,23 +181,19 @@ class Trainer:
                 journal.note_usage(stats.step, measured.expert_load)
             if stopping:
                 self._finish(stats, signum)
-            try:
-                self._shown = stats
+            with self._own.showing(stats):
                 yield stats
-            finally:
-                self._shown = None
-            journal.seal()
             if stopping:
                 return
         self._console.say(f"nothing to do: at step {progress.step} the run has reached --epochs {config.epochs}")
 
     def _requests(self) -> list[bool]:
         """What one rank may know and all must act on."""
-        return [self._saver.failed, bool(self._logged), *self._stop.flags()]
+        return [self._saver.failed, bool(self._own.pending), *self._stop.flags()]
 
     def _take_note(self, step: Step) -> None:
         if step.measured.requests[1]:
-            step.stats.own, self._logged = own_metrics.mean_over_ranks(self._logged or [], self._runtime), []
+            step.stats.own = self._own.take_means()
         self._progress.ended_epochs = 0 if self._stream.ended_by is None else self._config.epochs or 0
         if step.measured.requests[0]:
             self._saver.wait()  # raises the failure on every rank

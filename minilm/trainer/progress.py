@@ -45,7 +45,7 @@ class Progress:
                 was = "without a model_fn" if saved["model"] else "with a model_fn"
                 raise InputError(f"{plan.folder.path} was trained {was}; resume it so, or use another out_dir")
             state.check_fit(folder, learner.shapes)
-            learner.state.restore(folder)
+            learner.optimizer_state.restore(folder)
             format.read_into(folder, state.weight_tensors(learner.weights()))
             position, guard = Position.from_json(saved["data"]), Guard(**saved["guard"])
             progress = cls(from_record(saved["metrics"]), position, saved["ended_epochs"], guard)
@@ -57,7 +57,7 @@ class Progress:
         """This rank's part of a checkpoint."""
         assert self.stats is not None
         runtime, weights = learner.runtime, learner.weights_to_save()
-        tensors, numbers = learner.state.collect(weights)
+        tensors, numbers = learner.optimizer_state.collect(weights)
         stage, place = divmod(runtime.rank, runtime.layout.stage_ranks)
         tensors |= state.weight_tensors(weights)
         document = {

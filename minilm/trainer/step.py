@@ -1,7 +1,7 @@
 """One training step. Nothing here reads data or writes a file."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from minilm import parallel
 from minilm.batch import Batch
-from minilm.checkpoint.state import OptimizerState, model_weights, slots
+from minilm.checkpoint.optimizers import OptimizerState
+from minilm.checkpoint.state import model_weights
 from minilm.config import Config
 from minilm.config.settings import learning_rates
 from minilm.model import Decoder, Losses
@@ -90,7 +91,7 @@ class Learner:
             if runtime.world_size > 1:
                 watch_waits(self.scored, self.timer.waiting, is_first_stage=layout.stage(runtime.rank) == 0)
         self.optimizers = build_optimizers(config, runtime, self.model, hooks)
-        self.state = OptimizerState(self.parameters, self.optimizers)
+        self.optimizer_state = OptimizerState(self.parameters, self.optimizers)
         peak = learning_rates(config)[0] or 1
         self._rate_ratios = [float(group["lr"]) / peak for each in self.optimizers for group in each.param_groups]
 
@@ -155,9 +156,5 @@ class Learner:
         is_alone = self.runtime.writers == 1
         return {name: weight for name, weight in self.weights().items() if is_alone or name in self.own_names}
 
-    def optimizer_state(self) -> Iterator[Tensor]:
-        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
-        return (holder[key] for _, holder, key in slots(states) if isinstance(holder[key], Tensor))
-
     def held_tensors(self) -> list[Tensor]:
-        return [*self.parameters.values(), *self.model.buffers(), *self.gradients(), *self.optimizer_state()]
+        return [*self.parameters.values(), *self.model.buffers(), *self.gradients(), *self.optimizer_state.tensors()]

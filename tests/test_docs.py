@@ -1,0 +1,94 @@
+"""The manual against the product. `python -m tests.test_docs` writes docs/flags.md again."""
+
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from minilm import Config
+from minilm.cli import COMMANDS, main
+from minilm.config.layout import derived
+from tests.helpers import ROOT, documents, write_jsonl
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def help_of(command):
+    with redirect_stdout(io.StringIO()) as text, patch.dict(os.environ, COLUMNS="200"), suppress(SystemExit):
+        main([command, "--help"])
+    return text.getvalue()
+
+
+def flag_reference():
+    """In a layout of its own, since that of argparse differs between versions of Python."""
+    parts = [
+        "# Flags\n\nAs `minilm COMMAND --help` has them. Each is spelled with `_` or `-`; defaults are in brackets."
+    ]
+    for name, command in COMMANDS.items():
+        parts.append(f"## `minilm {name}`\n\n{command.__doc__}.")
+        if name not in ("plan", "profile"):
+            rows = re.findall(r"^  (--\w+|\w+)(?:\S| \S)*\s{2,}(\S.*)$", help_of(name), re.MULTILINE)
+            rows = [(flag, re.sub(r"[|<]", r"\\\g<0>", text)) for flag, text in rows]
+            parts.append("| Flag | Meaning |\n|---|---|\n" + "\n".join(f"| `{flag}` | {text} |" for flag, text in rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def test_the_flag_reference_is_current():
+    reference = (ROOT / "docs/flags.md").read_text(encoding="utf-8")
+    assert reference == flag_reference(), "run python -m tests.test_docs"
+    assert all(f"| `--{name}` |" in reference for name in vars(Config()) if not name.startswith("_"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_have_real_flags(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        assert (target := page.parent / file if file else page).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["make"]:
+            assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        elif "minilm" in words:
+            command, *args = words[words.index("minilm") + 1 :]
+            assert set(re.findall(r"--\w+", " ".join(args))) <= set(re.findall(r"--\w+", help_of(command))), line
+            if "--world_size" in args and command == "pretrain":
+                derived(config := Config.from_args(args), config.world_size)
+
+
+def test_the_flags_that_newcomers_are_sent_to_exist():
+    rows = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    ours = {flag.removeprefix("no_") for flag in re.findall(r"--(\w+)", " ".join(rows))}
+    assert len(ours) > 40 and ours <= set(vars(Config()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_a_newcomer_can_follow(page, tmp_path):
+    """As written, but that the 8B model's dry run and plan get one layer."""
+    write_jsonl(tmp_path / "corpus.jsonl", documents(500))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    lines = [line for block in blocks(ROOT / page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if not line.startswith(("make", "source"))]
+    commands += [[sys.executable, "-c", block] for block in blocks(ROOT / page, "python")]
+    assert len(commands) >= 3
+    for command in commands:
+        subprocess.run(
+            command + ["--n_layers", "1"] * ("llama3-8b" in command), cwd=tmp_path, env=environment, check=True
+        )
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/flags.md").write_text(flag_reference(), encoding="utf-8")
