@@ -10,7 +10,8 @@ from pathlib import Path
 from minilm.config import Config
 from minilm.data.stream import BatchStream, Position
 from minilm.profiler import Summary
-from minilm.runtime import Runtime, gauges
+from minilm.runtime import Runtime
+from minilm.runtime.tracing import Operator, tracing
 from minilm.storage import writing
 from minilm.trainer import Trainer
 from minilm.trainer.memory import explaining_out_of_memory
@@ -40,7 +41,7 @@ def diagnose(config: Config, folder: Path) -> str | None:
         for stats, ms in list(zip(timed, timer.read(wait=True), strict=True))[_WARM_UP_STEPS:]:
             profile.add(stats.step, ms)
         summary, timer.labelling = profile.take(), True
-        with writing(trace), gauges.tracing(runtime.device, trace, snapshot) as operators:
+        with writing(trace), tracing(runtime.device, trace, snapshot) as operators:
             list(islice(steps, _TRACED_STEPS))
     supply = _supply(stream)
     if not runtime.is_main or summary is None:
@@ -59,7 +60,7 @@ def diagnose(config: Config, folder: Path) -> str | None:
     return "\n\n".join(blocks)
 
 
-def _costliest(operators: list[gauges.Operator]) -> str:
+def _costliest(operators: list[Operator]) -> str:
     total, lines = sum(each.ms for each in operators) or 1, ["costliest operators, per step"]
     for name, ms, calls in sorted(operators, key=lambda each: -each.ms)[:_OPERATORS]:
         lines.append(f"  {name[:58]:58}{ms / _TRACED_STEPS:9,.1f} ms{ms / total:7.1%}{calls // _TRACED_STEPS:7,} calls")

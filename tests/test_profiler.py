@@ -18,6 +18,7 @@ from minilm.diagnose import verdict
 from minilm.model import Decoder, Kernels, use_kernels
 from minilm.profiler import PHASES, Summary
 from minilm.runtime import Runtime, gauges
+from minilm.runtime.tracing import ascend_kernels
 from tests.helpers import as_flags, assert_same_run, column, fit, metrics, rank, snapshot, succeed
 
 HOUR = 3_600_000  # in ms
@@ -248,7 +249,7 @@ def test_a_device_is_not_taken_for_one_with_a_similar_name(name, peak):
 def test_ascend_kernels_come_from_the_hardwares_track():
     names = [{"ph": "M", "pid": pid, "args": {"name": name}} for pid, name in enumerate(["Python", "Ascend Hardware"])]
     spans = [{"ph": "X", "pid": pid, "name": "MatMul", "dur": 1500} for pid in (0, 1, 1)]
-    assert gauges.ascend_kernels(names + spans) == [("MatMul", 3, 2)]
+    assert ascend_kernels(names + spans) == [("MatMul", 3, 2)]
 
 
 def test_the_command_traces_the_phases_and_leaves_the_run_alone(make_config, tmp_path, monkeypatch, capsys):
