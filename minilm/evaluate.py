@@ -20,13 +20,14 @@ def evaluate(model: nn.Module, data: ValidationSet, config: Config, runtime: Run
     batches = data.batches(
         config.max_seq_len, config.batch_size, config.document_mask, runtime.data_rank, runtime.layout.data_ranks
     )
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         # Compiling a second graph would cost more than it saves.
         with torch.compiler.set_stance("force_eager"):
             losses = [model(**batch.map(runtime.send).tensors()).language for batch in batches]
     finally:
-        model.train(was_training)
+        for module, mode in modes.items():
+            module.training = mode
     (total,) = runtime.read_sum(torch.stack(losses).sum()[None])
     return Evaluation(total / data.tokens, total / math.log(2) / max(data.bytes, 1))

@@ -20,6 +20,15 @@ from minilm.run import RunFolder
 from minilm.storage import write_json
 from minilm.tokenizer import Tokenizer
 
+# What `transformers` would read beside the new files.
+_OF_A_MODEL = (
+    "config.json",
+    "model*.safetensors",
+    weights.INDEX,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+)
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
 
 
@@ -41,8 +50,8 @@ def export(run: Path, out: Path, dtype: str = "float32", overwrite: bool = False
             write_json(stage / "generation_config.json", tokens | _generation(tokenizer, shape))
             _write_tokenizer(stage, tokenizer, shape)
             _write_weights(stage, checkpoint, shape, config)
-            for old in [out / "config.json", out / weights.INDEX, *out.glob("model*.safetensors")]:
-                old.unlink(missing_ok=True)
+            for old in [file for pattern in _OF_A_MODEL for file in out.glob(pattern)]:
+                old.unlink()
             for file in sorted(stage.iterdir(), key=lambda file: file.name == "config.json"):
                 file.replace(out / file.name)
     except (OSError, SafetensorError) as error:

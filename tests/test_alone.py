@@ -51,10 +51,17 @@ def test_the_dataset_divides_among_ranks_and_resumes(make_config):
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert torch.equal(torch.stack(taken), torch.stack(everything)[:3, :4])
     assert torch.equal(torch.stack([batch.tokens for batch in second]), torch.stack(everything)[3:, 4:])
+    assert len(list(second)) == len(everything)
     held_out = first.tokenizer.decode(next(first.validation()).tokens[0, 1:9].tolist())
     assert held_out.startswith("doc ") and held_out not in first.tokenizer.decode(
         torch.cat(everything).flatten().tolist()
     )
+
+
+@pytest.mark.parametrize("part", [Decoder, PackedDataset])
+def test_init_from_is_not_silently_ignored(part):
+    with pytest.raises(InputError, match="only a Trainer follows init_from"):
+        part(minilm.Config(init_from="somewhere"))
 
 
 def test_muon_is_an_ordinary_optimizer():

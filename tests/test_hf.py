@@ -94,7 +94,9 @@ def test_a_large_export_from_a_divided_checkpoint_takes_several_files(make_confi
     for logits in (stock(tmp_path / "hf")(TOKENS).logits, model(TOKENS)):
         torch.testing.assert_close(logits, plain(TOKENS), atol=2e-3, rtol=0)
     monkeypatch.undo()
+    (tmp_path / "hf/special_tokens_map.json").write_text('{"eos_token": "<another>"}')
     export(run, tmp_path / "hf", "bfloat16", overwrite=True)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").eos_token == "<|endoftext|>"
     (file,) = tmp_path.glob("hf/model*")
     assert {each.dtype for each in load_file(file).values()} == {torch.bfloat16}
 
@@ -213,9 +215,16 @@ def test_settings_that_contradict_the_origin_are_refused(saved, make_config, tmp
         Trainer(continuing(folder, make_config))
 
 
-def test_a_run_continues_another_and_resumes_without_it(make_config, tmp_path):
+def test_a_model_of_transformers_as_model_fn_takes_its_own_weights(saved, make_config):
+    folder, theirs = saved("qwen2")
+    model = Trainer(continuing(folder, make_config), model_fn=lambda _: type(theirs)(theirs.config)).model
+    torch.testing.assert_close(model.state_dict(), theirs.state_dict())
+
+
+def test_a_run_continues_another_and_resumes_without_it(make_config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     first = fit(make_config("first", **MOE, max_steps=30))
-    at_once, halves = (continuing(first.out_dir, make_config, name, seed=1) for name in ("whole", "halves"))
+    at_once, halves = (continuing("first", make_config, name, seed=1) for name in ("whole", "halves"))
     assert column(fit(at_once), "loss")[0] < column(first, "loss")[0] - 1.5 and column(at_once, "step")[0] == 1
     fit(replace(halves, stop_step=2))
     Path(first.out_dir).rename(tmp_path / "moved")

@@ -1,5 +1,6 @@
 """A researcher's own model, optimizer and loss."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, load
 from minilm.model.foreign import Scored, cross_entropy
-from tests.helpers import column, curve, fit, rank, succeed
+from tests.helpers import at_steps, column, curve, fit, rank, succeed
 from tests.test_simulation import transformers_model
 
 
@@ -79,12 +80,17 @@ def test_an_own_optimizers_groups_follow_the_schedule_in_proportion(make_config)
         ({"model_fn": lambda _: nn.Linear(2, 2, device="meta")}, {}, "meta device"),
         ({"model_fn": Counting}, {"document_mask": True}, "document_mask"),
         ({"model_fn": lambda _: nn.Embedding(300, 300)}, {"recompute": "full"}, "no blocks"),
+        (
+            {"model_fn": lambda _: nn.Embedding(300, 300), "loss_fn": lambda logits, _: logits.sum(0)},
+            {},
+            "no dimensions",
+        ),
         ({"optimizer_fn": lambda *_: None}, {}, "must give an optimizer"),
     ],
 )
 def test_bad_hooks(make_config, hooks, changes, message):
     with pytest.raises(InputError, match=message):
-        Trainer(make_config(**changes), **hooks)
+        Trainer(make_config(**changes), **hooks).fit()
 
 
 class Gated(Attention):
@@ -143,9 +149,10 @@ def test_a_variant_starts_like_the_original_and_is_never_taken_for_it(make_confi
     fit_with(config, model_fn=side_by_side)  # which has the very same parameters
     for attempt, message in [
         (lambda: load(config.out_dir), "model of your own"),
-        (lambda: Trainer(config), "was trained with a model_fn"),
+        (lambda: Trainer(config), "was trained with its own model_fn"),
         (lambda: Trainer(config, model_fn=gated), "holds another model: layers.0.self_attn.strength"),
-        (lambda: Trainer(config, model_fn=side_by_side, optimizer_fn=adafactor), "another optimizer's state"),
+        (lambda: Trainer(config, model_fn=side_by_side, optimizer_fn=adafactor), "without its own optimizer_fn"),
+        (lambda: Trainer(make_config("next", init_from=config.out_dir)), "trained a model of your own"),
     ]:
         with pytest.raises(InputError, match=message):
             attempt()
@@ -163,26 +170,30 @@ def adafactor(model, config):
 
 
 class Counted(torch.optim.Optimizer):
-    """It keeps a list of tensors for each parameter, and a count in each group."""
+    """It keeps a list of tensors for each parameter, and counts in each group and for itself."""
 
     def __init__(self, model, config):
-        super().__init__(model.parameters(), {"lr": config.learning_rate, "count": 0})
+        super().__init__(model.parameters(), {"lr": config.learning_rate, "count": 0, "also": torch.zeros(())})
 
     @torch.no_grad()
     def step(self):
+        self.state["all"] = self.state.get("all", 0) + 1
         for group in self.param_groups:
             group["count"] += 1
+            group["also"] += 1
             for p in group["params"]:
                 last = self.state[p].setdefault("last", [torch.zeros_like(p), torch.zeros_like(p)])
                 last[:] = last[1], p.grad.clone()
-                p.sub_(sum(last), alpha=10 * group["lr"] / group["count"])
+                p.sub_(sum(last), alpha=30 * group["lr"] / (group["count"] + group["also"].item() + self.state["all"]))
 
 
 @pytest.mark.parametrize("optimizer_fn", [adafactor, Counted])
 def test_an_optimizer_with_other_kinds_of_state_resumes_exactly(make_config, optimizer_fn):
     whole, halves = fit_with(make_config("whole"), optimizer_fn=optimizer_fn), make_config("halves")
-    for config in (replace(halves, stop_step=5), halves):
-        fit_with(config, optimizer_fn=optimizer_fn)
+    fit_with(replace(halves, stop_step=5), optimizer_fn=optimizer_fn)
+    with pytest.raises(InputError, match="another optimizer's state"):
+        Trainer(halves, optimizer_fn=lambda model, _: torch.optim.AdamW(model.parameters()))
+    fit_with(halves, optimizer_fn=optimizer_fn)
     assert curve(halves) == curve(whole)
 
 
@@ -229,3 +240,58 @@ def test_a_variant_and_a_loss_that_logs_can_be_dry_run(make_config):
     trainer = Trainer(config := make_config(dtype="bfloat16", parallel="fsdp"), model_fn=gated, loss_fn=loss_fn)
     report = dry_run(config, world_size=4, target="h100", model_fn=gated, loss_fn=loss_fn)
     assert report.parameters == sum(parameter.numel() for parameter in trainer.model.parameters())
+
+
+def one_block_replaced(config):
+    model = Decoder(config)
+    model.layers["0"] = SideBySide(model.config)
+    return model
+
+
+def test_one_replaced_block_keeps_muon_but_only_from_model_fn(make_config):
+    trainer = Trainer(make_config(recompute="full"), model_fn=one_block_replaced)
+    assert len(trainer._learner.optimizers[0].param_groups[0]["params"]) == 2 * 7
+    trainer.model.layers["1"] = SideBySide(trainer.model.config)
+    with pytest.raises(InputError, match="replace layers within model_fn"):
+        trainer.fit()
+
+
+def test_sampling_between_steps_leaves_training_as_it_was(make_config):
+    def loss_fn(logits, batch):
+        return 100 * cross_entropy(logits, batch)
+
+    trainer = Trainer(make_config(max_steps=3), loss_fn=loss_fn)
+    assert all(trainer.model.eval() and stats.loss > 100 for stats in trainer.steps())
+
+
+class Untidy(nn.Module):
+    """With nested lists, statistics in buffers, a layer that it never uses, and a tuple for a result."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.places, self.embed = nn.Embedding(32, 24), nn.Embedding(config.vocab_size, 24)
+        self.layers = nn.ModuleList(nn.ModuleList([nn.Linear(24, 24), nn.Linear(24, 24)]) for _ in range(2))
+        self.norm, self.spare, self.head = nn.BatchNorm1d(24), nn.Linear(2, 2), nn.Linear(24, config.vocab_size)
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.places.weight[: tokens.shape[1]]
+        for first, second in self.layers:
+            x = x + second(first(x).tanh())
+        return self.head(self.norm(x.mT).mT), None
+
+
+def fit_untidy(config):
+    trainer = at_steps(Trainer(config, model_fn=Untidy), [2], "embed", lambda output: output * math.nan)
+    for _ in trainer.steps():
+        with torch.no_grad():
+            logits, _ = trainer.model.eval()(torch.zeros(1, 4, dtype=torch.long))
+        assert logits.isfinite().all()
+    return config
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_an_untidy_model_trains_and_a_skipped_step_leaves_its_buffers_clean(make_config, tmp_path, parallel):
+    torch.save({"weight": torch.ones(300, 24)}, tmp_path / "e.pth")
+    config = make_config(max_steps=4, parallel=parallel, pretrained_embedding_path=tmp_path / "e.pth")
+    succeed(2, fit_untidy, config)
+    assert column(config, "skipped") == [False, True, False, False] and curve(config)[-1]["val_loss"] < 7

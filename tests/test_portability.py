@@ -64,7 +64,8 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         self.names.add(str(func))
-        self.devices |= {each.device.type for each in tree_leaves(result) if torch.is_tensor(each) and each.numel() > 1}
+        arrays = [each for each in tree_leaves(result) if torch.is_tensor(each) and each.numel() > 1]
+        self.devices |= {each.device.type for each in arrays if each.is_floating_point()}
         return result
 
 
@@ -72,6 +73,7 @@ def a_step_on_an_npu(config, world_size):
     import torch.testing._internal.distributed.fake_pg
 
     _setup_privateuseone_for_python_backend("npu", Ascend())
+    torch.cpu.Stream.stream_id = torch.cpu.Stream.device_index = torch.cpu.Stream.device_type = 0
     torch.accelerator.set_device_index = lambda _: None
     torch.Tensor.pin_memory = lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)
     if world_size > 1:

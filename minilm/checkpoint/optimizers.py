@@ -1,8 +1,10 @@
 """The state of any optimizer, as named tensors and numbers."""
 
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +17,9 @@ from minilm.checkpoint import format
 from minilm.checkpoint.state import Parameters, stage_file
 from minilm.errors import InputError
 
-_GROUP = "group/"  # begins the name of a number that lies in a parameter's group, not in its state
+log = logging.getLogger(__name__)
+
+_COMMON = ("group/", "shared/")  # begin the names of numbers that a parameter has in common with others
 
 
 class _Slot(NamedTuple):
@@ -30,8 +34,12 @@ class _Slot(NamedTuple):
         return self.holder[self.key]
 
     @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, Tensor)
+
+    @property
     def is_array(self) -> bool:
-        return isinstance(self.value, Tensor) and self.value.ndim > 0
+        return self.is_tensor and self.value.ndim > 0
 
     def set_number(self, number: float) -> None:
         if isinstance(self.value, Tensor):
@@ -42,6 +50,8 @@ class _Slot(NamedTuple):
 
 def _slots(holder: Any, path: str = "") -> Iterator[_Slot]:
     for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(key, Tensor) or f"{path}{key}" in ("group/params", "group/lr"):  # a parameter's; the schedule's
+            continue
         if isinstance(value, dict | list | tuple):
             yield from _slots(value, f"{path}{key}/")
         elif isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel()):
@@ -53,45 +63,53 @@ class OptimizerState:
 
     def __init__(self, parameters: Parameters, optimizers: Sequence[Optimizer]) -> None:
         self._names, self._optimizers = {parameter: name for name, parameter in parameters.items()}, optimizers
-        self._fresh = {name: dict(group) for name, _, _, group in self._parameters()}
+        self._fresh = {
+            (name, slot.name): slot.value
+            for name, _, _, common in self._parameters()
+            for slot in common
+            if not slot.is_tensor
+        }
 
     def tensors(self) -> list[Tensor]:
-        values = (slot.value for _, _, state, _ in self._parameters() for slot in _slots(state))
-        return [value for value in values if isinstance(value, Tensor)]
+        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        return [slot.value for slot in _slots(states) if slot.is_tensor]
 
     def collect(self, wanted: Parameters) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
         """The arrays of the `wanted` parameters; and the numbers, such as step counts, of all."""
         arrays: dict[str, Tensor] = {}
         numbers: dict[str, dict[str, float]] = defaultdict(dict)
-        for name, _, state, group in self._parameters():
-            for slot in _slots(state):
+        for name, _, own, common in self._parameters():
+            for slot in own:
                 if not slot.is_array:
                     numbers[name][slot.name] = float(slot.value)
                 elif name in wanted:
                     arrays[f"optimizer.{name}.{slot.name}"] = slot.value
-            for key, value in group.items():
-                if key != "lr" and isinstance(value, int | float) and value != self._fresh[name].get(key):
-                    numbers[name][_GROUP + key] = value
+            for slot in common:
+                if slot.is_array:
+                    _warn_unsaved(slot.name)
+                elif slot.is_tensor or slot.value != self._fresh.get((name, slot.name)):
+                    numbers[name][slot.name] = float(slot.value)
         return arrays, numbers
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
         """Collective. It spoils the weights, so read those afterwards."""
-        saved, arrays = _saved_slots(folder), {}
-        self._make_state({name for name in saved if any(not slot.startswith(_GROUP) for slot in saved[name])})
-        for name, _, state, group in self._parameters():
-            own = saved[name]
-            group |= {slot.removeprefix(_GROUP): own.pop(slot) for slot in list(own) if slot.startswith(_GROUP)}
-            slots = list(_slots(state))
-            if own.keys() != {slot.name for slot in slots} or any(
-                slot.is_array and slot.value.shape != own[slot.name] for slot in slots
+        saved = _saved_slots(folder)
+        arrays: dict[str, Tensor] = {}
+        self._make_state({name for name in saved if any(not slot.startswith(_COMMON) for slot in saved[name])})
+        for name, _, own, common in self._parameters():
+            stored = {slot: value for slot, value in saved[name].items() if not slot.startswith(_COMMON)}
+            if stored.keys() != {slot.name for slot in own} or any(
+                slot.is_array and slot.value.shape != stored[slot.name] for slot in own
             ):
-                raise InputError(f"{folder} holds another optimizer's state for {name}; give the same optimizer_fn")
-            for slot in slots:
-                if slot.is_array:
-                    arrays[f"optimizer.{name}.{slot.name}"] = slot.value
-                else:
-                    slot.set_number(own[slot.name])
+                raise InputError(
+                    f"{folder} holds another optimizer's state for {name}, or state that grows after the first step"
+                )
+            arrays |= {f"optimizer.{name}.{slot.name}": slot.value for slot in own if slot.is_array}
+            for slot in own + common:
+                number = saved[name].get(slot.name, self._fresh.get((name, slot.name)))
+                if not slot.is_array and number is not None:
+                    slot.set_number(number)
         format.read_into(folder, arrays)
 
     def _make_state(self, names: set[str]) -> None:
@@ -101,14 +119,20 @@ class OptimizerState:
         for optimizer in self._optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        for name, _, _, group in self._parameters():
-            group |= {key: value for key, value in self._fresh[name].items() if isinstance(value, int | float)}
 
-    def _parameters(self) -> Iterator[tuple[str, Tensor, dict[str, Any], dict[str, Any]]]:
-        """Each with its name, its state and its group."""
+    def _parameters(self) -> Iterator[tuple[str, Tensor, list[_Slot], list[_Slot]]]:
+        """Each with its name, its own state, and what its group and its optimizer hold."""
         for optimizer in self._optimizers:
+            shared = list(_slots(optimizer.state, "shared/"))
             for group in optimizer.param_groups:
-                yield from ((self._names[p], p, optimizer.state.get(p, {}), group) for p in group["params"])
+                common = shared + list(_slots(group, "group/"))
+                for p in group["params"]:
+                    yield self._names[p], p, list(_slots(optimizer.state.get(p, {}))), common
+
+
+@cache
+def _warn_unsaved(name: str) -> None:
+    log.warning("the optimizer's %s belongs to no parameter, so checkpoints lack it and a resume will differ", name)
 
 
 def _saved_slots(folder: Path) -> dict[str, dict[str, Any]]:

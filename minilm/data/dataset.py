@@ -19,22 +19,26 @@ from minilm.errors import InputError
 class PackedDataset(IterableDataset[Batch]):
     """A rank's part of each global batch that a `Trainer` with this `config` and `data` would get.
 
-    Iterating goes on from the last batch taken, and ends with `epochs` or `max_steps`.
+    Iterating goes on from the last batch taken, and ends with `epochs` or `max_steps`. After that it starts again.
     """
 
     def __init__(self, config: Config, *, data: Any = None, rank: int = 0, world_size: int = 1) -> None:
         if not 0 <= rank < world_size:
             raise InputError(f"rank {rank} is not one of {world_size}")
+        if config.init_from and not config.tokenizer:
+            raise InputError("only a Trainer follows init_from; give that model's tokenizer as `tokenizer`")
         self._config, self._share = config, (rank, world_size)
         self._sources, self._held_out = open_data(config, data)
         samples.check(self._sources, "data_path", config.max_bad_records, held_out=self._held_out)
         self.tokenizer = samples.tokenizer_for(config, self._sources)
         self._global_batch_size = batch_sizes(config, Layout(world_size))[1]
-        self._step, self._position = 0, Position()
+        self._step, self._position, self._ended = 0, Position(), False
 
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
             raise InputError("PackedDataset reads on threads of its own; give its DataLoader num_workers=0")
+        if self._ended:
+            self._step, self._position, self._ended = 0, Position(), False
         config = self._config
         epochs = config.epochs or (None if config.max_steps else 1)
         stream = BatchStream.of(config, self._sources, self.tokenizer, self._global_batch_size, epochs, self._share)
@@ -42,6 +46,7 @@ class PackedDataset(IterableDataset[Batch]):
             while self._step != config.max_steps and (taken := next(batches, None)):
                 self._step, self._position = self._step + 1, taken[1]
                 yield taken[0]
+        self._ended = True
 
     def validation(self) -> Iterator[Batch]:
         """The data that is held out, or `val_path`. Targets of -100 fill up the last batch."""
@@ -53,4 +58,4 @@ class PackedDataset(IterableDataset[Batch]):
         return {"step": self._step, "data": self._position.to_json()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._step, self._position = state["step"], Position.from_json(state["data"])
+        self._step, self._position, self._ended = state["step"], Position.from_json(state["data"]), False

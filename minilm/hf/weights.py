@@ -18,7 +18,7 @@ _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj)")
 
 
 def their_name(name: str) -> str:
-    name = name.replace(".shared_experts.", ".shared_expert.")
+    name = name.removeprefix("model.").replace(".shared_experts.", ".shared_expert.")
     return name if name.startswith("lm_head") else f"model.{name}"
 
 
@@ -53,7 +53,7 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         files: list[Any] = [safe_open(folder / name, "pt") for name in file_names(folder)]
         # A model that was saved without its head lacks the prefix.
-        self._slices = {their_name(key.removeprefix("model.")): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
+        self._slices = {their_name(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
 
     def check(self, shapes: Mapping[str, torch.Size]) -> list[str]:
         """Refuses a tensor that has no place among `shapes`, and gives the names of those that it can fill."""

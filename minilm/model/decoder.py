@@ -59,6 +59,8 @@ class Decoder(nn.Module):
         if block and attention is not Attention:
             raise InputError("a block of your own builds its own attention; give Decoder one of the two")
         settings = config if isinstance(config, Config) else Config()
+        if settings.init_from and not settings.n_heads:  # a Trainer would have filled that in
+            raise InputError("only a Trainer follows init_from; for a run's model, use minilm.load")
         self.config = config = model_config(config) if isinstance(config, Config) else config
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         block = block or partial(Block, attention=attention)

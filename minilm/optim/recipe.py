@@ -1,5 +1,6 @@
 """Which parameters get which optimizer, and at what rate."""
 
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from minilm.config.settings import learning_rates
 from minilm.hardware import Hardware
 from minilm.model.foreign import find_blocks
 from minilm.optim.muon import Muon
+
+log = logging.getLogger(__name__)
 
 # Beside Muon. Most tokens are rare, so an embedding wants little momentum and a long memory for its gradient's size.
 _BETAS_BESIDE_MUON = (0.5, 0.99)
@@ -31,6 +34,10 @@ def default_optimizers(
     lr, projections = learning_rates(config)[0], kinds.pop("projections")
     options: dict[str, Any] = {"lr": lr, "eps": 1e-10, "weight_decay": 0, "fused": hardware.has_fused_adamw or None}
     groups: list[dict[str, Any]] = [{"params": params} for params in kinds.values()]
+    if config.optimizer == "muon" and not projections:
+        log.warning(
+            "Muon found no blocks in this model, so AdamW trains all of it; keep its layers in an nn.ModuleList"
+        )
     if config.optimizer == "adamw" or not projections:
         groups.append({"params": projections, "weight_decay": config.weight_decay})
         return [torch.optim.AdamW(groups, betas=(0.9, 0.95), **options)]

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from minilm.model import Decoder
+from minilm.model.foreign import Scored
 from minilm.model.moe import Experts
 from minilm.runtime.meshes import Meshes
 
@@ -40,14 +41,21 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def replicate(model: nn.Module, mesh: DeviceMesh, shortest: int) -> DistributedDataParallel:
-    """The weights must already be equal on all ranks. `shortest` is a length of sequence that the model takes."""
+def replicate(model: nn.Module, mesh: DeviceMesh, shortest: int, may_skip: bool) -> DistributedDataParallel:
+    """The weights must already be equal on all ranks. `shortest` is a length of sequence that the model takes.
+
+    `may_skip` says that a pass may leave some parameters unused.
+    """
     wrapped = DistributedDataParallel(
-        model, process_group=mesh.get_group(), init_sync=False, gradient_as_bucket_view=True
+        model,
+        process_group=mesh.get_group(),
+        init_sync=False,
+        gradient_as_bucket_view=True,
+        find_unused_parameters=may_skip,
     )
     # DDP regroups gradients after its first pass, which changes the order of sums over three or more ranks.
     # Get that pass over with, or the first step after a resume would round differently.
-    if mesh.size() > 2:
+    if mesh.size() > 2 and not may_skip:
         tokens = torch.zeros(1, shortest, dtype=torch.long, device=next(model.parameters()).device)
         with torch.compiler.set_stance("force_eager"):
             torch.stack(wrapped(tokens, tokens)[:2]).sum().backward()
@@ -58,9 +66,9 @@ def replicate(model: nn.Module, mesh: DeviceMesh, shortest: int) -> DistributedD
 @contextmanager
 def accumulating(model: nn.Module, more_to_come: bool) -> Iterator[None]:
     """Around a micro-batch. What is needed only once a step waits for the last."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_all_reduce(not more_to_come)
-        model.set_reshard_after_backward(not (more_to_come and getattr(model, "keeps_weights", False)))
+    if isinstance(root := model.model if isinstance(model, Scored) else model, FSDPModule):
+        root.set_requires_all_reduce(not more_to_come)
+        root.set_reshard_after_backward(not (more_to_come and getattr(root, "keeps_weights", False)))
     if isinstance(model, DistributedDataParallel) and more_to_come:
         with model.no_sync():
             yield

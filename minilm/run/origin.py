@@ -16,7 +16,7 @@ from minilm.checkpoint import format, state
 from minilm.config import Config
 from minilm.config.parse import RUN_FILE
 from minilm.config.settings import SETTINGS, model_config
-from minilm.config.sources import located
+from minilm.config.sources import absolute_path
 from minilm.errors import InputError, first_line
 from minilm.hf import shapes, weights
 from minilm.paths import user_path
@@ -35,7 +35,7 @@ def inherit(config: Config) -> Config:
     if user_path(source).resolve() == run.path.resolve():
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
     if run.record_file.exists() and run.checkpoints.steps() and (not config.overwrite or launcher.restarts()):
-        if (before := run.config().init_from) != located(source):
+        if (before := run.config().init_from) not in (source, absolute_path(source)):
             raise InputError(
                 f"{run.path} holds a different run: init_from was {before}. Use another --out_dir, or --overwrite"
             )
@@ -74,11 +74,15 @@ def _tokenizer_in(folder: Path, config: Config) -> Tokenizer | None:
 
 
 @torch.no_grad()
-def load_weights(source: str, whole: Mapping[str, torch.Size], parameters: Mapping[str, Tensor]) -> list[str]:
+def load_weights(
+    source: str, whole: Mapping[str, torch.Size], parameters: Mapping[str, Tensor], is_stock: bool
+) -> list[str]:
     """Each rank reads its own parts. Gives the names in the `whole` model that the origin has nothing for."""
     with _explaining(source):
         if _is_run(source):
             checkpoint = RunFolder(source).newest_checkpoint()
+            if is_stock and state.model_shape(checkpoint) is None:
+                raise InputError("it trained a model of your own; give the model_fn that it was trained with")
             found = list(stored := state.weight_shapes(checkpoint))
             if stray := next((name for name in stored if stored[name] != whole.get(name)), None):
                 raise InputError(f"its {stray} has no place in the model; give the model_fn that it was trained with")

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,6 +33,8 @@ from minilm.simulate.memo import Memo
 from minilm.simulate.tracker import Tracker
 
 aten = torch.ops.aten
+# Otherwise, as in PyTorch 2.16, a pipeline makes each when it is needed.
+KEEPS_RECEIVE_BUFFERS = find_spec("torch.distributed.pipelining._recv_buffers") is None
 
 
 class Unsimulated(Exception):
@@ -94,7 +97,8 @@ def faking(tracker: Tracker) -> Iterator[None]:
     _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
     _wrap(DistributedDataParallel, "__init__", _ddp_without_peers)
     _wrap(DeviceMesh, "__init__", _with_real_tensors)  # FSDP joins its mesh to that of another axis
-    _wrap(schedules, "_batch_p2p", _holding_what_is_sent)
+    if KEEPS_RECEIVE_BUFFERS:
+        _wrap(schedules, "_batch_p2p", _holding_what_is_sent)
     vars(_fsdp_param)["_chunk_with_empty"] = _Chunks
     if not tracker.hardware.is_host:
         _wrap(torch.nn.functional, "scaled_dot_product_attention", _attention_without_dropout)
@@ -151,6 +155,8 @@ class _Watching(TorchDispatchMode):
         is_read = func is aten._local_scalar_dense.default
         if is_read and _is_called_by("_warmup_p2p"):
             return 1  # the stages' vote on whether they were given their shapes
+        if is_read and args[0].dtype == torch.int32 and _is_called_by_autograd():
+            return 1  # DDP asks whether any rank has used a parameter
         if is_read and self.tracker.phase == "optimizer" and args[0].dtype != torch.bool:
             return 1.0  # a step count or a rate, on which no size depends
         if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
@@ -167,7 +173,14 @@ def _is_called_by(function: str) -> bool:
 
 def _is_called_by_autograd() -> bool:
     """And not by Python code within the backward pass."""
-    own = ("_is_called_by_autograd", "_show", "__torch_dispatch__", "_fn", "inner")  # the last two wrap every mode
+    own = (
+        "_is_called_by_autograd",
+        "_show",
+        "_call",
+        "__torch_dispatch__",
+        "_fn",
+        "inner",
+    )  # the last two wrap every mode
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(name for name in callers if name not in own) == "_engine_run_backward"
 

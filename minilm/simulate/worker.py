@@ -17,7 +17,7 @@ from minilm.data.stream import Position
 from minilm.errors import InputError
 from minilm.runtime.memory import MEASURED_STEP
 from minilm.runtime.shards import local_part
-from minilm.simulate.fakes import FakeRuntime, Unsimulated, assure_transformers, faking, is_fake
+from minilm.simulate.fakes import KEEPS_RECEIVE_BUFFERS, FakeRuntime, Unsimulated, assure_transformers, faking, is_fake
 from minilm.simulate.request import Answer, Request
 from minilm.simulate.tracker import Tracker
 from minilm.trainer.build import Hooks
@@ -58,7 +58,9 @@ def _simulate(request: Request) -> Answer:
         assure_transformers()
         if not hardware.is_host:
             _use_foreach(learner)
-        tracker.mark(buffers := _receive_buffers(config, runtime, total - shown), "communication")
+        tracker.mark(
+            buffers := _receive_buffers(config, runtime, (total - shown) * KEEPS_RECEIVE_BUFFERS), "communication"
+        )
         tracker.begin(learner)
         steps = Loop(learner, Progress(), config.max_steps or 1000).run(_batches(config, total, shown))
         for _ in islice(steps, MEASURED_STEP):

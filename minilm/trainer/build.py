@@ -1,5 +1,6 @@
 """From settings, and a researcher's hooks, to a model that is laid out over the ranks and to its optimizers."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ from minilm.runtime.devices import HOST
 from minilm.runtime.group import seeded
 from minilm.runtime.shards import fill
 
+log = logging.getLogger(__name__)
+
 ModelFn = Callable[[Config], nn.Module]
 OptimizerFn = Callable[[nn.Module, Config], Optimizer | Sequence[Optimizer]]
 
@@ -30,6 +33,10 @@ class Hooks:
     model_fn: ModelFn | None = None
     optimizer_fn: OptimizerFn | None = None
     loss_fn: LossFn | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, hook in vars(self).items() if hook]
 
     def check(self, layout: Layout) -> None:
         for name, refused in (("model_fn", ("tp", "cp", "ep", "pp")), ("loss_fn", ("tp", "cp"))):
@@ -48,6 +55,8 @@ def plain_model(config: Config, hooks: Hooks) -> nn.Module:
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
     if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
         raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
+    if narrow := {p.dtype for p in model.parameters() if p.requires_grad and p.element_size() < 4}:
+        log.warning("model_fn gave weights in %s, which lose small updates; .float() avoids that", narrow.pop())
     if config.document_mask and not isinstance(model, Decoder):
         raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
     return model
@@ -74,8 +83,11 @@ def lay_out(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks) ->
     if config.compile == "true":
         parallel.compile_model(model, blocks or [model])
     if runtime.layout.shards > 1:
-        parallel.shard(scored, blocks, runtime.meshes, dtype, zero2=config.parallel == "zero2")
-    return scored.train()
+        try:
+            parallel.shard(model, blocks, runtime.meshes, dtype, zero2=config.parallel == "zero2")
+        except ValueError as error:
+            raise InputError(f"this model cannot be sharded ({first_line(error)}); use --parallel ddp") from error
+    return scored
 
 
 def _apply_axes(model: Decoder, runtime: Runtime) -> None:

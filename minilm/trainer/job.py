@@ -117,6 +117,7 @@ class Trainer:
         """Train, and yield after each optimizer step. Leaving early saves the last one."""
         if self._used:
             raise InputError("this Trainer has already run; make a new one, which resumes where it stopped")
+        self._learner.check_unchanged()
         self._used = True
         steps = self._run()
         # Left to the interpreter's shutdown, the save would find half its modules gone.

@@ -37,6 +37,7 @@ class Journal:
 
     def start_trackers(self, more_to_come: bool) -> None:
         """Each first gets the lines that it lacks."""
+        self.seal()
         plan, config, done = self._plan, self._plan.config, self._plan.first_step
         run = Run(
             plan.record.id, config.wandb_project, plan.folder.path, stored_settings(config), done + 1, self._failed

@@ -61,6 +61,8 @@ class Loop:
             verdict = progress.guard.judge(step, measured.loss + measured.aux_loss, measured.grad_norm)
             if verdict is Verdict.PASSED:
                 learner.update(lr, measured.grad_norm, loss_scale)
+            else:
+                learner.discard()
         learner.timer.end_step()
         if self.meter:
             self.meter.count(updated=verdict is Verdict.PASSED)

@@ -1,6 +1,7 @@
 """How far a run has come: all that a checkpoint holds beside weights and optimizer state."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass, field
 
 from minilm.checkpoint import format, state
@@ -14,6 +15,8 @@ from minilm.run import Plan, StepStats
 from minilm.run.metrics import from_record, to_record
 from minilm.trainer.start import load_given_weights
 from minilm.trainer.step import Learner
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,9 +44,7 @@ class Progress:
         if plan.first_step:
             folder = plan.folder.checkpoints.path(plan.first_step)
             saved = json.loads((folder / state.STATE_FILE).read_bytes())
-            if bool(saved["model"]) == bool(learner.hooks.model_fn):
-                was = "without a model_fn" if saved["model"] else "with a model_fn"
-                raise InputError(f"{plan.folder.path} was trained {was}; resume it so, or use another out_dir")
+            _compare_hooks(saved.get("hooks", []), learner, plan)
             state.check_fit(folder, learner.shapes)
             learner.optimizer_state.restore(folder)
             format.read_into(folder, state.weight_tensors(learner.weights()))
@@ -63,6 +64,7 @@ class Progress:
         document = {
             "step": self.step,
             "model": None if learner.hooks.model_fn else asdict(model_config(learner.config)),
+            "hooks": learner.hooks.names,
             "metrics": to_record(self.stats),
             "data": self.position.to_json(),
             "ended_epochs": self.ended_epochs,
@@ -72,3 +74,12 @@ class Progress:
         if place and runtime.writers > 1:
             return tensors, {}
         return tensors, {state.stage_file(stage): json.dumps({"optimizer": numbers} if stage else document)}
+
+
+def _compare_hooks(before: list[str], learner: Learner, plan: Plan) -> None:
+    for name in sorted(set(before) ^ set(learner.hooks.names)):
+        was = f"{plan.folder.path} was trained {'with' if name in before else 'without'} its own {name}"
+        if name != "loss_fn":
+            raise InputError(f"{was}; resume it so, or use another out_dir")
+        if learner.runtime.is_main:  # a new phase of training may be meant
+            log.warning("%s, so the loss changes from here on", was)

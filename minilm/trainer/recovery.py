@@ -41,7 +41,7 @@ class Recovery:
             loss_scale=loss_scale,
             world_size=learner.runtime.layout.data_ranks,
             config=stored_settings(plan.config),
-            hooks=[name for name, hook in vars(learner.hooks).items() if hook],
+            hooks=learner.hooks.names,
         )
         evidence = (batch, measured.local_loss.item(), learner.parameters, learner.weights_to_save(), plan.tokenizer)
         try:
@@ -59,6 +59,7 @@ class Recovery:
         )
         batch = sequence.map(lambda row: row.repeat(self.plan.global_batch_size // ranks, 1))  # a step's shape
         measured = self.learner.measure(batch, self.progress.step, loss_scale=1)
+        self.learner.discard()
         return is_usable(measured.loss, measured.grad_norm)
 
     def give_up(self, cause: str) -> NoReturn:

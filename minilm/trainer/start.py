@@ -22,8 +22,11 @@ _EMBEDDING_KEYS = ("weight", "embed_tokens.weight")
 def load_given_weights(learner: Learner) -> None:
     """Collective."""
     if source := learner.config.init_from:
-        fresh, *_ = learner.runtime.on_all(lambda: origin.load_weights(source, learner.shapes, learner.weights()))
-        if fresh and learner.hooks.model_fn is None:
+        is_stock = learner.hooks.model_fn is None
+        fresh, *_ = learner.runtime.on_all(
+            lambda: origin.load_weights(source, learner.shapes, learner.weights(), is_stock)
+        )
+        if fresh and is_stock:
             raise InputError(f"--init_from {source}: it has no weights for {fresh[0]}")
         if fresh and learner.runtime.is_main:
             log.warning("%s has nothing for %d tensor(s), such as %s; they start afresh", source, len(fresh), fresh[0])
@@ -32,10 +35,11 @@ def load_given_weights(learner: Learner) -> None:
 
 
 def _load_embedding(path: Path, learner: Learner) -> None:
-    names = (f"{name}.weight" for name, module in learner.model.named_modules() if isinstance(module, nn.Embedding))
+    tables = {name: each for name, each in learner.model.named_modules() if isinstance(each, nn.Embedding)}
+    names = (f"{name}.weight" for name in tables if tables[name].num_embeddings >= (learner.config.vocab_size or 0))
     name = "embed_tokens.weight" if isinstance(learner.model, Decoder) else next(names, None)
     if name not in learner.shapes:
-        raise InputError("--pretrained_embedding_path found no nn.Embedding in this model")
+        raise InputError("--pretrained_embedding_path found no nn.Embedding of the vocabulary in this model")
     try:
         weight = _read_embedding(path)
     except InputError as error:

@@ -13,6 +13,7 @@ from minilm.checkpoint.optimizers import OptimizerState
 from minilm.checkpoint.state import model_weights
 from minilm.config import Config
 from minilm.config.settings import learning_rates
+from minilm.errors import InputError
 from minilm.model import Decoder, Losses
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.profiler import Timer, watch_waits
@@ -80,29 +81,34 @@ class Learner:
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.own_names = parallel.own_names(self.weights(), runtime)
+        self.optimizers = build_optimizers(config, runtime, self.model, hooks)  # before DDP, since it may freeze some
+        self._buffers_before = {name: each for name, each in self.weights().items() if name not in self.parameters}
         self.wrapped = self.scored
         if isinstance(self.model, Decoder) and layout.pp > 1:
             self.wrapped = self.scored = parallel.Pipeline(self.model, runtime)
         elif runtime.meshes.data is not None and not layout.cuts_weights:
-            self.wrapped = parallel.replicate(self.scored, runtime.meshes.data, shortest=2 * layout.cp)
+            self.wrapped = parallel.replicate(self.scored, runtime.meshes.data, 2 * layout.cp, bool(hooks.model_fn))
         if config.profile:
             if isinstance(loss := getattr(self.model, "loss", None), ChunkedCrossEntropy):
                 loss.gradient_scope = self.timer.backward_within_forward
             if runtime.world_size > 1:
                 watch_waits(self.scored, self.timer.waiting, is_first_stage=layout.stage(runtime.rank) == 0)
-        self.optimizers = build_optimizers(config, runtime, self.model, hooks)
         self.optimizer_state = OptimizerState(self.parameters, self.optimizers)
         peak = learning_rates(config)[0] or 1
-        self._rate_ratios = [float(group["lr"]) / peak for each in self.optimizers for group in each.param_groups]
+        groups = [group for each in self.optimizers for group in each.param_groups if group.get("lr") is not None]
+        self._rate_ratios = [(group, float(group["lr"]) / peak) for group in groups]
 
     def measure(
         self, batch: Batch, step: int, loss_scale: float, requests: Callable[[], Sequence[bool]] = tuple
     ) -> Measurement:
-        """Compute the gradients, and change nothing else. `requests` ride on the step's one host read."""
+        """Compute the gradients; `update` or `discard` follows. `requests` ride on the step's one host read."""
         config, runtime, timer = self.config, self.runtime, self.timer
         micro_batches = batch.map(runtime.send).split(config.batch_size)
         timer.enter("optimizer")
         self.clear_gradients()
+        if not self.model.training:  # the caller may have sampled from it
+            self.model.train()
+        self._buffers_before = {name: self.model.get_buffer(name).clone() for name in self._buffers_before}
         # Gradients are averaged over the stretches of a sequence too, where they should be added.
         objective = Objective(batch, config.aux_loss_weight, loss_scale * runtime.layout.cp)
         with seeded(runtime.device, step_seed(config.seed, step, runtime.data_rank)):
@@ -134,11 +140,20 @@ class Learner:
         factor = (clip / grad_norm if 0 < clip < grad_norm else 1) / loss_scale
         if factor != 1:
             torch._foreach_mul_(self.gradients(), factor)
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        for group, ratio in zip(groups, self._rate_ratios, strict=True):
+        for group, ratio in self._rate_ratios:
             group["lr"] = lr * ratio
         for optimizer in self.optimizers:
             optimizer.step()
+
+    def discard(self) -> None:
+        """In place of `update`. A forward pass may have put what went wrong into the buffers."""
+        for name, before in self._buffers_before.items():
+            self.model.get_buffer(name).copy_(before)
+
+    def check_unchanged(self) -> None:
+        now, is_sharded = dict(self.model.named_parameters()), self.runtime.layout.shards > 1
+        if now.keys() != self.parameters.keys() or not (is_sharded or all(now[k] is self.parameters[k] for k in now)):
+            raise InputError("the model has new parameters, which no optimizer knows; replace layers within model_fn")
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
