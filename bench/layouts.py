@@ -4,11 +4,13 @@
 """
 
 import io
+import logging
 import multiprocessing
 import os
 import socket
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import accumulate, islice
 from tempfile import TemporaryDirectory
@@ -90,6 +92,7 @@ def real_peak(config: Config, hooks: dict[str, Any]) -> tuple[int, Any]:
 def measure(config: Config, environment: dict[str, str]) -> tuple[int, float]:
     with patch.dict(os.environ, environment), redirect_stdout(io.StringIO()):
         torch.set_num_threads(1)
+        logging.disable()
         peak, steps = real_peak(config, {})
         with Traffic() as traffic:
             next(steps)
@@ -100,8 +103,8 @@ def measure(config: Config, environment: dict[str, str]) -> tuple[int, float]:
 def on_ranks(ranks: int, config: Config) -> list[tuple[int, float]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    with multiprocessing.get_context("spawn").Pool(ranks) as pool:
-        return pool.starmap(measure, [(config, job | {"RANK": str(rank)}) for rank in range(ranks)], chunksize=1)
+    with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(measure, [config] * ranks, [job | {"RANK": str(rank)} for rank in range(ranks)]))
 
 
 def main() -> None:

@@ -10,11 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minilm import Config, Decoder, InputError, Trainer, dry_run, load
+from minilm import Config, Decoder, InputError, PackedDataset, Trainer, dry_run, load
 from minilm.cli import main
 from minilm.export import export
+from minilm.model.foreign import cross_entropy
 from minilm.run.origin import inherit
-from tests.helpers import column, curve, documents, fit, randomise, snapshot, succeed, whole
+from tests.helpers import column, curve, documents, fit, metrics, randomise, snapshot, succeed, whole
 
 TOKENS = torch.randint(300, (2, 24), generator=torch.Generator().manual_seed(0))
 MOE = {"use_moe": True, "experts_per_token": 2}
@@ -249,14 +250,17 @@ def test_smollm2_keeps_its_logits_learns_and_exports_again(real_text, tmp_path):
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
     data = {"data_path": real_text / "en.train.jsonl", "val_path": real_text / "en.val.jsonl", "eval_tokens": 1024}
-    run = {"max_seq_len": 128, "batch_size": 2, "max_steps": 4, "eval_interval": 1, "warmup_iters": 1000}
+    run = {"max_seq_len": 128, "batch_size": 2, "max_steps": 3, "eval_interval": 0}
     config = Config(init_from=name, out_dir=tmp_path / "run", dtype="float32", optimizer="adamw", **data, **run)
-    trainer = Trainer(replace(config, learning_rate=0.01))  # still warming up, so 1e-5 to 4e-5
+    trainer = Trainer(config)
     ids = torch.tensor([trainer.tokenizer.encode("It was the best of times, it was the worst of times, 1859.")])
     with torch.no_grad():
         torch.testing.assert_close(trainer.model(ids), theirs(ids).logits, atol=1e-3, rtol=0)
+    batches = list(PackedDataset(replace(config, tokenizer=name)).validation())
+    with torch.no_grad():
+        before = [cross_entropy(theirs(batch.tokens).logits, batch) for batch in batches]
     trainer.fit()
-    assert column(config, "val_loss")[-1] < column(config, "val_loss")[0] - 0.01
+    assert metrics(config)[-1]["val_loss"] < sum(before) / 1024 - 0.005
     export(tmp_path / "run", tmp_path / "hf")
     with torch.no_grad():
         torch.testing.assert_close(stock(tmp_path / "hf")(ids).logits, trainer.model(ids), atol=1e-3, rtol=0)

@@ -72,7 +72,9 @@ class Config:
     # Optimizer
     optimizer: str = setting("muon", "muon leaves embeddings and norms to AdamW", choices="muon adamw")
     lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine")
-    learning_rate: float | None = setting(None, "peak rate, in AdamW's units; by default from dim", least=0)
+    learning_rate: float | None = setting(
+        None, "peak rate, in AdamW's units; by default from dim and init_from", least=0
+    )
     min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0)
     warmup_iters: float = setting(0.02, "warm-up steps or, below 1, a fraction of the run", least=0)
     weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0)
@@ -189,5 +191,6 @@ def learning_rates(config: Config) -> tuple[float, float]:
     peak = config.learning_rate
     if peak is None:
         at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
-        peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5:.2g}")
+        gentle = 30 if config.init_from else 1  # the rate for random weights would undo what trained ones know
+        peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5 / gentle:.2g}")
     return peak, float(f"{peak / 100:.6g}") if config.min_lr is None else config.min_lr
