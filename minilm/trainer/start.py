@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from minilm.errors import InputError, first_line
+from minilm.errors import InputError
 from minilm.model import Decoder
 from minilm.paths import user_path
 from minilm.run import origin
@@ -66,9 +66,10 @@ def _read_embedding(path: Path) -> Tensor:
                 content = {"weight": tensors.get_tensor(fitting[0])} if fitting else {}
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)  # which runs no code from the file
-    except Exception as error:
-        reason = "it is damaged, or holds more than tensors" if "weights_only" in str(error) else first_line(error)
-        raise InputError(f"cannot be read as safetensors or as a .pth: {reason}") from None
+    except PermissionError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except Exception:  # each way to be damaged has a kind of its own
+        raise InputError("is damaged, is neither safetensors nor a .pth, or holds more than tensors") from None
     weight = content.get("weight") if isinstance(content, dict) else None
     if not isinstance(weight, Tensor):
         raise InputError('holds no embedding; save it as {"weight": tensor}')
