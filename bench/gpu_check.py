@@ -25,7 +25,8 @@ from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError, Trainer
 from minilm.config.layout import derived
 from minilm.profiler import PHASES
-from minilm.run import StepStats
+from minilm.run import RunFolder, StepStats
+from minilm.run.metrics import from_record
 from minilm.runtime import Runtime
 from minilm.runtime.process import tune_process
 from minilm.simulate.request import Request, ask
@@ -42,6 +43,14 @@ def require(holds: bool, expectation: str, figures: Figures) -> Figures:
     if not holds:
         raise Failed(expectation, figures)
     return figures
+
+
+def _launch(ranks: int, settings: dict[str, Any]) -> None:
+    launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", "-m"] * (ranks > 1)
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    subprocess.run(
+        [sys.executable, "-m", *launcher, "minilm", "pretrain", *flags], check=True, stdout=subprocess.DEVNULL
+    )
 
 
 class Checks:
@@ -116,15 +125,22 @@ class Checks:
         close = all(abs(each["allocated"]) <= 0.005 and abs(each["reserved"]) <= 0.01 for each in figures.values())
         return require(close, "allocated within 0.5% and reserved within 1%", figures)
 
+    def layouts(self) -> Figures:
+        """On two devices. A rehearsal takes only the first, since the tests cover them all on a CPU."""
+        ways: list[dict[str, Any]] = [{"pp": 2}, {"parallel": "zero2"}, {"tp": 2}, {"cp": 2}, {"ep": 2}]
+        shape = {"n_layers": 2, "batch_size": 2, "global_batch_size": 4}
+        plain, figures = self._run("moe", **shape), {}
+        for way in ways[:1] if self._runtime.hardware.is_host else ways:
+            folder = RunFolder(self._new_folder())
+            _launch(2, self._settings("moe", optimizer="muon", max_steps=STEPS, out_dir=folder.path, **shape, **way))
+            figures[str(way)] = self._agree(list(map(from_record, folder.metrics.read(1, STEPS))), plain, 0.03)
+        return figures
+
     def _memory_errors(self, name: str, ranks: int, changes: dict[str, Any]) -> Figures:
         hardware, out = self._runtime.hardware, self._new_folder()
         settings = self._settings(name, **changes, dtype=hardware.fastest_dtype, max_steps=3, out_dir=str(out))
         settings["batch_size"] *= 3
-        launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}", "-m"] * (ranks > 1)
-        flags = [f"--{key}={value}" for key, value in settings.items()]
-        subprocess.run(
-            [sys.executable, "-m", *launcher, "minilm", "pretrain", *flags], check=True, stdout=subprocess.DEVNULL
-        )
+        _launch(ranks, settings)
         real = json.loads((out / "usage.json").read_bytes())["memory"][0]
         config = derived(Config(**settings), ranks)
         memory = ask(
@@ -212,6 +228,9 @@ def main() -> int:
     with TemporaryDirectory() as folder:
         checks = Checks(runtime, Path(folder))
         work = {name: getattr(checks, name) for name in vars(Checks) if not name.startswith("_")}
+        if not runtime.hardware.is_host and torch.accelerator.device_count() < 2:
+            print("layouts          not checked: that takes two devices")
+            del work["layouts"]
         for name in ("dense", "moe"):
             work[f"benchmark_{name}"] = partial(speed.benchmark, runtime, size, [name], rounds=5)
         for name, check in work.items():

@@ -42,6 +42,7 @@ def minilm(capsys, quickly, tmp_path, monkeypatch):
 
 def test_a_lambda_is_simulated_and_this_process_stays_as_it_was(tmp_path, capfd):
     width, config = 48, Config(**TINY, data_path="absent.jsonl", out_dir=tmp_path / "out", vocab_size=100)
+    config.optimizer = "adamw"  # Muon would warn that this model has no blocks
     before = torch.get_rng_state(), dict(os.environ), torch.UntypedStorage.resize_, replace(config)
     report = dry_run(
         config,

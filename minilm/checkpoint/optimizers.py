@@ -114,11 +114,13 @@ class OptimizerState:
 
     def _make_state(self, names: set[str]) -> None:
         """A fresh optimizer has none to load into, and only it knows the shapes and shards. So it takes a step."""
-        for name, parameter, _, _ in self._parameters():
-            parameter.grad = torch.zeros_like(parameter) if name in names and parameter.requires_grad else None
+        for _, parameter, _, _ in self._parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         for optimizer in self._optimizers:
             optimizer.step()
             optimizer.zero_grad()
+            for parameter in [p for p in optimizer.state if isinstance(p, Tensor) and self._names[p] not in names]:
+                del optimizer.state[parameter]  # it has had no gradient so far
 
     def _parameters(self) -> Iterator[tuple[str, Tensor, list[_Slot], list[_Slot]]]:
         """Each with its name, its own state, and what its group and its optimizer hold."""

@@ -62,7 +62,7 @@ def ask(request: Request) -> Answer:
         question = pickle.dumps(sys.path) + _Pickler.dumps(request)
     except Exception as error:
         raise InputError(f"a hook cannot be sent to the dry run's process: {first_line(error)}") from error
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "answer")
         command = [sys.executable, "-P", "-c", _PROGRAM, str(file)]

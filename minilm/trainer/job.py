@@ -153,9 +153,8 @@ class Trainer:
         config, progress, saver, journal = self._config, self._progress, self._saver, self._journal
         remaining = config.max_steps - progress.step if config.max_steps else None
         for step in self._loop.run(islice(batches, remaining), self._requests):
-            self._take_note(step)
             stats, measured = step.stats, step.measured
-            time_is_up, signum = self._stop.decode(measured.requests[2:])
+            time_is_up, signum = self._take_note(step)
             stopping = step.is_last or time_is_up or signum is not None or stats.step == config.stop_step
             # A save that falls on a skipped step waits.
             interval = config.save_interval
@@ -192,11 +191,13 @@ class Trainer:
         """What one rank may know and all must act on."""
         return [self._saver.failed, bool(self._own.pending), *self._stop.flags()]
 
-    def _take_note(self, step: Step) -> None:
-        if step.measured.requests[1]:
+    def _take_note(self, step: Step) -> tuple[bool, int | None]:
+        """Gives whether time is up, and which signal came."""
+        save_failed, has_own_metrics, *wishes_to_stop = step.measured.requests
+        if has_own_metrics:
             step.stats.own = self._own.take_means()
         self._progress.ended_epochs = 0 if self._stream.ended_by is None else self._config.epochs or 0
-        if step.measured.requests[0]:
+        if save_failed:
             self._saver.wait()  # raises the failure on every rank
         if step.skipped_batch is None:
             if self._progress.guard.proves_weights(step.measured.loss):
@@ -205,6 +206,7 @@ class Trainer:
             self._console.say(
                 self._recovery.record_skip(step.verdict, step.measured, step.skipped_batch, step.loss_scale)
             )
+        return self._stop.decode(wishes_to_stop)
 
     def _evaluate_if_due(self, stats: StepStats) -> None:
         if self._evaluation_is_due():
