@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_param
-from torch.distributed.pipelining import schedules
+from torch.distributed.pipelining import PipelineStage, schedules
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -97,8 +97,9 @@ def faking(tracker: Tracker) -> Iterator[None]:
     _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
     _wrap(DistributedDataParallel, "__init__", _ddp_without_peers)
     _wrap(DeviceMesh, "__init__", _with_real_tensors)  # FSDP joins its mesh to that of another axis
-    if KEEPS_RECEIVE_BUFFERS:
-        _wrap(schedules, "_batch_p2p", _holding_what_is_sent)
+    _wrap(schedules, "_batch_p2p", _holding_what_is_sent)
+    if hasattr(PipelineStage, "_output_slot_is_releasable"):  # which would say no to any subclass of Tensor
+        _wrap(PipelineStage, "_output_slot_is_releasable", lambda _, stage, output: (not stage.is_last, ""))
     vars(_fsdp_param)["_chunk_with_empty"] = _Chunks
     if not tracker.hardware.is_host:
         _wrap(torch.nn.functional, "scaled_dot_product_attention", _attention_without_dropout)
