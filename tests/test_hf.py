@@ -229,7 +229,8 @@ def test_a_run_continues_another_and_resumes_without_it(make_config, tmp_path, m
     assert column(fit(at_once), "loss")[0] < column(first, "loss")[0] - 1.5 and column(at_once, "step")[0] == 1
     fit(replace(halves, stop_step=2))
     Path(first.out_dir).rename(tmp_path / "moved")
-    assert curve(fit(halves)) == curve(at_once)
+    fit(replace(halves, stop_step=3))
+    assert curve(fit(replace(halves, init_from=None))) == curve(at_once)  # its shape and gentle rate stay
     with pytest.raises(InputError, match="holds a different run: init_from was"):
         Trainer(replace(halves, init_from=at_once.out_dir))
     with pytest.raises(InputError, match="the run's own folder"):

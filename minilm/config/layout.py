@@ -101,16 +101,12 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
 
 
 def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[str, Any]) -> str:
-    """Changes as few of the given degrees as it can, and those by the smallest factors."""
+    """Changes as few of the given degrees as it can, by the smallest factors; of two, the larger needs less memory."""
     used = {name: size for name, size in given.items() if size != DEGREES[name]}
 
     def distance(sizes: dict[str, int]) -> tuple[int, float, int]:
         factors = [abs(math.log(sizes[name] / size)) for name, size in used.items()]
-        return (
-            sum(map(bool, factors)),
-            round(sum(factors), 6),
-            -math.prod(sizes.values()),
-        )  # the larger needs less memory
+        return sum(map(bool, factors)), round(sum(factors), 6), -math.prod(sizes.values())
 
     choices = (dict(zip(used, sizes, strict=True)) for sizes in product(divisors(world_size), repeat=len(used)))
     valid = [sizes for sizes in sorted(choices, key=distance) if not _problem(config, shape, world_size, given | sizes)]

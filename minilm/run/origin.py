@@ -29,17 +29,21 @@ _FREE = ("max_seq_len", "rope_theta", "document_mask")  # the weights fit whatev
 
 def inherit(config: Config) -> Config:
     """With the origin's shape and tokenizer. A run that has a checkpoint needs its origin no more."""
-    if not config.init_from:
-        return config
     run, source = RunFolder(config.out_dir), config.init_from
-    if user_path(source).resolve() == run.path.resolve():
+    if source and user_path(source).resolve() == run.path.resolve():
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
     if run.record_file.exists() and run.checkpoints.steps() and (not config.overwrite or launcher.restarts()):
-        if (before := run.config().init_from) not in (source, absolute_path(source)):
+        if not source and not _has_an_origin(run):
+            return config
+        stored = run.config()
+        if source and stored.init_from not in (source, absolute_path(source)):
             raise InputError(
-                f"{run.path} holds a different run: init_from was {before}. Use another --out_dir, or --overwrite"
+                f"{run.path} holds a different run: init_from was {stored.init_from}. "
+                "Use another --out_dir, or --overwrite"
             )
-        return _adopt(config, asdict(model_config(run.config())))
+        return _adopt(replace(config, init_from=stored.init_from), asdict(model_config(stored)))
+    if not source:
+        return config
     with _explaining(source):
         if _is_run(source):
             origin = RunFolder(source)
@@ -55,6 +59,13 @@ def inherit(config: Config) -> Config:
     if own is None:
         return config
     return replace(config, tokenizer=config.tokenizer or str(folder), eos_token=config.eos_token or own.eos_token)
+
+
+def _has_an_origin(run: RunFolder) -> bool:
+    try:
+        return bool(run.config().init_from)
+    except InputError:  # flags alone can resume a run whose config.yaml is lost
+        return False
 
 
 def _adopt(config: Config, settings: dict[str, Any]) -> Config:
