@@ -186,6 +186,11 @@ def stored_shape(stored: dict[str, Any]) -> ModelConfig:
     return model_config(Config(**{spec.name: stored[spec.name] for spec in fields(ModelConfig) if spec.name in stored}))
 
 
+def epoch_limit(config: Config) -> int | None:
+    """None if the data repeats for as long as `max_steps` needs."""
+    return config.epochs or (None if config.max_steps else 1)
+
+
 def learning_rates(config: Config) -> tuple[float, float]:
     """The peak and the final rate."""
     peak = config.learning_rate

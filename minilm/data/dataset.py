@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from minilm.batch import Batch
 from minilm.config import Config
 from minilm.config.layout import Layout, batch_sizes
+from minilm.config.settings import epoch_limit
 from minilm.data import samples
 from minilm.data.sources import open_data
 from minilm.data.stream import BatchStream, Position
@@ -39,8 +40,7 @@ class PackedDataset(IterableDataset[Batch]):
             raise InputError("PackedDataset reads on threads of its own; give its DataLoader num_workers=0")
         if self._ended:
             self._step, self._position, self._ended = 0, Position(), False
-        config = self._config
-        epochs = config.epochs or (None if config.max_steps else 1)
+        config, epochs = self._config, epoch_limit(self._config)
         stream = BatchStream.of(config, self._sources, self.tokenizer, self._global_batch_size, epochs, self._share)
         with closing(stream.batches(self._position)) as batches:
             while self._step != config.max_steps and (taken := next(batches, None)):

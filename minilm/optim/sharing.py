@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from minilm.runtime.shards import Cut, all_gather
+from minilm.runtime.shards import Cut, all_gather, all_to_all
 
 Work = Callable[[Tensor], Tensor]  # from a stack of matrices to another like it
 
@@ -32,13 +32,8 @@ def on_rows(work: Work, cut: Cut, stack: Tensor) -> Tensor:
     taken = [max(0, min(each, count - rank * each)) for rank in range(ranks)]  # matrices, by rank
     mine = [taken[group.rank()]] * ranks
 
-    def exchange(parts: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        result = parts.new_empty(sum(received), *parts.shape[1:])
-        dist.all_to_all_single(result, parts.contiguous(), received, sent, group)
-        return result
-
-    parts = exchange(F.pad(stack, (0, 0, 0, cut.share - own_rows)), taken, mine)
+    parts = all_to_all(F.pad(stack, (0, 0, 0, cut.share - own_rows)), group, taken, mine)
     parts = rearrange(parts, "(rank m) r c -> m (rank r) c", rank=ranks)
     parts = F.pad(work(parts[:, : cut.size]), (0, 0, 0, ranks * cut.share - cut.size))
     parts = rearrange(parts, "m (rank r) c -> (rank m) r c", rank=ranks)
-    return exchange(parts, mine, taken)[:, :own_rows]
+    return all_to_all(parts, group, mine, taken)[:, :own_rows]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from minilm.runtime.shards import all_gather, reduce_scatter
+from minilm.runtime.shards import all_gather, all_to_all, reduce_scatter
 
 
 def cut(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
@@ -28,13 +28,6 @@ def _scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     own = x.new_empty(len(x), *parts.shape[1:])
     reduce_scatter(own, parts, group=group)
     return own
-
-
-def all_to_all(x: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None) -> Tensor:
-    """Rank r gets the next `sent[r]` rows, and gives `received[r]`. None means even shares."""
-    result = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
-    dist.all_to_all_single(result, x.contiguous(), received, sent, group)
-    return result
 
 
 class GatherSequence(torch.autograd.Function):

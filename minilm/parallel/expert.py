@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from minilm.model.moe import Experts
-from minilm.parallel.collectives import AllToAll, all_to_all, cut
-from minilm.runtime.shards import local_part
+from minilm.parallel.collectives import AllToAll, cut
+from minilm.runtime.shards import all_to_all, local_part
 
 
 def spread_experts(model: nn.Module, mesh: DeviceMesh) -> None:

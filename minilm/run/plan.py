@@ -8,7 +8,7 @@ from minilm import launcher
 from minilm.checkpoint import format
 from minilm.config import Config
 from minilm.config.layout import batch_sizes, derived
-from minilm.config.settings import OF_A_DRY_RUN, model_config, stored_shape
+from minilm.config.settings import OF_A_DRY_RUN, epoch_limit, model_config, stored_shape
 from minilm.config.sources import absolute, absolute_path, located
 from minilm.data import samples
 from minilm.data.sources import Source, identity, open_data
@@ -146,7 +146,7 @@ def _length(config: Config, epoch_tokens: int | None, global_batch_size: int) ->
             f"the training data has {epoch_tokens:,} tokens, less than one batch of {global_batch_size} x "
             f"{config.max_seq_len} = {step_tokens:,}; add data, or lower --batch_size or --max_seq_len"
         )
-    epochs = config.epochs or (None if config.max_steps else 1)
+    epochs = epoch_limit(config)
     return epochs, min(filter(None, [config.max_steps, epochs and epochs * epoch_tokens // step_tokens]))
 
 

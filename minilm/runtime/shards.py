@@ -1,4 +1,4 @@
-"""Which part of a tensor this rank holds."""
+"""Which part of a tensor this rank holds, and the collectives that move parts."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,13 @@ from torch.distributed.tensor import DTensor
 # These two were renamed after 2.11.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def all_to_all(x: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None) -> Tensor:
+    """Rank r gets the next `sent[r]` rows, and gives `received[r]`. None means even shares."""
+    result = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
+    dist.all_to_all_single(result, x.contiguous(), received, sent, group)
+    return result
 
 
 class Cut(NamedTuple):

@@ -154,10 +154,8 @@ class _Watching(TorchDispatchMode):
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_read = func is aten._local_scalar_dense.default
-        if is_read and _is_called_by("_warmup_p2p"):
-            return 1  # the stages' vote on whether they were given their shapes
-        if is_read and args[0].dtype == torch.int32 and _is_called_by_autograd():
-            return 1  # DDP asks whether any rank has used a parameter
+        if is_read and args[0].dtype == torch.int32 and (_is_called_by("_warmup_p2p") or _is_called_by_autograd()):
+            return 1  # yes: a pipeline's stages were given their shapes, and under DDP some rank has used a parameter
         if is_read and self.tracker.phase == "optimizer" and args[0].dtype != torch.bool:
             return 1.0  # a step count or a rate, on which no size depends
         if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
