@@ -14,7 +14,7 @@ from minilm.runtime import Runtime
 from minilm.runtime.tracing import Operator, tracing
 from minilm.storage import writing
 from minilm.trainer import Trainer
-from minilm.trainer.memory import explaining_out_of_memory
+from minilm.trainer.memory import explaining_out_of_memory, explaining_timeouts
 
 _WARM_UP_STEPS, _TRACED_STEPS, _OPERATORS = 3, 2, 10
 _TOLERATED = {"data": 0.1, "communication": 0.15, "optimizer": 0.2}  # shares of a step
@@ -35,6 +35,7 @@ def diagnose(config: Config, folder: Path) -> str | None:
         closing(stream.batches(Position())) as batches,
         runtime.abandoned_on_failure(),
         explaining_out_of_memory(config),
+        explaining_timeouts(config),
     ):
         steps = (step.stats for step in trainer._loop.run(batches))
         timed = list(islice(steps, _WARM_UP_STEPS + config.profile_interval))

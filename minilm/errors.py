@@ -1,12 +1,32 @@
 """Failures that the user can act on. The command line prints them without a traceback."""
 
 import difflib
+import logging
+import re
+import reprlib
 import signal
 from collections.abc import Iterable
 
 
+def printable(text: str) -> str:
+    """Spell out control characters, with which a file's name could steer the terminal or forge a line of a log."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+log = logging.getLogger("minilm")
+log.addFilter(_make_printable)
+
+
 class MinilmError(Exception):
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(MinilmError, ValueError):
@@ -42,3 +62,10 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
 def first_line(error: BaseException) -> str:
     """Another library's failure, short enough to stand in one of our messages."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def brief(value: object) -> str:
+    """A user's value for a message, however long or deeply nested it is."""
+    short = reprlib.Repr()
+    short.maxlevel, short.maxstring = 1, 80
+    return short.repr(value)

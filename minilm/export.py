@@ -1,8 +1,8 @@
 """`minilm export`: a run's newest model as a folder that stock `transformers` loads."""
 
 import json
+import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,49 +14,49 @@ from safetensors.torch import save_file
 from minilm.checkpoint import format, state
 from minilm.config import ModelConfig
 from minilm.config.parse import RUN_FILE
-from minilm.errors import InputError, MinilmError
+from minilm.errors import InputError, MinilmError, log
 from minilm.hf import shapes, weights
 from minilm.run import RunFolder
-from minilm.storage import write_json
+from minilm.storage import staged, staging_folder, write_json
 from minilm.tokenizer import Tokenizer
 
-# What `transformers` would read beside the new files.
-_OF_A_MODEL = (
-    "config.json",
-    "model*.safetensors",
-    weights.INDEX,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-)
+_WEIGHT_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+_BEFORE_THE_CONFIG = rf"{_WEIGHT_FILES}|(generation_config|tokenizer|tokenizer_config)\.json"
+# An export writes none of these, but `transformers` would read them with it.
+_READ_BESIDE = r"(special_tokens_map|added_tokens|adapter_config)\.json|chat_template\..*"
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
 
 
 def export(run: Path, out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
     """Gives the name of the class that loads it."""
     folder = RunFolder(run)
-    tokenizer, checkpoint = folder.tokenizer(), folder.newest_checkpoint()
-    if (shape := state.model_shape(checkpoint)) is None:
-        raise InputError(f"{folder.path} trained a model_fn, which no stock class of transformers can stand for")
-    tokens = {"bos_token_id": tokenizer.eos_id, "eos_token_id": tokenizer.eos_id}
-    config = shapes.to_config(shape, shapes.is_qwen2s(json.loads(tokenizer.definition)))
-    config |= tokens | {"torch_dtype": dtype}
+    tokenizer = folder.tokenizer()
     _check_room(out, overwrite)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=out) as name:  # so that a failure spoils nothing
-            stage = Path(name)
-            write_json(stage / "config.json", config)
-            write_json(stage / "generation_config.json", tokens | _generation(tokenizer, shape))
-            _write_tokenizer(stage, tokenizer, shape)
-            _write_weights(stage, checkpoint, shape, config)
-            for old in [file for pattern in _OF_A_MODEL for file in out.glob(pattern)]:
-                old.unlink()
-            for file in sorted(stage.iterdir(), key=lambda file: file.name == "config.json"):
-                file.replace(out / file.name)
-    except (OSError, SafetensorError) as error:
-        raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+    with folder.newest_checkpoint() as checkpoint:
+        shape = state.model_shape(checkpoint)
+        if shape is None:
+            raise InputError(f"{folder.path} trained a model_fn, which no stock class of transformers can stand for")
+        tokens = {"bos_token_id": tokenizer.eos_id, "eos_token_id": tokenizer.eos_id}
+        config = shapes.to_config(shape, shapes.is_qwen2s(json.loads(tokenizer.definition)))
+        config |= tokens | {"torch_dtype": dtype}
+        try:
+            with staged(out / "config.json") as stage:
+                write_json(stage / "config.json", config)
+                write_json(stage / "generation_config.json", tokens | _generation(tokenizer, shape))
+                _write_tokenizer(stage, tokenizer, shape)
+                _write_weights(stage, checkpoint, shape, config)
+                # An earlier export may have cut its weights into other files.
+                for old in [*_matching(out, r"config\.json"), *_matching(out, _WEIGHT_FILES)]:
+                    old.unlink()
+        except (OSError, SafetensorError) as error:
+            raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+    for file in _matching(out, _READ_BESIDE):
+        log.warning("%s is no part of the export, but transformers will read it; remove it unless you want that", file)
     return config["architectures"][0]
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if re.fullmatch(pattern, file.name))
 
 
 def _check_room(out: Path, overwrite: bool) -> None:
@@ -64,8 +64,16 @@ def _check_room(out: Path, overwrite: bool) -> None:
         raise InputError(f"{out} is a file, or lies in one; give a folder")
     if (out / RUN_FILE).exists() or (out / format.MANIFEST).exists():
         raise InputError(f"{out} belongs to a run; give the export a folder of its own")
-    if out.exists() and any(out.iterdir()) and not overwrite:
-        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace a model there")
+    if overwrite or not out.exists():
+        return
+    taken = set(out.iterdir()) - set(out.glob(".writing-*"))  # what a killed export of release 1 left
+    stage = staging_folder(out / "config.json")
+    if stage in taken:  # an export was killed, perhaps while it moved its files into place
+        taken -= {stage, *_matching(out, _BEFORE_THE_CONFIG)}
+    if out / "config.json" in taken:
+        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the model there")
+    if taken:
+        raise InputError(f"{out} is not empty; give another folder")
 
 
 def _generation(tokenizer: Tokenizer, shape: ModelConfig) -> dict[str, Any]:

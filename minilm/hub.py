@@ -14,7 +14,7 @@ def is_hub_name(source: str) -> bool:
 
 def download(name: str, needed: str, *wanted: str) -> Path:
     """The folder that then holds the file `needed`, and those of `wanted` that there are."""
-    from huggingface_hub import hf_hub_download  # `tokenizers` depends on it
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     try:

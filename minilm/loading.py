@@ -1,5 +1,6 @@
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +23,14 @@ def load(
     It is a `Decoder` in float32; or, for a run that was given a `model_fn`, what that function builds.
     """
     folder, target = RunFolder(os.fspath(run)), find_device(device)
-    tokenizer, checkpoint = folder.tokenizer(), folder.newest_checkpoint()
+    tokenizer = folder.tokenizer()
+    with folder.newest_checkpoint() as checkpoint:
+        return _read_model(folder, checkpoint, target, model_fn), tokenizer
+
+
+def _read_model(
+    folder: RunFolder, checkpoint: Path, target: torch.device, model_fn: Callable[[Config], nn.Module] | None
+) -> nn.Module:
     if model_fn is not None:
         model = model_fn(folder.config()).to(target)
     elif shape := state.model_shape(checkpoint):
@@ -35,4 +43,4 @@ def load(
     weights = state.model_weights(model)
     state.check_fit(checkpoint, {name: weight.shape for name, weight in weights.items()})
     format.read_into(checkpoint, state.weight_tensors(weights))
-    return model.eval(), tokenizer
+    return model.eval()

@@ -1,17 +1,16 @@
 """Writes that survive a crash, and a lock that does not."""
 
 import json
-import logging
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from minilm.errors import InputError, MinilmError
-
-log = logging.getLogger(__name__)
+from minilm.errors import InputError, MinilmError, log
 
 
 def sync(path: Path) -> None:
@@ -25,16 +24,43 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def staging_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.minilm-stage")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Gives a hidden folder in which to write `path` and the files that belong beside it, then moves them into place.
+
+    `path` appears last, and never beside older files than its own. What a killed writer left is cleared away.
+    """
+    stage = staging_folder(path)
+    stage.mkdir(parents=True, exist_ok=True)
+    lock = stage / ".lock"
+    with locked(lock, f"another job is writing {path}; wait for it, or stop it"):
+        try:
+            for leftover in set(stage.iterdir()) - {lock}:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            yield stage
+            companions = sorted(set(stage.iterdir()) - {lock, stage / path.name})
+            files = [*companions, stage / path.name]
+            for file in files:
+                sync(file)
+            if companions:
+                path.unlink(missing_ok=True)
+            for file in files:
+                file.replace(path.with_name(file.name))
+            sync(path.parent)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+    if sys.platform == "win32":  # which removes no open file, such as the lock
+        shutil.rmtree(stage, ignore_errors=True)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     """Afterwards `path` holds either what it held or all of `content`."""
-    temporary = path.with_name(f".{path.name}.minilm-tmp")
-    try:
-        temporary.write_bytes(content)
-        sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    sync(path.parent)
+    with staged(path) as stage:
+        (stage / path.name).write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -43,6 +69,15 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, allow_nan=False, indent=1) + "\n")
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Turn a failure to read into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 @contextmanager
@@ -58,26 +93,32 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def locked(path: Path, refusal: str) -> Iterator[None]:
-    """Hold an exclusive lock, which the system releases however the process ends.
+def locked(path: Path, refusal: str, shared: bool = False) -> Iterator[None]:
+    """Hold a lock, which the system releases however the process ends. A `shared` one needs no right to write.
 
-    Unlike `filelock` this neither truncates nor removes the file, so a refused job changes nothing.
+    `filelock` has no shared lock, and truncates the file even for a job that is then refused.
     """
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
-            if sys.platform == "win32":
+            if sys.platform != "win32":
+                import fcntl
+
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            elif not shared:  # on Windows an open file is enough to keep its folder in place
                 import msvcrt
 
                 msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise InputError(refusal) from None
-        except OSError as error:  # some cluster file systems are mounted without locks
-            log.warning("cannot lock %s (%s): take care to run one job on it", path.parent, error.strerror)
+        except OSError as error:
+            _warn_of_no_locks(error.strerror)
         yield
     finally:
         os.close(descriptor)
+
+
+@cache
+def _warn_of_no_locks(reason: str) -> None:
+    """Some cluster file systems are mounted without them."""
+    log.warning("cannot lock files here (%s): take care to run one job on a folder", reason)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from minilm.errors import InputError
+from minilm.errors import InputError, brief
 from minilm.hardware import Hardware
 from minilm.units import GIB, read_bytes
 
@@ -43,7 +43,7 @@ def find_target(name: str) -> Target:
     if size := read_bytes(name):
         return replace(ANY_GPU, name=f"a CUDA GPU of {name}", capacity=size)
     if name.lower() not in TARGETS:
-        raise InputError(f"unknown target {name!r}; choose one of {', '.join(TARGETS)}, or a size such as 24GiB")
+        raise InputError(f"unknown target {brief(name)}; choose one of {', '.join(TARGETS)}, or a size such as 24GiB")
     return TARGETS[name.lower()]
 
 

@@ -104,6 +104,6 @@ def _declared_eos(path: Path) -> str | None:
         return None
     try:
         token = json.loads(path.read_bytes()).get("eos_token")
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, RecursionError):
         raise InputError(f"{path} is not a JSON object; mend it, or give --eos_token") from None
     return token.get("content") if isinstance(token, dict) else token

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 from minilm import Config
 from minilm.tokenizer import Tokenizer
-from tests.helpers import TINY, documents, write_jsonl
+from tests.helpers import TINY, documents, fit, write_jsonl
 
 # Results are bit-identical only at the same thread count, and child processes must match this one.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -39,6 +40,20 @@ def make_config(corpus, tokenizer_file, tmp_path):
         return Config(**TINY | paths | changes)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def reference_run(corpus, tokenizer_file, tmp_path_factory):
+    """The run that `make_config()` describes, trained once. Do not change it."""
+    return fit(Config(**TINY, data_path=corpus, tokenizer=tokenizer_file, out_dir=tmp_path_factory.mktemp("reference")))
+
+
+@pytest.fixture
+def finished_run(reference_run, make_config):
+    """A copy of it, to do with as a test likes."""
+    config = make_config()
+    shutil.copytree(reference_run.out_dir, config.out_dir)
+    return config
 
 
 @pytest.fixture(scope="session")

@@ -95,7 +95,6 @@ def test_a_large_export_from_a_divided_checkpoint_takes_several_files(make_confi
     for logits in (stock(tmp_path / "hf")(TOKENS).logits, model(TOKENS)):
         torch.testing.assert_close(logits, plain(TOKENS), atol=2e-3, rtol=0)
     monkeypatch.undo()
-    (tmp_path / "hf/special_tokens_map.json").write_text('{"eos_token": "<another>"}')
     export(run, tmp_path / "hf", "bfloat16", overwrite=True)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").eos_token == "<|endoftext|>"
     (file,) = tmp_path.glob("hf/model*")

@@ -229,7 +229,7 @@ def fit_with_a_stuck_rank(config):
 @pytest.mark.slow
 def test_the_timeout_holds_within_an_axis(make_config):
     waiting = spawn(4, fit_with_a_stuck_rank, make_config(tp=2, dist_timeout=5))[1]
-    assert "Timed out waiting 5000ms" in str(waiting)
+    assert "Timed out waiting 5000ms" in str(waiting) and "--dist_timeout" in str(waiting)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -8,7 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from minilm import Interrupted, Trainer
+from minilm import Interrupted, MinilmError, Trainer
+from minilm.cli import main
 from tests.helpers import (
     ROOT,
     as_flags,
@@ -24,7 +26,8 @@ from tests.helpers import (
 )
 
 
-def signal_in_step_5(config, signum, victim):
+def signal_in_step_5(config, signum, victim, hangup=signal.SIG_DFL):
+    signal.signal(signal.SIGHUP, hangup)
     trainer = Trainer(config)
     if rank() == victim:
         at_steps(trainer, [5], "norm", lambda _: os.kill(os.getpid(), signum))
@@ -33,7 +36,13 @@ def signal_in_step_5(config, signum, victim):
 
 @pytest.mark.parametrize(
     ("signum", "world_size", "parallel"),
-    [(signal.SIGTERM, 1, "ddp"), (signal.SIGINT, 1, "ddp"), (signal.SIGUSR1, 2, "ddp"), (signal.SIGTERM, 2, "fsdp")],
+    [
+        (signal.SIGTERM, 1, "ddp"),
+        (signal.SIGINT, 1, "ddp"),
+        (signal.SIGHUP, 1, "ddp"),
+        (signal.SIGUSR1, 2, "ddp"),
+        (signal.SIGTERM, 2, "fsdp"),
+    ],
 )
 def test_a_signal_to_one_rank_finishes_the_step_and_saves(make_config, signum, world_size, parallel):
     config, whole = (make_config(name, parallel=parallel, eval_interval=5, max_steps=7) for name in ("run", "whole"))
@@ -43,6 +52,55 @@ def test_a_signal_to_one_rank_finishes_the_step_and_saves(make_config, signum, w
     for each in (config, whole):
         succeed(world_size, fit, each)
     assert_same_run(config, whole)
+
+
+def test_under_nohup_a_hangup_is_ignored(make_config):
+    succeed(1, signal_in_step_5, config := make_config(), signal.SIGHUP, 0, signal.SIG_IGN)
+    assert checkpoints(config) == [12]
+
+
+def train_with_lost_output(config, how):
+    screen, terminal = pty.openpty()
+    for stream in (1, 2):
+        os.dup2(os.open("/dev/full", os.O_WRONLY) if how == "full" else terminal, stream)
+    sys.stdout, sys.stderr = os.fdopen(1, "w"), os.fdopen(2, "w")
+    steps = Trainer.steps
+
+    def hanging_up(trainer):
+        for stats in steps(trainer):
+            if stats.step == 2:
+                os.close(screen)
+            yield stats
+
+    Trainer.steps = hanging_up
+    status = main(["pretrain", *as_flags(config)])
+    sys.stdout.flush()  # as at the interpreter's exit
+    return [status]
+
+
+@pytest.mark.parametrize("how", ["full", "gone"])
+def test_a_full_log_or_a_lost_terminal_does_not_end_training(make_config, how):
+    config = make_config(log_interval=1, eval_interval=3, profile=True, profile_interval=4)
+    assert succeed(1, train_with_lost_output, config, how) == [[0]] and checkpoints(config) == [12]
+
+
+def print_to_a_full_disk(*args):
+    os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
+    return [main(args)]
+
+
+def test_output_that_is_the_result_is_not_lost_in_silence(corpus):
+    assert succeed(1, print_to_a_full_disk, "inspect", "--json", "--data_path", str(corpus)) == [[1]]
+
+
+def start_without_the_other_rank(config):
+    os.environ["WORLD_SIZE"] = "2"
+    Trainer(config)
+
+
+def test_a_rank_that_never_comes_is_a_timeout(make_config):
+    (error,) = spawn(1, start_without_the_other_rank, make_config(dist_timeout=0.2))
+    assert type(error) is MinilmError and "--dist_timeout" in str(error)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

@@ -6,6 +6,8 @@ all the receipts there publishes it. So saving can go on in a thread, or after a
 
 import hashlib
 import json
+import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,10 +22,13 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner,
 
 from minilm.errors import InputError
 from minilm.runtime.devices import HOST
-from minilm.storage import sync, write_json
+from minilm.storage import reading, sync, write_json
 
 VERSION = 1
 MANIFEST = "manifest.json"
+FOLDER_NAME = r"(damaged-|diverged-)*step-\d{8,}"
+_SHARD = r"shard-\d{5,}\.safetensors"
+_OWN_FILES = rf"{_SHARD}|(manifest|state|stage-\d+|incident|batch)\.json|proven|\.DS_Store|\.nfs\w+"
 
 
 @dataclass
@@ -122,34 +127,69 @@ def publish(folder: Path, count: int) -> None:
     sync(folder.parent)
 
 
-def remove(folder: Path) -> None:
-    """Rename first, so that a crash never leaves half a folder under its real name."""
+def is_ours(folder: Path) -> bool:
+    """Whether minilm wrote `folder`, however damaged it is now."""
+    if not folder.is_dir():
+        return False
+    names = _names_in(folder)
+    if not names or any(re.fullmatch(_SHARD, name) for name in names):
+        return True
+    return _read_manifest(folder) is not None
+
+
+def foreign_file(folder: Path) -> Path | None:
+    """Something in `folder` that minilm did not write, or the folder itself. Such a folder is never removed."""
+    if folder.is_symlink() or not is_ours(folder):
+        return folder
+    return next((folder / name for name in _names_in(folder) if not re.fullmatch(_OWN_FILES, name)), None)
+
+
+def _names_in(folder: Path) -> list[str]:
+    with reading(folder):
+        try:
+            return sorted(os.listdir(folder))  # noqa: PTH208
+        except FileNotFoundError:  # pruned just now
+            return []
+
+
+def remove(folder: Path) -> bool:
+    """Says whether it did. It renames first, so that a crash never leaves half a folder under its real name."""
+    if foreign_file(folder):
+        return False
     shutil.rmtree(folder.rename(folder.with_name(f".removing-{folder.name}")))
+    return True
 
 
 def remove_unfinished(parent: Path) -> None:
-    for state in ("writing", "publishing", "removing"):
-        for folder in parent.glob(f".{state}-*step-*"):
+    for folder in parent.glob(".*step-*"):
+        if re.fullmatch(rf"\.(writing|publishing|removing)-{FOLDER_NAME}", folder.name):
             shutil.rmtree(folder)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if it is missing or fails its own checksum."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return manifest if manifest.pop("sha256") == _digest(manifest) else None
+    except PermissionError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
 
 
 def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
     """What is wrong with `folder`, if anything. Ranks may each check their share of the files."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        # Before the version, so that a flipped bit there is not taken for a newer format.
-        if manifest.pop("sha256") != _digest(manifest):
-            return f"{MANIFEST} does not match its checksum"
-    except OSError as error:
-        return f"{MANIFEST} cannot be read ({error.strerror})"
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return f"{MANIFEST} is not a manifest"
+    manifest = _read_manifest(folder)  # before the version, so that a flipped bit is not taken for a newer format
+    if manifest is None:
+        return f"{MANIFEST} is missing, or does not match its checksum"
     if manifest["format"] != VERSION:
         raise InputError(f"{folder} has format {manifest['format']}, which is newer than this minilm; upgrade it")
     for name, expected in list(manifest["files"].items())[rank::world_size]:
         try:
             if _describe(folder / name) != expected:
                 return f"{name} does not match its checksum"
+        except PermissionError as error:  # which is no damage
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
     for shard in folder.glob("*.safetensors"):

@@ -1,7 +1,6 @@
 """The state of any optimizer, as named tensors and numbers."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -15,9 +14,7 @@ from torch.optim import Optimizer
 
 from minilm.checkpoint import format
 from minilm.checkpoint.state import Parameters, stage_file
-from minilm.errors import InputError
-
-log = logging.getLogger(__name__)
+from minilm.errors import InputError, log
 
 _COMMON = ("group/", "shared/")  # begin the names of numbers that a parameter has in common with others
 

@@ -1,5 +1,6 @@
 """The `minilm` command: parse, call, print. Commands import torch only once their arguments are good."""
 
+import errno
 import io
 import logging
 import os
@@ -7,6 +8,8 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
 
 from minilm import launcher
 from minilm.cli import commands, data, plan, pretrain, runs
@@ -31,33 +34,52 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    sys.stdout = sys.stdout or io.StringIO()  # it is None if the shell has closed it
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may not have every character
     logging.basicConfig(format="%(message)s")
     try:
-        if name in ("-h", "--help"):
-            print("usage: minilm COMMAND [--help]\n")
-            print("\n".join(f"  {name:11}{command.__doc__}" for name, command in COMMANDS.items()))
-        elif name in COMMANDS:
-            COMMANDS[name](args)
-        else:
-            hint = suggestion(name, COMMANDS) or f"; choose one of {', '.join(COMMANDS)}"
-            raise InputError(f"unknown command {name!r}{hint}")
+        _run(name, args)
     except MinilmError as error:
         _report(error)
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:
-        _flush_stdout()
+        _flush_or_discard(sys.stdout)
+        _flush_or_discard(sys.stderr)
     return 0
 
 
-def _flush_stdout() -> None:
+def _run(name: str, args: list[str]) -> None:
+    if name in ("-h", "--help"):
+        print("usage: minilm COMMAND [--help]\n")
+        print("\n".join(f"  {name:11}{command.__doc__}" for name, command in COMMANDS.items()))
+        return
+    if name not in COMMANDS:
+        hint = suggestion(name, COMMANDS) or f"; choose one of {', '.join(COMMANDS)}"
+        raise InputError(f"unknown command {name!r}{hint}")
     try:
-        sys.stdout.flush()
-    except BrokenPipeError:  # Python would fail again at exit, and replace the exit status
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        COMMANDS[name](args)
+        if name != "pretrain":  # a run's result is its folder, and the other commands' is what they print
+            sys.stdout.flush()
+    except BrokenPipeError:  # as with `| head`
+        pass
+    except PermissionError as error:
+        raise InputError(f"cannot use {error.filename}: {error.strerror}") from None
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise MinilmError(f"cannot write {error.filename or 'the output'}: {error.strerror}") from None
+
+
+def _flush_or_discard(stream: TextIO | None) -> None:
+    try:
+        if stream:
+            stream.flush()
+    except OSError:  # Python would fail again at exit, and replace the exit status
+        assert stream
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _report(error: MinilmError) -> None:
@@ -70,4 +92,5 @@ def _report(error: MinilmError) -> None:
             return
     elif launcher.rank() and isinstance(error, Interrupted | Diverged):  # these reach every rank
         return
-    print(f"minilm: {error}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may be gone
+        print(f"minilm: {error}", file=sys.stderr)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from minilm.cli.parser import Parser, between
+from minilm.cli.parser import Parser, between, say
 from minilm.errors import InputError
 from minilm.paths import user_path
 
@@ -98,7 +98,7 @@ def export(args: Sequence[str]) -> None:
 
     from minilm.export import export as write
 
-    print(f"wrote {options.out}, a {write(**vars(options))}")
+    say(f"wrote {options.out}, a {write(**vars(options))}")
 
 
 def replay(args: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minilm.cli.parser import Parser
+from minilm.cli.parser import Parser, say
 from minilm.config import Config
 from minilm.config.parse import RUN_FILE
 from minilm.config.settings import DEFAULT_VOCAB_SIZE
@@ -50,7 +50,7 @@ def tokenizer(args: Sequence[str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", trained.definition)
         write_json(folder / "tokenizer_config.json", {"eos_token": trained.eos_token})
-    print(f"wrote {folder / 'tokenizer.json'} with {trained.vocab_size:,} entries")
+    say(f"wrote {folder / 'tokenizer.json'} with {trained.vocab_size:,} entries")
 
 
 def prepare(args: Sequence[str]) -> None:
@@ -83,7 +83,7 @@ def prepare(args: Sequence[str]) -> None:
         raise InputError("token files hold no weights; prepare each source by itself, and give the weights to pretrain")
     check([source], "data_path", config.max_bad_records)
     if source.omissions:
-        print(source.omissions)
+        say(source.omissions)
     chunks = Pass(source, progress=True)
     before = signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # to remove the unfinished files
     try:
@@ -93,7 +93,7 @@ def prepare(args: Sequence[str]) -> None:
     chunks.tally.warn()
     if chunks.tally.skipped:
         print(chunks.tally)
-    print(f"wrote {ids_path} and {index_path}: {documents:,} documents, {tokens:,} tokens")
+    say(f"wrote {ids_path} and {index_path}: {documents:,} documents, {tokens:,} tokens")
 
 
 def inspect(args: Sequence[str]) -> None:
@@ -179,4 +179,4 @@ def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
     }
     for name, lines in rows.items():
         for number, line in enumerate(lines):
-            print(f"{'' if number else name:13}{line}".rstrip())
+            say(f"{'' if number else name:13}{line}".rstrip())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from minilm.config.settings import SETTINGS
-from minilm.errors import InputError, suggestion
+from minilm.errors import InputError, printable, suggestion
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,6 +35,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
+
+
+def say(line: str) -> None:
+    print(printable(line))
 
 
 def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:

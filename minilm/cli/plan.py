@@ -9,7 +9,7 @@ from minilm.config import Config
 from minilm.config.layout import layout_of, micro_steps
 from minilm.config.parse import without
 from minilm.config.settings import OF_A_DRY_RUN
-from minilm.errors import InputError, MinilmError
+from minilm.errors import InputError, MinilmError, printable
 from minilm.simulate.dry_run import expandable_segments
 from minilm.simulate.estimates import NODE
 from minilm.simulate.search import SEARCHED, Option, search
@@ -80,5 +80,5 @@ def _show(number: int, option: dict[str, Any]) -> str:
         f"{number}. about {option['estimated_step_seconds']:.3g} s a step: {option['data_parallel_ranks']} rank(s) x "
         f"{option['accumulation_steps']} micro-step(s) x {option['batch_size']} sequences\n"
         f"   the dry run reserves {show_bytes(option['peak_reserved_bytes'])}, and {option['verdict']}\n"
-        f"   {option['command']}"
+        f"   {printable(option['command'])}"
     )

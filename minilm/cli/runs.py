@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from minilm.cli.parser import Parser, between
+from minilm.cli.parser import Parser, between, say
 from minilm.errors import InputError, MinilmError
 from minilm.paths import user_path
 from minilm.storage import write_bytes, write_json
@@ -29,7 +29,7 @@ def report(args: Sequence[str]) -> None:
         write_bytes(out, page(runs).encode(errors="replace"))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; change --out") from None
-    print(f"wrote {out}")
+    say(f"wrote {out}")
 
 
 def baseline(args: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ def baseline(args: Sequence[str]) -> None:
     gaps = "; some are not finite, so nothing will pass against it" * (
         None in content["lm loss"] + content["grad norm"]
     )
-    print(f"wrote {file} with {len(content['lm loss']):,} steps{gaps}")
+    say(f"wrote {file} with {len(content['lm loss']):,} steps{gaps}")
 
 
 def compare(args: Sequence[str]) -> None:

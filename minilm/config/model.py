@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 from minilm.errors import InputError
@@ -54,7 +55,8 @@ class ModelConfig:
 
 
 def divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def head_counts(dim: int) -> list[int]:

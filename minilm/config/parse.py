@@ -1,5 +1,6 @@
 """Flags and YAML files, layered into one dictionary of settings."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import Field
 from pathlib import Path
@@ -9,7 +10,7 @@ import yaml
 
 from minilm.config.presets import PRESETS
 from minilm.config.values import coerce, kind_of
-from minilm.errors import InputError, suggestion
+from minilm.errors import InputError, brief, suggestion
 from minilm.paths import user_path
 
 Specs = Mapping[str, Field[Any]]
@@ -25,6 +26,7 @@ ALIASES = {
 }
 IGNORED = ("ddp", "local_rank", "disable_db", "from_resume")
 
+_MAX_YAML_BYTES, _MAX_YAML_DEPTH, _MAX_YAML_ALIASES = 16 << 20, 10, 20
 _BATCH_SPELLINGS = {"accumulation_steps", "global_batch_size"}
 
 
@@ -33,7 +35,7 @@ def parse(args: Sequence[str], specs: Specs) -> dict[str, Any]:
     file = _read_yaml(user_path(flags.pop("config")), specs) if "config" in flags else {}
     preset = flags.pop("preset", file.pop("preset", "tiny"))
     if preset not in PRESETS:
-        raise InputError(f"unknown preset {preset!r}; choose one of {', '.join(PRESETS)}")
+        raise InputError(f"unknown preset {brief(preset)}; choose one of {', '.join(PRESETS)}")
     if flags.keys() & _BATCH_SPELLINGS:  # two ways to say one thing, so either flag replaces both keys
         file = {name: value for name, value in file.items() if name not in _BATCH_SPELLINGS}
     may_shrink = "batch_size" in file and "batch_size" not in flags
@@ -88,11 +90,15 @@ def _read_flags(args: list[str], specs: Specs) -> dict[str, Any]:
 
 def _read_yaml(path: Path, specs: Specs) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _TextLoader)
+        with path.open("rb") as file:
+            text = file.read(_MAX_YAML_BYTES + 1)
+        if len(text) > _MAX_YAML_BYTES:
+            raise InputError(f"{path} is over {_MAX_YAML_BYTES >> 20} MiB, so it is no file of settings")
+        content = yaml.load(text, _TextLoader)
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:400]}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings; write them as lines of the form `key: value`")
 
@@ -103,13 +109,13 @@ def _read_yaml(path: Path, specs: Specs) -> dict[str, Any]:
         name = _canonical(str(key))
         try:
             if name == "split" and isinstance(value, list):
-                value = ",".join(map(str, value))
+                value = ",".join(each if isinstance(each, str) else brief(each) for each in value)
             if name in specs:
                 settings[name] = coerce(specs[name], value)
             elif name == "preset":
-                settings[name] = str(value)
+                settings[name] = value if isinstance(value, str) else brief(value)
             elif name not in IGNORED:
-                raise InputError(f"unknown key {key!r}" + suggestion(name, [*specs, "preset"]))
+                raise InputError(f"unknown key {brief(key)}" + suggestion(name, [*specs, "preset"]))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     return settings
@@ -118,9 +124,21 @@ def _read_yaml(path: Path, specs: Specs) -> dict[str, Any]:
 class _TextLoader(yaml.SafeLoader):
     """Leaves values as typed, for `coerce`: YAML's own guesses make 010 eight and a folder `no` False."""
 
+    depth = aliases = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Nested aliases turn a line into gigabytes, and deep nesting overflows the stack."""
+        self.depth += 1
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.depth > _MAX_YAML_DEPTH or self.aliases > _MAX_YAML_ALIASES:
+            raise yaml.YAMLError(f"settings may nest {_MAX_YAML_DEPTH} deep, and use {_MAX_YAML_ALIASES} aliases")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if twice := [key for key in keys if keys.count(key) > 1]:
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if twice := [key for key, count in keys.items() if count > 1]:
             raise yaml.YAMLError(f"the key {twice[0]!r} is given twice")
         return super().construct_mapping(node, deep)
 

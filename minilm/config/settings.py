@@ -19,15 +19,19 @@ class Config:
     """The settings of a run. Those left as None follow from the others."""
 
     # Model
-    dim: int = setting(128, "width of the model", least=2)
-    n_layers: int = setting(4, "number of blocks", least=1)
-    n_heads: int | None = setting(None, "query heads; by default the fewest of size 64 or less", least=1)
-    n_kv_heads: int | None = setting(None, "key and value heads; by default half of an even n_heads", least=1)
-    head_dim: int | None = setting(None, "size of a head; by default dim over n_heads", least=2)
-    ffn_dim: int | None = setting(None, "width of the MLP or of each expert; by default 8/3 of dim", least=1)
-    max_seq_len: int = setting(256, "tokens per sequence", least=2)
-    rope_theta: float = setting(1e4, "base of the rotary embedding", above=1)
-    norm_eps: float = setting(1e-6, "added to the mean square in each norm", above=0)
+    dim: int = setting(128, "width of the model", least=2, most=1 << 17)
+    n_layers: int = setting(4, "number of blocks", least=1, most=4096)
+    n_heads: int | None = setting(None, "query heads; by default the fewest of size 64 or less", least=1, most=1 << 16)
+    n_kv_heads: int | None = setting(
+        None, "key and value heads; by default half of an even n_heads", least=1, most=1 << 16
+    )
+    head_dim: int | None = setting(None, "size of a head; by default dim over n_heads", least=2, most=1 << 17)
+    ffn_dim: int | None = setting(
+        None, "width of the MLP or of each expert; by default 8/3 of dim", least=1, most=1 << 20
+    )
+    max_seq_len: int = setting(256, "tokens per sequence", least=2, most=1 << 25)
+    rope_theta: float = setting(1e4, "base of the rotary embedding", above=1, most=1e30)
+    norm_eps: float = setting(1e-6, "added to the mean square in each norm", above=0, most=1e30)
     tie_embeddings: bool = setting(True, "use the embedding as the output layer")
     qk_norm: bool = setting(True, "normalise queries and keys, as Qwen3 does")
     qkv_bias: bool = setting(False, "add a bias to queries, keys and values, as Qwen2 does")
@@ -36,12 +40,12 @@ class Config:
 
     # Mixture of experts
     use_moe: bool = setting(False, "replace each MLP by a mixture of experts")
-    n_experts: int = setting(4, "routed experts per block", least=1)
-    experts_per_token: int = setting(2, "routed experts that each token visits", least=1)
-    n_shared_experts: int = setting(0, "experts that every token visits", least=0)
+    n_experts: int = setting(4, "routed experts per block", least=1, most=1 << 20)
+    experts_per_token: int = setting(2, "routed experts that each token visits", least=1, most=1 << 20)
+    n_shared_experts: int = setting(0, "experts that every token visits", least=0, most=1024)
     shared_expert_gate: bool = setting(False, "scale the shared experts by a learnt gate, as Qwen2 does")
     norm_topk_prob: bool | None = setting(None, "scale a token's routing weights to add up to 1; by default if several")
-    aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0)
+    aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0, most=1e30)
 
     # Data
     data_path: Sequence[str] = setting(
@@ -52,32 +56,36 @@ class Config:
     encoding: str | None = setting(None, "of the files that are not UTF-8 and have no BOM, such as gb18030")
     split: str | None = setting(None, "shares of token files for training, validation and test, such as 949,50,1")
     tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
-    vocab_size: int | None = setting(None, "entries; by default the tokenizer's, or 6400 to train", least=1)
+    vocab_size: int | None = setting(
+        None, "entries; by default the tokenizer's, or 6400 to train", least=1, most=1 << 24
+    )
     eos_token: str | None = setting(None, "token that follows each document; by default the tokenizer's")
     max_bad_records: float = setting(0.01, "share of the records that may be skipped as unusable", least=0)
     eval_tokens: int = setting(1_000_000, "most tokens per evaluation during training; 0 means all", least=0)
-    num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0)
+    num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0, most=1024)
 
     # Length
-    epochs: int | None = setting(None, "passes over the data; 1 unless max_steps is given", least=1)
-    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1)
+    epochs: int | None = setting(None, "passes over the data; 1 unless max_steps is given", least=1, most=10**12)
+    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=10**12)
     stop_step: int | None = setting(None, "save and stop at this step, on the same schedule", least=1)
     max_minutes: float | None = setting(None, "save and stop after this long, on the same schedule", above=0)
 
     # Batch
-    batch_size: int = setting(16, "sequences per data-parallel rank and micro-step", least=1)
-    accumulation_steps: int | None = setting(None, "micro-steps per optimizer step; by default 1", least=1)
-    global_batch_size: int | None = setting(None, "sequences per optimizer step, over all ranks", least=1)
+    batch_size: int = setting(16, "sequences per data-parallel rank and micro-step", least=1, most=1 << 20)
+    accumulation_steps: int | None = setting(
+        None, "micro-steps per optimizer step; by default 1", least=1, most=1 << 20
+    )
+    global_batch_size: int | None = setting(None, "sequences per optimizer step, over all ranks", least=1, most=1 << 24)
 
     # Optimizer
     optimizer: str = setting("muon", "muon leaves embeddings and norms to AdamW", choices="muon adamw")
     lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine")
     learning_rate: float | None = setting(
-        None, "peak rate, in AdamW's units; by default from dim and init_from", least=0
+        None, "peak rate, in AdamW's units; by default from dim and init_from", least=0, most=1e30
     )
-    min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0)
+    min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0, most=1e30)
     warmup_iters: float = setting(0.02, "warm-up steps or, below 1, a fraction of the run", least=0)
-    weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0)
+    weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0, most=1e6)
     grad_clip: float = setting(1.0, "largest global gradient norm; 0 means no clipping", least=0)
     seed: int = setting(0, "decides the initial weights and the order of the data", least=0)
 
@@ -91,12 +99,14 @@ class Config:
     parallel: str = setting(
         "ddp", "zero2 shards gradients and optimizer state, and fsdp the weights too", choices="ddp zero2 fsdp"
     )
-    shard_size: int | None = setting(None, "shard within groups of this many ranks, and replicate across", least=1)
-    tp: int = setting(1, "tensor parallelism: ranks that divide each layer", least=1)
-    cp: int = setting(1, "context parallelism: ranks that divide each sequence", least=1)
-    ep: int = setting(1, "expert parallelism: data-parallel ranks that divide the experts", least=1)
-    pp: int = setting(1, "pipeline parallelism: stages that divide the layers", least=1)
-    dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0)
+    shard_size: int | None = setting(
+        None, "shard within groups of this many ranks, and replicate across", least=1, most=1 << 20
+    )
+    tp: int = setting(1, "tensor parallelism: ranks that divide each layer", least=1, most=1 << 20)
+    cp: int = setting(1, "context parallelism: ranks that divide each sequence", least=1, most=1 << 20)
+    ep: int = setting(1, "expert parallelism: data-parallel ranks that divide the experts", least=1, most=1 << 20)
+    pp: int = setting(1, "pipeline parallelism: stages that divide the layers", least=1, most=1 << 20)
+    dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0, most=1e9)
 
     # Run
     out_dir: str = setting("out", "the run folder; a run found there is resumed")
@@ -113,11 +123,13 @@ class Config:
     wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
     report_to: Sequence[str] = setting((), "trackers to log to", choices="wandb tensorboard swanlab mlflow")
     profile: bool = setting(False, "time data, forward, backward and optimizer in each step")
-    profile_interval: int = setting(20, "steps between the profile's tables", least=1)
+    profile_interval: int = setting(20, "steps between the profile's tables", least=1, most=10**12)
 
     # Dry run
     dry_run: bool = setting(False, "simulate each rank's memory instead of training; needs no device and no data")
-    world_size: int | None = setting(None, "processes to simulate; by default the launcher's, or 1", least=1)
+    world_size: int | None = setting(
+        None, "processes to simulate; by default the launcher's, or 1", least=1, most=1 << 20
+    )
     target: str | None = setting(None, f"device to simulate: {', '.join(TARGETS)}, or a size such as 24GiB")
     json: bool = setting(False, "print a dry run's answer as one JSON object")
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from minilm.errors import InputError
+from minilm.errors import InputError, brief
 from minilm.paths import user_path
 
 
@@ -79,11 +79,13 @@ def split_bounds(split: str) -> tuple[float, float]:
             return training / total, training / total + validation / total
     except ValueError:
         pass
-    raise InputError(f"split must be shares for training, validation and test, such as 949,50,1, not {split!r}")
+    raise InputError(f"split must be shares for training, validation and test, such as 949,50,1, not {brief(split)}")
 
 
 def check_encoding(encoding: str) -> None:
     try:
         "a".encode(encoding)
     except (LookupError, ValueError):
-        raise InputError(f"unknown encoding {encoding!r}; use a name of Python's, such as gb18030 or cp1252") from None
+        raise InputError(
+            f"unknown encoding {brief(encoding)}; use a name of Python's, such as gb18030 or cp1252"
+        ) from None

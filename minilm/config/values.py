@@ -7,7 +7,7 @@ from dataclasses import Field, field
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from minilm.errors import InputError
+from minilm.errors import InputError, brief
 
 BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -15,9 +15,15 @@ _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite numb
 
 
 def setting(
-    default: Any, help: str, *, least: float | None = None, above: float | None = None, choices: str = ""
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    choices: str = "",
 ) -> Any:
-    metadata = {"help": help, "least": least, "above": above, "choices": choices.split()}
+    metadata = {"help": help, "least": least, "above": above, "most": most, "choices": choices.split()}
     return field(default=default, metadata=metadata)
 
 
@@ -34,16 +40,18 @@ def coerce(spec: Field[Any], value: Any) -> Any:
     try:
         result = _convert(kind, value)
     except (KeyError, TypeError, ValueError):
-        raise InputError(f"{spec.name} must be {_EXPECTED.get(kind, 'non-empty text')}, not {value!r}") from None
+        raise InputError(f"{spec.name} must be {_EXPECTED.get(kind, 'non-empty text')}, not {brief(value)}") from None
     if rules["choices"] and kind is Sequence:
         words = " ".join(result).replace(",", " ").split()
         return [_choice(spec, word) for word in words if word.lower() != "none"]
     if rules["choices"]:
         return _choice(spec, result)
     if rules["least"] is not None and result < rules["least"]:
-        raise InputError(f"{spec.name} must be at least {rules['least']}, not {value}")
+        raise InputError(f"{spec.name} must be at least {rules['least']}, not {result:g}")
     if rules["above"] is not None and result <= rules["above"]:
-        raise InputError(f"{spec.name} must be above {rules['above']}, not {value}")
+        raise InputError(f"{spec.name} must be above {rules['above']}, not {result:g}")
+    if rules["most"] is not None and result > rules["most"]:
+        raise InputError(f"{spec.name} must be at most {rules['most']:,}, not {result:g}")
     return result
 
 
@@ -51,7 +59,7 @@ def _choice(spec: Field[Any], text: str) -> str:
     word, choices = text.lower(), spec.metadata["choices"]
     word = str(BOOLEANS[word]).lower() if word in BOOLEANS else _SYNONYMS.get(word, word)
     if word not in choices:
-        raise InputError(f"{spec.name} must be one of {', '.join(choices)}, not {text!r}")
+        raise InputError(f"{spec.name} must be one of {', '.join(choices)}, not {brief(text)}")
     return word
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from minilm.data import order
 from minilm.data.files import ranges
-from minilm.data.items import Item, RangeReader, Skipped, Window, reading
+from minilm.data.items import Item, RangeReader, Skipped, Window
 from minilm.data.order import permutation
+from minilm.storage import reading
 
 
 class BlockCorpus:

@@ -8,6 +8,7 @@ import re
 import sysconfig
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -16,15 +17,17 @@ from minilm.config.parse import RUN_FILE
 from minilm.data.formats import SUFFIXES, compression, inner_name
 from minilm.data.formats.hub import USUAL_SPLITS
 from minilm.data.formats.megatron import partner
-from minilm.data.items import reading
 from minilm.errors import InputError, suggestion
 from minilm.paths import user_path
+from minilm.storage import reading
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme([._-].*)?|licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)\.(md|txt)|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
 )
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
+
+Stamp = tuple[int, int, int]  # a file's size, time of last change and inode
 
 
 @dataclass
@@ -155,6 +158,52 @@ def ranges(offsets: list[int], start: int, size: int) -> Iterator[tuple[int, int
             return
         if end > begin:
             yield index, max(start - begin, 0), min(start + size, end) - begin
+
+
+class FileWatch:
+    """Notices files that change after they were opened. A run would otherwise end early, or train on other text."""
+
+    def __init__(self, files: Sequence[Path] = ()) -> None:
+        indexes = (partner(file, ".idx") for file in files if file.suffix.lower() == ".bin")
+        self._files = [*files, *filter(None, indexes)]
+        self._stamps = self._stamp()
+        # Where the fingerprint covers every byte, a file that was only touched can be told from one that was edited.
+        is_small = sum(size for size, _, _ in self._stamps) <= _FINGERPRINT_SPANS * _FINGERPRINT_SPAN_BYTES
+        self._content = fingerprint(self._files) if is_small else None
+
+    def check(self) -> None:
+        now = self._stamp()
+        if now == self._stamps:
+            return
+        same_sizes = [stamp[0] for stamp in now] == [stamp[0] for stamp in self._stamps]
+        if not (same_sizes and self._content and fingerprint(self._files) == self._content):
+            self._refuse_change(self._stamps, now)
+        self._stamps = now
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around reading. A change also explains whatever the reader has raised."""
+        self.check()
+        before = self._stamps
+        try:
+            yield
+        finally:
+            self._refuse_change(before, self._stamp())
+
+    def _refuse_change(self, before: list[Stamp], now: list[Stamp]) -> None:
+        for file, old, new in zip(self._files, before, now, strict=True):
+            if old != new:
+                raise InputError(f"{file} changed while it was in use; restore it, then run the same command again")
+
+    def _stamp(self) -> list[Stamp]:
+        stamps = []
+        for file in self._files:
+            try:
+                status = file.stat()
+                stamps.append((status.st_size, status.st_mtime_ns, status.st_ino))
+            except OSError:
+                stamps.append((-1, 0, 0))
+        return stamps
 
 
 def fingerprint(files: list[Path]) -> str:

@@ -1,13 +1,13 @@
 """What readers give, and the two shapes that a reader can have."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from minilm.errors import InputError
+from minilm.storage import reading
 
 MAX_RECORD_BYTES = 32 << 20  # a record must be read whole
 TOO_LONG = f"longer than {MAX_RECORD_BYTES >> 20} MiB (a text file may be)"
@@ -88,14 +88,6 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
             chunk, room = [], size
     if chunk:
         yield chunk
-
-
-@contextmanager
-def reading(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def refuse_a_pointer(path: Path, start: bytes) -> None:

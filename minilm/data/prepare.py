@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +12,7 @@ from minilm.data.formats.megatron import TokenWriter
 from minilm.data.packing import encode
 from minilm.data.survey import Pass
 from minilm.errors import InputError
-from minilm.storage import locked, sync
+from minilm.storage import staged
 from minilm.tokenizer import Tokenizer
 
 
@@ -40,27 +40,12 @@ def prepare(
 
 @contextmanager
 def _published(ids_path: Path, index_path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    """The index appears last, and never beside other ids than its own."""
-    paths = (ids_path, index_path)
-    ids, index = (path.with_name(f".{path.name}.minilm-tmp") for path in paths)
     try:
-        ids_path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(
-            lock := ids.with_suffix(".minilm-lock"), f"another job is writing {ids_path}; stop it or change --out"
+        with (
+            staged(index_path) as stage,
+            (stage / ids_path.name).open("wb") as ids_file,
+            (stage / index_path.name).open("wb") as index_file,
         ):
-            try:
-                with ids.open("wb") as ids_file, index.open("wb") as index_file:
-                    yield ids_file, index_file
-                sync(ids)
-                sync(index)
-                index_path.unlink(missing_ok=True)
-                ids.replace(ids_path)
-                index.replace(index_path)
-                sync(ids_path.parent)
-            finally:
-                ids.unlink(missing_ok=True)
-                index.unlink(missing_ok=True)
-                with suppress(PermissionError):  # Windows removes no open file
-                    lock.unlink()
+            yield ids_file, index_file
     except OSError as error:
         raise InputError(f"cannot write {ids_path}: {error.strerror}; make room, or change --out") from None

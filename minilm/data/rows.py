@@ -116,12 +116,16 @@ class Rows:
         ahead: deque[Callable[[], _Packed | None]] = deque()
         for number in count(start.window):
             while len(ahead) <= packer.num_workers and (packer.rank < turns or not packer.on_rank):
-                ahead.append(threads.start(partial(next, mine, None), self._pack))
+                ahead.append(threads.start(partial(self._read, mine), self._pack))
             # Only this thread communicates, so all ranks meet every window, and the end, together.
             window = packer.on_rank(number % turns, lambda: ahead.popleft()()) if packer.on_rank else ahead.popleft()()
             if window is None:
                 return
             yield window
+
+    def _read(self, windows: Iterator[Window]) -> Window | None:
+        with self.source.watch.unchanged():
+            return next(windows, None)
 
     def _pack(self, window: Window | None) -> _Packed | None:
         if window is None:

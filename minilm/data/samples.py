@@ -1,6 +1,5 @@
 """What a fixed sample of each source tells before a run: whether it is usable, and text for a tokenizer."""
 
-import logging
 from collections.abc import Iterator, Sequence
 
 from minilm.config import Config
@@ -9,10 +8,8 @@ from minilm.data import order
 from minilm.data.items import Piece, Tokens
 from minilm.data.sources import Source
 from minilm.data.tally import Tally
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.tokenizer import TRAINING_BYTES, Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 def check(sources: Sequence[Source], flag: str, max_bad_records: float, held_out: Sequence[Source] = ()) -> None:

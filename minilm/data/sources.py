@@ -10,13 +10,14 @@ from minilm.config import Config
 from minilm.config.sources import is_hub, split_bounds, weighted
 from minilm.data import order
 from minilm.data.blocks import BlockCorpus
-from minilm.data.files import Found, find_files, fingerprint, standard_library
+from minilm.data.files import FileWatch, Found, find_files, fingerprint, standard_library
 from minilm.data.formats import hub, inner_name, open_file
 from minilm.data.formats.fields import NoTextField
 from minilm.data.formats.megatron import TokenReader
-from minilm.data.items import Item, Part, RangeReader, in_chunks, reading
+from minilm.data.items import Item, Part, RangeReader, in_chunks
 from minilm.data.streamed import StreamedCorpus
 from minilm.errors import InputError
+from minilm.storage import reading
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Source:
     files: list[Path] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)
     tokenised: bool = False
+    watch: FileWatch = field(default_factory=FileWatch)
 
     @property
     def omissions(self) -> str:
@@ -91,6 +93,7 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
     if not (files := [file for file in found.files if file.resolve() not in without]):
         raise InputError(f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead")
     piece_size = order.piece_size(sum(file.stat().st_size for file in files), config.max_seq_len)
+    watch = FileWatch(files)
     opened = _open_files(files, found, config, piece_size)
     readers = [each for each in opened.values() if not isinstance(each, list)]
     tokens = [reader.path for reader in readers if isinstance(reader, TokenReader)]
@@ -105,7 +108,15 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
         else StreamedCorpus([part for each in opened.values() for part in _as_parts(each)])
     )
     files = list(opened)
-    return Source(name, corpus, fingerprint(files), files=files, passed_over=found.passed_over, tokenised=bool(tokens))
+    return Source(
+        name,
+        corpus,
+        fingerprint(files),
+        files=files,
+        passed_over=found.passed_over,
+        tokenised=bool(tokens),
+        watch=watch,
+    )
 
 
 def _open_files(

@@ -28,9 +28,12 @@ class Pass:
 
     def __iter__(self) -> Iterator[list[Piece | Tokens]]:
         corpus = self.source.corpus
-        with tqdm(
-            disable=None if self._progress is None else not self._progress, unit="B", unit_scale=True, mininterval=1
-        ) as bar:
+        with (
+            self.source.watch.unchanged(),
+            tqdm(
+                disable=None if self._progress is None else not self._progress, unit="B", unit_scale=True, mininterval=1
+            ) as bar,
+        ):
             bar.total = None if bar.disable else corpus.size
             for items in in_chunks(corpus.items(), order.WINDOW_BYTES):
                 self.tally += Tally.of(items, self.tally.examples_wanted, patience=math.inf)

@@ -1,14 +1,11 @@
 """Counting the records that had to be skipped, and refusing data that has too many."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from minilm.data.items import Item, Skipped
-from minilm.errors import InputError
-
-log = logging.getLogger(__name__)
+from minilm.errors import InputError, log
 
 _EXAMPLES = 5
 

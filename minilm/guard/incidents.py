@@ -89,7 +89,7 @@ def record_incident(
             # By age, not by step: a run that went back to a checkpoint meets lower steps again.
             others = sorted({*map(shelf.path, shelf.steps())} - {folder}, key=lambda path: path.stat().st_mtime)
             for old in [*others[: 1 - KEPT], *filter(Path.exists, [folder])]:
-                format.remove(old)
+                shelf.prune(old)
 
     def write() -> None:
         if runtime.rank < writers:

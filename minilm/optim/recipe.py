@@ -1,6 +1,5 @@
 """Which parameters get which optimizer, and at what rate."""
 
-import logging
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ from torch.distributed import ProcessGroup
 
 from minilm.config import Config
 from minilm.config.settings import learning_rates
+from minilm.errors import log
 from minilm.hardware import Hardware
 from minilm.model.foreign import find_blocks
 from minilm.optim.muon import Muon
-
-log = logging.getLogger(__name__)
 
 # Beside Muon. Most tokens are rare, so an embedding wants little momentum and a long memory for its gradient's size.
 _BETAS_BESIDE_MUON = (0.5, 0.99)

@@ -71,7 +71,7 @@ def _read_metrics(path: Path) -> dict[str, Series]:
         return {}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise InputError(
             f"{path}, line {number}: not the metrics of a next step; restore the file, or remove the line"
         ) from None
@@ -86,5 +86,5 @@ def _read_usage(path: Path) -> dict[str, Any]:
         memory = [{name: int(size) for name, size in rank.items()} for rank in usage["memory"]]
         load = np.array(usage["expert_load"] or [[]], dtype=float, ndmin=2)
         return {"step": int(usage["step"]), "memory": memory, "expert_load": load}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise InputError(f"{path} is damaged; restore or remove it") from None

@@ -1,13 +1,10 @@
 """What `--dtype auto` and `--compile auto` become."""
 
-import logging
 from typing import Any
 
 from minilm.config import Config
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.runtime import Runtime, devices
-
-log = logging.getLogger(__name__)
 
 
 def resolve_auto(

@@ -1,6 +1,8 @@
 """The files of a run folder."""
 
 import json
+import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +15,22 @@ import yaml
 from minilm.checkpoint import Shelf, format
 from minilm.config import Config
 from minilm.config.parse import RUN_FILE
-from minilm.config.settings import stored_settings
+from minilm.config.settings import stored_settings, stored_shape
 from minilm.errors import InputError
 from minilm.paths import user_path
 from minilm.run.metrics import MetricsLog
-from minilm.storage import locked, write_json, write_text, writing
+from minilm.storage import locked, reading, write_json, write_text, writing
 from minilm.tokenizer import Tokenizer
 
 VERSION = 1
+
+# How minilm knows its own files from others of the same name: by what it finds near their start.
+_SIGNATURES = {
+    "config.yaml": rb"(?m)^max_seq_len:",
+    "metrics.jsonl": rb'"grad_norm": |\A(\{"step".*|\0*)\Z',  # a crash may have cut the first line short
+    "usage.json": rb'\A\{\s*"step": \d+,\s*"memory"',
+    "loss.png": rb"IHDR\0\0\x02\xd0\0\0\x01\x98",  # 720 x 408 pixels
+}
 
 
 @dataclass(kw_only=True)
@@ -35,6 +45,26 @@ class Record:
     owns_tokenizer: bool = True  # False if the user's tokenizer.json was in the folder first
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
 
+    def __post_init__(self) -> None:
+        """Raises a TypeError, KeyError or ValueError for what minilm would not have written."""
+        stored_shape(self.fixed)
+        kinds: list[tuple[Any, Any]] = [
+            *((self.fixed[name], str) for name in ("tokenizer", "eos_token", "data_path", "text_field", "optimizer")),
+            *((self.fixed[name], int) for name in ("vocab_size", "seed", "global_batch_size")),
+            (self.epoch_tokens, int | None),
+            (self.steps, int),
+            (self.tokenizer_source, str | None),
+            (self.owns_tokenizer, bool),
+            (self.id, str),
+        ]
+        if not all(isinstance(value, kind) for value, kind in kinds):
+            raise TypeError
+        if not 0 < self.steps < 1e30 or not 0 <= (self.epoch_tokens or 0) < 1e30:
+            raise ValueError
+        for chosen in self.auto.values():
+            if chosen["dtype"] not in ("float32", "bfloat16", "float16") or chosen["compile"] not in ("true", "false"):
+                raise ValueError
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -46,15 +76,26 @@ class RunFolder:
         self.checkpoints, self.incidents = Shelf(self.path / "checkpoints"), Shelf(self.path / "incidents")
 
     def record(self) -> Record:
+        if not os.path.isdir(self.path) or RUN_FILE not in self._names():  # noqa: PTH112 (pathlib's may raise)
+            raise InputError(f"{self.path} is not a run folder; give the out_dir of a training run")
+        with reading(self.record_file):
+            stored = self.record_file.read_bytes()
         try:
-            content = json.loads(self.record_file.read_bytes())
-            if (version := content.pop("format")) == VERSION:
-                return Record(**content | {"steps": int(content["steps"])})
-        except (FileNotFoundError, NotADirectoryError):
-            raise InputError(f"{self.path} is not a run folder; give the out_dir of a training run") from None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{self.record_file} is damaged; restore it, or start again with --overwrite") from None
-        raise InputError(f"{self.path} has format {version}, which is newer than this minilm; upgrade it")
+            content = json.loads(stored)
+            version = content.pop("format")
+            is_newer = version > VERSION and "fixed" in content
+            record = None if is_newer else Record(**content)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise InputError(
+                f"{self.record_file} is damaged, or is another program's; restore it, or use another folder"
+            ) from None
+        if record is None:
+            raise InputError(f"{self.path} has format {version}, which is newer than this minilm; upgrade it")
+        return record
+
+    def _names(self) -> list[str]:
+        with reading(self.path):
+            return [file.name for file in self.path.iterdir()]
 
     def config(self) -> Config:
         if not self.config_file.exists():
@@ -68,10 +109,13 @@ class RunFolder:
             raise InputError(f"{self.tokenizer_file} is not the tokenizer that the run used; restore it")
         return tokenizer
 
-    def newest_checkpoint(self) -> Path:
-        if not (step := self.checkpoints.newest_sound()):
-            raise InputError(f"{self.path} has no checkpoint yet; let it train until its first save")
-        return self.checkpoints.path(step)
+    @contextmanager
+    def newest_checkpoint(self) -> Iterator[Path]:
+        """It stays for as long as it is being read, also in a run that is training."""
+        with self.checkpoints.holding_newest() as checkpoint:
+            if checkpoint is None:
+                raise InputError(f"{self.path} has no checkpoint yet; let it train until its first save")
+            yield checkpoint
 
     def require_shared(self) -> None:
         """For every rank to call, once the main one has seen or written run.json."""
@@ -87,28 +131,56 @@ class RunFolder:
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not existing.is_dir():
             raise InputError(f"{existing} is a file; give --out_dir a folder")
+        if not os.access(existing, os.R_OK | os.W_OK | os.X_OK):
+            raise InputError(f"cannot write in {existing}: Permission denied; change --out_dir")
         if self.lock_file.exists():
             with self.claimed():
                 pass
-        if self.record_file.exists():
-            # A run that never finished a step has nothing to lose, so it binds nobody to its settings.
-            return None if overwrite or not any(self.progress()) else self.record()
-        theirs = [self.config_file, self.metrics.path, self.usage_file, self.picture_file]
-        theirs += map(self.checkpoints.path, self.checkpoints.steps())
-        if taken := next(filter(Path.exists, theirs), None):
-            raise InputError(f"{taken} is in the way, and no run of minilm owns it; move it or change --out_dir")
-        return None
+        files = [self.config_file, self.metrics.path, self.usage_file]
+        checkpoints = [self.checkpoints.path(step) for step in self.checkpoints.steps()]
+        if not os.path.lexists(self.record_file):
+            for path in [*files, self.picture_file, *checkpoints]:
+                if os.path.lexists(path):
+                    raise _in_the_way(path)
+            return None
+
+        record = self.record()
+        # A run that never finished a step has nothing to lose, so it binds nobody to its settings.
+        resumes = not overwrite and any(self.progress())
+        for file in files:
+            self.require_ours(file)
+        for folder in checkpoints:
+            if not format.is_ours(folder):
+                raise _in_the_way(folder)
+            if not resumes and format.foreign_file(folder):
+                raise _in_the_way(format.foreign_file(folder))
+        return record if resumes else None
+
+    def is_ours(self, file: Path) -> bool:
+        """Whether minilm may replace or remove one of the files that a run writes."""
+        if not os.path.lexists(file):
+            return True
+        with reading(file), file.open("rb") as opened:
+            return bool(re.search(_SIGNATURES[file.name], opened.read(1 << 16)))
+
+    def require_ours(self, file: Path) -> None:
+        if not self.is_ours(file):
+            raise _in_the_way(file)
 
     def owns_tokenizer(self, tokenizer: Tokenizer) -> bool:
         """Whether a new run may write tokenizer.json. A user's own may stay there if it is the one in use."""
-        try:
-            if not self.tokenizer_file.exists() or self.record().owns_tokenizer:
-                return True
-        except InputError:
-            pass
+        if not self.tokenizer_file.exists() or self._wrote_the_tokenizer():
+            return True
         if Tokenizer.load(str(self.tokenizer_file), tokenizer.eos_token).fingerprint() != tokenizer.fingerprint():
             raise InputError(f"{self.tokenizer_file} is in the way; pass it as --tokenizer, or change --out_dir")
         return False
+
+    def _wrote_the_tokenizer(self) -> bool:
+        try:
+            self.tokenizer()
+            return self.record().owns_tokenizer
+        except InputError:
+            return False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -133,7 +205,15 @@ class RunFolder:
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else. `begin` replaces its other files."""
         with writing(self.path):
+            if not self.record_file.exists():
+                return
             self.checkpoints.clear()
             self.incidents.clear()
-            for file in (self.metrics.path, self.usage_file, self.picture_file):
+            for file in filter(self.is_ours, (self.metrics.path, self.usage_file, self.picture_file)):
                 file.unlink(missing_ok=True)
+            if self._wrote_the_tokenizer():  # once run.json is replaced, nothing would show that
+                self.tokenizer_file.unlink()
+
+
+def _in_the_way(path: Path | None) -> InputError:
+    return InputError(f"{path} is in the way, and no run of minilm wrote it; move it or change --out_dir")

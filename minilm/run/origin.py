@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ def inherit(config: Config) -> Config:
     if source and user_path(source).resolve() == run.path.resolve():
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
     if run.record_file.exists() and run.checkpoints.steps() and (not config.overwrite or launcher.restarts()):
+        run.record()  # refuses another program's folder
         if not source and not _has_an_origin(run):
             return config
         stored = run.config()
@@ -86,12 +87,15 @@ def _tokenizer_in(folder: Path, config: Config) -> Tokenizer | None:
 
 @torch.no_grad()
 def load_weights(
-    source: str, whole: Mapping[str, torch.Size], parameters: Mapping[str, Tensor], is_stock: bool
+    source: str,
+    checkpoint: Path | None,
+    whole: Mapping[str, torch.Size],
+    parameters: Mapping[str, Tensor],
+    is_stock: bool,
 ) -> list[str]:
     """Each rank reads its own parts. Gives the names in the `whole` model that the origin has nothing for."""
     with _explaining(source):
-        if _is_run(source):
-            checkpoint = RunFolder(source).newest_checkpoint()
+        if checkpoint:
             if is_stock and state.model_shape(checkpoint) is None:
                 raise InputError("it trained a model of your own; give the model_fn that it was trained with")
             found = list(stored := state.weight_shapes(checkpoint))
@@ -108,6 +112,12 @@ def load_weights(
                 if (part := local_part(parameters[name])).numel():
                     part.copy_(reader.read(name, whole[name], own_slices(parameters[name])))
     return [name for name in whole if name not in found]
+
+
+def hold_checkpoint(source: str, stack: ExitStack) -> Path | None:
+    """The newest one, if the origin is a run. One rank chooses it for all, since that run may still be saving."""
+    with _explaining(source):
+        return stack.enter_context(RunFolder(source).newest_checkpoint()) if _is_run(source) else None
 
 
 def _is_run(source: str) -> bool:
@@ -129,5 +139,5 @@ def _explaining(source: str) -> Iterator[None]:
         raise InputError(f"--init_from {source}: {error}") from None
     except KeyError as error:
         raise InputError(f"--init_from {source}: its files lack the key {error}") from None
-    except (OSError, SafetensorError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (OSError, SafetensorError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise InputError(f"--init_from {source}: a file is missing or damaged ({first_line(error)})") from None

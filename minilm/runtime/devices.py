@@ -13,7 +13,7 @@ BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the
 
 def find_device(name: str, local_rank: int | None = None, world_size: int = 1) -> torch.device:
     """The device that `--device` means. A launcher's `local_rank` replaces its index."""
-    match = re.fullmatch(rf"(auto|{'|'.join(BACKENDS)})(?::(\d+))?", name.lower())
+    match = re.fullmatch(rf"(auto|{'|'.join(BACKENDS)})(?::(\d{{1,9}}))?", name.lower())
     if not match:
         raise InputError(f"unknown device {name!r}; use auto, {', '.join(BACKENDS)}, or an index as in cuda:1")
     present = [kind for kind in BACKENDS if _count(kind) and (BACKENDS[kind] or world_size == 1)]

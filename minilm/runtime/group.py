@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +17,7 @@ from minilm.config.layout import Layout
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 from minilm.runtime.devices import BACKENDS, HOST, describe, find_device
 from minilm.runtime.meshes import Meshes
+from minilm.units import show_bytes
 
 T = TypeVar("T")
 
@@ -54,6 +56,11 @@ class Runtime:
         can_pin = self.device != HOST and self.hardware.has_caching_allocator
         pinned = tensor.pin_memory() if can_pin else tensor
         return pinned.to(self.device, non_blocking=pinned is not tensor)
+
+    def require_room(self, size: int) -> None:
+        """An accelerator refuses what it lacks at once. The host grants it, and is killed when it is filled."""
+        if self.device == HOST and size > psutil.virtual_memory().total + psutil.swap_memory().total:
+            raise MemoryError(f"the weights alone take {show_bytes(size)}, which is more than this machine has")
 
     def read_sum(self, values: Tensor) -> list[float]:
         """Add `values` over the ranks and wait for the result. A step does this once."""

@@ -51,6 +51,9 @@ class FakeRuntime(Runtime):
             dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=self.world_size)
         self.meshes = Meshes(layout, HOST.type)
 
+    def require_room(self, size: int) -> None:
+        """Fake tensors take none."""
+
     def read_sum(self, values: Tensor) -> list[float]:
         """A loss and a gradient norm that pass the guard."""
         return [4.0] * len(values)

@@ -71,7 +71,9 @@ def ask(request: Request) -> Answer:
         )
         said = done.stdout.decode(errors="replace")
         if not file.exists():
-            raise MinilmError(f"the dry run's process failed with status {done.returncode}:\n{said.strip()}")
+            sys.stderr.write(said)
+            last_line = said.strip().rpartition("\n")[2]
+            raise MinilmError(f"the dry run's process failed with status {done.returncode}: {last_line}")
         answer = pickle.loads(file.read_bytes())
     if isinstance(answer, MinilmError):
         raise answer

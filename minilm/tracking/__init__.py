@@ -1,7 +1,6 @@
 """Sending the metrics to experiment trackers. Each has a thread, so none can hold training up or stop it."""
 
 import json
-import logging
 import math
 import queue
 import threading
@@ -11,13 +10,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from minilm.errors import first_line
+from minilm.errors import first_line, log
 from minilm.storage import write_json
 from minilm.tracking.clients import OPENERS, Run, Send
 
 __all__ = ["Run", "Tracker"]
 
-log = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
 _BATCH = 500

@@ -1,6 +1,5 @@
 """How each tracker's own client is opened, sent to and closed."""
 
-import logging
 import os
 import threading
 import time
@@ -11,9 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.errors import first_line
-
-log = logging.getLogger(__name__)
+from minilm.errors import first_line, log
 
 Send = Callable[[list[dict[str, float]]], None]
 

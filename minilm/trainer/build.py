@@ -1,6 +1,5 @@
 """From settings, and a researcher's hooks, to a model that is laid out over the ranks and to its optimizers."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from torch.optim import Optimizer
 from minilm import parallel
 from minilm.config import Config
 from minilm.config.layout import Layout
-from minilm.errors import InputError, first_line
+from minilm.errors import InputError, first_line, log
 from minilm.model import Decoder, Kernels, initial_value, use_kernels
 from minilm.model.foreign import LossFn, Scored, WholeLogits, autocast_foreign_layers, find_blocks
 from minilm.model.moe import Experts
@@ -20,9 +19,7 @@ from minilm.optim import default_optimizers
 from minilm.runtime import Runtime
 from minilm.runtime.devices import HOST
 from minilm.runtime.group import seeded
-from minilm.runtime.shards import fill
-
-log = logging.getLogger(__name__)
+from minilm.runtime.shards import fill, local_part
 
 ModelFn = Callable[[Config], nn.Module]
 OptimizerFn = Callable[[nn.Module, Config], Optimizer | Sequence[Optimizer]]
@@ -49,7 +46,7 @@ def plain_model(config: Config, hooks: Hooks) -> nn.Module:
     if hooks.model_fn is None:
         with torch.device("meta"):
             return Decoder(config)
-    with seeded(HOST, config.seed):  # so that all ranks start from the same weights
+    with seeded(HOST, config.seed % 2**64):  # so that all ranks start from the same weights
         model = hooks.model_fn(config)
     if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
@@ -111,6 +108,7 @@ def _refuse_logits(_model: nn.Module, args: tuple[Any, ...], named: dict[str, An
 
 def put_on_device(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool) -> None:
     if hooks.model_fn is None:
+        runtime.require_room(sum(local_part(parameter).nbytes for parameter in model.parameters()))
         model.to_empty(device=runtime.device)
         for name, parameter in model.named_parameters() if initialise else ():
             fill(parameter, initial_value(name, parameter.shape, config.seed))

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from minilm.config.layout import micro_steps
 from minilm.data.stream import BatchStream, Position
+from minilm.errors import printable
 from minilm.run import Plan, StepStats
 from minilm.runtime import Runtime
 
@@ -18,10 +19,10 @@ class Console:
         self._bar: tqdm | None = None
         self._seconds_per_step: float | None = None
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
         if self.runtime.is_main:
-            with suppress(BrokenPipeError):  # `| tee` dies with Ctrl-C, and the save must still happen
-                tqdm.write(text, file=sys.stdout)
+            with suppress(OSError):  # a closed pipe, a lost terminal or a full log is no reason to stop training
+                tqdm.write("\n".join(map(printable, lines)), file=sys.stdout)
                 sys.stdout.flush()
 
     def header(self, parameters: int, *only: str) -> str:
@@ -52,11 +53,11 @@ class Console:
             + layout.describe(config.parallel),
             "folder": str(plan.folder.path),
         }
-        return "\n".join(f"{name:9}{rows[name]}" for name in only or rows)
+        return "\n".join(f"{name:9}{printable(rows[name])}" for name in only or rows)
 
     def begin(self, parameters: int) -> None:
         plan, steps = self.plan, self.plan.record.steps
-        self.say(self.header(parameters))
+        self.say(*self.header(parameters).splitlines())
         for source in plan.sources:
             if source.omissions:
                 self.say(source.omissions)

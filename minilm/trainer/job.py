@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import time
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -33,7 +34,7 @@ from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
 from minilm.trainer.console import Console
 from minilm.trainer.journal import Journal
 from minilm.trainer.loop import Loop, Step
-from minilm.trainer.memory import explaining_out_of_memory
+from minilm.trainer.memory import explaining_out_of_memory, explaining_timeouts
 from minilm.trainer.own_metrics import OwnMetrics
 from minilm.trainer.progress import Progress
 from minilm.trainer.recovery import Recovery
@@ -63,11 +64,12 @@ class Trainer:
         config = inherit(config)
         layout, hooks = layout_of(config, job_size()), Hooks(model_fn, optimizer_fn, loss_fn)
         hooks.check(layout)
-        self._runtime = runtime = Runtime(config.device, config.dist_timeout, layout)
-        self._plan = plan = make_plan(config, runtime, data)
+        with explaining_timeouts(config):
+            self._runtime = runtime = Runtime(config.device, config.dist_timeout, layout)
+            self._plan = plan = make_plan(config, runtime, data)
         self._config = config = plan.config
         self._console = Console(plan, runtime, own_model=model_fn is not None)
-        with runtime.abandoned_on_failure(), explaining_out_of_memory(config):
+        with runtime.abandoned_on_failure(), explaining_out_of_memory(config), explaining_timeouts(config):
             self._profile = Profile(config, runtime)  # may measure the device, so before the model fills it
             self._learner = Learner(config, runtime, hooks, initialise=not (plan.first_step or config.init_from))
             if model_fn is not None:
@@ -87,7 +89,7 @@ class Trainer:
         self._meter = PeakMeter(runtime)
         self._loop = Loop(self._learner, self._progress, plan.record.steps, self._meter)
         self._journal = Journal(plan, runtime, self._console, self._learner.timer, self._profile, self._meter)
-        self._used = False
+        self._used, self._next_look = False, 0.0
         self._own = OwnMetrics(runtime, self._journal)
 
     @property
@@ -129,6 +131,7 @@ class Trainer:
             stack.enter_context(self._runtime.abandoned_on_failure())
             stack.enter_context(self._stop.listening())
             stack.enter_context(explaining_out_of_memory(self._config))
+            stack.enter_context(explaining_timeouts(self._config))
             self._runtime.on_rank(0, lambda: self._open_folder(stack))
             stack.enter_context(closing(self._saver))
             stack.enter_context(closing(self._console))
@@ -156,6 +159,7 @@ class Trainer:
             stats, measured = step.stats, step.measured
             time_is_up, signum = self._take_note(step)
             stopping = step.is_last or time_is_up or signum is not None or stats.step == config.stop_step
+            stopping |= self._data_changed
             # A save that falls on a skipped step waits.
             interval = config.save_interval
             saving = stopping or (
@@ -189,16 +193,32 @@ class Trainer:
 
     def _requests(self) -> list[bool]:
         """What one rank may know and all must act on."""
-        return [self._saver.failed, bool(self._own.pending), *self._stop.flags()]
+        return [self._saver.failed, self._data_has_changed(), bool(self._own.pending), *self._stop.flags()]
+
+    def _check_data(self) -> None:
+        for source in self._plan.sources:
+            source.watch.check()
+
+    def _data_has_changed(self) -> bool:
+        """Looks as often as takes a thousandth of the time: with a few files, at nearly every step."""
+        began = time.monotonic()
+        if began >= self._next_look:
+            try:
+                self._check_data()
+            except InputError:
+                return True
+            self._next_look = began + 1000 * (time.monotonic() - began)
+        return False
 
     def _take_note(self, step: Step) -> tuple[bool, int | None]:
         """Gives whether time is up, and which signal came."""
-        save_failed, has_own_metrics, *wishes_to_stop = step.measured.requests
+        save_failed, data_changed, has_own_metrics, *wishes_to_stop = step.measured.requests
         if has_own_metrics:
             step.stats.own = self._own.take_means()
         self._progress.ended_epochs = 0 if self._stream.ended_by is None else self._config.epochs or 0
         if save_failed:
             self._saver.wait()  # raises the failure on every rank
+        self._data_changed = bool(data_changed)
         if step.skipped_batch is None:
             if self._progress.guard.proves_weights(step.measured.loss):
                 self._saver.prove()
@@ -223,6 +243,7 @@ class Trainer:
     def _finish(self, stats: StepStats, signum: int | None) -> None:
         self._saver.wait()
         self._console.close()
+        self._runtime.on_all(self._check_data)
         self._console.data_read(self._stream, self._progress.position)
         if signum is not None:
             raise Interrupted(signum, stats.step)

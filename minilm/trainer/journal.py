@@ -1,12 +1,11 @@
 """Where each step's figures go: metrics.jsonl, the console, the trackers and the profile."""
 
-import logging
 import threading
 from collections import deque
 from contextlib import suppress
 
 from minilm.config.settings import stored_settings
-from minilm.errors import Interrupted, MinilmError
+from minilm.errors import Interrupted, MinilmError, log
 from minilm.profiler import PHASES, Profile, Timer
 from minilm.report.history import History
 from minilm.run import Plan, StepStats
@@ -17,8 +16,6 @@ from minilm.storage import write_json, writing
 from minilm.tracking import Run, Tracker
 from minilm.trainer.console import Console
 from minilm.units import show_bytes
-
-log = logging.getLogger(__name__)
 
 
 class Journal:
@@ -75,7 +72,7 @@ class Journal:
     def show_profile(self) -> None:
         """Collective."""
         if summary := self._profile.take():
-            self._console.say(str(summary))
+            self._console.say(*str(summary).splitlines())
 
     def show_peak(self) -> None:
         """Collective."""
@@ -100,6 +97,7 @@ class Journal:
             try:
                 from minilm.report.plots import save_loss  # matplotlib takes a while to import
 
+                self._plan.folder.require_ours(self._plan.folder.picture_file)
                 save_loss(History.read(self._plan.folder.path), self._plan.folder.picture_file)
             except Exception as error:  # the run itself has succeeded
                 log.warning("could not draw %s: %s", self._plan.folder.picture_file, error)

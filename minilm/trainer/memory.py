@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,4 +28,19 @@ def explaining_out_of_memory(config: Config) -> Iterator[None]:
         raise MinilmError(
             f"out of memory ({detail}). These keep the run the same and need less: {', '.join(remedies)}. "
             "Failing that, use a smaller model or --max_seq_len"
+        ) from error
+
+
+@contextmanager
+def explaining_timeouts(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = error.__cause__ or error  # a pipeline's stage wraps it
+        # Gloo, NCCL and the store each have their own words for it.
+        if not re.search(r"Timed out (waiting|after)|wait timeout|socket has timed out|operation timeout", str(cause)):
+            raise
+        raise MinilmError(
+            f"another rank did not answer within {config.dist_timeout:g} seconds ({first_line(cause)}); "
+            "if it is only slow, raise --dist_timeout"
         ) from error

@@ -1,7 +1,6 @@
 """How far a run has come: all that a checkpoint holds beside weights and optimizer state."""
 
 import json
-import logging
 from dataclasses import asdict, dataclass, field
 
 from minilm.checkpoint import format, state
@@ -9,14 +8,12 @@ from minilm.checkpoint.saver import Contents
 from minilm.config import Config
 from minilm.config.settings import model_config
 from minilm.data.stream import Position
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.guard import Guard
 from minilm.run import Plan, StepStats
 from minilm.run.metrics import from_record, to_record
 from minilm.trainer.start import load_given_weights
 from minilm.trainer.step import Learner
-
-log = logging.getLogger(__name__)
 
 
 @dataclass

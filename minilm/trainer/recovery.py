@@ -1,21 +1,18 @@
 """What the loop does when a step goes wrong."""
 
-import logging
 from dataclasses import dataclass
 from typing import NoReturn
 
 from minilm.batch import Batch
 from minilm.checkpoint import Saver
 from minilm.config.settings import stored_settings
-from minilm.errors import Diverged, MinilmError
+from minilm.errors import Diverged, MinilmError, log
 from minilm.guard import Incident, Verdict, record_incident
 from minilm.guard.incidents import RECORDED_IN_A_ROW
 from minilm.guard.judge import is_usable
 from minilm.run import Plan
 from minilm.trainer.progress import Progress
 from minilm.trainer.step import Learner, Measurement
-
-log = logging.getLogger(__name__)
 
 
 @dataclass

@@ -1,20 +1,18 @@
 """The weights that a new run starts from, where they are not random."""
 
-import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.model import Decoder
 from minilm.paths import user_path
 from minilm.run import origin
 from minilm.runtime.shards import fill
 from minilm.trainer.step import Learner
-
-log = logging.getLogger(__name__)
 
 _EMBEDDING_KEYS = ("weight", "embed_tokens.weight")
 
@@ -23,9 +21,11 @@ def load_given_weights(learner: Learner) -> None:
     """Collective."""
     if source := learner.config.init_from:
         is_stock = learner.hooks.model_fn is None
-        fresh, *_ = learner.runtime.on_all(
-            lambda: origin.load_weights(source, learner.shapes, learner.weights(), is_stock)
-        )
+        with ExitStack() as stack:
+            checkpoint = learner.runtime.on_rank(0, lambda: origin.hold_checkpoint(source, stack))
+            fresh, *_ = learner.runtime.on_all(
+                lambda: origin.load_weights(source, checkpoint, learner.shapes, learner.weights(), is_stock)
+            )
         if fresh and is_stock:
             raise InputError(f"--init_from {source}: it has no weights for {fresh[0]}")
         if fresh and learner.runtime.is_main:

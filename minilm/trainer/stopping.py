@@ -6,7 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+
+
+def _is_ignored_by_nohup(signum: signal.Signals) -> bool:
+    return signum.name == "SIGHUP" and signal.getsignal(signum) is signal.SIG_IGN
 
 
 class StopRequests:
@@ -17,7 +21,8 @@ class StopRequests:
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
-        before = {signum: signal.signal(signum, self._receive) for signum in SIGNALS if in_main_thread}
+        wanted = [signum for signum in SIGNALS if in_main_thread and not _is_ignored_by_nohup(signum)]
+        before = {signum: signal.signal(signum, self._receive) for signum in wanted}
         try:
             yield
         finally:

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from minilm.data.formats import compression, delimited, jsons, megatron, plain, textfile
-from minilm.data.items import Part, RangeReader, reading, refuse_a_pointer
+from minilm.data.items import Part, RangeReader, refuse_a_pointer
 from minilm.errors import InputError
+from minilm.storage import reading
 
 _JSON, _TABLES, _TEXT = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".txt", ".md", ".markdown")
 _COLUMNAR = (".parquet", ".arrow", ".feather")

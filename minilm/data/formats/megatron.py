@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from minilm.data.items import Item, Tokens, reading, refuse_a_pointer
+from minilm.data.items import Item, Tokens, refuse_a_pointer
 from minilm.errors import InputError
+from minilm.storage import reading
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of an id, sequences, documents plus one
@@ -26,18 +27,17 @@ def partner(path: Path, suffix: str) -> Path | None:
 
 
 class TokenReader:
-    """Memory-mapped. The index is searched by `bisect`, since NumPy would first copy its unaligned arrays."""
+    """The index is memory-mapped, and searched by `bisect`, since NumPy would first copy its unaligned arrays."""
 
     def __init__(self, path: Path, piece_size: int) -> None:
         if (index := partner(path, ".idx")) is None:
             raise InputError(f"{path} has no {path.stem}.idx beside it; `minilm prepare` writes both")
         self.path, self._index, self._piece_size = path, index, piece_size
         with reading(index):
-            dtype = self._map_index()
+            self._dtype = self._map_index()
         with reading(path):
             self.size = path.stat().st_size
-            self._check(dtype.itemsize)
-            self._ids = np.asarray(np.memmap(path, dtype, "r"))
+            self._check(self._dtype.itemsize)
         self.sequences, self._begin = len(self._lengths), 0
 
     def part(self, low: float, high: float) -> "TokenReader":
@@ -49,18 +49,21 @@ class TokenReader:
         return part
 
     def read(self, start: int, stop: int) -> Iterator[Item]:
-        start, stop, width = start + self._begin, stop + self._begin, self._ids.itemsize
+        start, stop, width = start + self._begin, stop + self._begin, self._dtype.itemsize
         first, last = bisect_right(self._offsets, start) - 1, bisect_left(self._offsets, stop)
         ends = set(self._documents[bisect_left(self._documents, first) : bisect_right(self._documents, last)].tolist())
         step = self._piece_size // width * width
         places = zip(self._offsets[first:last].tolist(), self._lengths[first:last].tolist(), strict=True)
+        # Read and not mapped, since a mapped file that is cut short kills the process. A piece is under two steps.
+        base = start // width * width
+        ids = np.fromfile(self.path, self._dtype, (stop - base + 2 * step) // width + 1, offset=base)
         for sequence, (offset, length) in enumerate(places, first):
             count = max(1, length * width // step) if length else 0
             for piece in range(max(0, -((offset - start) // step)), min(count, -((offset - stop) // step))):
                 begin, is_last = offset + piece * step, piece == count - 1
                 end = offset + length * width if is_last else begin + step
-                ids = self._ids[begin // width : end // width]
-                yield Tokens(ids, is_last and sequence + 1 in ends, end - begin, self.path, sequence)
+                own = ids[(begin - base) // width : (end - base) // width].copy()
+                yield Tokens(own, is_last and sequence + 1 in ends, end - begin, self.path, sequence)
 
     def _map_index(self) -> np.dtype:
         with self._index.open("rb") as file:

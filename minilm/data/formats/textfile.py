@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from minilm.data.formats.compression import compression_of, unpacked
-from minilm.data.items import Item, Part, reading
+from minilm.data.items import Item, Part
 from minilm.errors import InputError
+from minilm.storage import reading
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
