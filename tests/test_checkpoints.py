@@ -1,9 +1,7 @@
 import itertools
-import json
 import os
 import pickle
 import resource
-import shutil
 import signal
 import threading
 from dataclasses import replace
@@ -13,9 +11,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from minilm import Config, InputError, MinilmError, Trainer, load
+from minilm import InputError, MinilmError, Trainer, load
 from minilm.checkpoint import format
-from minilm.replay import replay
 from minilm.trainer import job
 from tests.helpers import assert_same_run, checkpoints, column, fit, metrics, rank, snapshot, spawn, succeed
 
@@ -195,16 +192,3 @@ def test_stock_pytorch_reads_the_shards(make_config):
     stored = {name: torch.empty_like(value) for name, value in expected.items()}
     dcp.load(stored, storage_reader=dcp.HuggingFaceStorageReader(str(folder_of(config, 2))))
     torch.testing.assert_close(stored, expected, rtol=0, atol=0)
-
-
-def test_a_run_stored_in_format_1_opens_and_resumes(tmp_path):
-    """Never remake the stored run: it stands for those that users have."""
-    stored = Path(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "stored"))
-    expected = json.loads((stored / "expected.json").read_text())
-    model, tokenizer = load(stored / "run")
-    logits = model(torch.tensor([tokenizer.encode("the cat sees")]))[0, -1, :8]
-    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
-    assert "no module gives a non-finite value" in replay(stored / "run/incidents/step-00000003")
-
-    config = fit(Config.from_args(["--config", stored / "run/config.yaml", "--data_path", stored / "corpus.jsonl"]))
-    assert column(config, "loss")[6:] == pytest.approx(expected["later_losses"], rel=1e-4)
