@@ -53,7 +53,7 @@ gpu-check:
 
 # Records again the curves that tests/test_curves.py holds the code to.
 baselines: $(DEV)
-	$(PYTHON) -m tests.test_curves
+	$(PYTHON) -m tests.trainer.test_curves
 
 soak: $(DEV)
 	$(PYTHON) bench/soak.py $(ARGS)

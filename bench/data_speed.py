@@ -27,10 +27,10 @@ import tokenizers
 import torch
 
 from minilm import Config, Trainer, cli
-from minilm.data.rows import Place
+from minilm.data.packing import Packer
 from minilm.data.sources import open_sources
-from minilm.data.stream import BatchStream, Position
-from minilm.tokenizer import Tokenizer
+from minilm.data.stream import BatchStream, Position, SourcePosition
+from minilm.data.tokenizer import Tokenizer
 
 SEQ_LEN, BATCH_SIZE, ROUNDS = 256, 16, 5
 RACE = "--n_heads 4 --n_kv_heads 2 --ffn_dim 448 --max_steps 500 --log_interval 0 --profile_interval 500"
@@ -56,7 +56,7 @@ class Bench:
     def stream(self, path: Path) -> BatchStream:
         sources = open_sources(Config(data_path=[str(path)]), "data_path")
         return BatchStream(
-            sources=sources, tokenizer=self.tokenizer, seq_len=SEQ_LEN, global_batch_size=BATCH_SIZE, epochs=1
+            sources=sources, packer=Packer(self.tokenizer, SEQ_LEN), global_batch_size=BATCH_SIZE, epochs=1
         )
 
     def copy(self, suffix: str, megabytes: float = 0) -> Path:
@@ -150,7 +150,9 @@ class Bench:
             cursors = [None] * corpus.windows_per_epoch
         else:
             cursors = [window.cursor for window in corpus.windows(None, 0, 1)]
-        return [Position((Place(at, cursor=cursors[at]),)) for at in (len(cursors) // 20, len(cursors) * 19 // 20)]
+        return [
+            Position((SourcePosition(at, cursor=cursors[at]),)) for at in (len(cursors) // 20, len(cursors) * 19 // 20)
+        ]
 
 
 def spread(values: Sequence[float]) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from minilm.units import show_bytes
+from minilm.config.hardware import show_bytes
 
 COMMANDS = [
     "pretrain --dry_run --preset qwen2.5-7b --parallel fsdp --target h100 --world_size 8",

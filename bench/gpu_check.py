@@ -23,12 +23,12 @@ from bench import speed
 from bench.timing import endless_run, seconds
 from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError, Trainer
-from minilm.config.layout import derived
-from minilm.profiler import PHASES
-from minilm.run import RunFolder, StepStats
-from minilm.run.metrics import from_record
-from minilm.runtime import Runtime
-from minilm.runtime.process import tune_process
+from minilm.config.spec import resolve
+from minilm.run.folder import RunFolder
+from minilm.run.metrics import StepStats, from_record
+from minilm.runtime.devices import tune_process
+from minilm.runtime.gauges import PHASES
+from minilm.runtime.group import Runtime
 from minilm.simulate.request import Request, ask
 
 STEPS = 16
@@ -142,10 +142,8 @@ class Checks:
         settings["batch_size"] *= 3
         _launch(ranks, settings)
         real = json.loads((out / "usage.json").read_bytes())["memory"][0]
-        config = derived(Config(**settings), ranks)
-        memory = ask(
-            Request(config=config, hardware=hardware, capacity=None, expandable=False, world_size=ranks)
-        ).memory
+        spec = resolve(Config(**settings), ranks, hardware)
+        memory = ask(Request(spec=spec, hardware=hardware, capacity=None, expandable=False)).memory
         return {
             "allocated": memory.peak_allocated_bytes / real["step_peak_allocated_bytes"] - 1,
             "reserved": memory.peak_reserved_bytes / real["step_peak_reserved_bytes"] - 1,

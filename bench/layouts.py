@@ -24,9 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from minilm import Config, Trainer, dry_run
-from minilm.config.layout import derived, layout_of
+from minilm.config.hardware import MIB
+from minilm.config.spec import resolve
 from minilm.simulate.estimates import bytes_sent
-from minilm.units import MIB
 
 # AdamW, since the theory leaves out Muon's exchange.
 SETTINGS: dict[str, Any] = {"dim": 256, "n_layers": 4, "n_heads": 8, "ffn_dim": 704, "vocab_size": 2048}
@@ -114,7 +114,7 @@ def main() -> None:
             config = Config(**SETTINGS | flags, out_dir=folder)
             peaks, sent = zip(*on_ranks(ranks, config), strict=True)
         simulated = [each.peak_allocated_bytes for each in dry_run(config, world_size=ranks).ranks]
-        theory = sum(bytes_sent(derived(config, ranks), layout_of(config, ranks)).values())
+        theory = bytes_sent(resolve(config, ranks))
         name = f"{ranks} x " + " ".join(f"--{name} {value}" for name, value in flags.items())
         real, dry = (", ".join(f"{size / MIB:.2f}" for size in sizes) for sizes in (peaks, simulated))
         print(f"{name:34}{real:>32}{dry:>16}{statistics.mean(sent) / MIB:13.2f}{theory / MIB:9.2f}", flush=True)

@@ -12,9 +12,9 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from minilm import Config
 from minilm.batch import Batch
-from minilm.config.settings import model_config
-from minilm.hardware import Hardware
-from minilm.hf.shapes import to_config
+from minilm.config.hardware import Hardware
+from minilm.config.model import model_config
+from minilm.run.huggingface import to_config
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from minilm import Config, Trainer
-from minilm.profiler import PHASES
+from minilm import Config
+from minilm.runtime.gauges import PHASES
+from minilm.trainer.build import Hooks
+from minilm.trainer.loop import TrainingLoop
 
 STEPS, WARM_UP = 200, 20
 
@@ -33,16 +35,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         flags = ["--max_steps", str(WARM_UP + STEPS + 1), "--eval_interval", "0", "--save_interval", "0", *sys.argv[1:]]
         plain, profiled = (
-            Trainer(Config.from_args([*flags, "--profile", on, "--out_dir", f"{folder}/{on}"])) for on in ("0", "1")
+            TrainingLoop(Config.from_args([*flags, "--profile", on, "--out_dir", f"{folder}/{on}"]), Hooks())
+            for on in ("0", "1")
         )
         for part, names in (
-            (profiled._learner.timer, "enter waiting end_step"),
-            (profiled._journal, "stepped show_profile"),
+            (profiled.state.timer, "enter waiting end_step"),
+            (profiled.logger, "step_ended report_usage"),
         ):
             for name in names.split():
                 setattr(part, name, timed(getattr(part, name)))
 
-        loops, ratios, covered = [plain.steps(), profiled.steps()], [], []
+        loops, ratios, covered = [plain.start(), profiled.start()], [], []
         seconds: list[list[float]] = [[], []]
         for step in range(WARM_UP + STEPS):
             inside.append(0)

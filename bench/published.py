@@ -16,8 +16,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from minilm import Config, dry_run
 from minilm.batch import Batch
-from minilm.config.settings import model_config
-from minilm.units import GIB
+from minilm.config.hardware import GIB
+from minilm.config.model import model_config
 
 linear = partial(nn.Linear, bias=False)
 

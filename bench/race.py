@@ -8,6 +8,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,23 +18,30 @@ import torch
 
 from bench.peer import Peer, fast_styles
 from bench.timing import batches_of, seconds
-from minilm import Config, Trainer
+from minilm import Config
 from minilm.batch import IGNORE
-from minilm.optim import Schedule
-from minilm.runtime.process import tune_process
+from minilm.optim.optimizer import learning_rate
+from minilm.run.setup import Setup
+from minilm.runtime.devices import tune_process
+from minilm.trainer.build import Hooks
+from minilm.trainer.loop import TrainingLoop
 
 SHAPE: dict[str, Any] = {"dim": 128, "n_layers": 4, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 448, "max_seq_len": 256}
 SEQUENCES, TURNS = 8000, 50
 
 
-def peer_run(trainer: Trainer, lr: float, batch_size: int, result: dict[str, float]) -> Iterator[float]:
+def peer_run(setup: Setup, lr: float, batch_size: int, result: dict[str, float]) -> Iterator[float]:
     """Yields the share done. The first step, which compiles, is not timed."""
-    config, runtime, validation = trainer._config, trainer._runtime, trainer._plan.validation
-    batches = batches_of(trainer, SEQUENCES // batch_size, batch_size)
+    config, runtime, validation = setup.spec.as_config(), setup.runtime, setup.validation
+    batches = batches_of(setup, SEQUENCES // batch_size, batch_size)
     peer = Peer(config, fast_styles(config, runtime.hardware)[0], runtime.device)
-    schedule = Schedule("linear", lr, lr / 20, 0.05, len(batches))
+    schedule = replace(
+        setup.spec, lr_schedule="linear", learning_rate=lr, min_lr=lr / 20, warmup_iters=0.05, steps=len(batches)
+    )
     for step, batch in enumerate(batches, 1):
-        result["seconds"] += (step > 1) * seconds(partial(peer.step, batch, schedule(step)), runtime.device)
+        result["seconds"] += (step > 1) * seconds(
+            partial(peer.step, batch, learning_rate(schedule, step)), runtime.device
+        )
         yield step / len(batches)
     with torch.no_grad():
         parts = (batch.map(runtime.send) for batch in validation.batches(config.max_seq_len, 16, False))
@@ -41,12 +49,12 @@ def peer_run(trainer: Trainer, lr: float, batch_size: int, result: dict[str, flo
     result["bpb"] = float(total) / math.log(2) / validation.bytes
 
 
-def own_run(trainer: Trainer, result: dict[str, float]) -> Iterator[float]:
+def own_run(loop: TrainingLoop, result: dict[str, float]) -> Iterator[float]:
     """The first step reads the first data and compiles, and is not timed; nor is the evaluation."""
-    for stats in trainer.steps():
+    for stats in loop.start():
         result["seconds"] += (stats.step > 1) * stats.step_time_ms / 1000
         result["bpb"] = stats.val_bpb or math.nan
-        yield stats.step / (trainer._config.max_steps or 1)
+        yield stats.step / loop.spec.steps
 
 
 def main() -> None:
@@ -64,11 +72,11 @@ def main() -> None:
 
     results = {name: {"seconds": 0.0} for name in ["minilm", *options.peer]}
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        trainer = Trainer(Config(**settings, compile="true", out_dir=folder))
-        runs = [own_run(trainer, results["minilm"])]
+        loop = TrainingLoop(Config(**settings, compile="true", out_dir=folder), Hooks())
+        runs = [own_run(loop, results["minilm"])]
         for name in options.peer:
             lr, batch_size = name.split(",")
-            runs.append(peer_run(trainer, float(lr), int(batch_size), results[name]))
+            runs.append(peer_run(loop.setup, float(lr), int(batch_size), results[name]))
         for turn in range(1, TURNS + 1):
             for run in runs:
                 next((done for done in run if turn < TURNS and done >= turn / TURNS), None)

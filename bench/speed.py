@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -19,15 +20,17 @@ from torch import Tensor
 from bench.peer import Peer, Style, fast_styles
 from bench.timing import batches_of, endless_run, seconds, show, spread
 from bench.workloads import SIZES, size_for, workload
-from minilm import InputError
+from minilm import Config, InputError
 from minilm.batch import Batch
-from minilm.config.settings import model_config
-from minilm.optim import default_optimizers
-from minilm.runtime import Runtime, gauges
-from minilm.runtime.memory import host_allocations, storage_sizes
-from minilm.runtime.process import tune_process
-from minilm.trainer.step import Learner
-from minilm.units import show_bytes
+from minilm.config.hardware import published_peak, show_bytes
+from minilm.config.model import model_config
+from minilm.model.foreign import optimizer_groups
+from minilm.optim.optimizer import default_optimizers
+from minilm.runtime import gauges
+from minilm.runtime.devices import tune_process
+from minilm.runtime.gauges import host_allocations, storage_sizes
+from minilm.runtime.group import Runtime
+from minilm.trainer.step import TrainState, held_tensors
 
 MUON_TOKENS = 32_768
 
@@ -36,16 +39,16 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
     device = runtime.device
     torch.compiler.reset()
     gc.collect()  # earlier models
-    with endless_run(**workload(name, size), device=str(device), compile="true") as (trainer, step):
-        config, learner = trainer._config, trainer._learner
-        batches = batches_of(trainer, 4, config.batch_size)
+    with endless_run(**workload(name, size), device=str(device), compile="true") as (loop, step):
+        config, state = loop.spec.as_config(), loop.state
+        batches = batches_of(loop.setup, 4, config.batch_size)
         first = {"minilm": seconds(step, device)}
         for _ in range(
             12 if config.dtype == "float16" else 2
         ):  # past the memory's measurement and the loss scale's fall
             step()
-        learner.clear_gradients()
-        best, first["best"], trials = _fastest_peer(learner, batches)
+        state.model.zero_grad()
+        best, first["best"], trials = _fastest_peer(config, runtime, batches)
         stock = Peer(config, Style(batch_size=1 if size == "large-gpu" else None), device)
         stock.step(batches[0])
 
@@ -60,23 +63,30 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
         work["matmul"] = lambda: square @ square
         work["matmul"]()
 
-        inside = _time_spent_learning(learner)
+        gradients = _time_spent_in(state.model, "forward_backward", device)
+        norms = _time_spent_in(state.model, "grad_norm", device)
+        clips = _time_spent_in(state.model, "scale_gradients", device)
+        steps = _time_spent_in(state.optimizers, "step", device)
         times: dict[str, list[float]] = {label: [] for label in work}
         for turn in range(rounds):
             for label in list(work)[:: -1 if turn % 2 else 1]:
                 times[label].append(seconds(work[label], device))
-                learner.clear_gradients()  # as the next step would, and the peers need the room
+                state.model.zero_grad()  # as the next step would, and the peers need the room
         if any(each.skipped for each in stats) or not torch.stack(losses).isfinite().all():
             raise RuntimeError("a timed step was skipped or had no finite loss, so its time means nothing")
-        updates = sum(inside[1::2]) / rounds
-        bookkeeping = 1 - sum(inside) / sum(times["minilm"])
-        held = {"minilm": learner.held_tensors, "best": best.held_tensors, "stock": stock.held_tensors}
+        updates = sum(clips + steps) / rounds
+        bookkeeping = 1 - sum(gradients + norms + clips + steps) / sum(times["minilm"])
+        held: dict[str, Callable[[], Iterable[Tensor]]] = {
+            "minilm": partial(held_tensors, state),
+            "best": best.held_tensors,
+            "stock": stock.held_tensors,
+        }
         peaks = {label: _peak_bytes(work[label], held[label](), runtime) for label in reversed(held)}
-        muon = _muon_seconds(learner)
+        muon = _muon_seconds(state)
 
     tokens, ours = config.batch_size * config.max_seq_len, statistics.median(times["minilm"])
     flops, matmul = tokens * model_config(config).flops_per_token, 2 * side**3
-    published = gauges.published_peak(_device_name(device))
+    published = published_peak(_device_name(device))
 
     def over_ours(label: str, factor: float = 1) -> dict[str, float]:
         return spread([factor * theirs / own for theirs, own in zip(times[label], times["minilm"], strict=True)])
@@ -97,14 +107,14 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
     }
 
 
-def _fastest_peer(learner: Learner, batches: list[Batch]) -> tuple[Peer, float, dict[str, float | str]]:
+def _fastest_peer(config: Config, runtime: Runtime, batches: list[Batch]) -> tuple[Peer, float, dict[str, float | str]]:
     """Also the time of its first step, and how each style did."""
-    device = learner.runtime.device
+    device = runtime.device
     found: list[tuple[float, float, Peer]] = []  # at most one, since a device has room for few
     trials: dict[str, float | str] = {}
-    for style in fast_styles(learner.config, learner.runtime.hardware):
+    for style in fast_styles(config, runtime.hardware):
         try:
-            peer = Peer(learner.config, style, device)
+            peer = Peer(config, style, device)
             first, *later = (seconds(partial(peer.step, batch), device) for batch in batches[:3])
         except Exception as error:  # a style that this device or release lacks
             trials[str(style)] = f"failed: {error}".partition("\n")[0]
@@ -116,18 +126,18 @@ def _fastest_peer(learner: Learner, batches: list[Batch]) -> tuple[Peer, float, 
     return found[0][2], found[0][1], trials
 
 
-def _time_spent_learning(learner: Learner) -> list[float]:
-    """Grows with each gradient and each update. The rest of a step is data, the guard and logging."""
+def _time_spent_in(owner: object, name: str, device: torch.device) -> list[float]:
+    """Grows with each call of that method. What none of them covers is data, the guard and logging."""
     spent: list[float] = []
+    method = getattr(owner, name)
 
-    def timed(method: Callable[..., Any], *args: Any) -> Any:
+    def timed(*args: Any) -> Any:
         began, result = time.perf_counter(), method(*args)
-        gauges.marker(learner.runtime.device)().synchronize()
+        gauges.marker(device)().synchronize()
         spent.append(time.perf_counter() - began)
         return result
 
-    for name in ("measure", "update"):
-        setattr(learner, name, partial(timed, getattr(learner, name)))
+    setattr(owner, name, timed)
     return spent
 
 
@@ -147,12 +157,13 @@ def _peak_bytes(step: Callable[[], object], held: Iterable[Tensor], runtime: Run
     return own + module.max_memory_allocated() - before
 
 
-def _muon_seconds(learner: Learner) -> float:
-    for parameter in learner.parameters.values():
+def _muon_seconds(state: TrainState) -> float:
+    for parameter in state.model.parameters.values():
         parameter.grad = torch.randn_like(parameter)
-    learner.config.optimizer = "muon"
-    muon = default_optimizers(learner.model, learner.config, learner.runtime.hardware, None)[0]
-    return min(seconds(muon.step, learner.runtime.device) for _ in range(2))
+    muon = default_optimizers(
+        optimizer_groups(state.model.module), replace(state.spec, optimizer="muon"), state.runtime
+    )[0]
+    return min(seconds(muon.step, state.runtime.device) for _ in range(2))
 
 
 def _device_name(device: torch.device) -> str:

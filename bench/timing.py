@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 
-from minilm import Config, Trainer
+from minilm import Config
 from minilm.batch import Batch
 from minilm.data.stream import Position
-from minilm.run import StepStats
+from minilm.run.metrics import StepStats
+from minilm.run.setup import Setup
 from minilm.runtime import gauges
+from minilm.trainer.build import Hooks
+from minilm.trainer.loop import TrainingLoop
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -35,24 +38,28 @@ def show(figure: dict[str, float], style: str = ".2f") -> str:
     return f"{figure['median']:{style}} ({figure['least']:{style}} to {figure['most']:{style}})"
 
 
+class _Unsaved(TrainingLoop):
+    def save_after_failure(self, all_ranks: bool) -> None:
+        """Leaving the loop would otherwise write gigabytes."""
+
+
 @contextmanager
-def endless_run(**settings: Any) -> Iterator[tuple[Trainer, Callable[[], StepStats]]]:
-    """A real Trainer, and a function that has it take one step. It neither evaluates nor saves."""
+def endless_run(**settings: Any) -> Iterator[tuple[TrainingLoop, Callable[[], StepStats]]]:
+    """A real run, and a function that has it take one step. It neither evaluates nor saves."""
     quiet: dict[str, Any] = {"max_steps": 10**6, "eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
     with TemporaryDirectory() as folder:
         quiet["out_dir"] = folder
-        trainer = Trainer(Config(**quiet | settings))
-        trainer._recovery.salvage = lambda all_ranks: None  # type: ignore[method-assign]
-        with closing(trainer.steps()) as steps:
+        loop = _Unsaved(Config(**quiet | settings), Hooks())
+        with closing(loop.start()) as steps:
 
             def step() -> StepStats:
                 with redirect_stdout(io.StringIO()):
                     return next(steps)
 
-            yield trainer, step
+            yield loop, step
 
 
-def batches_of(trainer: Trainer, count: int, size: int) -> list[Batch]:
-    """The trainer's own first sequences, on its device, in batches of `size`."""
-    with closing(replace(trainer._stream, global_batch_size=size).batches(Position())) as batches:
-        return [batch.map(trainer._runtime.send) for batch, _ in islice(batches, count)]
+def batches_of(setup: Setup, count: int, size: int) -> list[Batch]:
+    """A run's own first sequences, on its device, in batches of `size`."""
+    with closing(replace(setup.batch_stream(), global_batch_size=size).batches(Position())) as batches:
+        return [batch.map(setup.runtime.send) for batch, _ in islice(batches, count)]

@@ -12,9 +12,8 @@ from unittest.mock import patch
 
 from bench.timing import endless_run, seconds, show, spread
 from bench.workloads import size_for, workload
-from minilm.runtime import Runtime
-from minilm.runtime.devices import find_device
-from minilm.runtime.process import tune_process
+from minilm.runtime.devices import find_device, tune_process
+from minilm.runtime.group import Runtime
 
 ROUNDS = 7
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from minilm.units import GIB
+from minilm.config.hardware import GIB
 
 _NAMES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "vocab_size", "batch_size", "max_seq_len")
 _SHAPES = {  # the dense model's, and the MoE's if it is more than the same with experts of half the width

@@ -3,18 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minilm.config import Config, ModelConfig
+from minilm.config.model import ModelConfig
+from minilm.config.settings import Config
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 
 if TYPE_CHECKING:
     from minilm.batch import Batch
     from minilm.data.dataset import PackedDataset
-    from minilm.loading import load
     from minilm.model.attention import Attention
     from minilm.model.decoder import Block, Decoder
     from minilm.optim.muon import Muon
     from minilm.run.metrics import StepStats
     from minilm.simulate.dry_run import dry_run
+    from minilm.tools.load import load
     from minilm.trainer import Trainer
 
 __all__ = [
@@ -47,7 +48,7 @@ _LAZY = {
     "StepStats": "run.metrics",
     "Trainer": "trainer",
     "dry_run": "simulate.dry_run",
-    "load": "loading",
+    "load": "tools.load",
 }
 
 

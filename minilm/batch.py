@@ -1,10 +1,20 @@
+"""What the data hands to the model."""
+
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
+from typing import NamedTuple
 
 from torch import Tensor
 
-IGNORE = -100  # a target that counts for nothing; only evaluation's last rows have any
+IGNORE = -100  # a target that counts for nothing, such as padding
+
+
+class Counts(NamedTuple):
+    """What a step's summed losses are divided by. They cover the global batch: every micro-batch of every rank."""
+
+    targets: int
+    sequences: int
 
 
 @dataclass(frozen=True)
@@ -12,12 +22,18 @@ class Batch:
     tokens: Tensor  # [sequences, time]
     targets: Tensor  # [sequences, time], the next tokens
     positions: Tensor | None = None  # [sequences, time], back to 0 at each document; None without masking
+    counts: Counts | None = field(default=None, repr=False)  # of the global batch that this is a part of
 
     def split(self, size: int) -> list["Batch"]:
         return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.tokens), size)]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(**{name: change(tensor) for name, tensor in self.tensors().items()})
+        return replace(self, **{name: change(tensor) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+def counted(batch: Batch) -> Batch:
+    """A whole global batch, with its counts filled in."""
+    return replace(batch, counts=Counts(int((batch.targets != IGNORE).sum()), len(batch.targets)))

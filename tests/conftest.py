@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minilm import Config
-from minilm.tokenizer import Tokenizer
+from minilm.data.tokenizer import Tokenizer
 from tests.helpers import TINY, documents, fit, write_jsonl
 
 # Results are bit-identical only at the same thread count, and child processes must match this one.

@@ -100,7 +100,7 @@ def at_steps(trainer, steps, module, action):
     """Pass the output of `module` through `action` in the given training steps."""
 
     def hook(_module, _inputs, output):
-        if torch.is_grad_enabled() and trainer._progress.step + 1 in steps:
+        if torch.is_grad_enabled() and trainer._loop.progress.step + 1 in steps:
             return action(output)
 
     trainer.model.get_submodule(module).register_forward_hook(hook)
@@ -125,7 +125,7 @@ def free_port():
 def spawn(world_size, function, *args):
     """Each rank's result; or the exception it raised; or, if it died, its exit code."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.helpers", "minilm.trainer", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["tests.warm"])
     environment = {"WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(world_size)]

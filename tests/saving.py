@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 
 from minilm import Config
 from minilm.data.items import Piece, Skipped
-from minilm.data.samples import check
-from minilm.data.sources import open_sources
+from minilm.data.sources import check_samples, open_sources
 
 PACKERS = {
     ".gz": gzip.compress,
@@ -60,7 +59,7 @@ def sources(*paths, **settings):
 
 def read_all(*paths, **settings):
     (source,) = sources(*paths, **settings)
-    check([source], "data_path", 0.01)
+    check_samples([source], "data_path", 0.01)
     return list(source.corpus.items())
 
 

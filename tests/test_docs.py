@@ -13,8 +13,8 @@ from unittest.mock import patch
 import pytest
 
 from minilm import Config
-from minilm.cli import COMMANDS, main
-from minilm.config.layout import derived
+from minilm.cli import COMMANDS, find_command, main
+from minilm.config.spec import resolve
 from tests.helpers import ROOT, documents, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,8 +31,8 @@ def flag_reference():
     parts = [
         "# Flags\n\nAs `minilm COMMAND --help` has them. Each is spelled with `_` or `-`; defaults are in brackets."
     ]
-    for name, command in COMMANDS.items():
-        parts.append(f"## `minilm {name}`\n\n{command.__doc__}.")
+    for name in COMMANDS:
+        parts.append(f"## `minilm {name}`\n\n{find_command(name).__doc__}.")
         if name not in ("plan", "profile"):
             rows = re.findall(r"^  (--\w+|\w+)(?:\S| \S)*\s{2,}(\S.*)$", help_of(name), re.MULTILINE)
             rows = [(flag, re.sub(r"[|<]", r"\\\g<0>", text)) for flag, text in rows]
@@ -66,7 +66,7 @@ def test_links_lead_somewhere_and_commands_have_real_flags(page):
             command, *args = words[words.index("minilm") + 1 :]
             assert set(re.findall(r"--\w+", " ".join(args))) <= set(re.findall(r"--\w+", help_of(command))), line
             if "--world_size" in args and command == "pretrain":
-                derived(config := Config.from_args(args), config.world_size)
+                resolve(config := Config.from_args(args), config.world_size)
 
 
 def test_the_flags_that_newcomers_are_sent_to_exist():

@@ -1,35 +1,42 @@
 """The `minilm` command: parse, call, print. Commands import torch only once their arguments are good."""
 
+import argparse
 import errno
 import io
 import logging
+import math
 import os
+import pkgutil
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
-from minilm import launcher
-from minilm.cli import commands, data, plan, pretrain, runs
-from minilm.errors import Diverged, InputError, Interrupted, MinilmError, suggestion
+from minilm.errors import Diverged, InputError, Interrupted, MinilmError, printable, suggestion
+from minilm.runtime import launcher
 
+# Each is a function of its arguments, in the file named here. Its docstring is its line in `minilm --help`.
 COMMANDS = {
-    "pretrain": pretrain.pretrain,
-    "plan": plan.plan,
-    "tokenizer": data.tokenizer,
-    "inspect": data.inspect,
-    "prepare": data.prepare,
-    "eval": commands.evaluate,
-    "generate": commands.generate,
-    "export": commands.export,
-    "replay": commands.replay,
-    "profile": pretrain.profile,
-    "report": runs.report,
-    "baseline": runs.baseline,
-    "compare": runs.compare,
+    "pretrain": "train:pretrain",
+    "plan": "plan:plan",
+    "tokenizer": "data:tokenizer",
+    "inspect": "data:inspect",
+    "prepare": "data:prepare",
+    "eval": "models:evaluate",
+    "generate": "models:generate",
+    "export": "models:export",
+    "replay": "models:replay",
+    "profile": "train:profile",
+    "report": "runs:report",
+    "baseline": "runs:baseline",
+    "compare": "runs:compare",
 }
+
+
+def find_command(name: str) -> Callable[[Sequence[str]], None]:
+    return pkgutil.resolve_name(f"minilm.cli.{COMMANDS[name]}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,13 +61,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, args: list[str]) -> None:
     if name in ("-h", "--help"):
         print("usage: minilm COMMAND [--help]\n")
-        print("\n".join(f"  {name:11}{command.__doc__}" for name, command in COMMANDS.items()))
+        print("\n".join(f"  {name:11}{find_command(name).__doc__}" for name in COMMANDS))
         return
     if name not in COMMANDS:
         hint = suggestion(name, COMMANDS) or f"; choose one of {', '.join(COMMANDS)}"
         raise InputError(f"unknown command {name!r}{hint}")
     try:
-        COMMANDS[name](args)
+        find_command(name)(args)
         if name != "pretrain":  # a run's result is its folder, and the other commands' is what they print
             sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
@@ -74,11 +81,11 @@ def _run(name: str, args: list[str]) -> None:
 
 
 def _flush_or_discard(stream: TextIO | None) -> None:
+    if stream is None:
+        return
     try:
-        if stream:
-            stream.flush()
+        stream.flush()
     except OSError:  # Python would fail again at exit, and replace the exit status
-        assert stream
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -94,3 +101,17 @@ def _report(error: MinilmError) -> None:
         return
     with suppress(OSError):  # the terminal may be gone
         print(f"minilm: {error}", file=sys.stderr)
+
+
+def say(line: str) -> None:
+    print(printable(line))
+
+
+def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
+        return kind(text)
+
+    convert.__name__ = kind.__name__  # argparse's message for a ValueError names it
+    return convert

@@ -10,22 +10,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minilm.cli.parser import Parser, say
-from minilm.config import Config
-from minilm.config.parse import RUN_FILE
-from minilm.config.settings import DEFAULT_VOCAB_SIZE
+from minilm.cli import say
+from minilm.config.flags import Parser
+from minilm.config.model import DEFAULT_VOCAB_SIZE
+from minilm.config.settings import SETTINGS, Config
 from minilm.errors import InputError
-from minilm.paths import user_path
-from minilm.storage import write_json, write_text, writing
+from minilm.files import RUN_FILE, user_path, write_json, write_text, writing
 
 if TYPE_CHECKING:
-    from minilm.data.survey import Stretch, Survey
+    from minilm.data.survey import Segment, Survey
+
+
+def _data_parser(name: str, description: str | None, data_help: str = "") -> Parser:
+    parser = Parser(name, description)
+    parser.flag("data_path", data_help, nargs="+", default=[])
+    parser.flag("text_field")
+    parser.flag("encoding")
+    parser.flag("max_bad_records", default=SETTINGS["max_bad_records"].default)
+    return parser
 
 
 def tokenizer(args: Sequence[str]) -> None:
     """Train a byte-level BPE tokenizer"""
-    parser = Parser("tokenizer", tokenizer.__doc__)
-    parser.data_flags()
+    parser = _data_parser("tokenizer", tokenizer.__doc__)
     parser.flag("vocab_size", "entries", default=DEFAULT_VOCAB_SIZE)
     parser.flag("eos_token", "token that ends a document", default="<|endoftext|>")
     parser.flag("out_dir", "folder for tokenizer.json", required=True)
@@ -40,11 +47,10 @@ def tokenizer(args: Sequence[str]) -> None:
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise InputError(f"{folder} is a file, or lies in one; give --out_dir a folder")
 
-    from minilm.data.samples import check, tokenizer_for
-    from minilm.data.sources import open_sources
+    from minilm.data.sources import check_samples, open_sources, tokenizer_for
 
     sources = open_sources(config, "data_path")
-    check(sources, "data_path", config.max_bad_records)
+    check_samples(sources, "data_path", config.max_bad_records)
     trained = tokenizer_for(config, sources)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,8 +61,7 @@ def tokenizer(args: Sequence[str]) -> None:
 
 def prepare(args: Sequence[str]) -> None:
     """Tokenise data into Megatron's PREFIX.bin and PREFIX.idx"""
-    parser = Parser("prepare", prepare.__doc__)
-    parser.data_flags("files, folders, globs or hf:NAME; by default Python's source")
+    parser = _data_parser("prepare", prepare.__doc__, "files, folders, globs or hf:NAME; by default Python's source")
     parser.flag("tokenizer", "tokenizer.json, folder or hub name", required=True)
     parser.flag("eos_token")
     parser.flag("out", "PREFIX", required=True)
@@ -71,23 +76,22 @@ def prepare(args: Sequence[str]) -> None:
         if file.exists() and not config.overwrite:
             raise InputError(f"{file} exists; change --out, or add --overwrite")
 
-    from minilm.data import prepare as preparing
-    from minilm.data.samples import check
-    from minilm.data.sources import open_sources
+    from minilm.data.sources import check_samples, open_sources
     from minilm.data.survey import Pass
-    from minilm.tokenizer import Tokenizer
+    from minilm.data.survey import prepare as write_token_files
+    from minilm.data.tokenizer import Tokenizer
 
     vocabulary = Tokenizer.load(options["tokenizer"], config.eos_token)
     source, *others = open_sources(config, "data_path", without={ids_path.resolve()})
     if others:
         raise InputError("token files hold no weights; prepare each source by itself, and give the weights to pretrain")
-    check([source], "data_path", config.max_bad_records)
+    check_samples([source], "data_path", config.max_bad_records)
     if source.omissions:
         say(source.omissions)
     chunks = Pass(source, progress=True)
     before = signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # to remove the unfinished files
     try:
-        documents, tokens = preparing.prepare(chunks, vocabulary, ids_path, index_path, config.max_bad_records)
+        documents, tokens = write_token_files(chunks, vocabulary, ids_path, index_path, config.max_bad_records)
     finally:
         signal.signal(signal.SIGTERM, before)
     chunks.tally.warn()
@@ -98,8 +102,7 @@ def prepare(args: Sequence[str]) -> None:
 
 def inspect(args: Sequence[str]) -> None:
     """Show what training would read, and what it would skip"""
-    parser = Parser("inspect", inspect.__doc__)
-    parser.data_flags()
+    parser = _data_parser("inspect", inspect.__doc__)
     parser.flag("tokenizer", "tokenizer.json, folder or hub name, to count tokens or to decode them")
     parser.flag("eos_token")
     parser.flag("json", "print one JSON object", action="store_true")
@@ -110,10 +113,9 @@ def inspect(args: Sequence[str]) -> None:
         raise InputError("--json and --dump both claim the output; give one of them")
     config = Config(**options)
 
-    from minilm.data.samples import warn_of_another_end_token
-    from minilm.data.sources import open_sources
-    from minilm.data.survey import Pass, Survey, stretches
-    from minilm.tokenizer import Tokenizer
+    from minilm.data.sources import open_sources, warn_of_another_end_token
+    from minilm.data.survey import Pass, Survey, segments
+    from minilm.data.tokenizer import Tokenizer
 
     vocabulary = Tokenizer.load(config.tokenizer, config.eos_token) if config.tokenizer else None
     sources = open_sources(config, "data_path")
@@ -125,7 +127,7 @@ def inspect(args: Sequence[str]) -> None:
     with suppress(BrokenPipeError):  # as with `| head`
         if dump:
             for each in passes:
-                _dump(stretches(each, vocabulary if each.source.tokenised else None))
+                _dump(segments(each, vocabulary if each.source.tokenised else None))
                 each.tally.warn()
         elif as_json:
             print(
@@ -137,14 +139,15 @@ def inspect(args: Sequence[str]) -> None:
             each.check(config.max_bad_records)
 
 
-def _dump(stream: Iterable["Stretch"]) -> None:
+def _dump(stream: Iterable["Segment"]) -> None:
     """A document may be larger than the memory, so it is written as it comes. Bare ids make an array."""
     begun = False
     for text, ids, ends_document in stream:
         if text is None and ids is not None:
-            sys.stdout.write((", " if begun else "[") + str(ids.tolist())[1:-1] + "]\n" * ends_document)
+            opening, content, closing = ", " if begun else "[", str(ids.tolist())[1:-1], "]\n"
         else:
-            sys.stdout.write('"' * (not begun) + _quoted(text or "")[1:-1] + '"\n' * ends_document)
+            opening, content, closing = "" if begun else '"', _quoted(text or "")[1:-1], '"\n'
+        sys.stdout.write(opening + content + (closing if ends_document else ""))
         begun = not ends_document
 
 
@@ -156,7 +159,7 @@ def _quoted(text: str) -> str:
 
 def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
     def some(names: list[str]) -> list[str]:
-        return names[:5] + [f"and {len(names) - 5:,} more"] * (len(names) > 5)
+        return [*names[:5], f"and {len(names) - 5:,} more"] if len(names) > 5 else names
 
     by_power: Counter[int] = Counter()
     for length, count in survey.lengths.items():

@@ -1,32 +1,33 @@
+"""`minilm plan`, which prints the commands that it finds."""
+
 import json
 import shlex
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from minilm.cli.pretrain import read_config
-from minilm.config import Config
-from minilm.config.layout import layout_of, micro_steps
-from minilm.config.parse import without
-from minilm.config.settings import OF_A_DRY_RUN
+from minilm.cli.train import read_config
+from minilm.config.flags import without
+from minilm.config.hardware import TARGETS, show_bytes
+from minilm.config.settings import DRY_RUN_SETTINGS, Config
 from minilm.errors import InputError, MinilmError, printable
 from minilm.simulate.dry_run import expandable_segments
 from minilm.simulate.estimates import NODE
-from minilm.simulate.search import SEARCHED, Option, search
-from minilm.targets import TARGETS
-from minilm.units import show_bytes
+from minilm.simulate.plan import SEARCHED, Option, search
 
 
 def plan(args: Sequence[str]) -> None:
     """Find settings that fit --world_size devices of a --target, for pretrain's flags"""
-    if (config := read_config("plan", args)) is None:
+    config = read_config("plan", args)
+    if config is None:
         return
     if not config.target:
         raise InputError(f"a plan needs --target: one of {', '.join(TARGETS)}, or a size such as 24GiB")
-    kept = without(args, [*SEARCHED, *OF_A_DRY_RUN])
+    kept = without(args, [*SEARCHED, *DRY_RUN_SETTINGS])
     real = Config.from_args(kept)
-    if stored := next((name for name in OF_A_DRY_RUN if getattr(real, name)), None):
-        raise InputError(f"the --config file sets {stored}, so it could not serve the real run; give that as a flag")
+    for name in DRY_RUN_SETTINGS:
+        if getattr(real, name):
+            raise InputError(f"the --config file sets {name}, so it could not serve the real run; give that as a flag")
     if config.target.lower() == "cpu":
         kept = [*without(kept, ["device"]), "--device", "cpu"]
     found = search(config)
@@ -34,8 +35,8 @@ def plan(args: Sequence[str]) -> None:
     more = _describe(found.on_more_devices, kept) if found.on_more_devices else None
     if config.json:
         print(json.dumps({"fits": bool(options), "options": options, "on_more_devices": more, "notes": found.notes}))
-    elif shown := options or ([more] if more else []):
-        blocks = [_show(number, option) for number, option in enumerate(shown, 1)]
+    elif options or more:
+        blocks = [_show(number, option) for number, option in enumerate([more] if more else options, 1)]
         print("\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in found.notes)]))
     if more:
         raise MinilmError(
@@ -46,17 +47,15 @@ def plan(args: Sequence[str]) -> None:
 
 
 def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
-    config, report = option.config, option.report
-    ranks, total = report.world_size, config.global_batch_size or 0
-    layout = layout_of(config, ranks)
-    settings = {"batch_size": config.batch_size, "global_batch_size": total, "recompute": config.recompute}
-    settings |= {"parallel": config.parallel} if ranks > 1 else {}
+    spec, report, ranks = option.spec, option.report, option.report.world_size
+    settings = {"batch_size": spec.batch_size, "global_batch_size": spec.global_batch_size, "recompute": spec.recompute}
+    settings |= {"parallel": spec.as_config().parallel} if ranks > 1 else {}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-    environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" * expandable_segments()
+    environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" if expandable_segments() else ""
     words = [environment, _launcher(ranks), shlex.join(["minilm", "pretrain", *kept, *flags])]
     return settings | {
-        "accumulation_steps": micro_steps(config, layout),
-        "data_parallel_ranks": layout.data_ranks,
+        "accumulation_steps": spec.micro_steps,
+        "data_parallel_ranks": spec.layout.dp,
         "world_size": ranks,
         "estimated_step_seconds": option.seconds,
         "peak_allocated_bytes": max(rank.peak_allocated_bytes for rank in report.ranks),
@@ -69,7 +68,7 @@ def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
 
 def _launcher(ranks: int) -> str:
     if ranks <= NODE:
-        return f"torchrun --nproc_per_node {ranks} -m" * (ranks > 1)
+        return f"torchrun --nproc_per_node {ranks} -m" if ranks > 1 else ""
     each = max(count for count in range(1, NODE + 1) if ranks % count == 0)
     meeting = '--rdzv_backend c10d --rdzv_endpoint "$MASTER_ADDR"'
     return f"torchrun --nnodes {ranks // each} --nproc_per_node {each} {meeting} -m"

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from minilm.cli.parser import Parser, between, say
+from minilm.cli import between, say
+from minilm.config.flags import Parser
 from minilm.errors import InputError, MinilmError
-from minilm.paths import user_path
-from minilm.storage import write_bytes, write_json
+from minilm.files import user_path, write_bytes, write_json
 
 _KEYS = {"loss": "lm loss", "grad_norm": "grad norm", "time": "time info", "memory": "memo info"}
 
@@ -18,10 +18,11 @@ def report(args: Sequence[str]) -> None:
     parser.flag("out", "the file; by default report.html in the first run's folder", type=user_path)
     options = parser.read(args)
 
-    from minilm.report.history import History
-    from minilm.report.page import SIGNATURE, page
+    from minilm.run.folder import RunFolder
+    from minilm.tools.report import SIGNATURE, page
 
-    runs, out = list(map(History.read, options.runs)), options.out or options.runs[0] / "report.html"
+    runs = [RunFolder(run).history() for run in options.runs]
+    out = options.out or options.runs[0] / "report.html"
     try:
         if out.is_dir() or (out.exists() and not SIGNATURE.encode().startswith(out.read_bytes()[: len(SIGNATURE)])):
             raise InputError(f"{out} exists and is not a report of minilm; remove it, or change --out")
@@ -39,7 +40,7 @@ def baseline(args: Sequence[str]) -> None:
     parser.add_argument("file", type=user_path, help="to write; a baseline that is there keeps its other keys")
     options = parser.read(args)
 
-    from minilm.report.baseline import Baseline
+    from minilm.tools.compare import Baseline
 
     if not options.run.is_dir():
         raise InputError(f"{options.run} is not a run folder; give the out_dir of a training run")
@@ -56,9 +57,8 @@ def baseline(args: Sequence[str]) -> None:
         raise InputError(f"{error}; so it is not replaced") from None
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from None
-    gaps = "; some are not finite, so nothing will pass against it" * (
-        None in content["lm loss"] + content["grad norm"]
-    )
+    has_gaps = None in content["lm loss"] + content["grad norm"]
+    gaps = "; some are not finite, so nothing will pass against it" if has_gaps else ""
     say(f"wrote {file} with {len(content['lm loss']):,} steps{gaps}")
 
 
@@ -73,14 +73,15 @@ def compare(args: Sequence[str]) -> None:
     parser.flag("skip", "what not to judge; may be repeated", action="append", choices=list(_KEYS), default=[])
     options = vars(parser.read(args))
 
-    from minilm.report import compare as rules
-    from minilm.report.baseline import Baseline
+    from minilm.tools import compare as rules
+    from minilm.tools.compare import Baseline
 
-    margins = {key: margin for name, key in _KEYS.items() if (margin := options[f"{name}_margin"]) is not None}
+    margins = {key: options[f"{name}_margin"] for name, key in _KEYS.items() if options[f"{name}_margin"] is not None}
     a, b = Baseline.read(options["a"]), Baseline.read(options["b"])
     findings = rules.compare(a, b, margins, [_KEYS[name] for name in options["skip"]])
     print(rules.table(findings))
-    if failed := [each.key for each in findings if each.passed is False]:
+    failed = [each.key for each in findings if each.passed is False]
+    if failed:
         raise MinilmError(f"regression in {', '.join(failed)}")
     if not any(each.passed for each in findings):
         raise MinilmError("there was nothing to compare")

@@ -1,4 +1,1 @@
-from minilm.config.model import ModelConfig
-from minilm.config.settings import Config
-
-__all__ = ["Config", "ModelConfig"]
+"""From flags, YAML or keywords (`Config`) to what a run does (`Spec`). Nothing here needs torch."""

@@ -2,34 +2,35 @@
 
 import math
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from minilm.config.model import ModelConfig, divisors
-from minilm.config.settings import DEGREES, Config, learning_rates, model_config
+from minilm.config.model import ModelConfig, divisors, model_config
+from minilm.config.settings import DEGREES, Config
 from minilm.errors import InputError
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through tp, then cp, then the shares of the batch, then pp: neighbours talk the most."""
+    """Ranks count through tp, then cp, then dp, then pp, so that those that exchange the most are neighbours."""
 
     world_size: int = 1
     tp: int = 1
     cp: int = 1
-    ep: int = 1  # takes no ranks of its own: it divides the experts among those of a stage's `copies`
+    ep: int = 1  # takes no ranks of its own: it divides the experts among the `dp_cp` ranks
     pp: int = 1
-    shards: int = 1  # of the `copies`, how many hold one between them
+    shard_size: int = 1  # how many of the `dp_cp` ranks hold one copy of the weights between them
+    zero2: bool = False  # sharded weights stay gathered for a whole step
 
     @property
-    def data_ranks(self) -> int:
-        """The shares of a batch."""
-        return self.copies // self.cp
+    def dp(self) -> int:
+        """The data-parallel degree: into how many parts the global batch is cut."""
+        return self.dp_cp // self.cp
 
     @property
-    def copies(self) -> int:
-        """The ranks that compute with the same weights."""
+    def dp_cp(self) -> int:
+        """The ranks that compute with the same weights, and average their gradients."""
         return self.stage_ranks // self.tp
 
     @property
@@ -37,16 +38,16 @@ class Layout:
         return self.world_size // self.pp
 
     @property
-    def cuts_weights(self) -> bool:
+    def divides_weights(self) -> bool:
         """Otherwise every rank holds them all."""
-        return max(self.tp, self.ep, self.pp, self.shards) > 1
+        return max(self.tp, self.ep, self.pp, self.shard_size) > 1
 
     @property
     def axes(self) -> dict[str, int]:
         """Those in use, beside data parallelism."""
-        return {name: size for name in ("tp", "cp", "ep", "pp") if (size := getattr(self, name)) > 1}
+        return {name: getattr(self, name) for name in ("tp", "cp", "ep", "pp") if getattr(self, name) > 1}
 
-    def data_rank(self, rank: int) -> int:
+    def dp_rank(self, rank: int) -> int:
         return rank % self.stage_ranks // (self.tp * self.cp)
 
     def stage(self, rank: int) -> int:
@@ -57,23 +58,27 @@ class Layout:
         each, extra = divmod(n_layers, self.pp)
         return range(stage * each + min(stage, extra), (stage + 1) * each + min(stage + 1, extra))
 
-    def describe(self, parallel: str) -> str:
-        name = "ddp" if self.shards == 1 else "zero2" if parallel == "zero2" else "fsdp"
-        groups = f" in groups of {self.shards}" * (1 < self.shards < self.copies)
-        parts = [f"{name} over {self.copies} processes{groups}"] * (self.copies > 1)
-        return ", ".join(parts + [f"{axis} {size}" for axis, size in self.axes.items()]) or "one process"
+    def __str__(self) -> str:
+        parts = [f"{axis} {size}" for axis, size in self.axes.items()]
+        if self.dp_cp > 1:
+            name = "ddp" if self.shard_size == 1 else "zero2" if self.zero2 else "fsdp"
+            groups = f" in groups of {self.shard_size}" if 1 < self.shard_size < self.dp_cp else ""
+            parts.insert(0, f"{name} over {self.dp_cp} processes{groups}")
+        return ", ".join(parts) or "one process"
 
 
 def layout_of(config: Config, world_size: int) -> Layout:
-    shape, given = model_config(config), {name: getattr(config, name) for name in DEGREES}
-    if problem := _problem(config, shape, world_size, given):
-        raise InputError(f"{problem}; {_nearest(config, shape, world_size, given)}")
-    return _layout(config, world_size, **given)
+    shape = model_config(config)
+    degrees = {name: getattr(config, name) for name in DEGREES}
+    problem = _problem(config, shape, world_size, degrees)
+    if problem:
+        raise InputError(f"{problem}; {_nearest(config, shape, world_size, degrees)}")
+    return _layout(config, world_size, **degrees)
 
 
 def _layout(config: Config, world_size: int, shard_size: int | None, tp: int, cp: int, ep: int, pp: int) -> Layout:
-    shards = shard_size or (1 if config.parallel == "ddp" else world_size // (tp * pp))
-    return Layout(world_size, tp, cp, ep, pp, shards)
+    shard_size = shard_size or (1 if config.parallel == "ddp" else world_size // (tp * pp))
+    return Layout(world_size, tp, cp, ep, pp, shard_size, zero2=config.parallel == "zero2")
 
 
 def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[str, Any]) -> str | None:
@@ -82,10 +87,10 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
         flags = " ".join(f"--{name} {degrees[name]}" for name in ("tp", "cp", "pp") if degrees[name] > 1)
         return f"{flags} takes a multiple of {tp * cp * pp} processes, not {world_size}"
     layout = _layout(config, world_size, **degrees)
-    shards, copies = layout.shards, layout.copies
-    holders = shards if shards > 1 else copies
+    shards, dp_cp = layout.shard_size, layout.dp_cp
+    holders = shards if shards > 1 else dp_cp
     rules = [
-        (copies % shards, f"--shard_size {shards} does not divide the {copies} data-parallel rank(s)"),
+        (dp_cp % shards, f"--shard_size {shards} does not divide the {dp_cp} data-parallel rank(s)"),
         (shape.n_kv_heads % tp, f"--tp {tp} does not divide n_kv_heads {shape.n_kv_heads}"),
         (shape.ffn_dim % tp, f"--tp {tp} does not divide ffn_dim {shape.ffn_dim}"),
         (shape.vocab_size < tp * tp, f"--tp {tp} is too many for vocab_size {shape.vocab_size}"),
@@ -110,26 +115,27 @@ def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[st
 
     choices = (dict(zip(used, sizes, strict=True)) for sizes in product(divisors(world_size), repeat=len(used)))
     valid = [sizes for sizes in sorted(choices, key=distance) if not _problem(config, shape, world_size, given | sizes)]
-    for sizes in valid:
+    flags = valid[0]
+    for sizes in valid:  # prefer one under which the batch divides too
         with suppress(InputError):
             layout = _layout(config, world_size, **given | sizes)
             micro, _ = batch_sizes(replace(config, _batch_size_may_shrink=True), layout)
-            share = (config.global_batch_size or 0) // layout.data_ranks
-            valid[0] = sizes | ({"batch_size": micro} if share % config.batch_size else {})
+            per_rank = (config.global_batch_size or 0) // layout.dp
+            flags = sizes | ({"batch_size": micro} if per_rank % config.batch_size else {})
             break
-    return f"the nearest layout for {world_size} process(es) is " + " ".join(f"--{k} {v}" for k, v in valid[0].items())
+    return f"the nearest layout for {world_size} process(es) is " + " ".join(f"--{k} {v}" for k, v in flags.items())
 
 
 def batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
     """Sequences per data-parallel rank and micro-step, and per optimizer step over all ranks."""
-    micro, total = _sizes_as_given(config, layout.data_ranks)
-    share = total // layout.data_ranks
-    if share < layout.pp:
-        total = math.ceil(layout.pp / micro) * micro * layout.data_ranks
+    micro, total = _sizes_as_given(config, layout.dp)
+    per_rank = total // layout.dp
+    if per_rank < layout.pp:
+        total = math.ceil(layout.pp / micro) * micro * layout.dp
         more = f"--global_batch_size {total}" if config.global_batch_size else f"--accumulation_steps {layout.pp}"
-        raise InputError(f"--pp {layout.pp} needs a sequence for each stage, but gets {share} a step; use {more}")
+        raise InputError(f"--pp {layout.pp} needs a sequence for each stage, but gets {per_rank} a step; use {more}")
     # A pipeline needs a micro-batch for each stage, and any cut of a batch gives the same gradient.
-    return max(size for size in divisors(share) if size <= min(micro, share // layout.pp)), total
+    return max(size for size in divisors(per_rank) if size <= min(micro, per_rank // layout.pp)), total
 
 
 def _sizes_as_given(config: Config, ranks: int) -> tuple[int, int]:
@@ -153,15 +159,3 @@ def _sizes_as_given(config: Config, ranks: int) -> tuple[int, int]:
             f"{ranks} process(es); give only one of global_batch_size and accumulation_steps"
         )
     return fitting, total
-
-
-def micro_steps(config: Config, layout: Layout) -> int:
-    micro, total = batch_sizes(config, layout)
-    return total // (micro * layout.data_ranks)
-
-
-def derived(config: Config, world_size: int) -> Config:
-    """With the model's shape, the batch and the rates filled in."""
-    (micro, total), (peak, final) = batch_sizes(config, layout_of(config, world_size)), learning_rates(config)
-    batch: dict[str, Any] = {"batch_size": micro, "global_batch_size": total, "accumulation_steps": None}
-    return replace(config, **asdict(model_config(config)) | batch, learning_rate=peak, min_lr=final)

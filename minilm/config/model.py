@@ -1,7 +1,15 @@
+"""The model's shape, and the rules that fill in what the user left open."""
+
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 from minilm.errors import InputError
+
+if TYPE_CHECKING:
+    from minilm.config.settings import Config
+
+DEFAULT_VOCAB_SIZE = 6400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +62,30 @@ class ModelConfig:
             raise InputError(f"experts_per_token {self.experts_per_token} exceeds n_experts {self.n_experts}; lower it")
 
 
+def model_config(config: "Config") -> ModelConfig:
+    dim = config.dim
+    n_heads = config.n_heads or _default_heads(dim, config.head_dim)
+    if not config.head_dim and dim % (2 * n_heads):  # RoPE turns pairs of features, so a head's size must be even
+        advice = "make dim even" if dim % 2 else f"use one of {divisors(dim // 2)}"
+        raise InputError(f"n_heads {n_heads} does not divide dim {dim} into heads of even size; {advice}")
+    filled: dict[str, Any] = {
+        "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE,
+        "n_heads": n_heads,
+        "n_kv_heads": config.n_kv_heads or (n_heads if n_heads % 2 else n_heads // 2),
+        "head_dim": config.head_dim or dim // n_heads,
+        "ffn_dim": config.ffn_dim or 64 * math.ceil(dim * 8 / 3 / 64),
+        "norm_topk_prob": config.experts_per_token > 1 if config.norm_topk_prob is None else config.norm_topk_prob,
+    }
+    given = {each.name: getattr(config, each.name) for each in fields(ModelConfig)}
+    return ModelConfig(**given | filled)
+
+
+def _default_heads(dim: int, head_dim: int | None) -> int:
+    if head_dim:
+        return max(1, dim // head_dim)
+    return next((count for count in divisors(dim // 2) if dim // count <= 64), 1)
+
+
 def divisors(number: int) -> list[int]:
     small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
     return sorted({*small, *(number // divisor for divisor in small)})
-
-
-def head_counts(dim: int) -> list[int]:
-    """RoPE turns pairs of features, so a head's size must be even."""
-    return divisors(dim // 2)

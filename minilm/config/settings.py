@@ -1,17 +1,33 @@
 """Every setting of a run, declared once: flags, YAML keys and `--help` all follow from these fields."""
 
+import math
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, Self
+from types import NoneType, UnionType
+from typing import Any, Self, get_args, get_origin
 
-from minilm.config.model import ModelConfig, head_counts
-from minilm.config.parse import parse
-from minilm.config.sources import check_encoding, split_bounds
-from minilm.config.values import coerce, setting
-from minilm.errors import InputError
-from minilm.targets import TARGETS, find_target
+from minilm.config.hardware import TARGETS, find_target
+from minilm.config.model import ModelConfig, model_config
+from minilm.errors import InputError, brief
 
-DEFAULT_VOCAB_SIZE = 6400
+_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+_SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    least: float = -math.inf,
+    above: float = -math.inf,
+    most: float = math.inf,
+    choices: str = "",
+) -> Any:
+    metadata = {"help": help, "least": least, "above": above, "most": most, "choices": choices.split()}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(kw_only=True)
@@ -138,76 +154,122 @@ class Config:
     _given: tuple[str, ...] = field(default=(), repr=False, compare=False)  # as flags or in a file, even if the default
 
     def __post_init__(self) -> None:
-        for name, spec in SETTINGS.items():
-            setattr(self, name, coerce(spec, getattr(self, name)))
+        for name in SETTINGS:
+            setattr(self, name, coerce(name, getattr(self, name)))
         model_config(self)
         if self.split:
             split_bounds(self.split)
-        if self.encoding:
-            check_encoding(self.encoding)
         if self.target:
             find_target(self.target)
-        peak, final = learning_rates(self)
-        if final > peak:
-            raise InputError(f"min_lr {final} is above learning_rate {peak:.3g}; lower min_lr")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            advice = "use a name of Python's, such as gb18030 or cp1252"
+            raise InputError(f"unknown encoding {brief(self.encoding)}; {advice}") from None
+        if self.learning_rate is not None:
+            check_rates(self.learning_rate, self.min_lr or 0)
 
     @classmethod
     def from_args(cls, args: Sequence[str]) -> Self:
         """Defaults, then `--preset`, then `--config`, then the other flags."""
-        return cls(**parse(args, SETTINGS))
+        from minilm.config.flags import read_settings  # which needs this module's declarations
+
+        return cls(**read_settings([str(arg) for arg in args]))
 
 
-SETTINGS: dict[str, Field[Any]] = {spec.name: spec for spec in fields(Config) if spec.metadata}
+SETTINGS: dict[str, Field[Any]] = {each.name: each for each in fields(Config) if each.metadata}
 
 DEGREES = {name: SETTINGS[name].default for name in ("shard_size", "tp", "cp", "ep", "pp")}
-OF_A_DRY_RUN = ("dry_run", "world_size", "target", "json")
-_OF_ONE_INVOCATION = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps", *OF_A_DRY_RUN)
+DRY_RUN_SETTINGS = ("dry_run", "world_size", "target", "json")
+# A run's config.yaml holds nothing that ties it to a place, a number of processes or one invocation.
+_NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps", *DRY_RUN_SETTINGS, *DEGREES)
+
+
+def is_given(config: Config, name: str) -> bool:
+    """A keyword that equals the default cannot be told from one that was left out."""
+    return name in config._given or getattr(config, name) != SETTINGS[name].default
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
-    """What a run's config.yaml holds: nothing that ties it to a place or a number of processes."""
-    stored = {name: getattr(config, name) for name in SETTINGS if name not in (*_OF_ONE_INVOCATION, *DEGREES)}
+    """What a run's config.yaml holds."""
+    stored = {name: getattr(config, name) for name in SETTINGS if name not in _NOT_STORED}
     # As a --config for another shape, these two should follow that shape.
     usual = {"head_dim": config.dim / (config.n_heads or 1), "norm_topk_prob": config.experts_per_token > 1}
     return stored | {name: None for name, value in usual.items() if stored[name] == value}
 
 
-def model_config(config: Config) -> ModelConfig:
-    dim = config.dim
-    fewest = (count for count in head_counts(dim) if dim // count <= 64 or dim % 2)
-    n_heads = config.n_heads or (max(1, dim // config.head_dim) if config.head_dim else next(fewest))
-    if not config.head_dim and dim % (2 * n_heads):
-        raise InputError(
-            f"n_heads {n_heads} does not divide dim {dim} into heads of even size; "
-            + (f"use one of {head_counts(dim)}" if dim % 2 == 0 else "make dim even")
-        )
-    filled: dict[str, Any] = {
-        "head_dim": config.head_dim or dim // n_heads,
-        "norm_topk_prob": config.experts_per_token > 1 if config.norm_topk_prob is None else config.norm_topk_prob,
-        "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE,
-        "n_heads": n_heads,
-        "n_kv_heads": config.n_kv_heads or (n_heads if n_heads % 2 else n_heads // 2),
-        "ffn_dim": config.ffn_dim or -(-dim * 8 // (3 * 64)) * 64,
-    }
-    given = {spec.name: getattr(config, spec.name) for spec in fields(ModelConfig)}
-    return ModelConfig(**given | filled)
-
-
 def stored_shape(stored: dict[str, Any]) -> ModelConfig:
     """A setting that is younger than `stored` has its default."""
-    return model_config(Config(**{spec.name: stored[spec.name] for spec in fields(ModelConfig) if spec.name in stored}))
+    return model_config(Config(**{each.name: stored[each.name] for each in fields(ModelConfig) if each.name in stored}))
 
 
-def epoch_limit(config: Config) -> int | None:
-    """None if the data repeats for as long as `max_steps` needs."""
-    return config.epochs or (None if config.max_steps else 1)
+def check_rates(peak: float, final: float) -> None:
+    if final > peak:
+        raise InputError(f"min_lr {final} is above learning_rate {peak:.3g}; lower min_lr")
 
 
-def learning_rates(config: Config) -> tuple[float, float]:
-    """The peak and the final rate."""
-    peak = config.learning_rate
-    if peak is None:
-        at_dim_128 = 1e-2 if config.optimizer == "muon" else 3e-3
-        gentle = 30 if config.init_from else 1  # the rate for random weights would undo what trained ones know
-        peak = float(f"{at_dim_128 * min(1, 128 / config.dim) ** 0.5 / gentle:.2g}")
-    return peak, float(f"{peak / 100:.6g}") if config.min_lr is None else config.min_lr
+def split_bounds(split: str) -> tuple[float, float]:
+    """Where the training and the validation part of `--split` end, as fractions of all."""
+    with suppress(ValueError):
+        parts = [float(part) for part in split.split(",")]
+        training, validation, test = parts + [0] * (3 - len(parts))
+        total = training + validation + test
+        if training > 0 and validation >= 0 and test >= 0 and total < math.inf:
+            return training / total, training / total + validation / total
+    raise InputError(f"split must be shares for training, validation and test, such as 949,50,1, not {brief(split)}")
+
+
+def kind_of(name: str) -> Any:
+    """bool, int, float, str or Sequence, whether or not the setting may be None."""
+    declared = SETTINGS[name].type
+    kind = get_args(declared)[0] if isinstance(declared, UnionType) else declared
+    return get_origin(kind) or kind
+
+
+def coerce(name: str, value: Any) -> Any:
+    """What a user wrote, as a flag, in YAML or in Python, in the setting's type and within its limits."""
+    kind, rules = kind_of(name), SETTINGS[name].metadata
+    if value is None and NoneType in get_args(SETTINGS[name].type):
+        return None
+    try:
+        result = _convert(kind, value)
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{name} must be {_EXPECTED.get(kind, 'non-empty text')}, not {brief(value)}") from None
+    if rules["choices"] and kind is Sequence:
+        words = " ".join(result).replace(",", " ").split()
+        return [_choice(name, word) for word in words if word.lower() != "none"]
+    if rules["choices"]:
+        return _choice(name, result)
+    if kind in (int, float):
+        if result < rules["least"]:
+            raise InputError(f"{name} must be at least {rules['least']}, not {result:g}")
+        if result <= rules["above"]:
+            raise InputError(f"{name} must be above {rules['above']}, not {result:g}")
+        if result > rules["most"]:
+            raise InputError(f"{name} must be at most {rules['most']:,}, not {result:g}")
+    return result
+
+
+def _choice(name: str, text: str) -> str:
+    word, choices = text.lower(), SETTINGS[name].metadata["choices"]
+    word = str(_BOOLEANS[word]).lower() if word in _BOOLEANS else _SYNONYMS.get(word, word)
+    if word not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {brief(text)}")
+    return word
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    if kind is Sequence:
+        items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        return [_convert(str, item) for item in items]
+    if value is None or value == "" or isinstance(value, list | tuple | dict):
+        raise TypeError
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if kind is str:
+        return text
+    if kind is bool:
+        return _BOOLEANS[text.lower()]
+    number = float(text)  # also for whole numbers, so that 1e6 is one
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError
+    return int(text) if kind is int and text.isdigit() else kind(number)

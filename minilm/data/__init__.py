@@ -1,4 +1,5 @@
-"""From what `--data_path` names to batches: `sources` opens it, `formats` reads it, `stream` packs and mixes it.
+"""From what `--data_path` names to batches, in four stages.
 
-Nothing is imported here, because only `stream` and `validation` need torch, and `inspect` should not wait for it.
+`sources` and `formats` read documents, `order` shuffles them into windows, `packing` encodes a window and cuts it into
+rows, and `stream` mixes the rows into batches. Only the last two need torch, so `minilm inspect` does not wait for it.
 """

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from minilm.batch import Batch
-from minilm.config import Config
 from minilm.config.layout import Layout, batch_sizes
-from minilm.config.settings import epoch_limit
-from minilm.data import samples
-from minilm.data.sources import open_data
+from minilm.config.settings import Config
+from minilm.config.spec import epoch_limit
+from minilm.data.packing import Packer, ValidationSet
+from minilm.data.sources import check_samples, open_data, tokenizer_for
 from minilm.data.stream import BatchStream, Position
-from minilm.data.validation import ValidationSet
 from minilm.errors import InputError
 
 
@@ -28,11 +29,21 @@ class PackedDataset(IterableDataset[Batch]):
             raise InputError(f"rank {rank} is not one of {world_size}")
         if config.init_from and not config.tokenizer:
             raise InputError("only a Trainer follows init_from; give that model's tokenizer as `tokenizer`")
-        self._config, self._share = config, (rank, world_size)
+        self._config, self._rank, self._world_size = config, rank, world_size
         self._sources, self._held_out = open_data(config, data)
-        samples.check(self._sources, "data_path", config.max_bad_records, held_out=self._held_out)
-        self.tokenizer = samples.tokenizer_for(config, self._sources)
-        self._global_batch_size = batch_sizes(config, Layout(world_size))[1]
+        check_samples(self._sources, "data_path", config.max_bad_records, held_out=self._held_out)
+        self.tokenizer = tokenizer_for(config, self._sources)
+        self._stream = BatchStream(
+            sources=self._sources,
+            packer=Packer(self.tokenizer, config.max_seq_len, config.document_mask),
+            global_batch_size=batch_sizes(config, Layout(world_size))[1],
+            seed=config.seed,
+            epochs=epoch_limit(config),
+            max_bad_records=config.max_bad_records,
+            num_workers=config.num_workers,
+            dp_rank=rank,
+            dp=world_size,
+        )
         self._step, self._position, self._ended = 0, Position(), False
 
     def __iter__(self) -> Iterator[Batch]:
@@ -40,18 +51,18 @@ class PackedDataset(IterableDataset[Batch]):
             raise InputError("PackedDataset reads on threads of its own; give its DataLoader num_workers=0")
         if self._ended:
             self._step, self._position, self._ended = 0, Position(), False
-        config, epochs = self._config, epoch_limit(self._config)
-        stream = BatchStream.of(config, self._sources, self.tokenizer, self._global_batch_size, epochs, self._share)
-        with closing(stream.batches(self._position)) as batches:
-            while self._step != config.max_steps and (taken := next(batches, None)):
-                self._step, self._position = self._step + 1, taken[1]
-                yield taken[0]
+        max_steps = self._config.max_steps
+        remaining = max(0, max_steps - self._step) if max_steps else None
+        with closing(replace(self._stream).batches(self._position)) as batches:
+            for batch, position in islice(batches, remaining):
+                self._step, self._position = self._step + 1, position
+                yield batch
         self._ended = True
 
     def validation(self) -> Iterator[Batch]:
         """The data that is held out, or `val_path`. Targets of -100 fill up the last batch."""
         config, data = self._config, ValidationSet(self._held_out, self.tokenizer, self._config.eval_tokens)
-        return data.batches(config.max_seq_len, config.batch_size, config.document_mask, *self._share)
+        return data.batches(config.max_seq_len, config.batch_size, config.document_mask, self._rank, self._world_size)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to a list of files, in a stable order."""
+"""From the paths that a user gives to a list of files in a stable order, and whether those files stay as they are."""
 
 import glob
 import hashlib
@@ -13,13 +13,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from minilm.config.parse import RUN_FILE
-from minilm.data.formats import SUFFIXES, compression, inner_name
-from minilm.data.formats.hub import USUAL_SPLITS
-from minilm.data.formats.megatron import partner
+from minilm.data.formats import SUFFIXES, USUAL_SPLITS, inner_name, partner
+from minilm.data.formats.text import ARCHIVE_SUFFIXES
 from minilm.errors import InputError, suggestion
-from minilm.paths import user_path
-from minilm.storage import reading
+from minilm.files import RUN_FILE, reading, user_path
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme([._-].*)?|licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)\.(md|txt)|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
@@ -27,7 +24,7 @@ _ABOUT_THE_DATA = re.compile(
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
 
-Stamp = tuple[int, int, int]  # a file's size, time of last change and inode
+_Stamp = tuple[int, int, int]  # a file's size, time of last change and inode
 
 
 @dataclass
@@ -65,9 +62,9 @@ def find_files(paths: Sequence[str], flag: str) -> Found:
 
 
 def _matches(path: Path, given: str) -> list[Path]:
-    pair = [file for suffix in (".bin", ".idx", ".BIN", ".IDX") if (file := Path(f"{path}{suffix}")).exists()]
-    if path.exists() or pair:
-        return [path] if path.exists() else pair[:1]
+    for suffix in ("", ".bin", ".idx", ".BIN", ".IDX"):  # token files may be named by their prefix
+        if Path(f"{path}{suffix}").exists():
+            return [Path(f"{path}{suffix}")]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=lambda match: match.parts)  # noqa: PTH207
     if not matches:
         siblings = [sibling.name for sibling in path.parent.glob("*")]
@@ -76,7 +73,8 @@ def _matches(path: Path, given: str) -> list[Path]:
 
 
 def _ids_beside(index: Path) -> Path:
-    if (ids := partner(index, ".bin")) is None:
+    ids = partner(index, ".bin")
+    if ids is None:
         raise InputError(f"{index} has no {index.stem}.bin beside it; the ids are in that file")
     return ids
 
@@ -86,12 +84,13 @@ def _files_under(path: Path, found: Found, flag: str) -> Iterator[Path]:
         yield path
     elif (path / "dataset_dict.json").exists():
         splits = sorted(child.parent.name for child in path.glob("*/state.json"))
-        if not (chosen := [split for split in USUAL_SPLITS[flag] if split in splits] or splits[: len(splits) == 1]):
+        chosen = splits if len(splits) == 1 else [split for split in USUAL_SPLITS[flag] if split in splits]
+        if not chosen:
             raise InputError(f"--{flag} {path} has the splits {splits}; name the folder of one")
         found.passed_over += [path / split for split in splits if split != chosen[0]]
         yield from _files_under(path / chosen[0], found, flag)
-    elif saved := _saved_to_disk(path):
-        yield from saved
+    elif _saved_to_disk(path):
+        yield from _saved_to_disk(path)
     else:
         with reading(path):
             children = sorted(path.iterdir(), key=lambda child: child.name)  # Windows compares paths without case
@@ -116,8 +115,9 @@ def _saved_to_disk(folder: Path) -> list[Path]:
         ]
     except (OSError, ValueError, KeyError, TypeError):
         return []
-    if missing := [file for file in files if not file.exists()]:
-        raise InputError(f"{missing[0]} is missing, though state.json lists it; copy or save the data set again")
+    for file in files:
+        if not file.exists():
+            raise InputError(f"{file} is missing, though state.json lists it; copy or save the data set again")
     return files
 
 
@@ -135,7 +135,7 @@ def _may_hold_data(path: Path) -> bool:
         loops = path.parent.resolve().is_relative_to(path.resolve())
         return not (loops or (path / RUN_FILE).exists())
     name = inner_name(path)
-    is_data = name.suffix in SUFFIXES or (path.suffix.lower() in compression.SUFFIXES and name.suffix != ".tar")
+    is_data = name.suffix in SUFFIXES or (path.suffix.lower() in ARCHIVE_SUFFIXES and name.suffix != ".tar")
     return is_data and not _ABOUT_THE_DATA.fullmatch(name.name)
 
 
@@ -150,7 +150,7 @@ def standard_library() -> list[Path]:
     return sorted(file for file in files if file.is_file() and file.stat().st_size)
 
 
-def ranges(offsets: list[int], start: int, size: int) -> Iterator[tuple[int, int, int]]:
+def byte_ranges(offsets: list[int], start: int, size: int) -> Iterator[tuple[int, int, int]]:
     """A span of files laid end to end at `offsets`, as the index of each that it touches and a range within."""
     for index in range(bisect_right(offsets, start) - 1, len(offsets) - 1):
         begin, end = offsets[index : index + 2]
@@ -190,12 +190,12 @@ class FileWatch:
         finally:
             self._refuse_change(before, self._stamp())
 
-    def _refuse_change(self, before: list[Stamp], now: list[Stamp]) -> None:
+    def _refuse_change(self, before: list[_Stamp], now: list[_Stamp]) -> None:
         for file, old, new in zip(self._files, before, now, strict=True):
             if old != new:
                 raise InputError(f"{file} changed while it was in use; restore it, then run the same command again")
 
-    def _stamp(self) -> list[Stamp]:
+    def _stamp(self) -> list[_Stamp]:
         stamps = []
         for file in self._files:
             try:
@@ -211,7 +211,7 @@ def fingerprint(files: list[Path]) -> str:
     offsets = [0, *accumulate(file.stat().st_size for file in files)]
     digest = hashlib.sha256(repr(offsets).encode())
     for span in range(0, offsets[-1], max(_FINGERPRINT_SPAN_BYTES, offsets[-1] // _FINGERPRINT_SPANS)):
-        for index, start, stop in ranges(offsets, span, _FINGERPRINT_SPAN_BYTES):
+        for index, start, stop in byte_ranges(offsets, span, _FINGERPRINT_SPAN_BYTES):
             with reading(files[index]), files[index].open("rb") as file:
                 file.seek(start)
                 digest.update(file.read(stop - start))

@@ -1,13 +1,15 @@
-"""What readers give, and the two shapes that a reader can have."""
+"""What readers give: documents, and records that had to be skipped. And the count of those, which has a limit."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from minilm.errors import InputError
-from minilm.storage import reading
+from minilm.errors import InputError, log
+from minilm.files import reading
 
 MAX_RECORD_BYTES = 32 << 20  # a record must be read whole
 TOO_LONG = f"longer than {MAX_RECORD_BYTES >> 20} MiB (a text file may be)"
@@ -39,9 +41,9 @@ class Skipped(NamedTuple):
     size: int
     large: bool = False  # whether it may be much of the data, and so counts by its size as well
 
-    def describe(self, patience: float = 1 << 30) -> str:
-        """A byte becomes a line, unless that means reading more than `patience` bytes."""
-        if self.unit != "byte" or self.place > patience:
+    def describe(self, max_scan_bytes: float = 1 << 30) -> str:
+        """A byte becomes a line, unless that means reading more than `max_scan_bytes` bytes."""
+        if self.unit != "byte" or self.place > max_scan_bytes:
             return f"{self.source}, {self.unit} {self.place}: {self.reason}"
         with reading(self.source), Path(self.source).open("rb") as file:
             chunks = (file.read(min(1 << 20, self.place - at)) for at in range(0, self.place, 1 << 20))
@@ -57,12 +59,13 @@ class RangeReader(Protocol):
 
     path: Path
     size: int
+    tokenised: bool  # whether it gives `Tokens`
 
     def read(self, start: int, stop: int) -> Iterator[Item]: ...
 
 
 class Part(NamedTuple):
-    """What can only be read from its start: a compressed file, a row group, a shard."""
+    """Of a reader that cannot seek, what must be read from its start: a compressed file, a row group, a shard."""
 
     read: Callable[[], Iterator[Item]]
     size: int = 0  # in bytes as stored, or else
@@ -71,25 +74,78 @@ class Part(NamedTuple):
     short: bool = True  # whether reading up to any place in it takes but a moment
 
 
-class Window(NamedTuple):
-    """The items that are shuffled and tokenised together."""
-
-    items: list[Item]
-    share: float | None  # of the data that has been read with it; None after the first epoch
-    cursor: Any = None  # JSON that leads back to it, where its number alone does not
-
-
 def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     chunk, room = [], size
     for item in items:
         chunk.append(item)
-        if (room := room - item.size) <= 0:
+        room -= item.size
+        if room <= 0:
             yield chunk
             chunk, room = [], size
     if chunk:
         yield chunk
 
 
-def refuse_a_pointer(path: Path, start: bytes) -> None:
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+
+
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Of the records read so far. Checkpoints store it."""
+
+    records: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # by reason
+    examples: list[str] = field(default_factory=list)  # the first few, with file and line
+    size: int = 0  # bytes in the records
+    lost: int = 0  # bytes in the large ones among those skipped
+
+    @classmethod
+    def of(cls, items: Sequence[Item], examples: int = _EXAMPLES, max_scan_bytes: float = 1 << 30) -> "Tally":
+        skipped = sorted(
+            (item for item in items if isinstance(item, Skipped)), key=lambda item: (item.source, item.place)
+        )
+        reasons = dict(Counter(item.reason for item in skipped))
+        lost = sum(item.size for item in skipped if item.large)
+        described = [item.describe(max_scan_bytes) for item in skipped[:examples]]
+        return cls(len(items), reasons, described, sum(item.size for item in items), lost)
+
+    @property
+    def usable(self) -> int:
+        return self.records - sum(self.skipped.values())
+
+    @property
+    def examples_wanted(self) -> int:
+        return _EXAMPLES - len(self.examples)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        skipped = dict(Counter(self.skipped) + Counter(other.skipped))
+        examples = (self.examples + other.examples)[:_EXAMPLES]
+        return Tally(self.records + other.records, skipped, examples, self.size + other.size, self.lost + other.lost)
+
+    def __str__(self) -> str:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
+        return f"{sum(self.skipped.values()):,} of {self.records:,} records read were skipped ({reasons})"
+
+    def check(self, limit: float, fraction_read: float = 1) -> None:
+        """Stop at ten bad records and over `limit` of the whole data, of which `fraction_read` has been seen."""
+        skipped = sum(self.skipped.values())
+        too_many = skipped >= 10 and skipped * fraction_read > limit * self.records
+        if too_many or self.lost * fraction_read > limit * self.size:
+            raise InputError(
+                f"{self}, which is over {100 * limit:g}% of the data, such as {self.examples[0]}; "
+                "mend the data, or raise --max_bad_records to go on without them"
+            )
+
+    def require_documents(self, name: str) -> None:
+        if not self.usable:
+            detail = f": {self}, such as {self.examples[0]}" if self.records else ""
+            raise InputError(f"{name} holds no usable document{detail}")
+
+    def warn(self, already: int = 0) -> None:
+        for example in self.examples[already:]:
+            log.warning("skipped %s", example)

@@ -1,61 +1,53 @@
-"""Documents as one run of tokens, and that run as rows.
+"""Encoding and packing for pretraining: documents become one run of tokens, which is cut into rows.
 
-In a packed array the first token of each piece is stored as `~id`. So one array carries both the ids
-and the boundaries that document masking needs.
+In a packed array the first token of each piece is stored as `~id`. So one array carries both the ids and the
+boundaries that document masking needs.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
-from minilm.data.formats.plain import next_cut
-from minilm.data.items import Item, Piece, Skipped, Tokens
-from minilm.errors import InputError
-from minilm.tokenizer import Tokenizer
-
-# Tokenising takes about a hundred times a text's size in memory, and one text takes one core.
-_LONG_TEXT, _STRETCH, _STRETCHES_AT_ONCE = 1 << 20, 1 << 16, 32
-
-
-def usable(items: Iterable[Item]) -> list[Piece | Tokens]:
-    return [item for item in items if not isinstance(item, Skipped)]
+from minilm.batch import IGNORE, Batch, Counts
+from minilm.data import order
+from minilm.data.items import Item, Piece, Tally, in_chunks
+from minilm.data.order import BlockCorpus
+from minilm.data.sources import Source
+from minilm.data.tokenizer import Tokenizer, encode_pieces, usable_pieces
 
 
-def encode(pieces: Sequence[Piece | Tokens], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
-    """All ids, with an end token after each document of text; and how many each piece has."""
-    if tokens := [piece for piece in pieces if isinstance(piece, Tokens)]:  # a source has only one kind
-        return _checked(tokens, tokenizer.vocab_size), [len(piece.ids) for piece in tokens]
-    texts = [piece.text for piece in pieces if isinstance(piece, Piece)]
-    short = iter(tokenizer.encode_batch([text for text in texts if len(text) <= _LONG_TEXT]))
-    encoded = [next(short) if len(text) <= _LONG_TEXT else list(_encode_long(text, tokenizer)) for text in texts]
-    for piece, ids in zip(pieces, encoded, strict=True):
-        if piece.ends_document:
-            ids.append(tokenizer.eos_id)
-    lengths = list(map(len, encoded))
-    return np.fromiter(chain.from_iterable(encoded), np.int32, sum(lengths)), lengths
+@dataclass(frozen=True)
+class Packer:
+    """All that the stream knows of tokens. Another way to encode and pack is another class with these methods."""
 
+    tokenizer: Tokenizer
+    seq_len: int
+    document_mask: bool = False
 
-def _encode_long(text: str, tokenizer: Tokenizer) -> Iterator[int]:
-    cuts = [0, *(next_cut(text, near, _STRETCH // 2) for near in range(_STRETCH, len(text), _STRETCH)), len(text)]
-    for first in range(0, len(cuts) - 1, _STRETCHES_AT_ONCE):
-        ends = cuts[first : first + _STRETCHES_AT_ONCE + 1]
-        yield from chain.from_iterable(tokenizer.encode_batch([text[a:b] for a, b in pairwise(ends)]))
+    def encode(self, items: Sequence[Item]) -> np.ndarray:
+        """One window. Windows are encoded side by side, on any thread or rank."""
+        return pack(items, self.tokenizer)
 
+    def first_carry(self) -> list[int]:
+        """The first document follows an end token, as every other does."""
+        return [self.tokenizer.eos_id]
 
-def _checked(pieces: list[Tokens], vocab_size: int) -> np.ndarray:
-    ids = np.concatenate([piece.ids for piece in pieces])
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        piece, wrong = next((p, each) for p in pieces for each in p.ids.tolist() if not 0 <= each < vocab_size)
-        raise InputError(
-            f"{piece.source}, sequence {piece.sequence}: id {wrong} is beyond the tokenizer's vocabulary of "
-            f"{vocab_size:,}; give --tokenizer the one that made the file"
-        )
-    return ids.astype(np.int32)
+    def cut(self, carry: list[int], encoded: np.ndarray) -> tuple[np.ndarray, list[int]]:
+        """A window's rows, behind the `carry` that the window before left over; and the next carry."""
+        rows, rest = cut_rows(np.concatenate([np.array(carry, dtype=np.int32), encoded]), self.seq_len)
+        return rows, rest.tolist()
+
+    def batch(self, rows: Sequence[np.ndarray], own: slice) -> Batch:
+        """This rank's rows of a global batch. Every rank sees all the rows, so the counts need no communication."""
+        counts = Counts(targets=len(rows) * self.seq_len, sequences=len(rows))
+        return replace(to_batch(np.stack(rows[own]), self.document_mask), counts=counts)
 
 
 def pack(items: Iterable[Item], tokenizer: Tokenizer) -> np.ndarray:
-    ids, lengths = encode(usable(items), tokenizer)
+    ids, lengths = encode_pieces(usable_pieces(items), tokenizer)
     sizes = np.array(lengths, dtype=np.int64)
     starts = (sizes.cumsum() - sizes)[sizes > 0]
     ids[starts] = ~ids[starts]
@@ -73,3 +65,64 @@ def cut_rows(packed: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
         [packed[: count * seq_len].reshape(count, seq_len), packed[seq_len : count * seq_len + 1 : seq_len]]
     )
     return rows, packed[count * seq_len :]
+
+
+def to_batch(rows: np.ndarray, document_mask: bool) -> Batch:
+    ids = torch.from_numpy(unpack(rows))
+    positions = None
+    if document_mask:
+        time = np.arange(rows.shape[1] - 1, dtype=np.int64)
+        positions = torch.from_numpy(time - np.maximum.accumulate(time * (rows[:, :-1] < 0), axis=1))
+    return Batch(ids[:, :-1].long(), ids[:, 1:].long(), positions)
+
+
+def estimate_tokens(sources: Sequence[Source], tokenizer: Tokenizer) -> int | None:
+    """Tokens until the first source ends, from a fixed sample; exact for smaller data. None if a size is unknown."""
+    totals = []
+    for source in sources:
+        items = source.sample(order.SAMPLE_BYTES)
+        tokens, size = len(pack(items, tokenizer)), sum(item.size for item in items)
+        if source.corpus.size is None:
+            return None
+        is_all = size < order.SAMPLE_BYTES and isinstance(source.corpus, BlockCorpus)  # whose size counts blank lines
+        totals.append(round(tokens * (1 if is_all else source.corpus.size / size) / source.weight))
+    return min(totals)
+
+
+class ValidationSet:
+    """Sources packed in file order, with every token a target once, up to their shares of `max_tokens` (0 for all)."""
+
+    def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer, max_tokens: int = 0) -> None:
+        # An end-of-document token goes first, as it does before any document in training.
+        parts = [np.array([tokenizer.eos_id], dtype=np.int32)]
+        self.bytes, self.tally = 0, Tally()
+        for source in sources:
+            room = max(1, round(max_tokens * source.weight)) if max_tokens else math.inf
+            for items in in_chunks(source.corpus.items(), order.WINDOW_BYTES):
+                self.tally += Tally.of(items, self.tally.examples_wanted)
+                packed = pack(items, tokenizer)
+                texts = [item.text for item in items if isinstance(item, Piece)]
+                if len(packed) > room or source.tokenised:
+                    packed = packed[: int(min(room, len(packed)))]
+                    ids = unpack(packed)
+                    texts = [tokenizer.decode(ids[ids != tokenizer.eos_id].tolist())]
+                parts.append(packed)
+                self.bytes += sum(len(text.encode()) for text in texts)
+                room -= len(packed)
+                if not room:
+                    break
+        self._packed = np.concatenate(parts)
+        self.tokens = len(self._packed) - 1
+
+    def batches(
+        self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
+    ) -> Iterator[Batch]:
+        """Equally many for every rank, as FSDP needs. The last are filled up with ignored targets."""
+        batch_size = min(batch_size, -(-self.tokens // (seq_len * world_size)))
+        size = batch_size * seq_len
+        for first in range(0, self.tokens, size * world_size):
+            packed = self._packed[first + rank * size :][: size + 1]
+            rows, _ = cut_rows(np.pad(packed, (0, size + 1 - len(packed))), seq_len)
+            batch = to_batch(rows, document_mask)
+            batch.targets[torch.arange(size).view(batch_size, seq_len) >= len(packed) - 1] = IGNORE
+            yield batch

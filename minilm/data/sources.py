@@ -1,23 +1,26 @@
-"""Opening what `--data_path` and `--val_path` name: one source, or several with weights."""
+"""Opening what `--data_path` and `--val_path` name, one source or a weighted mix, and checking a sample of each."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from minilm.config import Config
-from minilm.config.sources import is_hub, split_bounds, weighted
+from minilm.config.model import DEFAULT_VOCAB_SIZE
+from minilm.config.settings import Config, split_bounds
 from minilm.data import order
-from minilm.data.blocks import BlockCorpus
 from minilm.data.files import FileWatch, Found, find_files, fingerprint, standard_library
-from minilm.data.formats import hub, inner_name, open_file
-from minilm.data.formats.fields import NoTextField
-from minilm.data.formats.megatron import TokenReader
-from minilm.data.items import Item, Part, RangeReader, in_chunks
-from minilm.data.streamed import StreamedCorpus
-from minilm.errors import InputError
-from minilm.storage import reading
+from minilm.data.formats import inner_name, open_file
+from minilm.data.formats.records import NoTextField
+from minilm.data.items import Item, Part, Piece, RangeReader, Tally, Tokens, in_chunks
+from minilm.data.order import BlockCorpus, StreamedCorpus
+from minilm.data.tokenizer import TRAINING_BYTES, Tokenizer
+from minilm.errors import InputError, log
+from minilm.files import absolute_path, reading
+
+if TYPE_CHECKING:
+    from minilm.data.formats.hub import Rows
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,9 @@ def open_sources(config: Config, flag: str, without: Collection[Path] = ()) -> l
     total = sum(weight for weight, _ in groups)
     sources = [replace(_open(paths, config, flag, without), weight=weight / total) for weight, paths in groups]
     counts = Counter(file.resolve() for source in sources for file in source.files) if sources[1:] else {}
-    if twice := next((file for file, count in counts.items() if count > 1), None):
-        raise InputError(f"--{flag}: {twice} is in two sources, so one would train on what the other holds out")
+    for file, times in counts.items():
+        if times > 1:
+            raise InputError(f"--{flag}: {file} is in two sources, so one would train on what the other holds out")
     return sources
 
 
@@ -59,15 +63,17 @@ def open_data(config: Config, data: Any = None) -> tuple[list[Source], list[Sour
     if data is None:
         training = open_sources(config, "data_path", {file.resolve() for source in validation for file in source.files})
     else:
-        training = [_of_rows("the given data", hub.open_rows(data, config.text_field))]
+        from minilm.data.formats.hub import open_rows
+
+        training = [_of_rows("the given data", open_rows(data, config.text_field))]
     if {source.fingerprint for source in training if not source.files} & {source.fingerprint for source in validation}:
         raise InputError("--val_path is the same data set as --data_path; name another split, or leave it out")
 
     if config.split:
         training_end, validation_end = split_bounds(config.split)
         if not validation and validation_end > training_end:
-            validation = [_cut(source, config, training_end, validation_end) for source in training]
-        training = [_cut(source, config, 0, training_end) for source in training]
+            validation = [_split(source, config, training_end, validation_end) for source in training]
+        training = [_split(source, config, 0, training_end) for source in training]
     if not validation:
         parts = [(source, *source.corpus.hold_out()) for source in training]
         training = [replace(source, corpus=kept) for source, kept, _ in parts]
@@ -77,27 +83,31 @@ def open_data(config: Config, data: Any = None) -> tuple[list[Source], list[Sour
 
 def identity(sources: Sequence[Source], config: Config) -> str:
     """All about the training data that may not change on resume."""
-    names = [f"{source.weight:.6g} of " * (len(sources) > 1) + source.fingerprint for source in sources]
+    names = [f"{each.weight:.6g} of {each.fingerprint}" if len(sources) > 1 else each.fingerprint for each in sources]
     how = [f"{name} {value}" for name, value in (("encoding", config.encoding), ("split", config.split)) if value]
     return ", ".join([" and ".join(names), *how, "all" if config.val_path else "less a part held out"])
 
 
 def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]) -> Source:
     name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
-    if any(map(is_hub, paths)):
+    if any(map(_is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
-        return _of_rows(name, hub.open_hub(name, flag, config.text_field))
+        from minilm.data.formats.hub import open_hub
+
+        return _of_rows(name, open_hub(name, flag, config.text_field))
 
     found = find_files(paths, flag) if paths else Found(standard_library())
-    if not (files := [file for file in found.files if file.resolve() not in without]):
+    files = [file for file in found.files if file.resolve() not in without]
+    if not files:
         raise InputError(f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead")
     piece_size = order.piece_size(sum(file.stat().st_size for file in files), config.max_seq_len)
     watch = FileWatch(files)
     opened = _open_files(files, found, config, piece_size)
     readers = [each for each in opened.values() if not isinstance(each, list)]
-    tokens = [reader.path for reader in readers if isinstance(reader, TokenReader)]
-    if tokens and (text := next((file for file, each in opened.items() if not isinstance(each, TokenReader)), None)):
+    tokens = [reader.path for reader in readers if reader.tokenised]
+    if tokens and len(tokens) < len(opened):
+        text = next(file for file in opened if file not in tokens)
         raise InputError(
             f"--{flag} has both token files ({tokens[0]}) and text ({text}), which may be the same documents; "
             "name one kind, or mix them with a weight before each: 0.7 A 0.3 B"
@@ -154,18 +164,117 @@ def _as_parts(reader: RangeReader | list[Part]) -> list[Part]:
     return [part(at, min(at + order.WINDOW_BYTES, reader.size)) for at in range(0, reader.size, order.WINDOW_BYTES)]
 
 
-def _of_rows(name: str, rows: hub.Rows) -> Source:
+def _of_rows(name: str, rows: "Rows") -> Source:
     return Source(name, StreamedCorpus(rows.parts, sized=rows.total is not None), rows.fingerprint)
 
 
-def _cut(source: Source, config: Config, low: float, high: float) -> Source:
+def _split(source: Source, config: Config, low: float, high: float) -> Source:
     if not source.tokenised or not isinstance(source.corpus, BlockCorpus):
         raise InputError(f"--split cuts token files, and {source.name} is text; use --val_path or `minilm prepare`")
-    readers = [reader for reader in source.corpus.readers if isinstance(reader, TokenReader)]
+    readers: Sequence[Any] = source.corpus.readers  # each a TokenReader
     parts = [reader.part(low, high) for reader in readers]
-    if not (size := sum(part.size for part in parts)):
+    size = sum(part.size for part in parts)
+    if not size:
         sequences, purpose = sum(reader.sequences for reader in readers), "validation" if low else "training"
         raise InputError(
             f"--split {config.split} leaves none of the {sequences:,} sequences of {source.name} for {purpose}"
         )
     return replace(source, corpus=BlockCorpus(parts, order.piece_size(size, config.max_seq_len)))
+
+
+def _is_hub(path: str) -> bool:
+    return path.startswith("hf:")
+
+
+def weighted(entries: Sequence[str], flag: str) -> list[tuple[float, list[str]]]:
+    """`0.7 a 0.3 b c`, as in Megatron: a weight holds for the paths up to the next. Without any, all are one."""
+    if not entries or _weight(entries[0]) is None:
+        for entry in entries:
+            if _weight(entry) is not None:
+                raise _misplaced(entry, flag)
+        return [(1.0, list(entries))]
+    groups: list[tuple[float, list[str]]] = []
+    for entry in entries:
+        weight = _weight(entry)
+        if weight is None or (groups and not groups[-1][1]):
+            groups[-1][1].append(entry)
+        elif 0 < weight < math.inf:
+            groups.append((weight, []))
+        else:
+            raise InputError(f"--{flag}: the weight {entry} must be above 0; leave its source out instead")
+    if not groups[-1][1]:
+        raise _misplaced(entries[-1], flag)
+    return groups
+
+
+def _misplaced(entry: str, flag: str) -> InputError:
+    return InputError(f"--{flag}: {entry} is no file; a weight goes before each source, as in 0.7 A 0.3 B")
+
+
+def _weight(entry: str) -> float | None:
+    try:
+        weight = float(entry)
+    except ValueError:
+        return None
+    return None if Path(entry).exists() else weight  # a folder may be named 2024
+
+
+def absolute_sources(entries: Sequence[str], flag: str) -> list[str]:
+    """The same sources, from any working directory."""
+    groups, result = weighted(entries, flag), []
+    for weight, paths in groups:
+        if len(groups) > 1:
+            result.append(repr(weight))
+        result += map(_absolute_source, paths)
+    return result
+
+
+def _absolute_source(path: str) -> str:
+    if not _is_hub(path):
+        return absolute_path(path)
+    name, colon, rest = path.removeprefix("hf:").partition(":")
+    return f"hf:{absolute_path(name)}{colon}{rest}" if Path(name).is_dir() else path
+
+
+def check_samples(
+    sources: Sequence[Source], flag: str, max_bad_records: float, held_out: Sequence[Source] = ()
+) -> None:
+    """Refuse data whose sample is bad, or of which nothing is left beside `held_out`."""
+    for source in sources:
+        tally = Tally.of(source.sample(order.SAMPLE_BYTES), examples=1)
+        if not tally.usable and any(
+            part.name == source.name and Tally.of(part.sample(1 << 20)).usable for part in held_out
+        ):
+            raise InputError(
+                f"--{flag} {source.name} is too small to hold a document out; add data, or give --val_path"
+            )
+        tally.require_documents(f"--{flag} {source.name}")
+        tally.check(max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
+
+
+def _texts(sources: Sequence[Source], size: int) -> Iterator[str]:
+    """About `size` bytes to train a tokenizer on."""
+    for source in sources:
+        if source.tokenised:
+            raise InputError(f"{source.name} holds token ids, not text; give --tokenizer the one that made them")
+    samples = [source.sample(round(size * source.weight)) for source in sources]
+    return (item.text for sample in samples for item in sample if isinstance(item, Piece))
+
+
+def tokenizer_for(config: Config, sources: Sequence[Source]) -> Tokenizer:
+    """The one that is named, or else a new one."""
+    if config.tokenizer:
+        return Tokenizer.load(config.tokenizer, config.eos_token)
+    return Tokenizer.train(_texts(sources, TRAINING_BYTES), config.vocab_size or DEFAULT_VOCAB_SIZE, config.eos_token)
+
+
+def warn_of_another_end_token(sources: Sequence[Source], tokenizer: Tokenizer) -> None:
+    """Token files do not name their tokenizer, so this is the only sign of a wrong one that is large enough."""
+    for source in sources:
+        items = source.sample(order.SAMPLE_BYTES) if source.tokenised else []
+        ends = {int(item.ids[-1]) for item in items if isinstance(item, Tokens) and item.ends_document}
+        if ends and tokenizer.eos_id not in ends:
+            log.warning(
+                "no document sampled from %s ends with %s (id %d), and none is added; check --tokenizer",
+                *(source.name, tokenizer.eos_token, tokenizer.eos_id),
+            )

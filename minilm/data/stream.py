@@ -1,117 +1,232 @@
-"""The training batches: the next so many rows of the sources, of which a rank keeps its slice.
+"""The training batches. There is one stream of rows, whatever the number of processes, and a rank keeps its slice.
 
-There is one stream of rows, whatever the number of processes.
+A source's rows are made a window at a time: its documents are encoded, packed behind what the window before left over,
+and cut into rows, and the rows are shuffled.
 """
 
-from collections.abc import Generator, Sequence
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from minilm.batch import Batch
-from minilm.config import Config
-from minilm.data import order
-from minilm.data.blocks import BlockCorpus
-from minilm.data.packing import pack, unpack
-from minilm.data.rows import Packer, Place, Rows
+from minilm.data.items import Tally
+from minilm.data.order import BlockCorpus, Window, permutation
+from minilm.data.packing import Packer
 from minilm.data.sources import Source
-from minilm.data.tally import Tally
-from minilm.data.threads import Threads
-from minilm.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class SourcePosition:
+    """Returning to it encodes one window, however late it is. Checkpoints store these fields."""
+
+    window: int = 0
+    row: int = 0  # rows of that window already used
+    carry: list[int] = field(default_factory=list)  # packed tokens that the windows before it left over
+    tally: Tally = field(default_factory=Tally)  # of the windows before it
+    cursor: Any = None  # the window's own, in data that is read forward
+    taken: int = 0  # rows used in all
 
 
 @dataclass(frozen=True)
 class Position:
-    places: tuple[Place, ...] = ()  # one for each source; none at the start
+    sources: tuple[SourcePosition, ...] = ()  # none at the start
 
     def to_json(self) -> Any:
-        places = [vars(place) | {"tally": asdict(place.tally)} for place in self.places]
-        return places[0] if len(places) == 1 else places
+        entries = [vars(each) | {"tally": asdict(each.tally)} for each in self.sources]
+        return entries[0] if len(entries) == 1 else entries
 
     @classmethod
-    def from_json(cls, state: Any) -> "Position":
-        places = state if isinstance(state, list) else [state]
-        return cls(tuple(Place(**place | {"tally": Tally(**place["tally"])}) for place in places))
+    def from_json(cls, stored: Any) -> "Position":
+        entries = stored if isinstance(stored, list) else [stored]
+        return cls(tuple(SourcePosition(**each | {"tally": Tally(**each["tally"])}) for each in entries))
+
+
+def _alone(_rank: int, work: Callable[[], Any]) -> Any:
+    return work()
 
 
 @dataclass(kw_only=True)
-class BatchStream(Packer):
+class BatchStream:
     sources: Sequence[Source]
+    packer: Packer
     global_batch_size: int
-    document_mask: bool = False
-    share: tuple[int, int] | None = None  # which of how many parts of a batch this rank takes; by default its own
+    seed: int = 0
+    epochs: int | None = None  # None repeats for ever
+    max_bad_records: float = 0.01
+    num_workers: int = 1
+
+    dp_rank: int = 0  # which of the `dp` slices of each batch this process keeps
+    dp: int = 1
+    # With `on_rank`, which runs a function on one rank and hands its result to all, the ranks take turns to encode.
+    rank: int = 0
+    world_size: int = 1
+    on_rank: Callable[[int, Callable[[], Any]], Any] = _alone
 
     # Set at the end: the source that ran out, and its tokens that filled no batch.
     ended_by: Source | None = field(init=False, default=None)
     unread_tokens: int = field(init=False, default=0)
-    _rows: list[Rows] = field(init=False, default_factory=list)
-
-    @classmethod
-    def of(
-        cls,
-        config: Config,
-        sources: Sequence[Source],
-        tokenizer: Tokenizer,
-        global_batch_size: int,
-        epochs: int | None,
-        share: tuple[int, int],
-    ) -> "BatchStream":
-        same = {name: getattr(config, name) for name in ("seed", "document_mask", "max_bad_records", "num_workers")}
-        same |= {"seq_len": config.max_seq_len, "global_batch_size": global_batch_size}
-        return cls(sources=sources, tokenizer=tokenizer, epochs=epochs, share=share, **same)
+    _readers: list["_RowReader"] = field(init=False, default_factory=list)
 
     @property
     def tally(self) -> Tally:
-        return sum((rows.tally for rows in self._rows), Tally())
+        return sum((reader.tally for reader in self._readers), Tally())
 
     def batches(self, start: Position) -> Generator[tuple[Batch, Position], None, None]:
         """This rank's part of each global batch, with the position just after it."""
-        index, parts = self.share or (self.rank, self.world_size)
-        share = self.global_batch_size // parts
-        with closing(Threads(self.num_workers)) as threads:
-            places = start.places or [Place()] * len(self.sources)
-            self._rows = [
-                Rows(source, place, self, threads) for source, place in zip(self.sources, places, strict=True)
-            ]
-            while (batch := self._global_batch()) is not None:
-                position = Position(tuple(rows.place for rows in self._rows))
-                yield to_batch(batch[index * share :][:share], self.document_mask), position
+        size = self.global_batch_size // self.dp
+        own = slice(self.dp_rank * size, (self.dp_rank + 1) * size)
+        starts = start.sources or [SourcePosition()] * len(self.sources)
+        with closing(_Threads(self.num_workers)) as threads:
+            self._readers = [_RowReader(self, *each, threads) for each in zip(self.sources, starts, strict=True)]
+            for rows in iter(self._next_rows, None):
+                yield self.packer.batch(rows, own), Position(tuple(reader.position for reader in self._readers))
 
-    def _global_batch(self) -> np.ndarray | None:
-        # A source's row n is due at n / weight. Taking the earliest keeps every share exact to within a row.
+    def _next_rows(self) -> list[Any] | None:
+        # A source's row n is due at n / weight. Taking the earliest keeps every weight exact to within a row.
         size = self.global_batch_size
-        due = np.concatenate([(rows.taken + 0.5 + np.arange(size)) / rows.source.weight for rows in self._rows])
-        owners = due.argsort(kind="stable")[:size] // size
-        batch = np.empty((size, self.seq_len + 1), dtype=np.int32)
-        for index, rows in enumerate(self._rows):
-            slots = np.flatnonzero(owners == index)
-            if len(taken := rows.take(len(slots))) < len(slots):
-                self.ended_by, self.unread_tokens = rows.source, len(taken) * self.seq_len + rows.left_over
+        due = np.concatenate(
+            [(reader.taken + 0.5 + np.arange(size)) / reader.source.weight for reader in self._readers]
+        )
+        source_of_row = (due.argsort(kind="stable")[:size] // size).tolist()
+        taken = []
+        for index, reader in enumerate(self._readers):
+            rows = reader.take(source_of_row.count(index))
+            if len(rows) < source_of_row.count(index):
+                self.ended_by = reader.source
+                self.unread_tokens = len(rows) * self.packer.seq_len + len(reader.carry) - 1
                 return None
-            batch[slots] = taken
-        return batch
+            taken.append(iter(rows))
+        return [next(taken[index]) for index in source_of_row]
 
 
-def to_batch(rows: np.ndarray, document_mask: bool) -> Batch:
-    ids = torch.from_numpy(unpack(rows))
-    positions = None
-    if document_mask:
-        time = np.arange(rows.shape[1] - 1, dtype=np.int64)
-        positions = torch.from_numpy(time - np.maximum.accumulate(time * (rows[:, :-1] < 0), axis=1))
-    return Batch(ids[:, :-1].long(), ids[:, 1:].long(), positions)
+class _EncodedWindow(NamedTuple):
+    encoded: Any
+    tally: Tally
+    progress: float | None
+    cursor: Any
 
 
-def estimate_tokens(sources: Sequence[Source], tokenizer: Tokenizer) -> int | None:
-    """Tokens until the first source ends, from a fixed sample; exact for smaller data. None if a size is unknown."""
-    totals = []
-    for source in sources:
-        items = source.sample(order.SAMPLE_BYTES)
-        tokens, size = len(pack(items, tokenizer)), sum(item.size for item in items)
-        if source.corpus.size is None:
+class _RowReader:
+    """One source's rows."""
+
+    def __init__(self, stream: BatchStream, source: Source, start: SourcePosition, threads: "_Threads") -> None:
+        self.source, self.taken, self.tally = source, start.taken, start.tally
+        self.carry = start.carry or stream.packer.first_carry()
+        self._stream, self._window_start, self._used = stream, start, start.row
+        self._rows: list[Any] | None = None  # of the present window
+        self._windows = self._encoded_windows(start, threads)
+
+    @property
+    def position(self) -> SourcePosition:
+        return replace(self._window_start, row=self._used, taken=self.taken)
+
+    def take(self, wanted: int) -> list[Any]:
+        """Fewer than `wanted` only at the end."""
+        rows: list[Any] = []
+        while len(rows) < wanted:
+            more = (self._rows or [])[self._used : self._used + wanted - len(rows)]
+            if not more and not self._next_window():
+                break
+            rows += more
+            self._used += len(more)
+            self.taken += len(more)
+        return rows
+
+    def _next_window(self) -> bool:
+        stream = self._stream
+        number, window = next(self._windows, (0, None))
+        if window is None:
+            return False
+        self._window_start = SourcePosition(number, carry=self.carry, tally=self.tally, cursor=window.cursor)
+        if window.progress is not None:  # later epochs meet the same records again
+            reported = len(self.tally.examples)
+            self.tally += window.tally
+            self.tally.check(stream.max_bad_records, window.progress)
+            if stream.rank == 0:
+                self.tally.warn(already=reported)
+        if self._rows is not None:  # a resume goes on from the middle of its first window
+            self._used = 0
+        rows, self.carry = stream.packer.cut(self.carry, window.encoded)
+        self._rows = [rows[index] for index in permutation(len(rows), stream.seed, number, -1).tolist()]
+        return True
+
+    def _encoded_windows(self, start: SourcePosition, threads: "_Threads") -> Iterator[tuple[int, _EncodedWindow]]:
+        """The ranks take turns; but what is read forward is read, or downloaded, by the first alone."""
+        stream, corpus = self._stream, self.source.corpus
+        if isinstance(corpus, BlockCorpus):
+            readers = stream.world_size
+            first_own = start.window + (stream.rank - start.window) % readers
+            own_windows = corpus.windows(first_own, readers, stream.seed, stream.epochs)
+        else:
+            readers = 1
+            own_windows = corpus.windows(start.cursor, stream.seed, stream.epochs, threads.stop)
+        ahead: deque[Callable[[], _EncodedWindow | None]] = deque()
+        for number in count(start.window):
+            while stream.rank < readers and len(ahead) <= stream.num_workers:
+                ahead.append(threads.start(partial(self._read, own_windows), self._encode))
+            # Only this thread communicates, so all ranks meet every window, and the end, together.
+            window = stream.on_rank(number % readers, lambda: ahead.popleft()())
+            if window is None:
+                return
+            yield number, window
+
+    def _read(self, windows: Iterator[Window]) -> Window | None:
+        with self.source.watch.unchanged():
+            return next(windows, None)
+
+    def _encode(self, window: Window | None) -> _EncodedWindow | None:
+        if window is None:
             return None
-        is_all = size < order.SAMPLE_BYTES and isinstance(source.corpus, BlockCorpus)  # whose size counts blank lines
-        totals.append(round(tokens * (1 if is_all else source.corpus.size / size) / source.weight))
-    return min(totals)
+        # Finding a line's number reads the file up to it, so stop once there are examples enough.
+        tally = Tally.of(window.items, examples=self.tally.examples_wanted)
+        return _EncodedWindow(self._stream.packer.encode(window.items), tally, window.progress, window.cursor)
+
+
+class _Threads:
+    """One reads, in order, while `workers` others wait for the tokenizer, which needs no GIL."""
+
+    def __init__(self, workers: int) -> None:
+        self.stop = threading.Event()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._pool = ThreadPoolExecutor(workers, "minilm-tokenise") if workers else None
+        # A daemon, since a stalled download must not keep the process from ending.
+        self._reader = threading.Thread(target=self._read, name="minilm-read", daemon=True)
+        self._reader.start()
+
+    def start(self, read: Callable[[], Any], then: Callable[[Any], Any]) -> Callable[[], Any]:
+        """Gives a function that waits for `then(read())`."""
+        pool = self._pool
+        if pool is None:
+            return lambda: then(read())
+        handed_on: Future[Future[Any]] = Future()
+
+        def job() -> None:
+            try:
+                handed_on.set_result(pool.submit(then, read()))
+            except BaseException as error:
+                handed_on.set_exception(error)
+
+        self._jobs.put(job)
+        return lambda: handed_on.result().result()
+
+    def _read(self) -> None:
+        for job in iter(self._jobs.get, None):
+            if self.stop.is_set():
+                return
+            job()
+
+    def close(self) -> None:
+        self.stop.set()
+        self._jobs.put(None)
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self._reader.join(timeout=2)

@@ -1,20 +1,25 @@
 """One pass over all the data, in file order: to count it, to print it, or to write it as token files."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from minilm.data import order
-from minilm.data.items import Piece, Tokens, in_chunks
-from minilm.data.packing import encode, usable
+from minilm.data.formats.megatron import TokenWriter
+from minilm.data.items import Piece, Tally, Tokens, in_chunks
 from minilm.data.sources import Source
-from minilm.data.tally import Tally
-from minilm.tokenizer import Tokenizer
+from minilm.data.tokenizer import Tokenizer, encode_pieces, usable_pieces
+from minilm.errors import InputError
+from minilm.files import staged
 
 _SAMPLES, _SAMPLE_CHARACTERS = 3, 200
 
@@ -36,8 +41,8 @@ class Pass:
         ):
             bar.total = None if bar.disable else corpus.size
             for items in in_chunks(corpus.items(), order.WINDOW_BYTES):
-                self.tally += Tally.of(items, self.tally.examples_wanted, patience=math.inf)
-                yield usable(items)
+                self.tally += Tally.of(items, self.tally.examples_wanted, max_scan_bytes=math.inf)
+                yield usable_pieces(items)
                 bar.update(self.tally.size - bar.n)
             bar.total = self.tally.size
 
@@ -46,7 +51,7 @@ class Pass:
         self.tally.check(max_bad_records)
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A piece as text and as ids, as far as those can be had."""
 
     text: str | None
@@ -54,22 +59,23 @@ class Stretch(NamedTuple):
     ends_document: bool
 
 
-def stretches(chunks: Pass, tokenizer: Tokenizer | None) -> Iterator[Stretch]:
+def segments(chunks: Pass, tokenizer: Tokenizer | None) -> Iterator[Segment]:
     held: list[int] = []  # the last ids of a piece, if they end within a character
     for pieces in chunks:
-        ids, lengths = encode(pieces, tokenizer) if tokenizer else (None, [0] * len(pieces))
+        ids, lengths = encode_pieces(pieces, tokenizer) if tokenizer else (None, [0] * len(pieces))
         for piece, end, length in zip(pieces, np.cumsum(lengths), lengths, strict=True):
             if isinstance(piece, Piece):
-                yield Stretch(piece.text, None if ids is None else ids[end - length : end], piece.ends_document)
+                yield Segment(piece.text, None if ids is None else ids[end - length : end], piece.ends_document)
             elif tokenizer is None:
-                yield Stretch(None, piece.ids, piece.ends_document)
+                yield Segment(None, piece.ids, piece.ends_document)
             else:
                 whole = held + piece.ids[piece.ids != tokenizer.eos_id].tolist()
                 for cut in range(len(whole), max(len(whole) - 4, -1), -1):
-                    if not (text := tokenizer.decode(whole[:cut])).endswith("\ufffd") or piece.ends_document:
+                    text = tokenizer.decode(whole[:cut])
+                    if not text.endswith("\ufffd") or piece.ends_document:
                         break
                 held = whole[cut:]
-                yield Stretch(text, piece.ids, piece.ends_document)
+                yield Segment(text, piece.ids, piece.ends_document)
 
 
 @dataclass
@@ -89,11 +95,11 @@ class Survey:
         tokenised = [each.source.tokenised for each in passes]
         survey = cls(unit="tokens" if tokenizer or all(tokenised) else "bytes")
         for each in passes:
-            survey._add(stretches(each, tokenizer))
+            survey._add(segments(each, tokenizer))
             survey.tally += each.tally
         return survey
 
-    def _add(self, stream: Iterator[Stretch]) -> None:
+    def _add(self, stream: Iterator[Segment]) -> None:
         length, samples = 0, 0
         for text, ids, ends_document in stream:
             size = len(text.encode()) if text is not None else 0
@@ -124,3 +130,39 @@ class Survey:
             "lengths": {"unit": self.unit} | self.quantiles(),
             "samples": self.samples,
         }
+
+
+def prepare(
+    chunks: Pass, tokenizer: Tokenizer, ids_path: Path, index_path: Path, max_bad_records: float
+) -> tuple[int, int]:
+    """The numbers of documents and tokens. The tokenizer uses all cores, while this thread reads and writes."""
+    documents = tokens = 0
+    with _new_pair(ids_path, index_path) as (ids_file, index_file), ThreadPoolExecutor(2) as pool:
+        writer = TokenWriter(ids_file, tokenizer.vocab_size)
+        jobs = (
+            (pool.submit(encode_pieces, pieces, tokenizer), [piece.ends_document for piece in pieces])
+            for pieces in chunks
+        )
+        ahead = deque(islice(jobs, 2))
+        while ahead:
+            encoding, ends = ahead.popleft()
+            ahead.extend(islice(jobs, 1))
+            ids, lengths = encoding.result()
+            writer.add(ids, lengths, ends)
+            documents, tokens = documents + sum(ends), tokens + len(ids)
+        chunks.check(max_bad_records)
+        writer.write_index(index_file)
+    return documents, tokens
+
+
+@contextmanager
+def _new_pair(ids_path: Path, index_path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    try:
+        with (
+            staged(index_path) as stage,
+            (stage / ids_path.name).open("wb") as ids_file,
+            (stage / index_path.name).open("wb") as index_file,
+        ):
+            yield ids_file, index_file
+    except OSError as error:
+        raise InputError(f"cannot write {ids_path}: {error.strerror}; make room, or change --out") from None

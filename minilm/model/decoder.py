@@ -1,28 +1,28 @@
 """The decoder. Its shape and names are Qwen3's: Llama's without QK-norm, Qwen2's with QKV bias."""
 
-import re
-import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minilm.batch import Batch
-from minilm.config import Config, ModelConfig
-from minilm.config.settings import model_config
+from minilm.config.model import ModelConfig, model_config
+from minilm.config.settings import Config
 from minilm.errors import InputError
 from minilm.model.attention import Attention, KVCache, causal_mask, document_mask, rotary_angles
-from minilm.model.kernels import Kernels, use_kernels
-from minilm.model.layers import Linear, RMSNorm, SwiGLU
-from minilm.model.loss import ChunkedCrossEntropy, Losses
+from minilm.model.layers import VOCABULARY, Embedding, Kernels, Linear, RMSNorm, SwiGLU, use_kernels
+from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
 
-# The parameters that `initial_value` knows. Any other keeps what its layer gave it.
-_OURS = re.compile(
-    r"\b(embed_tokens|lm_head|([qkvo]|gate|up|down)_proj|mlp\.gate|shared_expert_gate)(\.weight|\.bias|$)"
-)
+# What a batch gives, by name. They are sums and not means, so that micro-batches and ranks simply add up.
+#   loss               the cross-entropy, over the targets
+#   aux_loss           the experts' imbalance, over the sequences; 0 without experts
+#   tokens_per_expert  [layers, experts]; only with experts
+Sums = dict[str, Tensor]
 
 
 class Block(nn.Module):
@@ -62,75 +62,93 @@ class Decoder(nn.Module):
         if settings.init_from and not settings.n_heads:  # a Trainer would have filled that in
             raise InputError("only a Trainer follows init_from; for a run's model, use minilm.load")
         self.config = config = model_config(config) if isinstance(config, Config) else config
-        self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         block = block or partial(Block, attention=attention)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.dim)
+
+        self.embed_tokens = Embedding(config.vocab_size, config.dim)
         # Keyed by number, so that names stay the same when a process holds only some layers.
         self.layers = nn.ModuleDict({str(index): block(config) for index in range(config.n_layers)})
         self.norm = RMSNorm(config.dim, config.norm_eps)
         # A tied head is no module at all, so that nothing can untie it.
-        self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size, bias=False)
+        self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size, VOCABULARY)
         self.loss: nn.Module = ChunkedCrossEntropy()
+        # Gives the part of [batch, time] that this process computes: all of it, but under context parallelism.
+        self.context_slice: nn.Module = nn.Identity()
+
+        self.compute_dtype: torch.dtype | None = None  # by default that of the weights
+        self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
         use_kernels(self, Kernels(fused_attention=settings.use_flash_attn))
-        for name, parameter in self.named_parameters():
-            if not parameter.is_meta and _OURS.search(name):
-                parameter.detach().copy_(initial_value(name, parameter.shape, settings.seed))
+        if not self.embed_tokens.weight.is_meta:
+            from minilm.model.foreign import initialise_in_place
+
+            initialise_in_place(self, settings.seed)
 
     def forward(
         self,
-        tokens: Tensor,
+        tokens: Tensor | Batch,
         targets: Tensor | None = None,
         positions: Tensor | None = None,
         cache: list[KVCache] | None = None,
-    ) -> Tensor | Losses:
-        """Logits [batch, time, vocabulary] for `tokens` [batch, time] or, given `targets`, the losses.
+    ) -> Any:
+        """Logits [batch, time, vocabulary] for `tokens` [batch, time]; or for a `Batch`, as in training, its `Sums`.
 
         Each 0 in `positions` starts a document that cannot see earlier ones.
         With a `cache`, one for each layer, `tokens` continue those given before.
         """
-        x, imbalance, visits = self.run_blocks(self.embed(tokens), tokens, positions, cache)
+        if isinstance(tokens, Batch):
+            return self.sums(tokens)
+        if targets is not None:
+            return Losses.of(self.sums(Batch(tokens, targets, positions)))
+        x, _ = self.run_blocks(self.embed(tokens), tokens, positions, cache)
+        return F.linear(self.norm(x), self.head.to(x.dtype))
+
+    def sums(self, batch: Batch) -> Sums:
+        x, sums = self.run_blocks(self.embed(batch.tokens), batch.tokens, batch.positions)
         x = self.norm(x)
-        if targets is None:
-            return F.linear(x, self.head.to(x.dtype))
-        return Losses(self.loss(x, self.head, Batch(tokens, targets, positions)), imbalance, visits)
+        return {"loss": self.loss(x, self.head, batch.map(self.context_slice))} | sums
 
     @property
     def head(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embed_tokens(tokens).to(dtype=self.compute_dtype)
+        return self.embed_tokens(self.context_slice(tokens)).to(dtype=self.compute_dtype)
 
     def run_blocks(
         self, x: Tensor, tokens: Tensor, positions: Tensor | None, cache: list[KVCache] | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The last block's output, and the `imbalance` and `visits` of `Losses`."""
+    ) -> tuple[Tensor, Sums]:
+        """The last block's output [batch, time, dim], and the sums that come from the blocks."""
         seen, time = cache[0].length if cache else 0, tokens.shape[1]
         mask: Tensor | None
-        if positions is not None:
-            mask = document_mask(positions)
-        else:
+        if positions is None:
+            positions = torch.arange(seen, seen + time, device=tokens.device)[None]
             mask = causal_mask(time, seen + time, tokens.device) if seen else None
-        places = torch.arange(seen, seen + time, device=tokens.device)[None] if positions is None else positions
-        rotary = rotary_angles(places, self.config.head_dim, self.config.rope_theta).to(x.dtype)
+        else:
+            mask = document_mask(positions)
+        rotary = rotary_angles(self.context_slice(positions), self.config.head_dim, self.config.rope_theta).to(x.dtype)
 
-        imbalance, visits = x.new_zeros((), dtype=torch.float32), []
-        for index, block in self.layers.items():
-            out = block(x, rotary, mask, cache[int(index)] if cache else None)
-            x, routing = out if isinstance(out, tuple) else (out, None)
-            x = x.to(rotary.dtype)  # a block of one's own may have widened it
-            if routing is not None:
-                imbalance = imbalance + routing.imbalance().sum() / self.config.n_layers
-                visits.append(routing.counts.sum(dim=0))
-        return x, imbalance, torch.stack(visits) if visits else tokens.new_empty(0, 0)
+        sums = {"aux_loss": x.new_zeros((), dtype=torch.float32)}
+        tokens_per_expert = []
+        with torch.autocast(x.device.type, x.dtype) if self.autocast_blocks else nullcontext():
+            for index, block in self.layers.items():
+                out = block(x, rotary, mask, cache[int(index)] if cache else None)
+                x, routing = out if isinstance(out, tuple) else (out, None)
+                x = x.to(rotary.dtype)  # a researcher's block may have widened it
+                if routing is not None:
+                    sums["aux_loss"] = sums["aux_loss"] + routing.imbalance().sum() / self.config.n_layers
+                    tokens_per_expert.append(routing.counts.sum(dim=0))
+        if tokens_per_expert:
+            sums["tokens_per_expert"] = torch.stack(tokens_per_expert)
+        return x, sums
 
 
-def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """A whole parameter, drawn from its name, so that it is the same however the model is sharded."""
-    if "norm" in name:
-        return torch.ones(shape)
-    if any(part in name for part in ("bias", "o_proj", "down_proj")):
-        return torch.zeros(shape)  # every block starts as the identity
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    std = 0.2 * shape[-1] ** -0.5 if "_proj" in name else 0.02
-    return std * torch.randn(shape, generator=generator)
+class Losses(NamedTuple):
+    """What `model(tokens, targets)` gives: the `Sums`, under the names that programs for release 1 use."""
+
+    language: Tensor
+    imbalance: Tensor
+    visits: Tensor
+
+    @classmethod
+    def of(cls, sums: Sums) -> "Losses":
+        no_experts = sums["loss"].new_empty(0, 0, dtype=torch.long)
+        return cls(sums["loss"], sums["aux_loss"], sums.get("tokens_per_expert", no_experts))

@@ -1,5 +1,9 @@
-"""A researcher's own model or loss, made to look like ours."""
+"""A researcher's own model, layers or loss, made to look like ours.
 
+Their layers declare no `Role`, so names decide. These are release 1's rules, which programs and stored runs count on.
+"""
+
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,62 +12,54 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch
+from minilm.config.spec import NEW_RUNS
 from minilm.errors import InputError
-from minilm.model.decoder import Decoder
-from minilm.model.loss import Losses
+from minilm.model.decoder import Decoder, Sums
+from minilm.model.layers import declared_roles, initial_value
 
 LossFn = Callable[[Tensor, Batch], Tensor]
 
-
-def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), ignore_index=IGNORE, reduction="sum")
-
-
-def _summed(loss_fn: LossFn, logits: Tensor, batch: Batch) -> Tensor:
-    if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.tokens.shape:
-        raise InputError("the model must give logits of shape [sequences, time, vocabulary]")
-    if not isinstance(loss := loss_fn(logits, batch), Tensor) or loss.ndim:
-        raise InputError("loss_fn must give a tensor with no dimensions: the sum over the batch's targets")
-    return loss.float()
+_OUR_NAMES = re.compile(
+    r"\b(embed_tokens|lm_head|([qkvo]|gate|up|down)_proj|mlp\.gate|shared_expert_gate)(\.weight|\.bias|$)"
+)
 
 
-class WholeLogits(nn.Module):
-    """Stands in for a Decoder's chunked loss. Evaluation stays plain cross-entropy, so that runs can be compared."""
-
-    def __init__(self, loss_fn: LossFn) -> None:
-        super().__init__()
-        self.loss_fn = loss_fn
-
-    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
-        logits = F.linear(hidden, weight.to(hidden.dtype))
-        return _summed(self.loss_fn if self.training else cross_entropy, logits, batch)
-
-
-class Scored(nn.Module):
-    """Gives the `Losses` of any module from tokens to logits."""
-
-    def __init__(self, model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> None:
-        super().__init__()
-        self.model, self.dtype, self.loss_fn = model, dtype, loss_fn or cross_entropy
-        self.autocast = dtype != torch.float32 and any(p.dtype != dtype for p in model.parameters())
-        settings: Any = getattr(model, "config", None)
-        if hasattr(settings, "use_cache"):
-            settings.use_cache = False  # `transformers` would fill a KV cache, and twice under recomputation
-
-    def forward(self, tokens: Tensor, targets: Tensor) -> Losses:
-        with torch.autocast(tokens.device.type, self.dtype, enabled=self.autocast):
-            output = self.model(tokens)
-        logits = output[0] if type(output) is tuple else getattr(output, "logits", output)
-        loss = _summed(self.loss_fn if self.model.training else cross_entropy, logits, Batch(tokens, targets))
-        return Losses(loss, loss.new_zeros(()), tokens.new_empty(0, 0))
+@torch.no_grad()
+def initialise_in_place(model: Decoder, seed: int) -> None:
+    """A parameter that is named like one of ours starts as ours does. Any other keeps what its layer gave it."""
+    roles = declared_roles(model)
+    for name, parameter in model.named_parameters():
+        if name in roles and roles[name].init != "ones":  # a norm has set its own, and a subclass may have changed it
+            parameter.copy_(initial_value(name, parameter.shape, roles[name].init, seed, NEW_RUNS))
+        elif name not in roles and _OUR_NAMES.search(name):
+            parameter.copy_(initial_value(name, parameter.shape, _init_by_name(name), seed, NEW_RUNS))
 
 
-def autocast_foreign_layers(model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
-    """Our layers cast their own weights, and a researcher's do not."""
-    plain = (nn.Identity, nn.ModuleDict)
-    layers = [each for each in model.layers.modules() if not isinstance(each, plain)]
-    if dtype != torch.float32 and any(not type(each).__module__.startswith("minilm.") for each in layers):
-        model.run_blocks = torch.autocast(device.type, dtype)(model.run_blocks)  # type: ignore[method-assign]
+def _init_by_name(name: str) -> str:
+    if "norm" in name:
+        return "ones"
+    if any(part in name for part in ("bias", "o_proj", "down_proj")):
+        return "zeros"
+    return "projection" if "_proj" in name else "embedding"
+
+
+def optimizer_groups(model: nn.Module) -> dict[Tensor, str]:
+    """Each parameter's `Role.group`. Only the blocks' matrices are projections, even where a layer is one of ours."""
+    roles = declared_roles(model)
+    in_blocks = {parameter for block in find_blocks(model) for parameter in block.parameters()}
+    groups: dict[Tensor, str] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.ndim < 2:
+            groups[parameter] = "vectors"
+        elif parameter not in in_blocks:
+            groups[parameter] = "embeddings"
+        elif name in roles:
+            groups[parameter] = roles[name].group
+        elif parameter.ndim > 3 or name.endswith((".gate.weight", ".shared_expert_gate.weight")):
+            groups[parameter] = "routers"
+        else:
+            groups[parameter] = "projections"
+    return groups
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -80,3 +76,81 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 def _callable_members(container: nn.Module) -> list[nn.Module]:
     nested = (_callable_members(each) if isinstance(each, nn.ModuleList) else [each] for each in container.children())
     return [member for members in nested for member in members]
+
+
+def find_embedding(model: nn.Module, vocab_size: int) -> str | None:
+    """The name of its weight."""
+    if isinstance(model, Decoder):
+        return "embed_tokens.weight"
+    tables = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.Embedding))
+    return next((f"{name}.weight" for name, table in tables if table.num_embeddings >= vocab_size), None)
+
+
+def adapt(model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> nn.Module:
+    """A module that takes a `Batch` and gives its `Sums`: `model` itself, or a wrapper."""
+    if not isinstance(model, Decoder):
+        return _FromLogits(model, dtype, loss_fn)
+    model.compute_dtype = dtype
+    layers = [each for each in model.layers.modules() if not isinstance(each, nn.Identity | nn.ModuleDict)]
+    has_foreign_layers = any(not type(each).__module__.startswith("minilm.") for each in layers)
+    model.autocast_blocks = has_foreign_layers and dtype != torch.float32
+    if loss_fn:
+        model.loss = _WholeLogits(loss_fn)
+    return model if getattr(model.forward, "__func__", None) is Decoder.forward else _FromLosses(model)
+
+
+def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+
+def _summed(loss_fn: LossFn, logits: Tensor, batch: Batch) -> Tensor:
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.tokens.shape:
+        raise InputError("the model must give logits of shape [sequences, time, vocabulary]")
+    loss = loss_fn(logits, batch)
+    if not isinstance(loss, Tensor) or loss.ndim:
+        raise InputError("loss_fn must give a tensor with no dimensions: the sum over the batch's targets")
+    return loss.float()
+
+
+class _WholeLogits(nn.Module):
+    """Stands in for a Decoder's chunked loss. Evaluation stays plain cross-entropy, so that runs can be compared."""
+
+    def __init__(self, loss_fn: LossFn) -> None:
+        super().__init__()
+        self.loss_fn = loss_fn
+
+    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
+        logits = F.linear(hidden, weight.to(hidden.dtype))
+        return _summed(self.loss_fn if self.training else cross_entropy, logits, batch)
+
+
+class _FromLogits(nn.Module):
+    """Around any module from tokens to logits."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> None:
+        super().__init__()
+        self.model, self.dtype, self.loss_fn = model, dtype, loss_fn or cross_entropy
+        self.autocast = dtype != torch.float32 and any(p.dtype != dtype for p in model.parameters())
+        settings: Any = getattr(model, "config", None)
+        if hasattr(settings, "use_cache"):
+            settings.use_cache = False  # `transformers` would fill a KV cache, and twice under recomputation
+
+    def forward(self, batch: Batch) -> Sums:
+        with torch.autocast(batch.tokens.device.type, self.dtype, enabled=self.autocast):
+            output = self.model(batch.tokens)
+        logits = output[0] if type(output) is tuple else getattr(output, "logits", output)
+        loss = _summed(self.loss_fn if self.model.training else cross_entropy, logits, batch)
+        return {"loss": loss, "aux_loss": loss.new_zeros(())}
+
+
+class _FromLosses(nn.Module):
+    """Around a `Decoder` with a `forward` of its own, which expects tensors and gives `Losses`."""
+
+    def __init__(self, model: Decoder) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> Sums:
+        losses = self.model(**batch.tensors())
+        sums = {"loss": losses.language, "aux_loss": losses.imbalance}
+        return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})

@@ -2,35 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch
-from minilm.model.kernels import Kernels
+from minilm.model.layers import Kernels
 
 _ROWS = 256  # a chunk has a multiple of this many
 _HEADROOM = 64  # keeps a sum over a chunk within float16; no loss scale applies this early
 
 
-class Losses(NamedTuple):
-    """Sums, not means, so that micro-batches and ranks simply add up."""
-
-    language: Tensor  # over targets
-    imbalance: Tensor  # over sequences, of the mean over layers; 0 without experts
-    visits: Tensor  # [layers, experts], the tokens that each got; empty without experts
-
-
-def score(hidden: Tensor, head: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+def score(hidden: Tensor, head: Tensor, correct: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's loss, [rows, 1], and its gradient by the logits, [rows, vocabulary]."""
     logits = hidden @ head.T
     probabilities = logits.softmax(dim=-1, dtype=torch.float32)
-    # By way of the likeliest token, because the right one's probability may have rounded to 0.
-    behind = logits.amax(dim=-1, keepdim=True).float() - logits.gather(1, right).float()
+    # By way of the likeliest token, because the correct one's probability may have rounded to 0.
+    behind = logits.amax(dim=-1, keepdim=True).float() - logits.gather(1, correct).float()
     losses = behind - probabilities.amax(dim=-1, keepdim=True).log()
-    gradient, rows = probabilities.to(hidden.dtype), torch.arange(len(right), device=right.device)[:, None]
-    gradient[rows, right] = (-losses).expm1().to(hidden.dtype)
+    gradient, rows = probabilities.to(hidden.dtype), torch.arange(len(correct), device=correct.device)[:, None]
+    gradient[rows, correct] = (-losses).expm1().to(hidden.dtype)
     return losses, gradient
 
 
@@ -44,20 +36,22 @@ class ChunkedCrossEntropy(nn.Module):
 
     def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         """The summed loss of `hidden @ weight.T` against the batch's targets."""
-        return _Function.apply(hidden.flatten(0, -2), weight, batch.targets.flatten(), torch.is_grad_enabled(), self)
+        return _LossAndGradient.apply(
+            hidden.flatten(0, -2), weight, batch.targets.flatten(), torch.is_grad_enabled(), self
+        )
 
     def rows(self, vocab_size: int, dim: int) -> int:
         """At least `dim`, or adding each chunk's gradient to the weight's would cost more than making it."""
         return _ROWS * max(1, max(dim, self.kernels.logits_at_once // vocab_size) // _ROWS)
 
 
-class _Function(torch.autograd.Function):
+class _LossAndGradient(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so that none is stored or recomputed."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool, loss: Any) -> Tensor:
         head, hidden = weight.detach().to(hidden.dtype), hidden.detach()
-        right, counted = targets[:, None].clamp(min=0), targets[:, None] != IGNORE
+        correct, counted = targets[:, None].clamp(min=0), targets[:, None] != IGNORE
         total = hidden.new_zeros((), dtype=torch.float32)
         if training:
             grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
@@ -65,7 +59,7 @@ class _Function(torch.autograd.Function):
 
         size = loss.rows(*weight.shape)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            losses, grad_logits = loss.score(hidden[rows], head, right[rows])
+            losses, grad_logits = loss.score(hidden[rows], head, correct[rows])
             total += losses.where(counted[rows], 0).sum()
             if training:
                 with loss.gradient_scope():

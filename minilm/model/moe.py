@@ -1,5 +1,6 @@
 """A mixture of experts that drops no token."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,77 +9,31 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from minilm.config import ModelConfig
-from minilm.model.kernels import Kernels
-from minilm.model.layers import Linear, SwiGLU, gated
-
-
-class Experts(nn.Module):
-    """All experts' weights, stacked: a module for each would mix up their gradients under FSDP."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        count, dim, ffn_dim = config.n_experts, config.dim, config.ffn_dim
-        self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
-        self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
-        self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
-        self.kernels = Kernels()
-
-    def read_counts(self, counts: Tensor, total: int) -> list[int]:
-        """The model's only read from the device. A trainer puts its runtime's in this place."""
-        return counts.tolist()
-
-    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        """`x` is [tokens, dim], sorted by expert; expert e takes the next `counts[e]` of them."""
-        return self.run(x, counts, self.gate_proj, self.up_proj, self.down_proj)
-
-    def run(self, x: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
-        gate, up, down = (weight.to(x.dtype).mT for weight in weights)
-        # A grouped matmul's rows must be multiples of 16 bytes.
-        if not self.kernels.grouped_experts or any(size % 8 for size in gate.shape[1:]):
-            return self._one_by_one(x, counts, gate, up, down)
-        # The compiler can trace grouped matmuls in bfloat16 only.
-        return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
-
-    @torch.compiler.disable
-    def _one_by_one(self, x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        """For devices without grouped matmuls."""
-        experts = zip(x.split(self.read_counts(counts, len(x))), gate, up, down, strict=True)
-        return torch.cat([gated(rows @ g, rows @ u, partial(torch.mm, mat2=d)) for rows, g, u, d in experts])
-
-
-def _grouped(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    ends = counts.cumsum(0).int()
-    gates, ups = F.grouped_mm(x, gate, offs=ends), F.grouped_mm(x, up, offs=ends)
-    return gated(gates, ups, lambda hidden: F.grouped_mm(hidden, down, offs=ends))
-
-
-_grouped_uncompiled = torch.compiler.disable(_grouped)
+from minilm.config.model import ModelConfig
+from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, ROUTER, Kernels, Linear, SwiGLU, gated
 
 
 class Routing(NamedTuple):
     """Per sequence, so that the balancing loss does not depend on how the batch is cut."""
 
     counts: Tensor  # [batch, experts]: how many tokens each got
-    wishes: Tensor  # [batch, experts]: the router's mean probability
+    probabilities: Tensor  # [batch, experts]: the router's mean probability
 
     def imbalance(self) -> Tensor:
         """[batch]: 1 where a sequence uses the experts evenly, more otherwise."""
-        shares = self.counts / self.counts.sum(dim=-1, keepdim=True)
-        return self.counts.shape[1] * (shares * self.wishes).sum(dim=-1)
+        fractions = self.counts / self.counts.sum(dim=-1, keepdim=True)
+        return self.counts.shape[1] * (fractions * self.probabilities).sum(dim=-1)
 
 
 class MoE(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.top_k, self.normalise = config.experts_per_token, config.norm_topk_prob
-        self.gate = Linear(config.dim, config.n_experts, bias=False)
+        self.gate = Linear(config.dim, config.n_experts, ROUTER)
         self.experts = Experts(config)
         shared_dim = config.n_shared_experts * config.ffn_dim
         self.shared_experts = SwiGLU(config.dim, shared_dim) if shared_dim else None
-        self.shared_expert_gate = (
-            Linear(config.dim, 1, bias=False) if shared_dim and config.shared_expert_gate else None
-        )
+        self.shared_expert_gate = Linear(config.dim, 1, ROUTER) if shared_dim and config.shared_expert_gate else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         probabilities = self.gate(x.float()).softmax(dim=-1)  # [batch, time, experts]
@@ -100,3 +55,44 @@ class MoE(nn.Module):
             shared, gate = self.shared_experts(x), self.shared_expert_gate
             out = out + (shared if gate is None else shared * gate(x).sigmoid())
         return out, Routing(counts, probabilities.mean(dim=1))
+
+
+class Experts(nn.Module):
+    """All experts' weights, stacked: a module for each would mix up their gradients under FSDP."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        count, dim, ffn_dim = config.n_experts, config.dim, config.ffn_dim
+        self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
+        self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
+        self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
+        wide_outputs, wide_inputs = replace(INPUT_PROJECTION, tp_dim=1), replace(OUTPUT_PROJECTION, tp_dim=2)
+        self.roles = {"gate_proj": wide_outputs, "up_proj": wide_outputs, "down_proj": wide_inputs}
+        self.kernels = Kernels()
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        """`x` is [tokens, dim], sorted by expert; expert e takes the next `counts[e]` of them."""
+        return self.run(x, counts, self.gate_proj, self.up_proj, self.down_proj)
+
+    def run(self, x: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
+        gate, up, down = (weight.to(x.dtype).mT for weight in weights)
+        # A grouped matmul's rows must be multiples of 16 bytes.
+        if not self.kernels.grouped_experts or any(size % 8 for size in gate.shape[1:]):
+            return self._one_by_one(x, counts, gate, up, down)
+        # The compiler can trace grouped matmuls in bfloat16 only.
+        return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
+
+    @torch.compiler.disable
+    def _one_by_one(self, x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        """For devices without grouped matmuls."""
+        experts = zip(x.split(self.kernels.read_counts(counts, len(x))), gate, up, down, strict=True)
+        return torch.cat([gated(rows @ g, rows @ u, partial(torch.mm, mat2=d)) for rows, g, u, d in experts])
+
+
+def _grouped(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    ends = counts.cumsum(0).int()
+    gates, ups = F.grouped_mm(x, gate, offs=ends), F.grouped_mm(x, up, offs=ends)
+    return gated(gates, ups, lambda hidden: F.grouped_mm(hidden, down, offs=ends))
+
+
+_grouped_uncompiled = torch.compiler.disable(_grouped)

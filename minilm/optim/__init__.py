@@ -1,5 +1,1 @@
-from minilm.optim.muon import Muon
-from minilm.optim.recipe import default_optimizers
-from minilm.optim.schedule import Schedule
-
-__all__ = ["Muon", "Schedule", "default_optimizers"]
+"""Muon, which parameters get which optimizer, and the schedule of the learning rate."""

@@ -1,34 +1,35 @@
-"""Muon: momentum, with each matrix's update made orthogonal (Jordan et al., 2024)."""
+"""Muon: momentum, with each matrix's update made orthogonal (Jordan et al., 2024).
+
+That needs whole matrices. The last three functions divide them among the ranks, so that none is worked on twice.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
+from minilm.config.spec import NEW_RUNS, Recipe
 from minilm.errors import InputError
-from minilm.optim import sharing
-from minilm.runtime.shards import Cut, axes_of, cuts, local_part
+from minilm.runtime.shards import Sharding, all_gather, all_to_all, axes_of, local_part, shardings
 
-# Each round's quintic is the one that brings its range of singular values nearest to 1, as in Polar Express
-# (Amsel et al., 2025), with 2% to spare for rounding. Together they take 0.02 to 1 into 0.89 to 1.11.
-_ROUNDS = ((7.5044, -20.3948, 14.7405), (3.1911, -2.3070, 0.4601), (2.2229, -1.5568, 0.3842))
-_ADAMW_RMS = 0.2  # of a typical AdamW update; matching it makes a learning rate mean the same here
-_MOMENTUM_START, _MOMENTUM_RAMP_STEPS = 0.85, 300
+Work = Callable[[Tensor], Tensor]  # from a stack of matrices to another like it
 _BATCH_ELEMENTS = 1 << 26  # per process; bounds the memory of a batch of matrices
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype, rounds: Sequence[Sequence[float]]) -> Tensor:
     """Newton-Schulz on [count, rows, columns]: the same singular vectors, with singular values near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / _norms(x)).to(dtype)
-    for index, (a, b, c) in enumerate(_ROUNDS):
+    for index, (a, b, c) in enumerate(rounds):
         gram = x @ x.mT
         if index == 0:  # its norm is a closer bound on the largest singular value, which saves about a round
             bound = 1.04 * _norms(gram)
@@ -44,8 +45,10 @@ def _norms(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """For matrices and stacks of them, whole or sharded. `dtype` is that of Newton-Schulz.
 
-    The ranks of `group` hold the same gradients, as under DDP, and divide the work; but for spread experts.
+    The ranks of `group` hold the same gradients, as under DDP, and divide the work.
     """
+
+    _recipe = Recipe()  # for one that release 1 pickled
 
     def __init__(
         self,
@@ -55,14 +58,16 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         *,
         dtype: torch.dtype = torch.float32,
-        group: ProcessGroup | None = None,
+        group: dist.ProcessGroup | None = None,
+        _recipe: Recipe = NEW_RUNS,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self.dtype, self.group = dtype, group
+        self.dtype, self.group, self._recipe = dtype, group, _recipe
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if odd := [list(p.shape) for p in param_group["params"] if p.ndim not in (2, 3)]:
+        odd = [list(p.shape) for p in param_group["params"] if p.ndim not in (2, 3)]
+        if odd:
             self.param_groups.pop()
             raise InputError(f"Muon takes matrices and stacks of them; leave a tensor of shape {odd[0]} to AdamW")
 
@@ -74,12 +79,12 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"dtype": self.dtype, "group": self.group}
+        return super().__getstate__() | {"dtype": self.dtype, "group": self.group, "_recipe": self._recipe}
 
     @torch.no_grad()
     def _update(self, batch: list[Tensor], group: dict[str, Any]) -> None:
         updates = self._orthogonalise(self._nesterov(batch, group["momentum"]), like=batch[0])
-        weights, scale = [local_part(p) for p in batch], _ADAMW_RMS * max(batch[0].shape[-2:]) ** 0.5
+        weights, scale = [local_part(p) for p in batch], self._recipe.muon_update_rms * max(batch[0].shape[-2:]) ** 0.5
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         updates = updates.to(weights[0].dtype).contiguous()  # or `foreach` would fall back to a loop
         torch._foreach_add_(weights, updates.unbind(), alpha=-group["lr"] * scale)
@@ -91,9 +96,8 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state.update(step=0, momentum=torch.zeros_like(p))
             state["step"] += 1
-        # Gradients turn quickly at first, so the memory starts short.
-        start = min(_MOMENTUM_START, momentum)
-        momentum = start + (momentum - start) * min(1, states[0]["step"] / _MOMENTUM_RAMP_STEPS)
+        start = min(self._recipe.muon_first_momentum, momentum)
+        momentum = start + (momentum - start) * min(1, states[0]["step"] / self._recipe.muon_momentum_steps)
         gradients, averages = [local_part(p.grad) for p in batch], [local_part(each["momentum"]) for each in states]
         torch._foreach_lerp_(averages, gradients, 1 - momentum)
         directions = torch.stack(gradients)
@@ -102,16 +106,16 @@ class Muon(torch.optim.Optimizer):
 
     def _orthogonalise(self, directions: Tensor, like: Tensor) -> Tensor:
         """`directions` stacks this rank's parts of parameters that are shaped and sharded `like` one."""
-        work: sharing.Work = partial(orthogonalise, dtype=self.dtype)
-        for cut in _cuts_through_matrices(like):
-            work = partial(sharing.on_columns if cut.dim == like.ndim - 1 else sharing.on_rows, work, cut)
-        if self.group is not None and "ep" not in axes_of(like):
-            work = partial(sharing.on_replicas, work, self.group)
+        work: Work = partial(orthogonalise, dtype=self.dtype, rounds=self._recipe.newton_schulz)
+        for sharding in _shardings_within_matrices(like):
+            work = partial(_on_columns if sharding.dim == like.ndim - 1 else _on_rows, work, sharding)
+        if self.group is not None and "ep" not in axes_of(like):  # under ep the ranks have different experts
+            work = partial(_on_replicas, work, self.group)
         return work(directions.flatten(0, -3)).reshape(directions.shape)
 
 
-def _cuts_through_matrices(parameter: Tensor) -> list[Cut]:
-    return [cut for cut in cuts(parameter) if cut.dim >= parameter.ndim - 2]
+def _shardings_within_matrices(parameter: Tensor) -> list[Sharding]:
+    return [sharding for sharding in shardings(parameter) if sharding.dim >= parameter.ndim - 2]
 
 
 def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -119,6 +123,33 @@ def _batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
     for p in params:
         by_shape[p.shape, getattr(p, "placements", None)].append(p)
     for (shape, _), alike in by_shape.items():
-        ranks = math.prod(cut.group.size() for cut in _cuts_through_matrices(alike[0]))
+        ranks = math.prod(sharding.group.size() for sharding in _shardings_within_matrices(alike[0]))
         size = ranks * max(1, _BATCH_ELEMENTS // shape.numel())
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+
+def _on_replicas(work: Work, group: dist.ProcessGroup, stack: Tensor) -> Tensor:
+    """Every rank has the same `stack`, works on some of its matrices, and gets all of the result."""
+    each = -(-len(stack) // group.size())
+    done = work(stack[group.rank() * each :][:each])
+    gathered = done.new_empty(group.size() * each, *done.shape[1:])
+    all_gather(gathered, F.pad(done, (0, 0, 0, 0, 0, each - len(done))).contiguous(), group)
+    return gathered[: len(stack)]
+
+
+def _on_columns(work: Work, sharding: Sharding, stack: Tensor) -> Tensor:
+    return _on_rows(lambda matrices: work(matrices.mT).mT, sharding, stack.mT).mT
+
+
+def _on_rows(work: Work, sharding: Sharding, stack: Tensor) -> Tensor:
+    """Each rank has some of the rows of every matrix, and gets the same rows of the result."""
+    group, ranks, (count, own_rows, _) = sharding.group, sharding.group.size(), stack.shape
+    each = -(-count // ranks)
+    taken = [max(0, min(each, count - rank * each)) for rank in range(ranks)]  # matrices, by rank
+    mine = [taken[group.rank()]] * ranks
+
+    parts = all_to_all(F.pad(stack, (0, 0, 0, sharding.shard_size - own_rows)), group, taken, mine)
+    parts = rearrange(parts, "(rank m) r c -> m (rank r) c", rank=ranks)
+    parts = F.pad(work(parts[:, : sharding.size]), (0, 0, 0, ranks * sharding.shard_size - sharding.size))
+    parts = rearrange(parts, "m (rank r) c -> (rank m) r c", rank=ranks)
+    return all_to_all(parts, group, mine, taken)[:, :own_rows]

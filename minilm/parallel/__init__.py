@@ -1,29 +1,218 @@
-"""What is done to a plain model from outside, an axis to a file. `trainer/build.py` has the order.
+"""`parallelize`: from a plain model to one that is divided among the ranks, behind an object that hides how.
 
-Under any layout a rank's `Losses` are its share: summed over the ranks that work on the same sequences, they
-are those of one process.
+Each axis has a file of its own, which is imported only when that axis is used. Under any layout a rank's `Sums`
+are its part of the whole: added over all ranks, they are those of one process.
 """
 
-from minilm.parallel.blocks import compile_model, recompute_blocks
-from minilm.parallel.context import split_context
-from minilm.parallel.copies import own_names, reconcile_gradients
-from minilm.parallel.data_parallel import accumulating, replicate, reshard, shard
-from minilm.parallel.expert import spread_experts
-from minilm.parallel.pipeline import Pipeline, keep_stage
-from minilm.parallel.tensor import split_tensors
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, cast
 
-__all__ = [
-    "Pipeline",
-    "accumulating",
-    "compile_model",
-    "keep_stage",
-    "own_names",
-    "recompute_blocks",
-    "reconcile_gradients",
-    "replicate",
-    "reshard",
-    "shard",
-    "split_context",
-    "split_tensors",
-    "spread_experts",
-]
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from minilm.batch import Batch
+from minilm.config.spec import Spec
+from minilm.errors import InputError
+from minilm.model.decoder import Decoder, Sums
+from minilm.model.foreign import LossFn, adapt
+from minilm.model.layers import Kernels, model_weights, use_kernels
+from minilm.model.loss import ChunkedCrossEntropy
+from minilm.runtime.gauges import Timer
+from minilm.runtime.group import Runtime
+from minilm.runtime.shards import local_part, shardings
+
+LossOf = Callable[[Sums, Batch], Tensor]  # from what the model gave for a micro-batch to what is minimised
+
+
+def parallelize(
+    model: nn.Module, spec: Spec, runtime: Runtime, timer: Timer, loss_fn: LossFn | None = None
+) -> "ParallelModel":
+    """A `model` on the meta device is divided before it takes any memory, and is left without values."""
+    layout, dtype = runtime.layout, getattr(torch, spec.dtype)
+    shapes = {name: weight.shape for name, weight in model_weights(model).items()}
+    size = sum(parameter.numel() for parameter in model.parameters())
+
+    forward = adapt(model, dtype, loss_fn)
+    if layout.axes:
+        model = forward = _swap_modules(cast(Decoder, model), runtime)
+    kernels = Kernels.fastest(runtime.hardware, spec.dtype, spec.use_flash_attn)
+    use_kernels(model, replace(kernels, read_counts=runtime.read_counts))
+    if spec.recompute != "none" or spec.compile:
+        from minilm.parallel.blocks import recompute_and_compile
+
+        recompute_and_compile(model, spec)
+    if layout.shard_size > 1:
+        from minilm.parallel.data_parallel import shard
+
+        shard(model, runtime, dtype)
+    _move_to_device(model, runtime)
+
+    if layout.pp > 1:
+        from minilm.parallel.pipeline import PipelinedModel
+
+        return PipelinedModel(model, forward, runtime, timer, shapes, size)
+    return ParallelModel(model, forward, runtime, timer, shapes, size)
+
+
+def _swap_modules(model: Decoder, runtime: Runtime) -> Decoder:
+    from minilm.parallel import context, expert, pipeline, swap, tensor
+
+    layout, meshes = runtime.layout, runtime.meshes
+    if meshes.tp is not None:
+        tensor.split_tensors(model, meshes.tp)
+    if meshes.cp is not None:
+        context.split_context(model, meshes.cp)
+    if meshes.ep is not None:
+        expert.split_experts(model, meshes.ep)
+    if meshes.pp is not None:
+        return pipeline.keep_stage(model, layout.layers(layout.stage(runtime.rank), model.config.n_layers))
+    return swap.converted(model, swap.PartialDecoder) if layout.tp * layout.cp > 1 else model
+
+
+def _move_to_device(model: nn.Module, runtime: Runtime) -> None:
+    tensors = [*model.parameters(), *model.buffers()]
+    if tensors[0].is_meta:
+        runtime.require_room(sum(local_part(tensor).nbytes for tensor in tensors))
+        model.to_empty(device=runtime.device)
+    elif any(tensor.device != runtime.device for tensor in tensors):
+        model.to(runtime.device)
+
+
+class ParallelModel:
+    """This rank's part of the model. The step calls the same methods on one process and under any layout."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: nn.Module,
+        runtime: Runtime,
+        timer: Timer,
+        shapes: dict[str, torch.Size],
+        size: int,
+    ) -> None:
+        self.module = module  # what `trainer.model` gives
+        self.forward = forward  # from a Batch to its Sums: `module` itself, or with DDP or an adapter around it
+        self.runtime, self.timer = runtime, timer
+        self.shapes, self.size = shapes, size  # of the whole model's weights, and the number of its parameters
+        # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
+        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
+        # Of the ranks that hold the same part of a weight, one owns it: that one counts its gradient and saves it.
+        self.owned = {name for name, weight in self.weights().items() if self._holds_first_copy(weight)}
+        self._buffers_before = {name: each for name, each in self.weights().items() if name not in self.parameters}
+
+    def finish_setup(self, spec: Spec, may_skip_parameters: bool) -> None:
+        """Collective. It comes after the optimizers are made, since an `optimizer_fn` may freeze parameters."""
+        loss = getattr(self.module, "loss", None)
+        if spec.profile and isinstance(loss, ChunkedCrossEntropy):
+            loss.gradient_scope = self.timer.backward_within_forward
+        if self.runtime.world_size > 1:
+            from minilm.parallel.data_parallel import replicate, time_waits
+
+            if not self.runtime.layout.divides_weights:
+                self.forward = replicate(self.forward, self.runtime, may_skip_parameters)
+            if spec.profile:
+                time_waits(self.module, self.runtime, self.timer)
+
+    def forward_backward(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
+        """Afterwards the gradients are those of `loss_of`, summed over the micro-batches of all ranks."""
+        layout = self.runtime.layout
+        if not self.module.training:  # the caller may have sampled from it
+            self.module.train()
+        self._buffers_before = {name: self.module.get_buffer(name).clone() for name in self._buffers_before}
+        # DDP and FSDP divide the sum of the gradients by the number of ranks, which this factor undoes.
+        self.run_micro_batches(micro_batches, lambda sums, batch: loss_of(sums, batch) * layout.dp_cp)
+        self.timer.waiting(layout.world_size > 1)
+        self.reduce_gradients()
+
+    def run_micro_batches(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
+        for batch in micro_batches:
+            self.timer.enter("forward")
+            with self.accumulating(more_to_come=batch is not micro_batches[-1]):
+                loss = loss_of(self.forward(batch), batch)
+                self.timer.enter("backward")
+                loss.backward()
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
+        """Around a micro-batch. Communication that a step needs only once waits for the last."""
+        layout, fsdp = self.runtime.layout, cast(Any, self.module)
+        if layout.shard_size > 1:
+            fsdp.set_requires_all_reduce(not more_to_come)
+            fsdp.set_reshard_after_backward(not (more_to_come and layout.zero2))
+        if more_to_come and isinstance(self.forward, DistributedDataParallel):
+            return self.forward.no_sync()
+        return nullcontext()
+
+    def reduce_gradients(self) -> None:
+        if self.runtime.layout.axes.keys() - {"cp"}:
+            from minilm.parallel.data_parallel import reduce_remaining_gradients
+
+            reduce_remaining_gradients([p.grad for p in self.parameters.values() if p.grad is not None], self.runtime)
+
+    @torch.no_grad()
+    def grad_norm(self) -> Tensor:
+        """Of the parts that this rank owns, so that the ranks' squares add up to the whole."""
+        gradients = [
+            local_part(p.grad) for name, p in self.parameters.items() if name in self.owned and p.grad is not None
+        ]
+        return nn.utils.get_total_norm(gradients or torch.zeros(1, device=self.runtime.device)).float()
+
+    @torch.no_grad()
+    def gradients(self) -> list[Tensor]:
+        return [local_part(p.grad) for p in self.parameters.values() if p.grad is not None]
+
+    def scale_gradients(self, factor: float) -> None:
+        if factor != 1:
+            torch._foreach_mul_(self.gradients(), factor)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def restore_buffers(self) -> None:
+        """After a step that is skipped. Its forward pass may have put what went wrong into them."""
+        for name, before in self._buffers_before.items():
+            self.module.get_buffer(name).copy_(before)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Callable[[Batch], Sums]]:
+        """Gives the function from a batch to its sums."""
+        modes = {module: module.training for module in self.module.modules()}
+        self.module.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"):  # compiling a second graph would cost more than it saves
+                yield self.evaluate
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        for module in self.module.modules():  # with no backward pass, FSDP would keep some weights gathered
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def evaluate(self, batch: Batch) -> Sums:
+        is_ddp = isinstance(self.forward, DistributedDataParallel)
+        return (cast(nn.Module, self.forward.module) if is_ddp else self.forward)(batch)
+
+    def check_unchanged(self) -> None:
+        now = dict(self.module.named_parameters())
+        is_sharded = self.runtime.layout.shard_size > 1  # FSDP may have swapped in gathered ones
+        if now.keys() != self.parameters.keys() or not (is_sharded or all(now[k] is self.parameters[k] for k in now)):
+            raise InputError("the model has new parameters, which no optimizer knows; replace layers within model_fn")
+
+    def weights(self) -> dict[str, Tensor]:
+        return model_weights(self.module) | self.parameters
+
+    def weights_to_save(self) -> dict[str, Tensor]:
+        """Where every rank holds them all, any may be the one to write."""
+        holds_all = self.runtime.writers == 1
+        return {name: weight for name, weight in self.weights().items() if holds_all or name in self.owned}
+
+    def _holds_first_copy(self, weight: Tensor) -> bool:
+        # Step back to the first shard along each axis. Only the first copy arrives at the stage's first rank.
+        rank, layout = self.runtime.rank, self.runtime.layout
+        steps_back = sum(rank - dist.get_global_rank(sharding.group, 0) for sharding in shardings(weight))
+        return rank - steps_back == layout.stage(rank) * layout.stage_ranks

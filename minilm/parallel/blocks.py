@@ -1,4 +1,4 @@
-"""Recomputation and compilation of each block. Both replace `forward`, so parameters keep their names."""
+"""Recomputation and compilation of each block. Both wrap its `forward`, so that parameters keep their names."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from minilm.config.spec import Spec
+from minilm.errors import InputError
+from minilm.model.foreign import find_blocks
 from minilm.model.loss import ChunkedCrossEntropy
 
 _MATMULS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default}
@@ -18,7 +21,17 @@ _PROFILER_LABELS = (
 )
 
 
-def recompute_blocks(blocks: Iterable[nn.Module], selective: bool) -> None:
+def recompute_and_compile(model: nn.Module, spec: Spec) -> None:
+    blocks = find_blocks(model)
+    if spec.recompute != "none":
+        if not blocks:
+            raise InputError("--recompute found no blocks in this model; keep its layers in an nn.ModuleList")
+        _recompute(blocks, selective=spec.recompute == "selective")
+    if spec.compile:
+        _compile(model, blocks or [model])
+
+
+def _recompute(blocks: Iterable[nn.Module], selective: bool) -> None:
     options: dict[str, Any] = {"use_reentrant": False}
     if selective:
         # The hooks of experts that FSDP holds run inside a block, and label their work differently the second time.
@@ -46,11 +59,12 @@ def _keep_attention_and_every_second_matmul() -> Any:
     return create_selective_checkpoint_contexts(policy)
 
 
-def compile_model(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
+def _compile(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
     """The blocks are alike, so one compilation serves them all."""
     # Dynamo would cut each graph at DDP's buckets, for an overlap that separate blocks have anyway.
     whole = torch._dynamo.config.patch(optimize_ddp=False)
     for block in blocks:
         block.forward = whole(torch.compile(block.forward, dynamic=False))
-    if isinstance(loss := getattr(model, "loss", None), ChunkedCrossEntropy):
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, ChunkedCrossEntropy):
         loss.score = whole(torch.compile(loss.score, dynamic=False))

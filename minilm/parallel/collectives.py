@@ -4,17 +4,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch import Tensor
 
 from minilm.runtime.shards import all_gather, all_to_all, reduce_scatter
-
-
-def cut(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
-    """Divide a parameter among the ranks. As a DTensor it is understood by FSDP, optimizers and checkpoints."""
-    part = distribute_tensor(getattr(module, name).detach(), mesh, [Shard(dim)], src_data_rank=None)
-    module.register_parameter(name, nn.Parameter(part))
 
 
 def _gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -31,7 +23,7 @@ def _scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 class GatherSequence(torch.autograd.Function):
-    """From each rank's stretch of the sequence to all of it."""
+    """From each rank's slice of the sequence to all of it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -44,7 +36,7 @@ class GatherSequence(torch.autograd.Function):
 
 
 class ScatterSum(torch.autograd.Function):
-    """From each rank's term of a sum to its stretch of the total."""
+    """From each rank's term of a sum to its slice of the total."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:

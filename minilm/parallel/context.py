@@ -1,53 +1,63 @@
-"""Context parallelism, as in DeepSpeed-Ulysses: a rank has a stretch of each sequence.
+"""Context parallelism, as in DeepSpeed-Ulysses: a rank has a slice of each sequence.
 
-For attention it trades that for some heads of the whole sequence, so masks and positions stay as they are.
+For attention it trades that for some heads of the whole sequence, so the mask stays as it is.
 """
 
 import math
-from functools import partial
-from typing import Any
 
 import torch.distributed as dist
 from einops import rearrange, repeat
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from minilm.model import Decoder
-from minilm.model.attention import Attention
-from minilm.model.moe import MoE
+from minilm.model.attention import DotProductAttention
+from minilm.model.decoder import Decoder
+from minilm.model.moe import MoE, Routing
 from minilm.parallel.collectives import AllToAll
+from minilm.parallel.swap import converted, swap_all
 
 
 def split_context(model: Decoder, mesh: DeviceMesh) -> None:
-    group, ranks, head_dim = mesh.get_group(), mesh.size(), model.config.head_dim
-
-    def stretch(x: Tensor) -> Tensor:
-        return x.chunk(ranks, dim=1)[group.rank()]
-
-    def by_heads(_module: nn.Module, _inputs: Any, x: Tensor) -> Tensor:
-        if (copies := ranks // math.gcd(ranks, x.shape[-1] // head_dim)) > 1:  # too few KV heads to go round
-            x = repeat(x, "b t (h d) -> b t (h c d)", d=head_dim, c=copies)
-        x = AllToAll.apply(rearrange(x, "b t (r f) -> r b t f", r=ranks), group, None, None)
-        return rearrange(x, "r b t f -> b (r t) f")
-
-    def by_stretches(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        x = AllToAll.apply(rearrange(inputs[0], "b (r t) f -> r b t f", r=ranks), group, None, None)
-        return rearrange(x, "r b t f -> b t (r f)")
-
-    for module in model.modules():
-        if isinstance(module, nn.Embedding):
-            module.register_forward_pre_hook(lambda _, inputs: stretch(inputs[0]))
-        elif isinstance(module, Attention):
-            for projection in (module.q_proj, module.k_proj, module.v_proj):
-                projection.register_forward_hook(by_heads)
-            module.o_proj.register_forward_pre_hook(by_stretches)
-        elif isinstance(module, MoE):
-            module.register_forward_hook(partial(_balance_whole_sequences, group))
-    model.loss.register_forward_pre_hook(lambda _, inputs: (*inputs[:2], inputs[2].map(stretch)))
+    group = mesh.get_group()
+    model.context_slice = _ContiguousSlice(group)
+    swap_all(model, DotProductAttention, lambda attention: converted(attention, _UlyssesAttention, group=group))
+    swap_all(model, MoE, lambda moe: converted(moe, _ContextParallelMoE, group=group))
 
 
-def _balance_whole_sequences(group: dist.ProcessGroup, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-    x, routing = output
-    counts = routing.counts.clone()
-    dist.all_reduce(counts, group=group)
-    return x, routing._replace(counts=counts, wishes=routing.wishes / group.size())
+class _ContiguousSlice(nn.Module):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.group = group
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.chunk(self.group.size(), dim=1)[self.group.rank()]
+
+
+class _UlyssesAttention(DotProductAttention):
+    group: dist.ProcessGroup
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        out = super().forward(self._by_heads(q), self._by_heads(k), self._by_heads(v), mask)
+        out = AllToAll.apply(rearrange(out, "b h (r t) d -> r b t h d", r=self.group.size()), self.group, None, None)
+        return rearrange(out, "r b t h d -> b t (r h) d").transpose(1, 2)
+
+    def _by_heads(self, x: Tensor) -> Tensor:
+        """From all heads of a slice of the sequence to some heads of all of it."""
+        ranks = self.group.size()
+        copies = ranks // math.gcd(ranks, x.shape[1])
+        if copies > 1:  # too few KV heads to go round
+            x = repeat(x, "b h t d -> b (h c) t d", c=copies)
+        x = AllToAll.apply(rearrange(x, "b (r h) t d -> r b t h d", r=ranks), self.group, None, None)
+        return rearrange(x, "r b t h d -> b (r t) h d").transpose(1, 2)
+
+
+class _ContextParallelMoE(MoE):
+    """The balancing loss is defined over whole sequences."""
+
+    group: dist.ProcessGroup
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
+        out, routing = super().forward(x)
+        counts = routing.counts.clone()
+        dist.all_reduce(counts, group=self.group)
+        return out, Routing(counts, routing.probabilities / self.group.size())

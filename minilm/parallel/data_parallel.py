@@ -1,76 +1,111 @@
 """DDP and FSDP2. Both leave each rank with the mean of the ranks' gradients."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from minilm.model import Decoder
-from minilm.model.foreign import Scored
+from minilm.batch import Batch
+from minilm.errors import InputError, first_line
+from minilm.model.decoder import Decoder
+from minilm.model.foreign import find_blocks
 from minilm.model.moe import Experts
-from minilm.runtime.meshes import Meshes
+from minilm.runtime.gauges import Timer
+from minilm.runtime.group import Runtime
+from minilm.runtime.shards import axes_of, local_part
 
 
-def shard(model: nn.Module, blocks: Sequence[nn.Module], meshes: Meshes, dtype: torch.dtype, zero2: bool) -> None:
+def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype) -> None:
     """In place. On a model whose weights do not exist yet, no rank ever holds them all."""
+    meshes, blocks = runtime.meshes, find_blocks(model)
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    # The backward pass begins with the root's head and the last block, so those two stay gathered.
-    for block in blocks:
-        divide = partial(fully_shard, mp_policy=policy, reshard_after_forward=not zero2 and block is not blocks[-1])
-        for experts in [each for each in block.modules() if isinstance(each, Experts) and meshes.ep is not None]:
-            divide(experts, mesh=meshes.expert_data)
-        divide(block, mesh=meshes.data)
-    fully_shard(model, mesh=meshes.data, mp_policy=policy, reshard_after_forward=False)
+    try:
+        # The backward pass begins with the root's head and the last block, so those two stay gathered.
+        for block in blocks:
+            reshard = not runtime.layout.zero2 and block is not blocks[-1]
+            for experts in [each for each in block.modules() if isinstance(each, Experts) and meshes.ep is not None]:
+                fully_shard(experts, mesh=meshes.expert_data, mp_policy=policy, reshard_after_forward=reshard)
+            fully_shard(block, mesh=meshes.data, mp_policy=policy, reshard_after_forward=reshard)
+        fully_shard(model, mesh=meshes.data, mp_policy=policy, reshard_after_forward=False)
+    except ValueError as error:
+        raise InputError(f"this model cannot be sharded ({first_line(error)}); use --parallel ddp") from error
     if isinstance(model, Decoder):  # whose blocks are known to run in order
         for block, following in pairwise(blocks):
             units = [each for each in following.modules() if isinstance(each, FSDPModule)]
             block.set_modules_to_forward_prefetch(units)  # type: ignore[operator]
-    model.keeps_weights = zero2  # type: ignore[assignment]
 
 
-def reshard(model: nn.Module) -> None:
-    """After a forward pass that no backward pass follows."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-
-
-def replicate(model: nn.Module, mesh: DeviceMesh, shortest: int, may_skip: bool) -> DistributedDataParallel:
-    """The weights must already be equal on all ranks. `shortest` is a length of sequence that the model takes.
-
-    `may_skip` says that a pass may leave some parameters unused.
-    """
+def replicate(model: nn.Module, runtime: Runtime, may_skip_parameters: bool) -> DistributedDataParallel:
+    """The weights must be equal on all ranks by the first step."""
+    assert runtime.meshes.data is not None
     wrapped = DistributedDataParallel(
         model,
-        process_group=mesh.get_group(),
+        process_group=runtime.meshes.data.get_group(),
         init_sync=False,
         gradient_as_bucket_view=True,
-        find_unused_parameters=may_skip,
+        find_unused_parameters=may_skip_parameters,
     )
     # DDP regroups gradients after its first pass, which changes the order of sums over three or more ranks.
     # Get that pass over with, or the first step after a resume would round differently.
-    if mesh.size() > 2 and not may_skip:
-        tokens = torch.zeros(1, shortest, dtype=torch.long, device=next(model.parameters()).device)
+    if runtime.world_size > 2 and not may_skip_parameters:
+        tokens = torch.zeros(1, 2 * runtime.layout.cp, dtype=torch.long, device=runtime.device)
         with torch.compiler.set_stance("force_eager"):
-            torch.stack(wrapped(tokens, tokens)[:2]).sum().backward()
+            sums = wrapped(Batch(tokens, tokens))
+            torch.stack([each for each in sums.values() if each.requires_grad]).sum().backward()
         model.zero_grad()
     return wrapped
 
 
-@contextmanager
-def accumulating(model: nn.Module, more_to_come: bool) -> Iterator[None]:
-    """Around a micro-batch. What is needed only once a step waits for the last."""
-    if isinstance(root := model.model if isinstance(model, Scored) else model, FSDPModule):
-        root.set_requires_all_reduce(not more_to_come)
-        root.set_reshard_after_backward(not (more_to_come and getattr(root, "keeps_weights", False)))
-    if isinstance(model, DistributedDataParallel) and more_to_come:
-        with model.no_sync():
-            yield
-    else:
-        yield
+@torch.no_grad()
+def reduce_remaining_gradients(gradients: list[Tensor], runtime: Runtime) -> None:
+    """Collective. What neither DDP nor FSDP does under tp, ep or pp. Without it the loss would still look right."""
+    layout, meshes = runtime.layout, runtime.meshes
+    experts = [each for each in gradients if "ep" in axes_of(each)]
+    others = [each for each in gradients if "ep" not in axes_of(each)]
+    if meshes.tp is not None:  # a norm or a router has seen only some tokens, heads or columns
+        _add_up([each for each in others if "tp" not in axes_of(each)], meshes.tp.get_group())
+    if layout.shard_size == 1:  # DDP takes no DTensors and no pipeline
+        for each, mesh in ((others, meshes.data), (experts, meshes.expert_data)):
+            if mesh is not None:
+                _add_up(each, mesh.get_group())
+                _divide(each, mesh.size())
+    if experts:  # each has had the tokens of `ep` ranks
+        _divide(experts, layout.ep)
+
+
+def _add_up(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
+    for work in [dist.all_reduce(local_part(each), group=group, async_op=True) for each in gradients]:
+        work.wait()
+
+
+def _divide(gradients: list[Tensor], count: int) -> None:
+    torch._foreach_div_([local_part(each) for each in gradients], count)
+
+
+def time_waits(model: nn.Module, runtime: Runtime, timer: Timer) -> None:
+    """Tell a rank's own work from its wait for the others, which DDP and FSDP hide within forward and backward."""
+    sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    if not sharded and runtime.layout.stage(runtime.rank) == 0:
+        # The first parameter's gradient comes last. After it, DDP only waits for the averages.
+        next(model.parameters()).register_post_accumulate_grad_hook(lambda _: timer.waiting(True))
+
+    def hook(forward: bool, backward: bool | None) -> Callable[..., None]:
+        def switch(_module: nn.Module, *values: Any) -> None:
+            timer.waiting(forward)
+            tensor = values[-1][0] if isinstance(values[-1], tuple) and values[-1] else values[-1]
+            if backward is not None and isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(lambda _: timer.waiting(backward))
+
+        return switch
+
+    # FSDP communicates in hooks on a module and on its input and output. These go on either side of each.
+    for module in sharded:
+        module.register_forward_pre_hook(hook(True, None), prepend=True)
+        module.register_forward_pre_hook(hook(False, backward=True))
+        module.register_forward_hook(hook(True, backward=True), prepend=True)
+        module.register_forward_hook(hook(False, backward=False))

@@ -1,32 +1,42 @@
 """Expert parallelism: a rank has some of each layer's experts, and tokens travel to them and back."""
 
-from types import MethodType
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from minilm.model.moe import Experts
-from minilm.parallel.collectives import AllToAll, cut
+from minilm.parallel.collectives import AllToAll
+from minilm.parallel.swap import converted, distribute, swap_all
 from minilm.runtime.shards import all_to_all, local_part
 
 
-def spread_experts(model: nn.Module, mesh: DeviceMesh) -> None:
-    group, ranks = mesh.get_group(), mesh.size()
+def split_experts(model: nn.Module, mesh: DeviceMesh) -> None:
+    def split(experts: Experts) -> Experts:
+        for name in dict(experts.named_parameters()):
+            distribute(experts, name, mesh, 0)
+        return converted(experts, _ExpertParallel, group=mesh.get_group())
+
+    swap_all(model, Experts, split)
+
+
+class _ExpertParallel(Experts):
+    group: dist.ProcessGroup
 
     @torch.compiler.disable  # its shapes depend on the routing
-    def forward(experts: Experts, x: Tensor, counts: Tensor) -> Tensor:
-        coming, own = all_to_all(counts, group, None, None), len(counts) // ranks  # by rank, then by own expert
-        sent, received = (experts.read_counts(each.view(ranks, own).sum(dim=1), len(x)) for each in (counts, coming))
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        group, ranks = self.group, self.group.size()
+        own_experts = len(counts) // ranks
+        arriving = all_to_all(counts, group, None, None)  # by the rank that sends them, then by own expert
+        sent = self.kernels.read_counts(counts.view(ranks, own_experts).sum(dim=1), len(x))
+        received = self.kernels.read_counts(arriving.view(ranks, own_experts).sum(dim=1), len(x))
         x = AllToAll.apply(x, group, sent, received)
-        wanted = torch.arange(own, device=x.device).repeat(ranks).repeat_interleave(coming, output_size=len(x))
-        order = wanted.argsort(stable=True)
-        x, counts = x.index_select(0, order), coming.view(ranks, own).sum(dim=0)
-        x = experts.run(x, counts, *map(local_part, experts.parameters()))
-        return AllToAll.apply(x.index_select(0, order.argsort()), group, received, sent)
 
-    for module in model.modules():
-        if isinstance(module, Experts):
-            for name in dict(module.named_parameters()):
-                cut(module, name, mesh, 0)
-            module.forward = MethodType(forward, module)  # type: ignore[method-assign]
+        # The tokens arrive sorted by rank, and the experts take them sorted by expert.
+        expert = (
+            torch.arange(own_experts, device=x.device).repeat(ranks).repeat_interleave(arriving, output_size=len(x))
+        )
+        order = expert.argsort(stable=True)
+        x, counts = x.index_select(0, order), arriving.view(ranks, own_experts).sum(dim=0)
+        x = self.run(x, counts, *map(local_part, self.parameters()))
+        return AllToAll.apply(x.index_select(0, order.argsort()), group, received, sent)

@@ -1,8 +1,7 @@
 """Pipeline parallelism: a rank has some of the layers, and PyTorch's 1F1B schedule runs the micro-batches."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from types import MethodType
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,112 +10,144 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minilm.batch import Batch
-from minilm.model import Decoder, Losses
-from minilm.parallel.data_parallel import accumulating
-from minilm.profiler import Timer
-from minilm.runtime import Runtime
+from minilm.model.decoder import Decoder, Sums
+from minilm.parallel import LossOf, ParallelModel
+from minilm.parallel.swap import PartialDecoder, converted
+from minilm.runtime.shards import local_part
 
-Objective = Callable[[Losses], Tensor]
-
-
-def keep_stage(model: Decoder, layers: range) -> None:
-    """Drop the rest. A tied embedding stays in the first stage and the last, whose gradients are then added."""
-    n_layers, is_first = model.config.n_layers, layers.start == 0
-    model.layers = nn.ModuleDict({str(index): model.layers[str(index)] for index in layers})
-    if not (is_last := layers.stop == n_layers):
-        del model.norm, model.lm_head
-    if not is_first and not (is_last and model.config.tie_embeddings):
-        del model.embed_tokens
-
-    def forward(model: Decoder, x: Tensor | None, batch: Batch) -> tuple[Tensor | None, Losses]:
-        """From the previous stage's output to the next one's input, and this one's share of the losses."""
-        x = model.embed(batch.tokens) if x is None else x
-        x, imbalance, visits = model.run_blocks(x, batch.tokens, batch.positions)
-        visits = F.pad(visits, (0, 0, layers.start, n_layers - layers.stop))
-        if is_last:
-            return None, Losses(model.loss(model.norm(x), model.head, batch), imbalance, visits)
-        return x, Losses(imbalance.new_zeros(()), imbalance, visits)
-
-    model.forward = MethodType(forward, model)  # type: ignore[method-assign]
+_EMBEDDING = "embed_tokens.weight"  # if tied, the first stage and the last each hold it
 
 
-class Pipeline(nn.Module):
-    """Called as a Decoder is, it passes one batch through the stages, for evaluation."""
+def keep_stage(model: Decoder, layers: range) -> "Stage":
+    stage = converted(model, Stage, own_layers=layers)
+    stage.layers = nn.ModuleDict({str(index): model.layers[str(index)] for index in layers})
+    if not stage.is_last:
+        del stage.norm, stage.lm_head
+    if layers.start > 0 and not (stage.is_last and model.config.tie_embeddings):
+        del stage.embed_tokens
+    return stage
 
-    def __init__(self, stage: Decoder, runtime: Runtime) -> None:
-        super().__init__()
-        assert runtime.meshes.pp is not None
-        self.stage, self.runtime, self.group = stage, runtime, runtime.meshes.pp.get_group()
-        self._turns, self._schedule = _Turns(stage), None
 
-    def forward(self, **tensors: Tensor) -> Losses:
-        batch, index, x = Batch(**tensors), self.group.rank(), None
-        if index:
-            dist.recv(x := self._between_stages(batch.tokens), group=self.group, group_src=index - 1)
-        x, losses = self.stage(x, batch)
-        if x is not None:
-            dist.send(x.contiguous(), group=self.group, group_dst=index + 1)
-        return losses
+class Stage(PartialDecoder):
+    own_layers: range
 
-    def forward_backward(self, micro_batches: list[Batch], objective: Objective, timer: Timer) -> None:
-        """Every step must have equally many `micro_batches`, of the same shape."""
+    @property
+    def is_last(self) -> bool:
+        return self.own_layers.stop == self.config.n_layers
+
+    def forward(self, batch: Any, x: Tensor | None = None) -> Any:  # type: ignore[override]
+        """From the previous stage's output to the next one's input, and this stage's part of the sums."""
+        if not isinstance(batch, Batch):
+            return super().forward(batch)  # which refuses to give logits
+        x = self.embed(batch.tokens) if x is None else x
+        x, sums = self.run_blocks(x, batch.tokens, batch.positions)
+        if "tokens_per_expert" in sums:  # zeros for the other stages' layers
+            others = self.own_layers.start, self.config.n_layers - self.own_layers.stop
+            sums["tokens_per_expert"] = F.pad(sums["tokens_per_expert"], (0, 0, *others))
+        if self.is_last:
+            return None, {"loss": self.loss(self.norm(x), self.head, batch.map(self.context_slice))} | sums
+        return x, {"loss": x.new_zeros((), dtype=torch.float32)} | sums
+
+
+class PipelinedModel(ParallelModel):
+    module: Stage
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        assert self.runtime.meshes.pp is not None
+        self._group = self.runtime.meshes.pp.get_group()
+        self._index, self._stages = self._group.rank(), self._group.size()
+        self._runner = _StageRunner(self)
+        self._schedule: Any = None
+        if self._index > 0:
+            self.owned.discard(_EMBEDDING)
+
+    def run_micro_batches(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
+        """Every step must have equally many, of the same shape."""
         self._schedule = self._schedule or self._make_schedule(micro_batches)
-        self._turns.begin(micro_batches, objective, timer)
         # The schedule wants an input and a target to cut up. Each stage has the real ones already.
         nothing = torch.empty(len(micro_batches), 0, dtype=torch.long, device=self.runtime.device)
-        self._schedule.step(*[nothing] * (self.group.rank() == 0), target=nothing, return_outputs=False)
-        self._turns.end()
+        inputs = [nothing] if self._index == 0 else []
+        try:
+            with self._runner.feeding(micro_batches, loss_of):
+                self._schedule.step(*inputs, target=nothing, return_outputs=False)
+        except RuntimeError as error:  # the schedule wraps whatever a stage raises
+            raise (error.__cause__ or error) from None
+
+    @torch.no_grad()
+    def reduce_gradients(self) -> None:
+        super().reduce_gradients()
+        embedding = self.parameters.get(_EMBEDDING)
+        if self.module.config.tie_embeddings and embedding is not None and embedding.grad is not None:
+            ours = local_part(embedding.grad)
+            theirs, other_end = torch.empty_like(ours), self._stages - 1 - self._index
+            transfers = [(dist.isend, ours), (dist.irecv, theirs)]
+            for work in dist.batch_isend_irecv(
+                [dist.P2POp(*each, group=self._group, group_peer=other_end) for each in transfers]
+            ):
+                work.wait()
+            ours += theirs
+
+    def evaluate(self, batch: Batch) -> Sums:
+        x = None
+        if self._index > 0:
+            x = self._empty_activations(batch.tokens)
+            dist.recv(x, group=self._group, group_src=self._index - 1)
+        x, sums = self.module(batch, x)
+        if x is not None:
+            dist.send(x.contiguous(), group=self._group, group_dst=self._index + 1)
+        return sums
 
     def _make_schedule(self, micro_batches: list[Batch]) -> Any:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-        index, stages = self.group.rank(), self.group.size()
+        index, stages = self._index, self._stages
         with torch.device("meta"):  # given shapes, it need not run the model to learn them
-            hidden = self._between_stages(micro_batches[0].tokens.to("meta")).requires_grad_()
+            hidden = self._empty_activations(micro_batches[0].tokens.to("meta")).requires_grad_()
             given = hidden if index else torch.empty(1, 0, dtype=torch.long)
             made = hidden if index < stages - 1 else torch.empty((), requires_grad=True)
-        stage = PipelineStage(self._turns, index, stages, self.runtime.device, (given,), (made,), group=self.group)
+        stage = PipelineStage(self._runner, index, stages, self.runtime.device, (given,), (made,), group=self._group)
         return Schedule1F1B(stage, len(micro_batches), loss_fn=lambda loss, _: loss, scale_grads=False)
 
-    def _between_stages(self, tokens: Tensor) -> Tensor:
-        (sequences, time), layout = tokens.shape, self.runtime.layout
-        shape = sequences, time // (layout.tp * layout.cp), self.stage.config.dim
-        return tokens.new_empty(shape, dtype=self.stage.compute_dtype)
+    def _empty_activations(self, tokens: Tensor) -> Tensor:
+        """Like those that pass between two stages."""
+        (sequences, length), layout = tokens.shape, self.runtime.layout
+        shape = sequences, length // (layout.tp * layout.cp), self.module.config.dim
+        return tokens.new_empty(shape, dtype=self.module.compute_dtype)
 
 
-class _Turns(nn.Module):
+class _StageRunner(nn.Module):
     """A stage as the schedule calls it, on one micro-batch after another.
 
     It also hides FSDP, which the schedule would tell to keep whole weights and gradients for the whole step.
     """
 
-    def __init__(self, stage: Decoder) -> None:
+    def __init__(self, model: PipelinedModel) -> None:
         super().__init__()
-        self.stage, self._syncing = stage, ExitStack()
+        self.stage, self._model = model.module, model
 
-    def begin(self, micro_batches: list[Batch], objective: Objective, timer: Timer) -> None:
-        self._left, self._objective, self._timer = list(micro_batches), objective, timer
-        timer.enter("forward")
-        timer.waiting(True)
-
-    def end(self) -> None:
-        self._syncing.close()
+    @contextmanager
+    def feeding(self, micro_batches: list[Batch], loss_of: LossOf) -> Iterator[None]:
+        self._waiting, self._loss_of = list(micro_batches), loss_of
+        self._model.timer.enter("forward")
+        self._model.timer.waiting(True)
+        yield
+        del self._loss_of  # it holds the step's figures
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, timer = self._left.pop(0), self._timer
-        is_first_stage, is_last_turn = not x.is_floating_point(), not self._left
+        batch, timer = self._waiting.pop(0), self._model.timer
+        is_first_stage, more_to_come = not x.is_floating_point(), bool(self._waiting)
 
         def before_backward(_gradient: Tensor) -> None:
             timer.enter("backward")
-            self._syncing.close()
-            self._syncing.enter_context(accumulating(self.stage, not is_last_turn))
+            self._model.accumulating(more_to_come)  # a pipeline has no DDP, so there is no context to enter
 
         timer.enter("forward")
         if not is_first_stage:
             x = x.view_as(x)  # the schedule's own tensor would keep the hook for later steps
             x.register_hook(lambda _: timer.waiting(True))
-        hidden, losses = self.stage(None if is_first_stage else x, batch)
-        loss = self._objective(losses)
+        hidden, sums = self.stage(batch, None if is_first_stage else x)
+        loss = self._loss_of(sums, batch)
         output = loss if hidden is None else _AlsoMinimise.apply(hidden.contiguous(), loss)
         output.register_hook(before_backward)
         timer.waiting(True)

@@ -1,77 +1,96 @@
 """Tensor parallelism, as in Megatron-LM: a rank has some of the heads, of the MLP's width and of the vocabulary.
 
-Between those parts, where the norms are, it has a stretch of the sequence instead. Weights are DTensors, and the
-layers compute on their local parts.
+Each layer's `Role` says how its weights divide. They become DTensors, and the layers compute on the local parts.
+Between attention and the MLP, where the norms are, a rank has a slice of the sequence instead.
 """
 
-from types import MethodType
-from typing import Any
-
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from minilm.batch import Batch
-from minilm.model import Decoder
-from minilm.model.layers import Linear
+from minilm.model.attention import KVCache
+from minilm.model.decoder import Block, Decoder
+from minilm.model.layers import Embedding, Linear, RMSNorm, declared_roles
 from minilm.model.loss import ChunkedCrossEntropy
-from minilm.model.moe import Experts
-from minilm.parallel.collectives import GatherSequence, ScatterSum, cut
-from minilm.runtime.shards import Cut, all_gather, local_part
-
-_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head")
-_BY_INPUTS = ("o_proj", "down_proj")
+from minilm.model.moe import Experts, Routing
+from minilm.parallel.collectives import GatherSequence, ScatterSum
+from minilm.parallel.swap import converted, distribute, swap_all
+from minilm.runtime.shards import Sharding, all_gather, local_part
 
 
 def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
+    for name, role in declared_roles(model).items():
+        if role.tp_dim is not None:
+            path, _, own_name = name.rpartition(".")
+            distribute(model.get_submodule(path), own_name, mesh, role.tp_dim)
+
     group = mesh.get_group()
-    vocabulary = Cut(group, 0, model.config.vocab_size)
-
-    def gather(_module: nn.Module, _inputs: Any, x: Tensor) -> Tensor:
-        return GatherSequence.apply(x, group)
-
-    def scatter(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return ScatterSum.apply(output, group)
-        x, routing = output  # every rank has routed every token
-        return ScatterSum.apply(x, group), routing._replace(wishes=routing.wishes / mesh.size())
-
-    def embed(embedding: nn.Embedding, tokens: Tensor) -> Tensor:
-        ids, is_own = _within(tokens, vocabulary)
-        rows = F.embedding(ids, local_part(embedding.weight)).to(dtype=model.compute_dtype)
-        return ScatterSum.apply(rows.where(is_own[..., None], 0), group)
-
-    for path, module in model.named_modules():
-        name = path.rpartition(".")[2]
-        if name in ("input_layernorm", "post_attention_layernorm", "norm"):
-            module.register_forward_hook(gather)
-        elif name in ("self_attn", "mlp"):
-            module.register_forward_hook(scatter)
-        elif name == "embed_tokens":
-            cut(module, "weight", mesh, 0)
-            module.forward = MethodType(embed, module)
-        elif name in _BY_OUTPUTS + _BY_INPUTS:
-            for part in dict(module.named_parameters()):
-                cut(module, part, mesh, 1 if name in _BY_INPUTS else 0)
-            module.forward = MethodType(_project, module)
-        elif isinstance(module, Experts):
-            for part in dict(module.named_parameters()):
-                cut(module, part, mesh, 2 if part in _BY_INPUTS else 1)
-            module.forward = MethodType(_run_experts, module)  # type: ignore[method-assign]
+    vocabulary = Sharding(group, 0, model.config.vocab_size)
+    swap_all(model, Linear, lambda layer: converted(layer, _LocalLinear))
+    swap_all(model, Experts, lambda experts: converted(experts, _LocalExperts))
+    swap_all(model, Block, lambda block: converted(block, _TensorParallelBlock, group=group))
+    model.embed_tokens = converted(
+        model.embed_tokens, _SplitEmbedding, vocabulary=vocabulary, compute_dtype=model.compute_dtype
+    )
+    model.norm = converted(model.norm, _GatheringNorm, group=group)
     model.loss = _SplitCrossEntropy(vocabulary)
 
 
-def _project(layer: Linear, x: Tensor) -> Tensor:
-    bias = None if layer.bias is None else local_part(layer.bias).to(x.dtype)
-    return F.linear(x, local_part(layer.weight).to(x.dtype), bias)
+class _TensorParallelBlock(Block):
+    """`x` is a slice of the sequence. Attention and the MLP each take all of it, and give a term of a sum."""
+
+    group: dist.ProcessGroup
+
+    def forward(
+        self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None
+    ) -> tuple[Tensor, Routing | None]:
+        x = x + self._scatter(self.self_attn(self._gather(self.input_layernorm(x)), rotary, mask, cache))
+        out = self.mlp(self._gather(self.post_attention_layernorm(x)))
+        out, routing = out if isinstance(out, tuple) else (out, None)
+        if routing is not None:  # every rank has routed every token, and the ranks' sums are added up
+            routing = routing._replace(probabilities=routing.probabilities / self.group.size())
+        out = self._scatter(out)
+        return x + out, routing
+
+    def _gather(self, x: Tensor) -> Tensor:
+        return GatherSequence.apply(x, self.group)
+
+    def _scatter(self, x: Tensor) -> Tensor:
+        return ScatterSum.apply(x, self.group)
 
 
-def _run_experts(experts: Experts, x: Tensor, counts: Tensor) -> Tensor:
-    return experts.run(x, counts, *map(local_part, experts.parameters()))
+class _GatheringNorm(RMSNorm):
+    group: dist.ProcessGroup
+
+    def forward(self, x: Tensor) -> Tensor:
+        return GatherSequence.apply(super().forward(x), self.group)
 
 
-def _within(tokens: Tensor, vocabulary: Cut) -> tuple[Tensor, Tensor]:
+class _LocalLinear(Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else local_part(self.bias).to(x.dtype)
+        return F.linear(x, local_part(self.weight).to(x.dtype), bias)
+
+
+class _LocalExperts(Experts):
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        return self.run(x, counts, *map(local_part, self.parameters()))
+
+
+class _SplitEmbedding(Embedding):
+    vocabulary: Sharding
+    compute_dtype: torch.dtype
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        ids, is_own = _within(tokens, self.vocabulary)
+        rows = F.embedding(ids, local_part(self.weight)).to(self.compute_dtype)
+        return ScatterSum.apply(rows.where(is_own[..., None], 0), self.vocabulary.group)
+
+
+def _within(tokens: Tensor, vocabulary: Sharding) -> tuple[Tensor, Tensor]:
     """Their places in this rank's part of the vocabulary, and which of them are there at all."""
     ids = tokens - vocabulary.own.start
     clamped = ids.clamp(0, len(vocabulary.own) - 1)
@@ -79,9 +98,9 @@ def _within(tokens: Tensor, vocabulary: Cut) -> tuple[Tensor, Tensor]:
 
 
 class _SplitCrossEntropy(ChunkedCrossEntropy):
-    """Only a number for each token is exchanged. A rank's share is the loss of the targets that it holds."""
+    """Only a number for each token is exchanged. A rank's loss is that of the targets that it holds."""
 
-    def __init__(self, vocabulary: Cut) -> None:
+    def __init__(self, vocabulary: Sharding) -> None:
         super().__init__()
         self.vocabulary, self.score = vocabulary, self._score
 
@@ -89,16 +108,18 @@ class _SplitCrossEntropy(ChunkedCrossEntropy):
         return super().forward(hidden, local_part(weight), batch)
 
     def rows(self, vocab_size: int, dim: int) -> int:
-        return super().rows(self.vocabulary.share, dim)  # the same on a rank with fewer entries
+        return super().rows(self.vocabulary.shard_size, dim)  # the same on a rank with fewer entries
 
-    def _score(self, hidden: Tensor, head: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        group, (right, is_own) = self.vocabulary.group, _within(right, self.vocabulary)
+    def _score(self, hidden: Tensor, head: Tensor, correct: Tensor) -> tuple[Tensor, Tensor]:
+        group, (correct, is_own) = self.vocabulary.group, _within(correct, self.vocabulary)
         logits = (hidden @ head.T).float()
-        chosen, top = logits.gather(1, right), logits.amax(dim=-1, keepdim=True)
+        chosen, top = logits.gather(1, correct), logits.amax(dim=-1, keepdim=True)
         odds = logits.sub_(top).exp_()  # in place, where `logsumexp` would make a copy
         totals = odds.new_empty(group.size() * len(odds), 1)
         all_gather(totals, top + odds.sum(dim=-1, keepdim=True).log(), group=group)
         total = totals.unflatten(0, (group.size(), -1)).logsumexp(dim=0)
         chosen = chosen - total
-        gradient = odds.mul_((top - total).exp()).scatter_(1, right, torch.where(is_own, chosen.expm1(), chosen.exp()))
+        gradient = odds.mul_((top - total).exp()).scatter_(
+            1, correct, torch.where(is_own, chosen.expm1(), chosen.exp())
+        )
         return -chosen.where(is_own, 0), gradient.to(hidden.dtype)

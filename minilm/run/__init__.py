@@ -1,5 +1,1 @@
-from minilm.run.folder import RunFolder
-from minilm.run.metrics import MetricsLog, StepStats
-from minilm.run.plan import Plan, make_plan
-
-__all__ = ["MetricsLog", "Plan", "RunFolder", "StepStats", "make_plan"]
+"""A run as it lies on the disk: how it is set up, its folder, its metrics and its checkpoints."""

@@ -1,4 +1,4 @@
-"""The files of a run folder."""
+"""The files of a run folder. Only those that minilm can show that it wrote are ever replaced or removed."""
 
 import json
 import os
@@ -10,19 +10,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
-from minilm.checkpoint import Shelf, format
-from minilm.config import Config
-from minilm.config.parse import RUN_FILE
-from minilm.config.settings import stored_settings, stored_shape
+from minilm.config.settings import SETTINGS, Config, coerce, stored_settings, stored_shape
+from minilm.config.spec import RELEASE_1_DEFAULTS, Spec, stored_recipe
+from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
-from minilm.paths import user_path
-from minilm.run.metrics import MetricsLog
-from minilm.storage import locked, reading, write_json, write_text, writing
-from minilm.tokenizer import Tokenizer
+from minilm.files import RUN_FILE, locked, reading, user_path, write_json, write_text, writing
+from minilm.run import checkpoint
+from minilm.run.manager import CheckpointManager
+from minilm.run.metrics import History, MetricsLog
 
-VERSION = 1
+VERSION = 2  # format 1 has no `recipe` and no `defaults`
 
 # How minilm knows its own files from others of the same name: by what it finds near their start.
 _SIGNATURES = {
@@ -34,7 +34,7 @@ _SIGNATURES = {
 
 
 @dataclass(kw_only=True)
-class Record:
+class RunRecord:
     """run.json: what was settled when the run began."""
 
     fixed: dict[str, Any]  # the model, tokenizer, data, seed and so on, which may not change
@@ -43,11 +43,17 @@ class Record:
     steps: int  # of the schedule
     tokenizer_source: str | None
     owns_tokenizer: bool = True  # False if the user's tokenizer.json was in the folder first
+    recipe: dict[str, Any] = field(default_factory=dict)  # a Recipe's fields
+    defaults: dict[str, Any] = field(default_factory=dict)  # of the settings, when the run began
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
 
     def __post_init__(self) -> None:
         """Raises a TypeError, KeyError or ValueError for what minilm would not have written."""
         stored_shape(self.fixed)
+        stored_recipe(self.recipe)
+        for name, value in self.defaults.items():
+            if name in SETTINGS:
+                coerce(name, value)
         kinds: list[tuple[Any, Any]] = [
             *((self.fixed[name], str) for name in ("tokenizer", "eos_token", "data_path", "text_field", "optimizer")),
             *((self.fixed[name], int) for name in ("vocab_size", "seed", "global_batch_size")),
@@ -73,9 +79,12 @@ class RunFolder:
         self.tokenizer_file, self.lock_file = self.path / "tokenizer.json", self.path / ".lock"
         self.usage_file, self.picture_file = self.path / "usage.json", self.path / "loss.png"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
-        self.checkpoints, self.incidents = Shelf(self.path / "checkpoints"), Shelf(self.path / "incidents")
+        self.checkpoints, self.incidents = (
+            CheckpointManager(self.path / "checkpoints"),
+            CheckpointManager(self.path / "incidents"),
+        )
 
-    def record(self) -> Record:
+    def record(self) -> RunRecord:
         if not os.path.isdir(self.path) or RUN_FILE not in self._names():  # noqa: PTH112 (pathlib's may raise)
             raise InputError(f"{self.path} is not a run folder; give the out_dir of a training run")
         with reading(self.record_file):
@@ -83,8 +92,10 @@ class RunFolder:
         try:
             content = json.loads(stored)
             version = content.pop("format")
+            if version == 1:
+                content |= {"recipe": {}, "defaults": RELEASE_1_DEFAULTS}
             is_newer = version > VERSION and "fixed" in content
-            record = None if is_newer else Record(**content)
+            record = None if is_newer else RunRecord(**content)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(
                 f"{self.record_file} is damaged, or is another program's; restore it, or use another folder"
@@ -112,29 +123,36 @@ class RunFolder:
     @contextmanager
     def newest_checkpoint(self) -> Iterator[Path]:
         """It stays for as long as it is being read, also in a run that is training."""
-        with self.checkpoints.holding_newest() as checkpoint:
-            if checkpoint is None:
+        with self.checkpoints.holding_newest() as path:
+            if path is None:
                 raise InputError(f"{self.path} has no checkpoint yet; let it train until its first save")
-            yield checkpoint
+            yield path
+
+    def history(self) -> History:
+        """The run may still be going on."""
+        record, settings, series = self.record(), stored_settings(self.config()), self.metrics.columns()
+        if "loss" not in series:
+            raise InputError(f"{self.metrics.path} has no step yet, or has been removed")
+        return History(self.path, settings, record.steps, series, _read_usage(self.usage_file))
 
     def require_shared(self) -> None:
         """For every rank to call, once the main one has seen or written run.json."""
         if not self.record_file.exists():
             raise InputError(f"{self.path} is missing on some nodes; --out_dir must be on a shared file system")
 
-    def progress(self) -> tuple[list[int], int]:
+    def state_of_progress(self) -> tuple[list[int], int]:
         """Changes whenever a job trains here."""
         return self.checkpoints.steps(), self.metrics.path.stat().st_size if self.metrics.path.exists() else 0
 
-    def inspect(self, overwrite: bool) -> Record | None:
-        """The run to continue, if there is one. Refuses a folder that cannot be used, and changes nothing."""
+    def run_to_resume(self, overwrite: bool) -> RunRecord | None:
+        """None for a new run. Refuses a folder that cannot be used, and changes nothing."""
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not existing.is_dir():
             raise InputError(f"{existing} is a file; give --out_dir a folder")
         if not os.access(existing, os.R_OK | os.W_OK | os.X_OK):
             raise InputError(f"cannot write in {existing}: Permission denied; change --out_dir")
         if self.lock_file.exists():
-            with self.claimed():
+            with self.locked():
                 pass
         files = [self.config_file, self.metrics.path, self.usage_file]
         checkpoints = [self.checkpoints.path(step) for step in self.checkpoints.steps()]
@@ -146,14 +164,14 @@ class RunFolder:
 
         record = self.record()
         # A run that never finished a step has nothing to lose, so it binds nobody to its settings.
-        resumes = not overwrite and any(self.progress())
+        resumes = not overwrite and any(self.state_of_progress())
         for file in files:
             self.require_ours(file)
         for folder in checkpoints:
-            if not format.is_ours(folder):
+            if not checkpoint.is_ours(folder):
                 raise _in_the_way(folder)
-            if not resumes and format.foreign_file(folder):
-                raise _in_the_way(format.foreign_file(folder))
+            if not resumes and checkpoint.foreign_file(folder):
+                raise _in_the_way(checkpoint.foreign_file(folder))
         return record if resumes else None
 
     def is_ours(self, file: Path) -> bool:
@@ -183,7 +201,7 @@ class RunFolder:
             return False
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock_file.open("ab").close()
@@ -192,15 +210,22 @@ class RunFolder:
         with locked(self.lock_file, f"{self.path} is in use by another job; stop it or change --out_dir"):
             yield
 
-    def begin(self, step: int, record: Record, config: Config, tokenizer: Tokenizer) -> None:
+    def begin(self, step: int, record: RunRecord, spec: Spec, tokenizer: Tokenizer) -> None:
         """Store the settings, and clear the way for the checkpoints after `step`."""
         with writing(self.path):
-            format.remove_unfinished(self.checkpoints.root)
+            checkpoint.remove_unfinished(self.checkpoints.root)
             self.checkpoints.set_aside(step, "damaged")
             write_json(self.record_file, {"format": VERSION} | asdict(record))
             if record.owns_tokenizer:
                 write_text(self.tokenizer_file, tokenizer.definition)
-            write_text(self.config_file, yaml.safe_dump(stored_settings(config), sort_keys=False, allow_unicode=True))
+            write_text(
+                self.config_file, yaml.safe_dump(stored_settings(spec.as_config()), sort_keys=False, allow_unicode=True)
+            )
+
+    def write_usage(self, step: int, memory: list[dict[str, int]], expert_load: list[list[float]]) -> None:
+        """The figures that come by rank or by expert, and so do not fit in a line of metrics."""
+        with writing(self.usage_file):
+            write_json(self.usage_file, {"step": step, "memory": memory, "expert_load": expert_load})
 
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else. `begin` replaces its other files."""
@@ -217,3 +242,15 @@ class RunFolder:
 
 def _in_the_way(path: Path | None) -> InputError:
     return InputError(f"{path} is in the way, and no run of minilm wrote it; move it or change --out_dir")
+
+
+def _read_usage(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        usage = json.loads(path.read_bytes())
+        memory = [{name: int(size) for name, size in rank.items()} for rank in usage["memory"]]
+        load = np.array(usage["expert_load"] or [[]], dtype=float, ndmin=2)
+        return {"step": int(usage["step"]), "memory": memory, "expert_load": load}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        raise InputError(f"{path} is damaged; restore or remove it") from None

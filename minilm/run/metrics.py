@@ -3,13 +3,18 @@
 import json
 import math
 import os
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from minilm.storage import sync, writing
+import numpy as np
+
+from minilm.errors import InputError
+from minilm.files import reading, sync, writing
 
 
 @dataclass
@@ -48,13 +53,15 @@ def from_record(record: dict[str, Any]) -> StepStats:
     return StepStats(**values, own=own)
 
 
-def _line(stats: StepStats) -> bytes:
-    return json.dumps(to_record(stats), allow_nan=False).encode() + b"\n"
+class Series(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray  # NaN where the file has null
 
 
 class MetricsLog:
     def __init__(self, path: Path) -> None:
-        self.path, self._last_line = path, 0
+        self.path = path
+        self._last_line = 0  # where it begins in the file
 
     def append(self, stats: StepStats) -> None:
         with writing(self.path), self.path.open("ab") as file:
@@ -68,35 +75,84 @@ class MetricsLog:
             file.write(_line(stats))
             file.truncate()
 
-    def read(self, first: int, last: int) -> Iterator[dict[str, Any]]:
-        if first <= last:
-            with self.path.open("rb") as file:
-                for line in file:
-                    with suppress(ValueError, KeyError, TypeError):
-                        if (record := json.loads(line))["step"] > last:
-                            return
-                        if record["step"] >= first:
-                            yield record
-
     def sync(self) -> None:
         if self.path.exists():
             sync(self.path)
 
+    def read(self, first: int, last: int) -> Iterator[dict[str, Any]]:
+        records = (record for _, record, _ in self._lines() if record)
+        return (record for record in takewhile(lambda each: each["step"] <= last, records) if record["step"] >= first)
+
     def rewind(self, step: int) -> dict[str, Any]:
         """Drop the lines after `step`, and a torn last one. Returns the last record left, if any."""
-        if not self.path.exists():
-            return {}
         last: dict[str, Any] = {}
         end = 0
-        with writing(self.path), self.path.open("rb") as file:
-            for line in file:
-                try:
-                    record = json.loads(line)
-                    if record["step"] > step or not line.endswith(b"\n"):
-                        break
-                except (ValueError, KeyError, TypeError):
-                    continue  # goes only if no good line follows it
-                last, end = record, file.tell()
-            if end < self.path.stat().st_size:
+        for line, record, offset in self._lines():
+            if record and (record["step"] > step or not line.endswith(b"\n")):
+                break
+            if record:  # a bad line goes only if no good one follows it
+                last, end = record, offset
+        if self.path.exists() and end < self.path.stat().st_size:
+            with writing(self.path):
                 os.truncate(self.path, end)
         return last
+
+    def columns(self) -> dict[str, Series]:
+        """Each metric over the steps that have it. The run may still be going on."""
+        columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, value...
+        previous = 0
+        for number, (line, record, _) in enumerate(self._lines(), 1):
+            if record is None and not (line.strip() and line.endswith(b"\n")):
+                continue  # it is blank, or is being written, or was when the job was killed
+            try:
+                if record is None or not previous < record["step"] < 1e9 or "loss" not in record:
+                    raise TypeError
+                previous = record.pop("step")
+                for name, value in record.items():
+                    columns[name].extend((previous, math.nan if value is None else value))
+            except (TypeError, OverflowError):
+                advice = "restore the file, or remove the line"
+                raise InputError(f"{self.path}, line {number}: not the metrics of a next step; {advice}") from None
+        return {name: Series(*np.asarray(column).reshape(-1, 2).T) for name, column in columns.items()}
+
+    def _lines(self) -> Iterator[tuple[bytes, dict[str, Any] | None, int]]:
+        """Each line, its record if it is a step's, and where it ends."""
+        if not self.path.exists():
+            return
+        with reading(self.path), self.path.open("rb") as file:
+            end = 0
+            for line in file:
+                end += len(line)
+                try:
+                    record = json.loads(line)
+                    is_a_step = isinstance(record["step"], int | float)
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    record, is_a_step = None, False
+                yield line, record if is_a_step else None, end
+
+
+def _line(stats: StepStats) -> bytes:
+    return json.dumps(to_record(stats), allow_nan=False).encode() + b"\n"
+
+
+@dataclass
+class History:
+    """What a run's folder tells of it, for plots and baselines."""
+
+    path: Path
+    settings: dict[str, Any]
+    planned_steps: int
+    series: dict[str, Series]
+    usage: dict[str, Any]  # empty until the first evaluation
+
+    def __getitem__(self, name: str) -> Series:
+        return self.series.get(name, Series(np.empty(0), np.empty(0)))
+
+    @property
+    def last_step(self) -> int:
+        return int(self["loss"].steps[-1])
+
+    @property
+    def skipped(self) -> np.ndarray:
+        steps, flags = self["skipped"]
+        return steps[flags > 0]

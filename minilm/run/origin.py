@@ -1,4 +1,4 @@
-"""`--init_from`: the model that a run continues, which is another run's or one of `transformers`."""
+"""The weights that a new run starts from, if not random ones: `--init_from` and `--pretrained_embedding_path`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,43 +8,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from minilm import hub, launcher
-from minilm.checkpoint import format, state
-from minilm.config import Config
-from minilm.config.parse import RUN_FILE
-from minilm.config.settings import SETTINGS, model_config
-from minilm.config.sources import absolute_path
-from minilm.errors import InputError, first_line
-from minilm.hf import shapes, weights
-from minilm.paths import user_path
+from minilm.config.model import model_config
+from minilm.config.settings import Config, is_given
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError, first_line, log
+from minilm.files import RUN_FILE, absolute_path, download, is_hub_name, user_path
+from minilm.run import checkpoint, huggingface
 from minilm.run.folder import RunFolder
-from minilm.runtime.shards import local_part, own_slices
-from minilm.tokenizer import Tokenizer
+from minilm.run.state import saved_model_config, weight_shapes, weight_tensors
+from minilm.runtime.group import Runtime
+from minilm.runtime.shards import fill, local_part, own_slices
 
-_FREE = ("max_seq_len", "rope_theta", "document_mask")  # the weights fit whatever these are
+_MAY_CHANGE = ("max_seq_len", "rope_theta", "document_mask")  # the weights fit whatever these are
+_EMBEDDING_KEYS = ("weight", "embed_tokens.weight")
 
 
-def inherit(config: Config) -> Config:
-    """With the origin's shape and tokenizer. A run that has a checkpoint needs its origin no more."""
-    run, source = RunFolder(config.out_dir), config.init_from
+def follow_origin(config: Config, stored: Config | None = None) -> Config:
+    """With the origin's shape and tokenizer. A run with a checkpoint has them `stored`, and needs no origin."""
+    run, source = RunFolder(config.out_dir), config.init_from or ""
     if source and user_path(source).resolve() == run.path.resolve():
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
-    if run.record_file.exists() and run.checkpoints.steps() and (not config.overwrite or launcher.restarts()):
-        run.record()  # refuses another program's folder
-        if not source and not _has_an_origin(run):
-            return config
-        stored = run.config()
+    if stored:
         if source and stored.init_from not in (source, absolute_path(source)):
             raise InputError(
                 f"{run.path} holds a different run: init_from was {stored.init_from}. "
                 "Use another --out_dir, or --overwrite"
             )
         return _adopt(replace(config, init_from=stored.init_from), asdict(model_config(stored)))
-    if not source:
-        return config
     with _explaining(source):
         if _is_run(source):
             origin = RunFolder(source)
@@ -53,7 +46,7 @@ def inherit(config: Config) -> Config:
         else:
             folder = _fetch(source, "tokenizer.json", "tokenizer_config.json")
             content = json.loads((folder / "config.json").read_bytes())
-            settings, own = shapes.from_config(content), _tokenizer_in(folder, config)
+            settings, own = huggingface.from_config(content), _tokenizer_in(folder, config)
         if config.tokenizer and own and Tokenizer.load(config.tokenizer, own.eos_token).entries() != own.entries():
             raise InputError(f"its tokenizer is not --tokenizer {config.tokenizer}; omit that")
         config = _adopt(config, settings)
@@ -62,19 +55,13 @@ def inherit(config: Config) -> Config:
     return replace(config, tokenizer=config.tokenizer or str(folder), eos_token=config.eos_token or own.eos_token)
 
 
-def _has_an_origin(run: RunFolder) -> bool:
-    try:
-        return bool(run.config().init_from)
-    except InputError:  # flags alone can resume a run whose config.yaml is lost
-        return False
-
-
 def _adopt(config: Config, settings: dict[str, Any]) -> Config:
-    given = [name for name in settings if name in config._given or getattr(config, name) != SETTINGS[name].default]
+    given = [name for name in settings if is_given(config, name)]
     for name in given:
-        if name not in _FREE and getattr(config, name) not in (settings[name], None):
+        if name not in _MAY_CHANGE and getattr(config, name) not in (settings[name], None):
             raise InputError(f"the model's {name} is {settings[name]}, not {getattr(config, name)}; omit --{name}")
-    return replace(config, **{name: value for name, value in settings.items() if name not in set(_FREE) & set(given)})
+    changed = set(given) & set(_MAY_CHANGE)
+    return replace(config, **{name: value for name, value in settings.items() if name not in changed})
 
 
 def _tokenizer_in(folder: Path, config: Config) -> Tokenizer | None:
@@ -85,39 +72,57 @@ def _tokenizer_in(folder: Path, config: Config) -> Tokenizer | None:
     return None
 
 
-@torch.no_grad()
-def load_weights(
-    source: str,
-    checkpoint: Path | None,
-    whole: Mapping[str, torch.Size],
-    parameters: Mapping[str, Tensor],
-    is_stock: bool,
+def load_origin(
+    source: str, shapes: Mapping[str, torch.Size], weights: Mapping[str, Tensor], runtime: Runtime, is_stock: bool
+) -> None:
+    """Collective. `shapes` are the whole model's, and each rank reads only the parts that are its `weights`."""
+    with ExitStack() as stack, _explaining(source):
+        # One rank chooses the checkpoint for all, since that run may still be saving.
+        folder = runtime.on_rank(
+            0, lambda: stack.enter_context(RunFolder(source).newest_checkpoint()) if _is_run(source) else None
+        )
+
+        def read() -> list[str]:
+            with _damage_as_input_error():
+                return (
+                    _read_run(folder, shapes, weights, is_stock)
+                    if folder
+                    else _read_pretrained(source, shapes, weights)
+                )
+
+        found = runtime.on_all(read)[0]
+        fresh = [name for name in shapes if name not in found]
+        if fresh and is_stock:
+            raise InputError(f"it has no weights for {fresh[0]}")
+    if fresh and runtime.is_main:
+        log.warning("%s has nothing for %d tensor(s), such as %s; they start afresh", source, len(fresh), fresh[0])
+
+
+def _read_run(
+    folder: Path, shapes: Mapping[str, torch.Size], weights: Mapping[str, Tensor], is_stock: bool
 ) -> list[str]:
-    """Each rank reads its own parts. Gives the names in the `whole` model that the origin has nothing for."""
-    with _explaining(source):
-        if checkpoint:
-            if is_stock and state.model_shape(checkpoint) is None:
-                raise InputError("it trained a model of your own; give the model_fn that it was trained with")
-            found = list(stored := state.weight_shapes(checkpoint))
-            if stray := next((name for name in stored if stored[name] != whole.get(name)), None):
-                raise InputError(f"its {stray} has no place in the model; give the model_fn that it was trained with")
-            format.read_into(checkpoint, state.weight_tensors({k: v for k, v in parameters.items() if k in stored}))
-        else:
-            folder = _fetch(source, weights.SINGLE, weights.INDEX)
-            if not any((folder / name).exists() for name in (weights.SINGLE, weights.INDEX)):
-                raise InputError(f"it has no {weights.SINGLE}, and weights in a pickle are not read")
-            reader = weights.Weights(_fetch(source, *weights.file_names(folder)))
-            found = reader.check(whole)
-            for name in parameters.keys() & found:
-                if (part := local_part(parameters[name])).numel():
-                    part.copy_(reader.read(name, whole[name], own_slices(parameters[name])))
-    return [name for name in whole if name not in found]
+    if is_stock and saved_model_config(folder) is None:
+        raise InputError("it trained a model of your own; give the model_fn that it was trained with")
+    stored = weight_shapes(folder)
+    for name in stored:
+        if stored[name] != shapes.get(name):
+            raise InputError(f"its {name} has no place in the model; give the model_fn that it was trained with")
+    checkpoint.read_into(folder, weight_tensors({name: each for name, each in weights.items() if name in stored}))
+    return list(stored)
 
 
-def hold_checkpoint(source: str, stack: ExitStack) -> Path | None:
-    """The newest one, if the origin is a run. One rank chooses it for all, since that run may still be saving."""
-    with _explaining(source):
-        return stack.enter_context(RunFolder(source).newest_checkpoint()) if _is_run(source) else None
+@torch.no_grad()
+def _read_pretrained(source: str, shapes: Mapping[str, torch.Size], weights: Mapping[str, Tensor]) -> list[str]:
+    folder = _fetch(source, huggingface.SINGLE, huggingface.INDEX)
+    if not any((folder / name).exists() for name in (huggingface.SINGLE, huggingface.INDEX)):
+        raise InputError(f"it has no {huggingface.SINGLE}, and weights in a pickle are not read")
+    reader = huggingface.Weights(_fetch(source, *huggingface.file_names(folder)))
+    found = reader.check(shapes)
+    for name in weights.keys() & found:
+        part = local_part(weights[name])
+        if part.numel():
+            part.copy_(reader.read(name, shapes[name], own_slices(weights[name])))
+    return found
 
 
 def _is_run(source: str) -> bool:
@@ -125,7 +130,7 @@ def _is_run(source: str) -> bool:
 
 
 def _fetch(source: str, *files: str) -> Path:
-    folder = hub.download(source, "config.json", *files) if hub.is_hub_name(source) else user_path(source)
+    folder = download(source, "config.json", *files) if is_hub_name(source) else user_path(source)
     if not (folder / "config.json").is_file():
         raise InputError("it is neither a run folder nor a folder with a config.json")
     return folder
@@ -134,10 +139,61 @@ def _fetch(source: str, *files: str) -> Path:
 @contextmanager
 def _explaining(source: str) -> Iterator[None]:
     try:
-        yield
+        with _damage_as_input_error():
+            yield
     except InputError as error:
         raise InputError(f"--init_from {source}: {error}") from None
+
+
+@contextmanager
+def _damage_as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except KeyError as error:
-        raise InputError(f"--init_from {source}: its files lack the key {error}") from None
+        raise InputError(f"its files lack the key {error}") from None
     except (OSError, SafetensorError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise InputError(f"--init_from {source}: a file is missing or damaged ({first_line(error)})") from None
+        raise InputError(f"a file is missing or damaged ({first_line(error)})") from None
+
+
+def load_embedding(
+    path: Path, name: str | None, shapes: Mapping[str, torch.Size], weights: Mapping[str, Tensor]
+) -> None:
+    if name is None or name not in shapes:
+        raise InputError("--pretrained_embedding_path found no nn.Embedding of the vocabulary in this model")
+    try:
+        weight = _read_embedding(path)
+        if weight.shape != shapes[name]:
+            raise InputError(
+                f"has shape {list(weight.shape)}, but the model's vocab_size and dim are {list(shapes[name])}"
+            )
+    except InputError as error:
+        raise InputError(f"--pretrained_embedding_path {path} {error}") from None
+    if name in weights:  # not in a pipeline's later stages
+        fill(weights[name], weight)
+
+
+def _read_embedding(path: Path) -> Tensor:
+    if not path.is_file():
+        raise InputError("is not a file")
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        if is_safetensors:
+            with safe_open(path, "pt") as tensors:
+                keys = tensors.keys()
+                fitting = [key for key in keys if len(keys) == 1 or key.removeprefix("model.") in _EMBEDDING_KEYS]
+                content = {"weight": tensors.get_tensor(fitting[0])} if fitting else {}
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)  # which runs no code from the file
+    except PermissionError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except Exception:  # each way to be damaged has a kind of its own
+        raise InputError("is damaged, is neither safetensors nor a .pth, or holds more than tensors") from None
+    weight = content.get("weight") if isinstance(content, dict) else None
+    if not isinstance(weight, Tensor):
+        raise InputError('holds no embedding; save it as {"weight": tensor}')
+    if not weight.is_floating_point() or not weight.isfinite().all():
+        raise InputError("holds something other than finite floating-point numbers")
+    return weight.detach()

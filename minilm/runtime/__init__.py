@@ -1,3 +1,1 @@
-from minilm.runtime.group import Runtime
-
-__all__ = ["Runtime"]
+"""This process: its device, its launcher and its place among the other ranks. Only this package names a device."""

@@ -1,11 +1,16 @@
-"""Finding a device, and asking it what it is."""
+"""Finding a device, asking it what it is, and setting the process up for it."""
 
+import ctypes
+import os
+import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from minilm.config.hardware import Hardware
 from minilm.errors import InputError, first_line
-from minilm.hardware import Hardware
 
 HOST = torch.device("cpu")
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the order that `auto` tries
@@ -56,11 +61,31 @@ def compiler_problem(device: torch.device) -> str | None:
     return None
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     # The CPU and MPS allocators raise plain RuntimeErrors.
     signs = "can't allocate memory|not enough memory|out of memory"
-    if isinstance(error, RuntimeError) and re.search(signs, str(error)):
-        return True
-    return type(error) is RuntimeError and is_out_of_memory(error.__cause__)  # as a pipeline stage wraps it
+    return isinstance(error, RuntimeError) and bool(re.search(signs, str(error)))
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw random numbers from `seed` inside, and leave the caller's generators as they were."""
+    accelerators = [] if device == HOST else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if accelerators:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+def tune_process() -> None:
+    """These settings hold for the whole process, so the command line makes them and the library does not."""
+    torch.backends.cuda.matmul.allow_tf32 = True  # NVIDIA_TF32_OVERRIDE=0 overrules this
+    # By default glibc returns each large tensor to the system, and faults it in again in the next step.
+    is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)

@@ -1,29 +1,32 @@
 """This process's device, and its place among the others."""
 
 import atexit
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import cache
+from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from minilm import launcher
+from minilm.config.hardware import show_bytes
 from minilm.config.layout import Layout
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
-from minilm.runtime.devices import BACKENDS, HOST, describe, find_device
-from minilm.runtime.meshes import Meshes
-from minilm.units import show_bytes
+from minilm.runtime import launcher
+from minilm.runtime.devices import BACKENDS, HOST, describe, find_device, seeded
 
 T = TypeVar("T")
 
 
 class Runtime:
-    """`read_sum`, `on_rank` and `on_all` are collective: all ranks call it, in the same order."""
+    """`read_sum`, `on_rank` and `on_all` are collective: all ranks must call them, in the same order."""
 
     def __init__(self, device: str = "auto", timeout: float = 1800, layout: Layout | None = None) -> None:
         self.layout = layout or Layout(job_size())
@@ -43,13 +46,22 @@ class Runtime:
         return self.rank == 0
 
     @property
-    def data_rank(self) -> int:
-        return self.layout.data_rank(self.rank)
+    def dp_rank(self) -> int:
+        return self.layout.dp_rank(self.rank)
 
     @property
     def writers(self) -> int:
         """The ranks that a checkpoint needs."""
-        return self.world_size if self.layout.cuts_weights else 1
+        return self.world_size if self.layout.divides_weights else 1
+
+    def seeded(self, seed: int, step: int) -> AbstractContextManager[None]:
+        """Random numbers within a step, as for dropout, follow from these alone. So there is no generator to save."""
+        return seeded(self.device, zlib.crc32(f"{seed} {step} {self.dp_rank}".encode()))
+
+    def require_room(self, size: int) -> None:
+        """An accelerator refuses what it lacks at once. The host grants it, and is killed when it is filled."""
+        if self.device == HOST and size > psutil.virtual_memory().total + psutil.swap_memory().total:
+            raise MemoryError(f"the weights alone take {show_bytes(size)}, which is more than this machine has")
 
     def send(self, tensor: Tensor) -> Tensor:
         """From the host. Only a copy from pinned memory leaves the host free to queue more work."""
@@ -57,19 +69,23 @@ class Runtime:
         pinned = tensor.pin_memory() if can_pin else tensor
         return pinned.to(self.device, non_blocking=pinned is not tensor)
 
-    def require_room(self, size: int) -> None:
-        """An accelerator refuses what it lacks at once. The host grants it, and is killed when it is filled."""
-        if self.device == HOST and size > psutil.virtual_memory().total + psutil.swap_memory().total:
-            raise MemoryError(f"the weights alone take {show_bytes(size)}, which is more than this machine has")
+    def read_sum(self, tensors: Mapping[str, Tensor], flags: Mapping[str, bool] | None = None) -> dict[str, Any]:
+        """Adds each up over the ranks, in one collective and one wait for the device. Gives floats or lists."""
+        on_device = self.send(torch.tensor(list((flags or {}).values()), dtype=torch.float32))
+        values = iter(self.reduce_and_read(torch.cat([*(each.flatten() for each in tensors.values()), on_device])))
+        totals = {
+            name: np.reshape(list(islice(values, each.numel())), each.shape).tolist() for name, each in tensors.items()
+        }
+        return totals | dict(zip(flags or {}, values, strict=True))
 
-    def read_sum(self, values: Tensor) -> list[float]:
-        """Add `values` over the ranks and wait for the result. A step does this once."""
+    def reduce_and_read(self, values: Tensor) -> list[float]:
         if self.world_size > 1:
             dist.all_reduce(values)
         return values.tolist()
 
-    def read_counts(self, counts: Tensor, total: int) -> list[int]:
-        """How `total` tokens divide among the experts."""
+    @staticmethod
+    def read_counts(counts: Tensor, total: int) -> list[int]:
+        """How `total` tokens divide among the experts. A dry run, which has no values, makes that up."""
         return counts.tolist()
 
     def on_rank(self, rank: int, work: Callable[[], T]) -> T:
@@ -106,19 +122,45 @@ class Runtime:
             raise
 
 
+class Meshes:
+    """A layout's device meshes. Making them is collective. An axis that is not in use is None.
+
+    The ranks of `data` compute with the same weights, and those of `expert_data` with the same experts.
+    Each has a dimension `replica`, `shard` or both.
+    """
+
+    def __init__(self, layout: Layout, kind: str, timeout: timedelta | None = None) -> None:
+        def grid(**sizes: int) -> DeviceMesh | None:
+            # FSDP takes the experts even where expert parallelism has left it nothing to divide.
+            kept = {
+                name: size for name, size in sizes.items() if size > 1 or (name == "shard" and layout.shard_size > 1)
+            }
+            if not kept:
+                return None
+            mesh = init_device_mesh(kind, tuple(kept.values()), mesh_dim_names=tuple(kept))
+            if timeout:  # its groups do not inherit the job's
+                for group in mesh.get_all_groups():
+                    group.set_timeout(timeout)
+            return mesh
+
+        tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shard_size
+        weights = grid(pp=pp, replica=layout.dp_cp // shards, shard=shards, tp=tp)
+        experts = (
+            grid(pp=pp, replica=layout.dp_cp // max(shards, ep), shard=shards // ep or 1, ep=ep) if ep > 1 else None
+        )
+        context = grid(others=layout.world_size // (cp * tp), cp=cp, tp=tp) if cp > 1 else None
+        self.data, self.expert_data = _part(weights, "replica", "shard"), _part(experts, "replica", "shard")
+        self.tp, self.pp = _part(weights, "tp"), _part(weights, "pp")
+        self.ep, self.cp = _part(experts, "ep"), _part(context, "cp")
+
+
+def _part(mesh: DeviceMesh | None, *names: str) -> DeviceMesh | None:
+    present = tuple(name for name in names if mesh is not None and name in (mesh.mesh_dim_names or ()))
+    return mesh[present] if mesh is not None and present else None
+
+
 def job_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else launcher.world_size()
-
-
-@contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Draw random numbers from `seed` inside, and leave the caller's generators as they were."""
-    accelerators = [] if device == HOST else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        if accelerators:
-            torch.get_device_module(device).manual_seed(seed)
-        yield
 
 
 def _attempt(work: Callable[[], T]) -> T | MinilmError:

@@ -1,5 +1,6 @@
 """Which part of a tensor this rank holds, and the collectives that move parts."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 
 
 def all_to_all(x: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None) -> Tensor:
-    """Rank r gets the next `sent[r]` rows, and gives `received[r]`. None means even shares."""
+    """Rank r gets the next `sent[r]` rows, and gives `received[r]`. None means equal parts."""
     result = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
     dist.all_to_all_single(result, x.contiguous(), received, sent, group)
     return result
 
 
-class Cut(NamedTuple):
+class Sharding(NamedTuple):
     """The ranks of `group` divide `size` entries along `dim`, as `torch.chunk` does."""
 
     group: dist.ProcessGroup
@@ -27,21 +28,23 @@ class Cut(NamedTuple):
     size: int
 
     @property
-    def share(self) -> int:
-        return -(-self.size // self.group.size())
+    def shard_size(self) -> int:
+        """The last ranks may have fewer."""
+        return math.ceil(self.size / self.group.size())
 
     @property
     def own(self) -> range:
-        return range(self.size)[self.group.rank() * self.share :][: self.share]
+        return range(self.size)[self.group.rank() * self.shard_size :][: self.shard_size]
 
 
-def cuts(tensor: Tensor) -> list[Cut]:
-    """In the order in which they were made: FSDP's cuts up what tensor or expert parallelism has left."""
+def shardings(tensor: Tensor) -> list[Sharding]:
+    """In the order in which they were made: FSDP divides what tensor or expert parallelism has left."""
     found, shape = [], list(tensor.shape)
     if isinstance(tensor, DTensor):
         for axis, placement in reversed(list(enumerate(tensor.placements))):
-            if (dim := getattr(placement, "dim", None)) is not None:
-                found.append(Cut(tensor.device_mesh.get_group(axis), dim, shape[dim]))
+            dim = getattr(placement, "dim", None)
+            if dim is not None:
+                found.append(Sharding(tensor.device_mesh.get_group(axis), dim, shape[dim]))
                 shape[dim] = len(found[-1].own)
     return found
 
@@ -49,8 +52,8 @@ def cuts(tensor: Tensor) -> list[Cut]:
 def own_slices(tensor: Tensor) -> tuple[slice, ...]:
     """Where this rank's part lies in the whole."""
     spans = [range(size) for size in tensor.shape]
-    for cut in cuts(tensor):
-        spans[cut.dim] = spans[cut.dim][cut.own.start : cut.own.stop]
+    for sharding in shardings(tensor):
+        spans[sharding.dim] = spans[sharding.dim][sharding.own.start : sharding.own.stop]
     return tuple(slice(span.start, span.stop) for span in spans)
 
 

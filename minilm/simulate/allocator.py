@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from minilm.units import MIB
+from minilm.config.hardware import MIB
 
 _GRAIN = 512
 _SMALL, _SMALL_SEGMENT = MIB, 2 * MIB
@@ -16,15 +16,15 @@ Pool = tuple[int, bool]  # a stream, and whether the requests are small
 
 
 @dataclass(order=True, slots=True)
-class Block:
+class MemoryBlock:
     """Ordered as the allocator prefers them: the smallest, then the lowest."""
 
     size: int
     address: int
     pool: Pool = field(compare=False)
     used: bool = field(compare=False, default=False)
-    before: "Block | None" = field(compare=False, default=None, repr=False)  # its neighbours in the segment
-    after: "Block | None" = field(compare=False, default=None, repr=False)
+    before: "MemoryBlock | None" = field(compare=False, default=None, repr=False)  # its neighbours in the segment
+    after: "MemoryBlock | None" = field(compare=False, default=None, repr=False)
 
 
 def _round_up(size: int, grain: int) -> int:
@@ -38,20 +38,20 @@ class CachingAllocator:
         self.capacity, self.padding = capacity, padding
         self.allocated = self.reserved = self.peak_reserved = 0
         self.retries = 0  # how often the cache had to be given back
-        self._free: dict[Pool, list[Block]] = defaultdict(list)
+        self._free: dict[Pool, list[MemoryBlock]] = defaultdict(list)
         self._next_address = 0
 
-    def allocate(self, requested: int, stream: int = 0) -> Block:
+    def allocate(self, requested: int, stream: int = 0) -> MemoryBlock:
         size = _round_up(requested + self.padding, _GRAIN)
         pool = (stream, size <= _SMALL)
         block = self._best_fit(size, pool) or self._grow(size, pool)
         return self.take(block, size)
 
-    def take(self, block: Block, size: int) -> Block:
+    def take(self, block: MemoryBlock, size: int) -> MemoryBlock:
         """Use the start of a free block, or all of it if the rest is not worth keeping."""
         self._unlist(block)
         if self._worth_splitting(block.size - size, block.pool):
-            rest = Block(block.size - size, block.address + size, block.pool, before=block, after=block.after)
+            rest = MemoryBlock(block.size - size, block.address + size, block.pool, before=block, after=block.after)
             if block.after:
                 block.after.before = rest
             block.size, block.after = size, rest
@@ -60,13 +60,14 @@ class CachingAllocator:
         self.allocated += block.size
         return block
 
-    def free(self, block: Block) -> None:
+    def free(self, block: MemoryBlock) -> None:
         self.allocated -= block.size
         block.used = False
-        if (before := block.before) and not before.used:
+        before, after = block.before, block.after
+        if before and not before.used:
             self._unlist(before)
             block.address, block.size, block.before = before.address, before.size + block.size, before.before
-        if (after := block.after) and not after.used:
+        if after and not after.used:
             self._unlist(after)
             block.size, block.after = block.size + after.size, after.after
         if block.before:
@@ -75,20 +76,21 @@ class CachingAllocator:
             block.after.before = block
         insort(self._free[block.pool], block)
 
-    def add_segment(self, size: int, address: int, pool: Pool) -> Block:
+    def add_segment(self, size: int, address: int, pool: Pool) -> MemoryBlock:
         self._reserve(size)
-        insort(self._free[pool], block := Block(size, address, pool))
+        block = MemoryBlock(size, address, pool)
+        insort(self._free[pool], block)
         return block
 
-    def _best_fit(self, size: int, pool: Pool) -> Block | None:
+    def _best_fit(self, size: int, pool: Pool) -> MemoryBlock | None:
         blocks = self._free[pool]
-        index = bisect_left(blocks, Block(size, -1, pool))
+        index = bisect_left(blocks, MemoryBlock(size, -1, pool))
         return blocks[index] if index < len(blocks) else None
 
     def _worth_splitting(self, rest: int, pool: Pool) -> bool:
         return rest >= _GRAIN if pool[1] else rest > _SMALL
 
-    def _grow(self, size: int, pool: Pool) -> Block:
+    def _grow(self, size: int, pool: Pool) -> MemoryBlock:
         size = _SMALL_SEGMENT if pool[1] else _MEDIUM_SEGMENT if size < _MEDIUM else _round_up(size, _LARGE_GRAIN)
         if self.reserved + size > self.capacity:
             self.retries += 1
@@ -102,7 +104,7 @@ class CachingAllocator:
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
 
-    def _unlist(self, block: Block) -> None:
+    def _unlist(self, block: MemoryBlock) -> None:
         blocks = self._free[block.pool]
         del blocks[bisect_left(blocks, block)]
 
@@ -112,30 +114,30 @@ class ExpandableAllocator(CachingAllocator):
 
     def __init__(self, capacity: float = inf, padding: int = 0) -> None:
         super().__init__(capacity, padding)
-        self._last: dict[Pool, Block] = {}  # an empty block at each segment's end, never free
+        self._last: dict[Pool, MemoryBlock] = {}  # an empty block at each segment's end, never free
         self._extent = 0
 
-    def allocate(self, requested: int, stream: int = 0) -> Block:
+    def allocate(self, requested: int, stream: int = 0) -> MemoryBlock:
         block = super().allocate(requested, stream)
         if self._extent > self.capacity and self.allocated + self._slack_bound() > self.peak_reserved:
             # A full device unmaps free pages anywhere, so only those that hold something count.
             self.peak_reserved = max(self.peak_reserved, self._extent - self._in_free_pages())
         return block
 
-    def _best_fit(self, size: int, pool: Pool) -> Block | None:
+    def _best_fit(self, size: int, pool: Pool) -> MemoryBlock | None:
         """The block at the end counts as endless, so it is the last choice."""
         blocks, last = self._free[pool], self._last.get(pool)
-        index = bisect_left(blocks, Block(size, -1, pool))
+        index = bisect_left(blocks, MemoryBlock(size, -1, pool))
         fitting = blocks[index : index + 2]
         return min(fitting, key=lambda block: block.after is last, default=None)
 
     def _worth_splitting(self, rest: int, pool: Pool) -> bool:
         return rest >= _GRAIN
 
-    def _grow(self, size: int, pool: Pool) -> Block:
-        last = self._last.setdefault(pool, Block(0, 0, pool, used=True))
+    def _grow(self, size: int, pool: Pool) -> MemoryBlock:
+        last = self._last.setdefault(pool, MemoryBlock(0, 0, pool, used=True))
         spare = last.before.size if last.before and not last.before.used else 0
-        added = Block(_round_up(size - spare, _page(pool)), last.address, pool, True, last.before, last)
+        added = MemoryBlock(_round_up(size - spare, _page(pool)), last.address, pool, True, last.before, last)
         last.address += added.size
         self._extent += added.size
         self.retries += self._extent > self.capacity

@@ -7,15 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from minilm import launcher
-from minilm.config import Config
-from minilm.config.layout import Layout, derived, layout_of, micro_steps
-from minilm.config.settings import DEFAULT_VOCAB_SIZE
+import psutil
+
+from minilm.config.hardware import Hardware, Target, find_target, target_for_device
+from minilm.config.layout import Layout
+from minilm.config.model import DEFAULT_VOCAB_SIZE
+from minilm.config.settings import Config
+from minilm.config.spec import Spec, resolve
 from minilm.errors import InputError
-from minilm.hardware import Hardware
+from minilm.runtime import launcher
 from minilm.simulate.report import RankMemory, Report
 from minilm.simulate.request import Answer, Request, ask
-from minilm.targets import Target, find_target, standing_in_for
 
 _AT_ONCE = 2  # simulations, each of which takes about 400 MB
 _NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
@@ -34,46 +36,46 @@ def dry_run(
     """The memory that training with `config` would need. The hooks are `Trainer`'s, and run in another process."""
     given: dict[str, Any] = {"world_size": world_size, "target": target}
     config = replace(config, **{name: value for name, value in given.items() if value is not None})
-    config, device, notes = settle(config)
+    config, device, notes = without_a_job(config)
     ranks = config.world_size or 1
-    config, layout = derived(config, ranks), layout_of(config, ranks)
+    spec = resolve(replace(config, compile="false", profile=False), ranks, device.hardware)
+    layout = spec.layout
     usable = usable_bytes(device, ranks) if config.target else None
+    hooks = (model_fn, optimizer_fn, loss_fn)
     request = Request(
-        config=replace(config, compile="false", profile=False),
-        hardware=device.hardware,
-        capacity=usable,
-        expandable=expandable_segments(),
-        world_size=ranks,
-        hooks=(model_fn, optimizer_fn, loss_fn),
+        spec=spec, hardware=device.hardware, capacity=usable, expandable=expandable_segments(), hooks=hooks
     )
+
     stages = [replace(request, rank=stage * layout.stage_ranks) for stage in range(layout.pp)]
     with ThreadPoolExecutor(min(_AT_ONCE, os.cpu_count() or 1)) as pool:
-        first, *_ = answers = list(pool.map(ask, stages))
-    for rank in [] if layout.axes or 1 < layout.shards < ranks else _ranks_that_may_differ(request, first):
-        answer = ask(replace(request, rank=rank))
-        if not math.isclose(_peak(answer), _peak(answers[-1]), rel_tol=_NOTABLE):
-            answers.append(answer)
+        answers = list(pool.map(ask, stages))
+    if not layout.axes and layout.shard_size in (1, ranks):
+        for rank in _ranks_that_may_differ(spec, answers[0]):
+            answer = ask(replace(request, rank=rank))
+            if not math.isclose(_peak(answer), _peak(answers[-1]), rel_tol=_NOTABLE):
+                answers.append(answer)
     return Report(
-        parameters=first.parameters,
+        parameters=answers[0].parameters,
         world_size=ranks,
         target=device.name,
         usable_bytes=usable,
-        ranks=[_with_stage(answer.memory, config, layout) for answer in answers],
-        setup=_setup(config, layout),
+        ranks=[_with_stage(answer.memory, spec) for answer in answers],
+        setup=f"{spec.micro_steps} micro-step(s) x {spec.batch_size} sequences x {spec.model.max_seq_len}, "
+        f"{spec.dtype}, {spec.optimizer}, recompute {spec.recompute}, {layout}",
         notes=notes + _notes(config, layout, device.hardware, is_foreign=model_fn is not None),
     )
 
 
-def settle(config: Config) -> tuple[Config, Target, list[str]]:
+def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
     """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
     if config.init_from:
-        from minilm.run.origin import inherit
+        from minilm.run.setup import with_earlier_choices
 
-        config = replace(inherit(replace(config, dry_run=True)), init_from=None)
+        config = replace(with_earlier_choices(replace(config, dry_run=True)), init_from=None)
     target, notes = _find_target(config), []
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:
-        from minilm.tokenizer import Tokenizer
+        from minilm.data.tokenizer import Tokenizer
 
         try:
             vocab_size = Tokenizer.load(config.tokenizer, config.eos_token).vocab_size
@@ -81,22 +83,19 @@ def settle(config: Config) -> tuple[Config, Target, list[str]]:
             notes.append(
                 f"The tokenizer is not at hand, so {DEFAULT_VOCAB_SIZE} entries are assumed: give --vocab_size."
             )
-    dtype = target.hardware.fastest_dtype if config.dtype == "auto" else config.dtype
     world_size = config.world_size or launcher.world_size()
-    return replace(config, vocab_size=vocab_size, dtype=dtype, world_size=world_size), target, notes
+    return replace(config, vocab_size=vocab_size, world_size=world_size), target, notes
 
 
 def usable_bytes(target: Target, world_size: int) -> int:
     capacity = target.capacity
     if capacity is None:  # this machine's, which its processes divide
-        import psutil
-
         capacity = psutil.virtual_memory().total / world_size
-    return max(0, int(capacity) - target.driver_share(world_size))
+    return max(0, int(capacity) - target.driver_bytes(world_size))
 
 
 def _find_target(config: Config) -> Target:
-    target = find_target(config.target) if config.target else standing_in_for(config.device)
+    target = find_target(config.target) if config.target else target_for_device(config.device)
     if target.hardware.is_host and config.dtype == "auto":
         from minilm.runtime.devices import HOST, describe
 
@@ -113,33 +112,27 @@ def _peak(answer: Answer) -> int:
     return answer.memory.peak_allocated_bytes
 
 
-def _ranks_that_may_differ(request: Request, first: Answer) -> list[int]:
+def _ranks_that_may_differ(spec: Spec, first: Answer) -> list[int]:
     """What does not divide evenly goes to the first ranks: FSDP's rows, and the matrices that Muon works on."""
-    ranks, found = request.world_size, [0]
+    ranks, found = spec.layout.world_size, [0]
     sizes = [(rows, -(-rows // ranks), math.prod(rest)) for rows, *rest in first.sharded]
 
     def held(rank: int) -> int:
-        return sum(width * max(0, min(share, rows - rank * share)) for rows, share, width in sizes)
+        return sum(width * max(0, min(each, rows - rank * each)) for rows, each, width in sizes)
 
     # A shard shrinks at the rank where the rows run out, and again at the next.
-    for rank in sorted({rows // share + after for rows, share, _ in sizes for after in (0, 1)}):
+    for rank in sorted({rows // each + after for rows, each, _ in sizes for after in (0, 1)}):
         if rank < ranks and _BYTES_PER_PARAMETER * (held(found[-1]) - held(rank)) > _NOTABLE * _peak(first):
             found.append(rank)
-    if request.config.optimizer == "muon" and first.memory.phase == "optimizer":
+    if spec.optimizer == "muon" and first.memory.phase == "optimizer":
         found.append(ranks - 1)
     return sorted(set(found) - {0})
 
 
-def _with_stage(memory: RankMemory, config: Config, layout: Layout) -> RankMemory:
-    layers = layout.layers(stage := layout.stage(memory.rank), config.n_layers)
+def _with_stage(memory: RankMemory, spec: Spec) -> RankMemory:
+    stage = spec.layout.stage(memory.rank)
+    layers = spec.layout.layers(stage, spec.model.n_layers)
     return replace(memory, stage=stage, layers=(layers[0], layers[-1]))
-
-
-def _setup(config: Config, layout: Layout) -> str:
-    return (
-        f"{micro_steps(config, layout)} micro-step(s) x {config.batch_size} sequences x {config.max_seq_len}, "
-        f"{config.dtype}, {config.optimizer}, recompute {config.recompute}, {layout.describe(config.parallel)}"
-    )
 
 
 def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool) -> list[str]:

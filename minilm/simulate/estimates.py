@@ -2,21 +2,20 @@
 
 import math
 
-from minilm.config import Config, ModelConfig
-from minilm.config.layout import Layout, layout_of, micro_steps
-from minilm.config.settings import model_config
-from minilm.targets import Target
+from minilm.config.hardware import Target
+from minilm.config.model import ModelConfig
+from minilm.config.spec import Spec
 
 NODE = 8  # devices
 _BETWEEN_NODES = 50e9  # bytes a second for each device
-_BEST_SHARE, _HALF_SPEED_TOKENS = 0.5, 1024
+_BEST_MFU, _HALF_SPEED_TOKENS = 0.5, 1024
 _RECOMPUTING = {"none": 0, "selective": 0.12, "full": 0.3}
 _HIDDEN = 0.5
 
 
 def assumptions(target: Target) -> str:
     return (
-        f"Step times are estimates, for ranking. They assume {_BEST_SHARE:.0%} of {target.flops / 1e12:g} TFLOP/s, and "
+        f"Step times are estimates, for ranking. They assume {_BEST_MFU:.0%} of {target.flops / 1e12:g} TFLOP/s, and "
         f"half that at {_HALF_SPEED_TOKENS:,} tokens a micro-batch; {_RECOMPUTING['selective']:.0%} and "
         f"{_RECOMPUTING['full']:.0%} more work for selective and full recomputation; links of {target.link / 1e9:g} "
         f"GB/s within a node of {NODE} and {min(target.link, _BETWEEN_NODES) / 1e9:g} between nodes; and "
@@ -24,21 +23,20 @@ def assumptions(target: Target) -> str:
     )
 
 
-def step_seconds(config: Config, target: Target) -> float:
-    """`config` has nothing left to derive, and a `world_size`."""
-    shape, layout = model_config(config), layout_of(config, config.world_size or 1)
-    turns, tokens = micro_steps(config, layout), config.batch_size * config.max_seq_len // layout.cp
-    work = tokens * shape.flops_per_token * (1 + _RECOMPUTING[config.recompute]) / (layout.tp * layout.pp)
-    rate = target.flops * _BEST_SHARE * tokens / (tokens + _HALF_SPEED_TOKENS)
+def step_seconds(spec: Spec, target: Target) -> float:
+    shape, layout = spec.model, spec.layout
+    micro_steps, tokens = spec.micro_steps, spec.batch_size * shape.max_seq_len // layout.cp
+    work = tokens * shape.flops_per_token * (1 + _RECOMPUTING[spec.recompute]) / (layout.tp * layout.pp)
+    rate = target.flops * _BEST_MFU * tokens / (tokens + _HALF_SPEED_TOKENS)
     link = target.link if layout.world_size <= NODE else min(target.link, _BETWEEN_NODES)
-    return (turns + layout.pp - 1) * work / rate + (1 - _HIDDEN) * sum(bytes_sent(config, layout).values()) / link
+    return (micro_steps + layout.pp - 1) * work / rate + (1 - _HIDDEN) * bytes_sent(spec) / link
 
 
-def bytes_sent(config: Config, layout: Layout) -> dict[str, float]:
+def bytes_sent(spec: Spec) -> float:
     """By a rank in a step, on average, if collectives run as rings. Muon's exchange and recomputation are left out."""
-    shape, width, turns = model_config(config), _width(config), micro_steps(config, layout)
-    tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shards
-    hidden = turns * config.batch_size * config.max_seq_len * shape.dim * width / cp  # all of a step's, at one place
+    shape, layout, width, micro_steps = spec.model, spec.layout, _bytes_per_value(spec), spec.micro_steps
+    tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shard_size
+    hidden = micro_steps * spec.batch_size * shape.max_seq_len * shape.dim * width / cp  # all of a step's, at one place
     layers, (in_blocks, outside, in_experts) = shape.n_layers / pp, _parameters(shape)
     spread = in_experts * (ep > 1)
 
@@ -46,47 +44,49 @@ def bytes_sent(config: Config, layout: Layout) -> dict[str, float]:
         return 1 - 1 / ranks
 
     def data_parallel(parameters: float, shards: int, replicas: int, regathered: float) -> float:
-        gathers = 1 if config.parallel == "zero2" else turns * (1 + regathered)
-        scattered = others(shards) * (gathers * width + turns * 4)
+        gathers = 1 if layout.zero2 else micro_steps * (1 + regathered)
+        scattered = others(shards) * (gathers * width + micro_steps * 4)
         return parameters * (scattered + 2 * others(replicas) * 4 / shards)
 
-    replicas, regathered = layout.copies // shards, 1 - 1 / layers  # the last block stays gathered
+    replicas, regathered = layout.dp_cp // shards, 1 - 1 / layers  # the last block stays gathered
     data = data_parallel(in_blocks - spread, shards, replicas, regathered) + data_parallel(outside, shards, replicas, 0)
-    data += data_parallel(spread / ep, shards // ep or 1, layout.copies // max(shards, ep), regathered)
+    data += data_parallel(spread / ep, shards // ep or 1, layout.dp_cp // max(shards, ep), regathered)
+    tied_gradient = 2 * 4 * outside / (pp * tp * shards) if pp > 1 and shape.tie_embeddings else 0
     kv_heads = math.lcm(shape.n_kv_heads // tp, cp) * tp
-    return {
+    by_axis = {
         "data": data / (tp * pp),
         "tp": others(tp) * hidden * (8 * layers + 4 / pp),  # a gather and a scatter around each half, and back
         "cp": others(cp) * hidden / tp * layers * 4 * (shape.n_heads + kv_heads) * shape.head_dim / shape.dim,
         "ep": others(ep) * hidden * layers * 4 * shape.experts_per_token,
-        "pp": 2 * others(pp) * hidden / tp + (pp > 1 and shape.tie_embeddings) * 2 * 4 * outside / (pp * tp * shards),
+        "pp": 2 * others(pp) * hidden / tp + tied_gradient,
     }
+    return sum(by_axis.values())
 
 
-def least_bytes(config: Config) -> int:
+def least_bytes(spec: Spec) -> int:
     """Below the peak, so that what it rules out would not have fitted."""
-    shape, layout, width = model_config(config), layout_of(config, config.world_size or 1), _width(config)
-    (in_blocks, outside, in_experts), tp, pp, shards = _parameters(shape), layout.tp, layout.pp, layout.shards
+    shape, layout, width = spec.model, spec.layout, _bytes_per_value(spec)
+    (in_blocks, outside, in_experts), tp, pp, shards = _parameters(shape), layout.tp, layout.pp, layout.shard_size
     # Of the average stage, which the fullest has at least.
     held = ((in_blocks - in_experts) // shards + in_experts // max(shards, layout.ep)) // (tp * pp)
     held_outside = outside // (shards * tp * pp)
     gradients = 4 * (held + held_outside)
-    state = 8 * held + 4 * held * (config.optimizer == "adamw") + 12 * held_outside
+    state = 8 * held + 4 * held * (spec.optimizer == "adamw") + 12 * held_outside
 
     dim, kv_dim, ffn_dim = shape.dim, shape.n_kv_heads * shape.head_dim, shape.ffn_dim * shape.mlps_per_token
-    kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[config.recompute]
-    tokens = config.batch_size * config.max_seq_len // layout.cp
+    kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[spec.recompute]
+    tokens = spec.batch_size * shape.max_seq_len // layout.cp
     passing = width * tokens * kept * shape.n_layers + 4 * shape.vocab_size * (dim + 2 * min(tokens, dim))  # the loss
     if shards > 1:  # what is gathered
         blocks = in_blocks - in_experts + in_experts // layout.ep
-        passing += width * (outside + (blocks if config.parallel == "zero2" else blocks // shape.n_layers))
+        passing += width * (outside + (blocks if layout.zero2 else blocks // shape.n_layers))
     passing //= tp * pp
-    gradients_stay = micro_steps(config, layout) > 1 or (layout.copies > 1 and not layout.cuts_weights)
+    gradients_stay = spec.micro_steps > 1 or (layout.dp_cp > 1 and not layout.divides_weights)
     return state + (gradients + passing if gradients_stay else max(gradients, passing))
 
 
-def _width(config: Config) -> int:
-    return 4 if config.dtype == "float32" else 2
+def _bytes_per_value(spec: Spec) -> int:
+    return 4 if spec.dtype == "float32" else 2
 
 
 def _parameters(shape: ModelConfig) -> tuple[int, int, int]:

@@ -24,13 +24,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from minilm.config.hardware import Hardware
 from minilm.config.layout import Layout
-from minilm.hardware import Hardware
-from minilm.runtime import Runtime
 from minilm.runtime.devices import HOST
-from minilm.runtime.meshes import Meshes
+from minilm.runtime.group import Meshes, Runtime
 from minilm.simulate.memo import Memo
-from minilm.simulate.tracker import Tracker
+from minilm.simulate.tracker import MemoryTracker
 
 aten = torch.ops.aten
 # Otherwise, as in PyTorch 2.16, a pipeline makes each when it is needed.
@@ -54,19 +53,20 @@ class FakeRuntime(Runtime):
     def require_room(self, size: int) -> None:
         """Fake tensors take none."""
 
-    def read_sum(self, values: Tensor) -> list[float]:
+    def reduce_and_read(self, values: Tensor) -> list[float]:
         """A loss and a gradient norm that pass the guard."""
         return [4.0] * len(values)
 
     def on_all(self, work: Callable[[], Any]) -> list[Any]:
         return [work()]
 
-    def read_counts(self, counts: Tensor, total: int) -> list[int]:
+    @staticmethod
+    def read_counts(counts: Tensor, total: int) -> list[int]:
         return [(total + index) // len(counts) for index in range(len(counts))]
 
 
 @contextmanager
-def faking(tracker: Tracker) -> Iterator[None]:
+def faking(tracker: MemoryTracker) -> Iterator[None]:
     """Make the mesh first."""
     fake_mode, watching = FakeTensorMode(allow_non_fake_inputs=True), _Watching(tracker)
 
@@ -116,14 +116,15 @@ def is_fake(tensor: Tensor) -> bool:
 
 def assure_transformers() -> None:
     """Unable to read the positions, it would allow for packed documents with a mask that a real run does not make."""
-    if masking := sys.modules.get("transformers.masking_utils"):
+    masking = sys.modules.get("transformers.masking_utils")
+    if masking:
         vars(masking)["find_packed_sequence_indices"] = lambda _: None
 
 
 class _Watching(TorchDispatchMode):
     """Shows the tracker what each operation makes."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: MemoryTracker) -> None:
         super().__init__()
         self.tracker, self.muted, self.memo = tracker, False, Memo()
 
@@ -196,13 +197,14 @@ class _Chunks:
     """FSDP cuts each parameter for every rank and uses two of the parts, which takes minutes at 1,024 ranks."""
 
     def __init__(self, tensor: Tensor, count: int, dim: int) -> None:
-        self._tensor, self._dim, self._share = tensor, dim, -(-tensor.shape[dim] // count)
+        self._tensor, self._dim, self._size = tensor, dim, -(-tensor.shape[dim] // count)
 
     def __getitem__(self, rank: int) -> Tensor:
-        start = rank * self._share
-        if (left := self._tensor.shape[self._dim] - start) <= 0:
+        start = rank * self._size
+        left = self._tensor.shape[self._dim] - start
+        if left <= 0:
             return self._tensor.new_empty(0)
-        return self._tensor.narrow(self._dim, start, min(self._share, left))
+        return self._tensor.narrow(self._dim, start, min(self._size, left))
 
 
 def _attention_without_dropout(original: Any, *args: Any, **named: Any) -> Tensor:

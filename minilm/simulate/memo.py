@@ -17,7 +17,8 @@ class Memo:
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             key = (func, _layout(args), *kwargs, _layout([*kwargs.values()]))
-            if repeat := self._known.get(key):
+            repeat = self._known.get(key)
+            if repeat:
                 return repeat(args[0])
         except TypeError:
             return func(*args, **kwargs)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from minilm.units import show_bytes
+from minilm.config.hardware import show_bytes
 
 # With the character that draws each, from the bottom up.
 KINDS = {
@@ -42,7 +42,7 @@ class Report:
     parameters: int
     world_size: int
     target: str
-    usable_bytes: int | None  # of a device, once the driver's share is taken off
+    usable_bytes: int | None  # of a device, once the driver's part is taken off
     ranks: list[RankMemory]  # each stands also for the ranks up to the next
     setup: str
     notes: list[str]
@@ -63,7 +63,8 @@ class Report:
             return "give --target to learn whether it fits"
         usable = f"the {show_bytes(self.usable_bytes)} usable on {self.target}"
         if self.fits:
-            flushing = ", but only by flushing the allocator's cache" * any(rank.cache_flushes for rank in self.ranks)
+            flushes = any(rank.cache_flushes for rank in self.ranks)
+            flushing = ", but only by flushing the allocator's cache" if flushes else ""
             return f"fits{flushing}: {show_bytes(self.headroom_bytes)} to spare of {usable}"
         verdict = f"does not fit: {show_bytes(-self.headroom_bytes)} more than {usable}"
         if all(rank.peak_reserved_expandable_bytes <= self.usable_bytes for rank in self.ranks):
@@ -90,7 +91,7 @@ def _describe(rank: RankMemory, last: int, has_stages: bool) -> str:
     def row(label: str, size: int, comment: str = "") -> str:
         return f"  {label:26}{show_bytes(size):>14}  {comment}".rstrip()
 
-    stage = f"stage {rank.stage}, layers {rank.layers[0]} to {rank.layers[1]}: " * has_stages
+    stage = f"stage {rank.stage}, layers {rank.layers[0]} to {rank.layers[1]}: " if has_stages else ""
     lines = [stage + (f"rank {rank.rank}" if last == rank.rank else f"ranks {rank.rank} to {last}")]
     lines.append(row("peak allocated", rank.peak_allocated_bytes, f"in the {rank.phase} phase"))
     lines += [row(f"  {KINDS[kind]} {kind}", size) for kind, size in rank.breakdown.items()]

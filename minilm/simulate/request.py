@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from minilm.config import Config
+from minilm.config.hardware import Hardware
+from minilm.config.spec import Spec
 from minilm.errors import InputError, MinilmError, first_line
-from minilm.hardware import Hardware
 from minilm.simulate.report import RankMemory
 
 # The path comes first, because the hooks may live in modules that only the caller's path finds.
@@ -29,11 +29,10 @@ _PROGRAM = (
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    config: Config  # with nothing left to derive
+    spec: Spec
     hardware: Hardware
     capacity: int | None
     expandable: bool
-    world_size: int
     rank: int = 0
     hooks: tuple[Callable[..., Any] | None, ...] = ()
 
@@ -47,12 +46,14 @@ class Answer(NamedTuple):
 class _Pickler(cloudpickle.Pickler):
     @classmethod
     def dumps(cls, value: object) -> bytes:
-        cls(file := io.BytesIO()).dump(value)
+        file = io.BytesIO()
+        cls(file).dump(value)
         return file.getvalue()
 
     def reducer_override(self, value: object) -> Any:
         """A hook may hold a Trainer, to call its `log`. Here there is nowhere to log to."""
-        if (trainer := sys.modules.get("minilm.trainer")) and isinstance(value, trainer.Trainer):
+        trainer = sys.modules.get("minilm.trainer")
+        if trainer and isinstance(value, trainer.Trainer):
             return SimpleNamespace, (), {"log": lambda *_, **__: None}
         return super().reducer_override(value)
 

@@ -1,70 +1,143 @@
-"""Following each tensor's storage from its birth to its death."""
+"""Following each tensor's storage from its birth to its death, and the peaks that follow from that."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 
 import torch
 from torch import Tensor
 
-from minilm.hardware import Hardware
-from minilm.profiler import Timer
+from minilm.config.hardware import Hardware
+from minilm.run.state import optimizer_tensors
+from minilm.runtime.gauges import Timer
 from minilm.runtime.shards import local_part
-from minilm.simulate.ledger import Ledger, Piece
-from minilm.trainer.step import Learner
+from minilm.simulate.allocator import CachingAllocator, ExpandableAllocator, MemoryBlock
+from minilm.simulate.report import KINDS, Moment, RankMemory
+from minilm.trainer.step import TrainState
+
+_MOMENTS = 64  # in the picture of a step
 
 
-class Tracker(Timer):
-    """Stands in for the learner's timer, from which it learns the phases."""
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """One allocation. Its kind may be learnt later than its birth."""
+
+    size: int
+    stream: int = 0
+    kind: str = "temporaries"
+
+
+@dataclass
+class Ledger:
+    # An allocation's first entry allocates it and its second frees it. A text begins a phase, and `data` a step.
+    entries: list[Allocation | str] = field(default_factory=list)
+
+    def read(self, rank: int, hardware: Hardware, capacity: float | None, expandable: bool) -> RankMemory:
+        """`expandable` is the setting that the real job would have."""
+        ours, other = None, None
+        if hardware.has_caching_allocator:
+            kinds = (ExpandableAllocator, CachingAllocator) if expandable else (CachingAllocator, ExpandableAllocator)
+            ours, other = (kind(inf if capacity is None else capacity, hardware.request_padding) for kind in kinds)
+        peak, timeline = self._replay(ours)
+        total = sum(peak.sizes)
+        if other:
+            self._replay(other)
+        expanding = ours if expandable else other
+        return RankMemory(
+            rank=rank,
+            peak_allocated_bytes=total,
+            peak_reserved_bytes=ours.peak_reserved if ours else total,
+            peak_reserved_expandable_bytes=expanding.peak_reserved if expanding else total,
+            breakdown=dict(zip(KINDS, peak.sizes, strict=True)),
+            phase=peak.phase,
+            cache_flushes=ours.retries if ours else 0,
+            timeline=timeline,
+        )
+
+    def _replay(self, allocator: CachingAllocator | None) -> tuple[Moment, list[Moment]]:
+        """The peak of all steps, and the highest point in each interval of the last."""
+        live: dict[Allocation, MemoryBlock | Allocation] = {}
+        sizes: Counter[str] = Counter()
+        start = max(index for index, entry in enumerate(self.entries) if entry == "data")
+        phase = "data"
+        highest: dict[int, tuple[int, Moment]] = {}  # by interval; the earlier steps are interval -1
+        for index, entry in enumerate(self.entries):
+            if isinstance(entry, str):
+                phase = entry
+            elif entry not in live:
+                live[entry] = allocator.allocate(entry.size, entry.stream) if allocator else entry
+                sizes[entry.kind] += live[entry].size
+            else:
+                block = live.pop(entry)
+                sizes[entry.kind] -= block.size
+                if allocator and isinstance(block, MemoryBlock):
+                    allocator.free(block)
+            total = sizes.total()
+            interval = max(-1, (index - start) * _MOMENTS // (len(self.entries) - start))
+            if interval not in highest or total > highest[interval][0]:
+                highest[interval] = total, Moment(phase, tuple(sizes[kind] for kind in KINDS))
+        _, peak = max(reversed(highest.values()), key=lambda each: each[0])
+        return peak, [moment for interval, (_, moment) in highest.items() if interval >= 0]
+
+
+class MemoryTracker(Timer):
+    """Stands in for the step's timer, from which it learns the phases."""
 
     def __init__(self, hardware: Hardware) -> None:
         super().__init__()
         self.hardware, self.ledger, self.phase = hardware, Ledger(), "set-up"
-        self._learner: Learner | None = None
-        self._live: dict[int, Piece] = {}  # by the identity of a storage
+        self._state: TrainState | None = None
+        self._live: dict[int, Allocation] = {}  # by the identity of a storage
         self._watchers: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._born_in_phase: set[Piece] = set()
-        self._exchanged: set[Piece] = set()  # activations too, if they outlast the forward pass
-        self._sum: tuple[Piece | None, int] = None, 0
+        self._born_in_phase: set[Allocation] = set()
+        self._exchanged: set[Allocation] = set()  # activations too, if they outlast the forward pass
+        self._sum: tuple[Allocation | None, int] = None, 0
         self._streams: dict[object, int] = {torch.cpu.current_stream(): 0}
         self._workspaces = {"forward", "backward"} if hardware.matmul_workspace else set()
 
-    def begin(self, learner: Learner) -> None:
+    def begin(self, state: TrainState) -> None:
         """Forget what came and went during the set-up: on a real device, that is the host's or has been released."""
-        self._learner, learner.timer = learner, self
+        self._state = state
         alive = set(self._live.values())
         self.ledger.entries = [entry for entry in self.ledger.entries if entry in alive]
-        self.mark([*learner.parameters.values(), *learner.model.buffers()], "parameters")
+        self.mark([*state.model.parameters.values(), *state.model.module.buffers()], "parameters")
 
     def enter(self, phase: str) -> None:
         if self.phase == "forward":
-            for piece in self._born_in_phase:
-                piece.kind = "activations" if piece.kind == "temporaries" or piece in self._exchanged else piece.kind
-        elif self._learner:
-            self.mark(self._learner.gradients(), "gradients")
+            for allocation in self._born_in_phase:
+                allocation.kind = (
+                    "activations"
+                    if allocation.kind == "temporaries" or allocation in self._exchanged
+                    else allocation.kind
+                )
+        elif self._state:
+            self.mark(self._state.model.gradients(), "gradients")
         self.phase, self._born_in_phase, self._exchanged = phase, set(), set()
         self.ledger.entries.append(phase)
         if phase in self._workspaces:  # each runs on a thread of its own
             self._workspaces.remove(phase)
-            self.ledger.entries.append(Piece(self.hardware.matmul_workspace))
+            self.ledger.entries.append(Allocation(self.hardware.matmul_workspace))
 
     def end_step(self) -> None:
-        if self._learner:
-            self.mark(self._learner.optimizer_state.tensors(), "optimizer")
+        if self._state:
+            self.mark(optimizer_tensors(self._state.optimizers), "optimizer")
 
     def see(self, storage: torch.UntypedStorage) -> None:
         """A storage that is new, or may have a new size."""
         key, size = id(storage), storage.nbytes()
         if key not in self._watchers:
-            self._watchers[key] = weakref.ref(storage, partial(self._bury, key))
+            self._watchers[key] = weakref.ref(storage, partial(self._forget, key))
         old = self._live.get(key)
         if size == (old.size if old else 0):
             return
         if size:
             stream = self._streams.setdefault(torch.cpu.current_stream(), len(self._streams))
-            self._live[key] = piece = Piece(size, stream, "communication" if stream else "temporaries")
-            self._born_in_phase.add(piece)
-            self.ledger.entries.append(piece)
+            self._live[key] = allocation = Allocation(size, stream, "communication" if stream else "temporaries")
+            self._born_in_phase.add(allocation)
+            self.ledger.entries.append(allocation)
         else:
             del self._live[key]
         if old:
@@ -76,7 +149,7 @@ class Tracker(Timer):
 
     def see_scratch(self, size: int) -> None:
         """What a collective takes and gives back by itself."""
-        self.ledger.entries += [Piece(size, kind="communication")] * 2
+        self.ledger.entries += [Allocation(size, kind="communication")] * 2
 
     def mark(self, tensors: Iterable[Tensor], kind: str) -> None:
         with torch.no_grad():
@@ -85,25 +158,26 @@ class Tracker(Timer):
 
     def mark_storage(self, storage: torch.UntypedStorage, kind: str) -> None:
         """Being sent does not make a gradient a buffer."""
-        if (piece := self._live.get(id(storage))) is None:
+        allocation = self._live.get(id(storage))
+        if allocation is None:
             return
         if kind not in ("communication", "exchanged"):
-            piece.kind = kind
-        elif piece.kind == "temporaries":
-            piece.kind = "communication"
+            allocation.kind = kind
+        elif allocation.kind == "temporaries":
+            allocation.kind = "communication"
             if kind == "exchanged":
-                self._exchanged.add(piece)
+                self._exchanged.add(allocation)
 
-    def _bury(self, key: int, _reference: object) -> None:
+    def _forget(self, key: int, _reference: object) -> None:
         del self._watchers[key]
-        piece, (first, total) = self._live.pop(key, None), self._sum
-        if piece and piece is first and self._live.get(total) is self.ledger.entries[-1]:
+        allocation, (first, total) = self._live.pop(key, None), self._sum
+        if allocation and allocation is first and self._live.get(total) is self.ledger.entries[-1]:
             self._born_in_phase.discard(self._live[total])
-            self._live[total] = piece
+            self._live[total] = allocation
             self.ledger.entries.pop()
-        elif piece:
-            self._free(piece)
+        elif allocation:
+            self._free(allocation)
 
-    def _free(self, piece: Piece) -> None:
-        self._born_in_phase.discard(piece)
-        self.ledger.entries.append(piece)
+    def _free(self, allocation: Allocation) -> None:
+        self._born_in_phase.discard(allocation)
+        self.ledger.entries.append(allocation)

@@ -1,4 +1,4 @@
-"""The process in which one rank is simulated: the real loop, handed a fake runtime and fake batches."""
+"""The process in which one rank is simulated: the real step, handed a fake runtime and fake batches."""
 
 import os
 import traceback
@@ -8,31 +8,26 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from minilm.batch import Batch
-from minilm.config import Config
-from minilm.config.layout import layout_of, micro_steps
-from minilm.data.stream import Position
+from minilm.batch import Batch, Counts
+from minilm.config.spec import Spec
 from minilm.errors import InputError
-from minilm.runtime.memory import MEASURED_STEP
+from minilm.optim.optimizer import Optimizers
+from minilm.runtime.gauges import MEASURED_STEP
 from minilm.runtime.shards import local_part
 from minilm.simulate.fakes import KEEPS_RECEIVE_BUFFERS, FakeRuntime, Unsimulated, assure_transformers, faking, is_fake
 from minilm.simulate.request import Answer, Request
-from minilm.simulate.tracker import Tracker
-from minilm.trainer.build import Hooks
-from minilm.trainer.loop import Loop
-from minilm.trainer.progress import Progress
-from minilm.trainer.step import Learner
+from minilm.simulate.tracker import MemoryTracker
+from minilm.trainer.build import Hooks, build_state
+from minilm.trainer.step import train_steps
 
 
 def simulate(request: Request) -> Answer:
     try:
         return _simulate(request)
-    except (Unsimulated, RuntimeError) as raised:
-        error = raised if isinstance(raised, Unsimulated) else raised.__cause__  # a pipeline's stage wraps it
-        if not isinstance(error, Unsimulated):
-            raise
+    except Unsimulated as error:
         operation, reason = error.args
         why = "it depends on values" if reason.startswith(("Data", "Dynamic")) else "PyTorch has no rule for it"
         libraries = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
@@ -46,50 +41,51 @@ def simulate(request: Request) -> Answer:
 
 
 def _simulate(request: Request) -> Answer:
-    config, hardware, layout = request.config, request.hardware, layout_of(request.config, request.world_size)
-    (hooks := Hooks(*request.hooks)).check(layout)
-    runtime, tracker = FakeRuntime(hardware, request.rank, layout), Tracker(hardware)
+    spec, hardware, hooks = request.spec, request.hardware, Hooks(*request.hooks)
+    hooks.check_layout(spec.layout)
+    runtime, tracker = FakeRuntime(hardware, request.rank, spec.layout), MemoryTracker(hardware)
     # From the second on, or once those that filled a pipeline have left it, micro-batches repeat themselves.
-    shown = min(max(2, 2 * layout.pp - 1), total := micro_steps(config, layout))
+    shown = min(max(2, 2 * spec.layout.pp - 1), spec.micro_steps)
     with faking(tracker):
-        learner = Learner(config, runtime, hooks, initialise=False)
-        if not all(is_fake(local_part(parameter)) for parameter in learner.parameters.values()):
+        state = build_state(spec, runtime, hooks, timer=tracker)
+        parameters = state.model.parameters.values()
+        if not all(is_fake(local_part(parameter)) for parameter in parameters):
             raise InputError("model_fn gave weights that existed before it was called; have it build the model")
         assure_transformers()
         if not hardware.is_host:
-            _use_foreach(learner)
-        tracker.mark(
-            buffers := _receive_buffers(config, runtime, (total - shown) * KEEPS_RECEIVE_BUFFERS), "communication"
-        )
-        tracker.begin(learner)
-        steps = Loop(learner, Progress(), config.max_steps or 1000).run(_batches(config, total, shown))
+            _use_foreach(state.optimizers)
+        buffers = _receive_buffers(spec, request.rank, spec.micro_steps - shown) if KEEPS_RECEIVE_BUFFERS else []
+        tracker.mark(buffers, "communication")
+        tracker.begin(state)
+        steps = train_steps(state, _batches(spec, shown))
         for _ in islice(steps, MEASURED_STEP):
             pass
         ledger = replace(tracker.ledger, entries=list(tracker.ledger.entries))
         del buffers
     memory = ledger.read(request.rank, hardware, request.capacity, request.expandable)
-    sharded = [tuple(p.shape) for p in learner.parameters.values() if isinstance(p, DTensor)]
-    return Answer(memory, learner.size, sharded)
+    return Answer(memory, state.model.size, [tuple(p.shape) for p in parameters if isinstance(p, DTensor)])
 
 
-def _batches(config: Config, micro_batches: int, shown: int) -> Iterator[tuple[Batch, Position]]:
+def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
     """Each takes the room of a whole one, and shows only its first micro-batches."""
-    shape = (micro_batches * config.batch_size, config.max_seq_len)
+    shape = (spec.micro_steps * spec.batch_size, spec.model.max_seq_len)
+    counts = Counts(spec.tokens_per_step, spec.global_batch_size)
     while True:
-        tensors = [torch.empty(shape, dtype=torch.long) for _ in range(2 + config.document_mask)]
-        yield Batch(*tensors).split(shown * config.batch_size)[0], Position()
+        tokens, targets = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
+        positions = torch.empty(shape, dtype=torch.long) if spec.model.document_mask else None
+        yield Batch(tokens, targets, positions, counts).split(shown * spec.batch_size)[0], None
 
 
-def _receive_buffers(config: Config, runtime: FakeRuntime, micro_batches: int) -> list[torch.Tensor]:
+def _receive_buffers(spec: Spec, rank: int, micro_batches: int) -> list[Tensor]:
     """PyTorch's pipeline keeps one for each micro-batch and neighbouring stage. These are for those not shown."""
-    layout, stage = runtime.layout, runtime.layout.stage(runtime.rank)
-    size = config.batch_size * config.max_seq_len // (layout.tp * layout.cp) * config.dim
+    layout, stage = spec.layout, spec.layout.stage(rank)
+    size = spec.batch_size * spec.model.max_seq_len // (layout.tp * layout.cp) * spec.model.dim
     neighbours = (stage > 0) + (stage < layout.pp - 1)
-    return [torch.empty(size, dtype=getattr(torch, config.dtype)) for _ in range(neighbours * micro_batches)]
+    return [torch.empty(size, dtype=getattr(torch, spec.dtype)) for _ in range(neighbours * micro_batches)]
 
 
-def _use_foreach(learner: Learner) -> None:
+def _use_foreach(optimizers: Optimizers) -> None:
     """PyTorch's optimizers choose so by themselves on an accelerator, and it needs more memory."""
-    for group in (group for optimizer in learner.optimizers for group in optimizer.param_groups):
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         if group.get("foreach", False) is None and not group.get("fused"):
             group["foreach"] = True

@@ -1,3 +1,61 @@
-from minilm.trainer.job import Trainer
+"""Training. `step.py` has one step, `loop.py` a run's life around it, and this file what a program sees of both."""
 
-__all__ = ["Trainer"]
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minilm.config.settings import Config
+from minilm.data.tokenizer import Tokenizer
+from minilm.model.foreign import LossFn
+from minilm.run.metrics import StepStats
+from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
+from minilm.trainer.loop import TrainingLoop
+
+
+class Trainer:
+    """Starts the run that `config` describes, or resumes it. Nothing is written before the first step.
+
+    `model_fn(config)` gives a module from tokens to logits, `optimizer_fn(model, config)` an optimizer or several,
+    and `loss_fn(logits, batch)` a summed loss.
+    `data` stands in for `data_path`: a `Dataset`, an `IterableDataset` or a list, of strings or of records.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        model_fn: ModelFn | None = None,
+        optimizer_fn: OptimizerFn | None = None,
+        loss_fn: LossFn | None = None,
+        data: Any = None,
+    ) -> None:
+        self._loop = TrainingLoop(config, Hooks(model_fn, optimizer_fn, loss_fn), data)
+
+    @property
+    def model(self) -> nn.Module:
+        """The module being trained."""
+        return self._loop.state.model.module
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._loop.setup.tokenizer
+
+    @torch.compiler.disable
+    def log(self, metrics: Mapping[str, float | Tensor] | None = None, /, **named: float | Tensor) -> None:
+        """Add numbers to a step's line in metrics.jsonl and the trackers.
+
+        Between steps they join the step that was just yielded, as the first rank has them. From a `loss_fn` or a
+        layer they join the step in progress, averaged over calls and ranks. Evaluation's calls are left out.
+        """
+        self._loop.logger.add_own_metrics({**(metrics or {}), **named}, self.model.training)
+
+    def fit(self) -> None:
+        """Train to the end."""
+        for _ in self.steps():
+            pass
+
+    def steps(self) -> Generator[StepStats, None, None]:
+        """Train, and yield after each optimizer step. Leaving early saves the last one."""
+        return self._loop.start()

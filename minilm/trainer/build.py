@@ -1,25 +1,30 @@
-"""From settings, and a researcher's hooks, to a model that is laid out over the ranks and to its optimizers."""
+"""From a `Spec`, and a researcher's hooks, to the model and optimizers that a step needs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from minilm import parallel
-from minilm.config import Config
 from minilm.config.layout import Layout
+from minilm.config.settings import Config
+from minilm.config.spec import Spec
 from minilm.errors import InputError, first_line, log
-from minilm.model import Decoder, Kernels, initial_value, use_kernels
-from minilm.model.foreign import LossFn, Scored, WholeLogits, autocast_foreign_layers, find_blocks
-from minilm.model.moe import Experts
-from minilm.optim import default_optimizers
-from minilm.runtime import Runtime
-from minilm.runtime.devices import HOST
-from minilm.runtime.group import seeded
-from minilm.runtime.shards import fill, local_part
+from minilm.model.decoder import Decoder
+from minilm.model.foreign import LossFn, find_embedding, optimizer_groups
+from minilm.model.layers import declared_roles, initial_value
+from minilm.optim.optimizer import Optimizers, default_optimizers
+from minilm.parallel import parallelize
+from minilm.runtime import gauges
+from minilm.runtime.devices import HOST, seeded
+from minilm.runtime.gauges import Timer
+from minilm.runtime.group import Runtime
+from minilm.runtime.shards import fill
+from minilm.trainer.guard import Guard
+from minilm.trainer.objective import NextToken
+from minilm.trainer.step import TrainState
 
 ModelFn = Callable[[Config], nn.Module]
 OptimizerFn = Callable[[nn.Module, Config], Optimizer | Sequence[Optimizer]]
@@ -35,120 +40,85 @@ class Hooks:
     def names(self) -> list[str]:
         return [name for name, hook in vars(self).items() if hook]
 
-    def check(self, layout: Layout) -> None:
+    def check_layout(self, layout: Layout) -> None:
         for name, refused in (("model_fn", ("tp", "cp", "ep", "pp")), ("loss_fn", ("tp", "cp"))):
-            if getattr(self, name) and (axes := [f"--{axis}" for axis in layout.axes if axis in refused]):
-                raise InputError(f"{name} together with {axes[0]} is not supported; use --parallel fsdp in its place")
+            for axis in refused:
+                if getattr(self, name) and axis in layout.axes:
+                    raise InputError(
+                        f"{name} together with --{axis} is not supported; use --parallel fsdp in its place"
+                    )
 
 
-def plain_model(config: Config, hooks: Hooks) -> nn.Module:
-    """Ours is on the meta device, so that no rank ever holds all of it."""
-    if hooks.model_fn is None:
-        with torch.device("meta"):
-            return Decoder(config)
-    with seeded(HOST, config.seed % 2**64):  # so that all ranks start from the same weights
-        model = hooks.model_fn(config)
+def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = Hooks(), timer: Timer | None = None) -> TrainState:
+    """Collective. Our model's weights have no values yet: `initialise` gives them some, or a checkpoint does."""
+    timer = timer or Timer(gauges.marker(runtime.device) if spec.profile else None)
+    if hooks.model_fn:
+        module = _own_model(hooks.model_fn, spec)
+    else:
+        with torch.device("meta"):  # so that no rank ever holds all of it
+            module = Decoder(spec.model)
+    model = parallelize(module, spec, runtime, timer, hooks.loss_fn)
+
+    if hooks.optimizer_fn:
+        optimizers = _own_optimizers(hooks.optimizer_fn, model.module, spec, runtime)
+    else:
+        optimizers = default_optimizers(optimizer_groups(model.module), spec, runtime)
+    model.finish_setup(spec, may_skip_parameters=hooks.model_fn is not None)
+    objective = NextToken(spec.aux_loss_weight)
+    return TrainState(spec, runtime, model, objective, Optimizers(optimizers, spec), Guard.for_dtype(spec.dtype), timer)
+
+
+def initialise(state: TrainState, hooks: Hooks = Hooks()) -> None:
+    """Collective. The weights of a new run. A model from `model_fn` has brought its own."""
+    spec, runtime, model = state.spec, state.runtime, state.model
+    weights = model.parameters | dict(model.module.named_buffers())
+    if not hooks.model_fn and not spec.init_from:
+        roles = declared_roles(model.module)
+        for name, weight in weights.items():
+            fill(weight, initial_value(name, weight.shape, roles[name].init, spec.seed, spec.recipe))
+    if spec.init_from:
+        from minilm.run.origin import load_origin
+
+        load_origin(spec.init_from, model.shapes, model.weights(), runtime, is_stock=not hooks.model_fn)
+    if spec.pretrained_embedding_path:
+        from minilm.run.origin import load_embedding
+
+        path, embedding = Path(spec.pretrained_embedding_path), find_embedding(model.module, spec.model.vocab_size)
+        runtime.on_all(lambda: load_embedding(path, embedding, model.shapes, weights))
+
+
+def _own_model(model_fn: ModelFn, spec: Spec) -> nn.Module:
+    with seeded(HOST, spec.seed % 2**64):  # so that all ranks start from the same weights
+        model = model_fn(spec.as_config())
     if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
     if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
         raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
-    if narrow := {p.dtype for p in model.parameters() if p.requires_grad and p.element_size() < 4}:
+    narrow = {p.dtype for p in model.parameters() if p.requires_grad and p.element_size() < 4}
+    if narrow:
         log.warning("model_fn gave weights in %s, which lose small updates; .float() avoids that", narrow.pop())
-    if config.document_mask and not isinstance(model, Decoder):
+    if spec.model.document_mask and not isinstance(model, Decoder):
         raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
     return model
 
 
-def lay_out(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks) -> nn.Module:
-    """Divide `model` among the ranks, in place. Gives the module that makes its `Losses`, not yet wrapped by DDP."""
-    dtype = getattr(torch, config.dtype)
-    scored = model if isinstance(model, Decoder) else Scored(model, dtype, hooks.loss_fn)
-    if isinstance(model, Decoder):
-        model.compute_dtype = dtype
-        autocast_foreign_layers(model, runtime.device, dtype)
-        if hooks.loss_fn:
-            model.loss = WholeLogits(hooks.loss_fn)
-        _apply_axes(model, runtime)
-    use_kernels(model, Kernels.fastest(runtime.hardware, config.dtype, config.use_flash_attn))
-    for experts in (module for module in model.modules() if isinstance(module, Experts)):
-        experts.read_counts = runtime.read_counts  # type: ignore[method-assign]
-    blocks = find_blocks(model)
-    if config.recompute != "none":
-        if not blocks:
-            raise InputError("--recompute found no blocks in this model; keep its layers in an nn.ModuleList")
-        parallel.recompute_blocks(blocks, selective=config.recompute == "selective")
-    if config.compile == "true":
-        parallel.compile_model(model, blocks or [model])
-    if runtime.layout.shards > 1:
-        try:
-            parallel.shard(model, blocks, runtime.meshes, dtype, zero2=config.parallel == "zero2")
-        except ValueError as error:
-            raise InputError(f"this model cannot be sharded ({first_line(error)}); use --parallel ddp") from error
-    return scored
-
-
-def _apply_axes(model: Decoder, runtime: Runtime) -> None:
-    layout, meshes = runtime.layout, runtime.meshes
-    if meshes.pp is not None:
-        parallel.keep_stage(model, layout.layers(layout.stage(runtime.rank), model.config.n_layers))
-    if meshes.tp is not None:
-        parallel.split_tensors(model, meshes.tp)
-    if meshes.cp is not None:
-        parallel.split_context(model, meshes.cp)
-    if meshes.ep is not None:
-        parallel.spread_experts(model, meshes.ep)
-    if layout.axes.keys() - {"ep"}:
-        model.register_forward_pre_hook(_refuse_logits, with_kwargs=True)
-
-
-def _refuse_logits(_model: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-    if len(args) < 2 and "targets" not in named:
-        raise InputError("under --tp, --cp or --pp no rank has the whole logits; minilm.load gives a model that does")
-
-
-def put_on_device(model: nn.Module, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool) -> None:
-    if hooks.model_fn is None:
-        runtime.require_room(sum(local_part(parameter).nbytes for parameter in model.parameters()))
-        model.to_empty(device=runtime.device)
-        for name, parameter in model.named_parameters() if initialise else ():
-            fill(parameter, initial_value(name, parameter.shape, config.seed))
-    elif any(tensor.device != runtime.device for tensor in [*model.parameters(), *model.buffers()]):
-        model.to(runtime.device)
-
-
-def _own_optimizers(optimizer_fn: OptimizerFn, model: nn.Module, config: Config, runtime: Runtime) -> Any:
-    if runtime.layout.pp == 1:
-        return optimizer_fn(model, config)
-    made = []
+def _own_optimizers(optimizer_fn: OptimizerFn, model: nn.Module, spec: Spec, runtime: Runtime) -> list[Optimizer]:
+    optimizers: list[Optimizer] = []
 
     def make() -> None:
         try:
-            made.append(optimizer_fn(model, config))
+            made = optimizer_fn(model, spec.as_config())
         except (AttributeError, KeyError) as error:
+            if runtime.layout.pp == 1:
+                raise
             hint = "under --pp a rank has only its own stage, so choose among model.named_parameters()"
             raise InputError(f"optimizer_fn failed ({first_line(error)}); {hint}") from error
+        optimizers.extend(made if isinstance(made, Sequence) else [made])
+        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+            raise InputError(f"optimizer_fn must give an optimizer or a list of them, not {made!r}")
 
-    runtime.on_all(make)
-    return made[0]
-
-
-def build_optimizers(config: Config, runtime: Runtime, model: nn.Module, hooks: Hooks) -> list[Optimizer]:
-    if hooks.optimizer_fn is None:
-        data = runtime.meshes.data
-        replicas = data.get_group("replica") if data is not None and "replica" in (data.mesh_dim_names or ()) else None
-        made: Any = default_optimizers(model, config, runtime.hardware, replicas)
-    else:
-        made = _own_optimizers(hooks.optimizer_fn, model, config, runtime)
-    optimizers = list(made) if isinstance(made, Sequence) else [made]
-    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-        raise InputError(f"optimizer_fn must give an optimizer or a list of them, not {made!r}")
+    runtime.on_all(make)  # it may fail on one stage of a pipeline alone
     own = set(model.parameters())
     if any(p not in own for each in optimizers for group in each.param_groups for p in group["params"]):
         raise InputError("optimizer_fn must train the parameters of the model that it is given, and no others")
-    for optimizer in optimizers if runtime.layout.axes else ():  # a fused update cannot span meshes
-        optimizer.param_groups = [
-            group | {"params": [p for p in group["params"] if getattr(p, "device_mesh", None) == mesh]}
-            for group in optimizer.param_groups
-            for mesh in dict.fromkeys(getattr(p, "device_mesh", None) for p in group["params"])
-        ]
     return optimizers

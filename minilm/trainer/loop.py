@@ -1,85 +1,246 @@
-"""Step after step: the schedule, and the guard's decision. The caller brings batches and keeps what it wants."""
+"""A run's life around the step: starting or resuming, when to log, save and evaluate, and the ways to end."""
 
+import atexit
+import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NoReturn
 
-from minilm.batch import Batch
-from minilm.config.settings import learning_rates
+from minilm.batch import Batch, Counts
+from minilm.config.settings import Config
 from minilm.data.stream import Position
-from minilm.guard import Verdict
-from minilm.guard.judge import INITIAL_LOSS_SCALE
-from minilm.optim import Schedule
-from minilm.run import StepStats
-from minilm.runtime.memory import PeakMeter
-from minilm.trainer.progress import Progress
-from minilm.trainer.step import Learner, Measurement
+from minilm.errors import Diverged, InputError, Interrupted, log
+from minilm.run.manager import AsyncSaver
+from minilm.run.metrics import StepStats
+from minilm.run.setup import set_up
+from minilm.runtime import launcher
+from minilm.trainer.build import Hooks, build_state, initialise
+from minilm.trainer.guard import Guard, Verdict
+from minilm.trainer.logger import Logger
+from minilm.trainer.progress import Checkpointer, Progress
+from minilm.trainer.step import FinishedStep, evaluate, expert_load, train_step, train_steps
+from minilm.trainer.stopping import StopRequests, explaining_failures, explaining_timeouts
 
 
-class Step(NamedTuple):
-    stats: StepStats
-    measured: Measurement
-    verdict: Verdict
-    loss_scale: float
-    skipped_batch: Batch | None
-    is_last: bool
+class TrainingLoop:
+    """Making one writes nothing. Every method is collective, but for `save_after_failure`."""
 
+    def __init__(self, config: Config, hooks: Hooks, data: Any = None) -> None:
+        launcher.end_with_torchrun()
+        deadline = time.monotonic() + 60 * (config.max_minutes or math.inf)
+        with explaining_timeouts(config.dist_timeout):
+            self.setup = setup = set_up(config, data, hooks.check_layout)
+        self.spec, self.runtime, self.folder, self.hooks = setup.spec, setup.runtime, setup.folder, hooks
 
-class Loop:
-    """A run, a profile and a dry run all go through this."""
-
-    def __init__(self, learner: Learner, progress: Progress, steps: int, meter: PeakMeter | None = None) -> None:
-        config = learner.config
-        self.learner, self.progress, self.meter = learner, progress, meter
-        self.schedule = Schedule(config.lr_schedule, *learning_rates(config), config.warmup_iters, steps)
-        guard = progress.guard  # the dtype may have changed since a save
-        guard.loss_scale = (guard.loss_scale or INITIAL_LOSS_SCALE) if config.dtype == "float16" else None
-
-    def run(
-        self, batches: Iterator[tuple[Batch, Position]], requests: Callable[[], Sequence[bool]] = tuple
-    ) -> Generator[Step, None, None]:
-        """With `epochs` the data decides which step is the last, so this looks one batch ahead."""
-        following = None
-        while True:
-            asked = time.perf_counter()
-            self.learner.timer.enter("data")
-            if (current := following or next(batches, None)) is None:
-                return
-            following = next(batches, None)
-            yield self._step(*current, asked, requests, is_last=following is None)
-
-    def _step(
-        self, batch: Batch, position: Position, asked: float, requests: Callable[[], Sequence[bool]], is_last: bool
-    ) -> Step:
-        progress, learner, config = self.progress, self.learner, self.learner.config
-        step, loss_scale = progress.step + 1, progress.guard.loss_scale or 1
-        lr = self.schedule(step)
-        with self.meter.step(learner.held_tensors, learner.clear_gradients) if self.meter else nullcontext():
-            measured = learner.measure(batch, step, loss_scale, requests)
-            progress.intact = False
-            verdict = progress.guard.judge(step, measured.loss + measured.aux_loss, measured.grad_norm)
-            if verdict is Verdict.PASSED:
-                learner.update(lr, measured.grad_norm, loss_scale)
+        with explaining_failures(self.spec, self.runtime):
+            self.logger = Logger(setup)  # it may measure the device's peak rate, so before the model fills it
+            self.state = build_state(self.spec, self.runtime, hooks)
+            self.checkpointer = Checkpointer(self.state, hooks)
+            if setup.first_step:
+                self.progress = self.checkpointer.restore(self.folder.checkpoints.path(setup.first_step))
             else:
-                learner.discard()
-        learner.timer.end_step()
-        if self.meter:
-            self.meter.count(updated=verdict is Verdict.PASSED)
-
-        seconds, tokens = time.perf_counter() - asked, (config.global_batch_size or 0) * config.max_seq_len
-        progress.stats = stats = StepStats(
-            step=step,
-            loss=measured.loss,
-            grad_norm=measured.grad_norm,
-            lr=lr,
-            tokens=step * tokens,
-            step_time_ms=1000 * seconds,
-            tokens_per_s=tokens / seconds,
-            skipped=verdict is not Verdict.PASSED,
-            aux_loss=measured.aux_loss if measured.expert_load else None,
-            expert_load_max=max(map(max, measured.expert_load), default=None),
-            expert_load_min=min(map(min, measured.expert_load), default=None),
+                initialise(self.state, hooks)
+                self.progress = Progress()
+        self.stream = setup.batch_stream()
+        self.stop_requests = StopRequests(setup.sources, deadline)
+        self.saver = AsyncSaver(
+            self.folder.checkpoints,
+            self.runtime,
+            self.spec.keep_checkpoints,
+            setup.first_step,
+            before_write=self.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
         )
-        progress.position, progress.intact = position, True
-        return Step(stats, measured, verdict, loss_scale, batch if stats.skipped else None, is_last)
+        self._has_started = False
+
+    def start(self) -> Generator[StepStats, None, None]:
+        if self._has_started:
+            raise InputError("this Trainer has already run; make a new one, which resumes where it stopped")
+        self.state.model.check_unchanged()
+        self._has_started = True
+        steps = self._run()
+        # Left to the interpreter's shutdown, the save would find half its modules gone.
+        atexit.register(_close, weakref.ref(steps))
+        return steps
+
+    def _run(self) -> Generator[StepStats, None, None]:
+        with ExitStack() as stack:
+            stack.enter_context(explaining_failures(self.spec, self.runtime))
+            stack.enter_context(self.stop_requests.listening())
+            self.runtime.on_rank(0, lambda: self._open_folder(stack))
+            stack.enter_context(closing(self.saver))
+            stack.enter_context(self.logger.open(self.state.timer))
+            self._complete_resumed_step()
+            limit = self._limit_reached()
+            self.logger.start_trackers(more_to_come=not limit)
+            if limit:
+                self.logger.say(f"nothing to do: at step {self.progress.step} the run has reached {limit}")
+                return
+            self.runtime.on_all(self.folder.require_shared)
+            self.logger.begin(self.state.model.size, own_model=self.hooks.model_fn is not None)
+            try:
+                yield from self._train(stack.enter_context(closing(self.stream.batches(self.progress.position))))
+            except (Diverged, Interrupted):
+                raise
+            except BaseException as error:
+                self.save_after_failure(all_ranks=isinstance(error, GeneratorExit))
+                raise
+
+    def _train(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
+        spec, logger = self.spec, self.logger
+        remaining = spec.max_steps - self.progress.step if spec.max_steps else None
+        for step in train_steps(self.state, islice(batches, remaining), self._flags, logger.meter):
+            stats, totals = step.stats, step.result.totals
+            self._take_note(step)
+            signum = self.stop_requests.signal_in(totals)
+            stopping = bool(step.is_last or totals["must_stop"] or signum or stats.step == spec.stop_step)
+            saving = stopping or self._save_is_due(stats)
+
+            try:
+                logger.step_ended(stats, wait=saving)  # a save waits for the device anyway
+                if self.state.guard.gave_up or (stopping and stats.skipped and not self._weights_work()):
+                    self._give_up("its steps keep giving no usable gradient")
+                if saving:  # before the evaluation, which may fail
+                    self.saver.start(stats.step, self.checkpointer.contents(self.progress))
+                if not signum:  # a signal leaves little time; the resumed run evaluates instead
+                    self._evaluate_if_due(stats)
+            finally:
+                logger.log(stats, final=stats.val_loss is not None or not self._evaluation_is_due())
+
+            logger.report_usage(stats, expert_load(step.result), stopping)
+            if stopping:
+                self._finish(signum)
+            with logger.yielding(stats):
+                yield stats
+            if stopping:
+                return
+        logger.say(f"nothing to do: at step {self.progress.step} the run has reached --epochs {spec.epochs}")
+
+    def _flags(self) -> dict[str, bool]:
+        own = {"save_failed": self.saver.failed, "has_own_metrics": self.logger.has_own_metrics}
+        return own | self.stop_requests.flags()
+
+    def _take_note(self, step: FinishedStep) -> None:
+        totals = step.result.totals
+        ended_epochs = (self.spec.epochs or 0) if self.stream.ended_by else 0
+        self.progress = Progress(step.stats, step.position, ended_epochs)
+        if totals["has_own_metrics"]:
+            step.stats.own = self.logger.take_own_metrics()
+        if totals["save_failed"]:
+            self.saver.wait()  # raises the failure on every rank
+        if not step.stats.skipped:
+            if self.state.guard.proves_weights(step.stats.loss):
+                self.saver.mark_proven()
+        elif step.result.verdict is not Verdict.OVERFLOW:
+            from minilm.trainer.incidents import record_incident
+
+            self.logger.say(record_incident(self.setup, self.state, step, self.hooks.names))
+
+    def _save_is_due(self, stats: StepStats) -> bool:
+        """A save that falls on a skipped step waits for the next that passes."""
+        interval = self.spec.save_interval
+        return interval > 0 and stats.step // interval > self.saver.saved // interval and not stats.skipped
+
+    def _evaluation_is_due(self) -> bool:
+        interval = self.spec.eval_interval
+        return bool(self.progress.finished(self.spec)) or (interval > 0 and self.progress.step % interval == 0)
+
+    def _evaluate_if_due(self, stats: StepStats) -> None:
+        if not self._evaluation_is_due():
+            return
+        with self.state.model.evaluating() as forward:
+            result = evaluate(forward, self.setup.validation, self.spec.model, self.spec.batch_size, self.runtime)
+        stats.val_loss, stats.val_bpb = result
+        if self.progress.finished(self.spec) and not math.isfinite(result.loss):
+            self._give_up("the final validation loss is not finite")  # no later step will tell
+
+    # Starting
+
+    def _open_folder(self, stack: ExitStack) -> None:
+        setup = self.setup
+        stack.enter_context(self.folder.locked())
+        if self.folder.state_of_progress() != setup.progress_found:
+            raise InputError(f"another job has used {self.folder.path} since this one began; start it again")
+        if not setup.previous:
+            self.folder.clear()
+        if not self._limit_reached():
+            self.folder.begin(setup.first_step, setup.record, self.spec, setup.tokenizer)
+
+    def _limit_reached(self) -> str | None:
+        stop_step = self.spec.stop_step
+        stopped = f"--stop_step {stop_step}" if stop_step and self.progress.step >= stop_step else None
+        return self.progress.finished(self.spec) or stopped
+
+    def _complete_resumed_step(self) -> None:
+        """A step is saved before it is evaluated and logged, so the last job may have ended in between."""
+        metrics, stats, step = self.folder.metrics, self.progress.stats, self.progress.step
+        logged = self.runtime.on_rank(0, lambda: metrics.rewind(step))
+        if stats and (logged.get("step") != step or ("val_loss" not in logged and self._evaluation_is_due())):
+            self._evaluate_if_due(stats)
+            self.runtime.on_rank(0, lambda: metrics.rewind(step - 1))
+            self.logger.log(stats)
+            if self.progress.finished(self.spec):
+                self.logger.draw_loss()
+
+    # Ending
+
+    def _finish(self, signum: int | None) -> None:
+        step, finished = self.progress.step, self.progress.finished(self.spec)
+        self.saver.wait()
+        self.logger.end(self.stream, self.progress.position)
+        if finished and not signum:
+            self.logger.draw_loss()
+        self.runtime.on_all(self.stop_requests.check_data)
+        if signum:
+            raise Interrupted(signum, step)
+        ending = "finished" if finished else "stopped; the same command resumes"
+        self.logger.say(f"saved {self.folder.checkpoints.path(step)}; {ending}")
+
+    def _weights_work(self) -> bool:
+        """When a run must stop on a skipped step: was that the batch's fault, or are the weights ruined?"""
+        spec, dp = self.spec, self.runtime.layout.dp
+        batches = self.setup.validation.batches(
+            spec.model.max_seq_len, 1, spec.model.document_mask, self.runtime.dp_rank, dp
+        )
+        batch = next(batches).map(lambda row: row.repeat(spec.global_batch_size // dp, 1))  # a step's shape
+        batch = replace(batch, counts=Counts(spec.tokens_per_step, spec.global_batch_size))
+        trial = replace(self.state, guard=Guard())  # a copy, so that this counts as no step
+        return train_step(trial, batch, update=False).verdict is Verdict.PASSED
+
+    def _give_up(self, cause: str) -> NoReturn:
+        """Leave the newest proven checkpoint as the one to resume from, and say how."""
+        checkpoints = self.folder.checkpoints
+        self.saver.wait()
+        proven = self.runtime.on_rank(0, checkpoints.newest_proven)
+        self.runtime.on_rank(0, lambda: checkpoints.set_aside(proven, "diverged"))
+        advice = f"Run the same command with a --learning_rate below {self.spec.learning_rate:.3g}"
+        if self.spec.dtype == "float16":
+            advice += ", or with --dtype bfloat16 or float32,"
+        advice += f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again"
+        if self.folder.incidents.steps():
+            advice += f". `minilm replay` on a folder in {self.folder.incidents.root} shows where it began"
+        raise Diverged(f"training diverged at step {self.progress.step}: {cause}. {advice}")
+
+    def save_after_failure(self, all_ranks: bool) -> None:
+        """Save the last finished step without a word to the other ranks, which may never answer."""
+        step, guard = self.progress.step, self.state.guard
+        if step == self.setup.first_step or self.saver.failed:
+            return
+        try:
+            if self.state.step != step:
+                log.warning("step %d was not saved: an update was half done", step)
+            elif guard.failures_in_a_row or guard.spikes:
+                log.warning("step %d was not saved: steps were being skipped", step)
+            elif self.saver.save_alone(step, self.checkpointer.contents(self.progress), all_ranks):
+                log.warning("saved step %d", step)
+        except Exception as error:  # must not hide the failure that led here
+            log.warning("could not save step %d: %s", step, error)
+
+
+def _close(reference: "weakref.ref[Generator[StepStats, None, None]]") -> None:
+    steps = reference()
+    if steps is not None:
+        steps.close()

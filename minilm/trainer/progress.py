@@ -1,82 +1,85 @@
-"""How far a run has come: all that a checkpoint holds beside weights and optimizer state."""
+"""How far a run has come, and how that goes into a checkpoint and comes back."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from minilm.checkpoint import format, state
-from minilm.checkpoint.saver import Contents
-from minilm.config import Config
-from minilm.config.settings import model_config
+from minilm.config.spec import Spec
 from minilm.data.stream import Position
 from minilm.errors import InputError, log
-from minilm.guard import Guard
-from minilm.run import Plan, StepStats
-from minilm.run.metrics import from_record, to_record
-from minilm.trainer.start import load_given_weights
-from minilm.trainer.step import Learner
+from minilm.run import checkpoint
+from minilm.run.manager import Contents
+from minilm.run.metrics import StepStats, from_record, to_record
+from minilm.run.state import STATE_FILE, OptimizerState, check_fit, stage_file, weight_tensors
+from minilm.trainer.build import Hooks
+from minilm.trainer.guard import Guard
+from minilm.trainer.step import TrainState
 
 
-@dataclass
-class Progress:
-    stats: StepStats | None = None  # of the last finished step
-    position: Position = field(default_factory=Position)  # after the batch consumed, never one read ahead
+class Progress(NamedTuple):
+    """As of the last step that was finished. The weights, the optimizers and the guard are in the `TrainState`."""
+
+    stats: StepStats | None = None
+    position: Position = Position()  # after the batch consumed, never one read ahead
     ended_epochs: int = 0  # if the data has run out, after how many epochs
-    guard: Guard = field(default_factory=Guard)
-    intact: bool = True  # False during an update, while the weights belong to neither step
 
     @property
     def step(self) -> int:
         return self.stats.step if self.stats else 0
 
-    def finished(self, config: Config) -> str | None:
+    def finished(self, spec: Spec) -> str | None:
         """The flag whose limit has ended the run, if any."""
-        if config.max_steps and self.step >= config.max_steps:
-            return f"--max_steps {config.max_steps}"
-        return f"--epochs {config.epochs}" if config.epochs and self.ended_epochs >= config.epochs else None
+        if spec.max_steps and self.step >= spec.max_steps:
+            return f"--max_steps {spec.max_steps}"
+        return f"--epochs {spec.epochs}" if spec.epochs and self.ended_epochs >= spec.epochs else None
 
-    @classmethod
-    def start(cls, plan: Plan, learner: Learner) -> "Progress":
-        """Collective. From the plan's checkpoint, if it has one. It also fills `learner`."""
-        progress = cls()
-        if plan.first_step:
-            folder = plan.folder.checkpoints.path(plan.first_step)
-            saved = json.loads((folder / state.STATE_FILE).read_bytes())
-            _compare_hooks(saved.get("hooks", []), learner, plan)
-            state.check_fit(folder, learner.shapes)
-            learner.optimizer_state.restore(folder)
-            format.read_into(folder, state.weight_tensors(learner.weights()))
-            position, guard = Position.from_json(saved["data"]), Guard(**saved["guard"])
-            progress = cls(from_record(saved["metrics"]), position, saved["ended_epochs"], guard)
-        else:
-            load_given_weights(learner)
+
+class Checkpointer:
+    """Make it while the optimizers are fresh."""
+
+    def __init__(self, state: TrainState, hooks: Hooks) -> None:
+        self._state, self._hooks = state, hooks
+        self._optimizer_state = OptimizerState(state.model.parameters, state.optimizers)
+
+    def contents(self, progress: Progress) -> Contents:
+        """This rank's part of a checkpoint."""
+        assert progress.stats is not None
+        state, runtime = self._state, self._state.runtime
+        weights = state.model.weights_to_save()
+        tensors, numbers = self._optimizer_state.collect(weights)
+        tensors |= weight_tensors(weights)
+        stage, rank_in_stage = divmod(runtime.rank, runtime.layout.stage_ranks)
+        if rank_in_stage > 0 and runtime.writers > 1:
+            return tensors, {}
+        document: dict[str, Any] = {"optimizer": numbers}
+        if stage == 0:
+            document |= {
+                "step": progress.step,
+                "model": None if self._hooks.model_fn else asdict(state.spec.model),
+                "hooks": self._hooks.names,
+                "metrics": to_record(progress.stats),
+                "data": progress.position.to_json(),
+                "ended_epochs": progress.ended_epochs,
+                "guard": asdict(state.guard),
+            }
+        return tensors, {stage_file(stage): json.dumps(document)}
+
+    def restore(self, folder: Path) -> Progress:
+        """Collective. It fills the `TrainState` too."""
+        state, saved = self._state, json.loads((folder / STATE_FILE).read_bytes())
+        self._compare_hooks(saved.get("hooks", []), run=folder.parents[1])
+        check_fit(folder, state.model.shapes)
+        self._optimizer_state.restore(folder)
+        checkpoint.read_into(folder, weight_tensors(state.model.weights()))
+        progress = Progress(from_record(saved["metrics"]), Position.from_json(saved["data"]), saved["ended_epochs"])
+        state.step, state.guard = progress.step, Guard.for_dtype(state.spec.dtype, **saved["guard"])
         return progress
 
-    def contents(self, learner: Learner) -> Contents:
-        """This rank's part of a checkpoint."""
-        assert self.stats is not None
-        runtime, weights = learner.runtime, learner.weights_to_save()
-        tensors, numbers = learner.optimizer_state.collect(weights)
-        stage, place = divmod(runtime.rank, runtime.layout.stage_ranks)
-        tensors |= state.weight_tensors(weights)
-        document = {
-            "step": self.step,
-            "model": None if learner.hooks.model_fn else asdict(model_config(learner.config)),
-            "hooks": learner.hooks.names,
-            "metrics": to_record(self.stats),
-            "data": self.position.to_json(),
-            "ended_epochs": self.ended_epochs,
-            "guard": asdict(self.guard),
-            "optimizer": numbers,
-        }
-        if place and runtime.writers > 1:
-            return tensors, {}
-        return tensors, {state.stage_file(stage): json.dumps({"optimizer": numbers} if stage else document)}
-
-
-def _compare_hooks(before: list[str], learner: Learner, plan: Plan) -> None:
-    for name in sorted(set(before) ^ set(learner.hooks.names)):
-        was = f"{plan.folder.path} was trained {'with' if name in before else 'without'} its own {name}"
-        if name != "loss_fn":
-            raise InputError(f"{was}; resume it so, or use another out_dir")
-        if learner.runtime.is_main:  # a new phase of training may be meant
-            log.warning("%s, so the loss changes from here on", was)
+    def _compare_hooks(self, before: list[str], run: Path) -> None:
+        for name in sorted(set(before) ^ set(self._hooks.names)):
+            was = f"{run} was trained {'with' if name in before else 'without'} its own {name}"
+            if name != "loss_fn":
+                raise InputError(f"{was}; resume it so, or use another out_dir")
+            if self._state.runtime.is_main:  # a new phase of training may be meant
+                log.warning("%s, so the loss changes from here on", was)

@@ -1,175 +1,184 @@
-"""One training step. Nothing here reads data or writes a file."""
+"""A training step, and steps one after another. Nothing here reads data or touches a run folder.
 
-import zlib
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+A run, a dry run, `minilm profile`, `minilm replay` and the benchmarks all train by `train_step`.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from minilm import parallel
 from minilm.batch import Batch
-from minilm.checkpoint.optimizers import OptimizerState
-from minilm.checkpoint.state import model_weights
-from minilm.config import Config
-from minilm.config.settings import learning_rates
-from minilm.errors import InputError
-from minilm.model import Decoder, Losses
-from minilm.model.loss import ChunkedCrossEntropy
-from minilm.profiler import Timer, watch_waits
-from minilm.runtime import Runtime, gauges
-from minilm.runtime.group import seeded
-from minilm.runtime.shards import local_part
-from minilm.trainer.build import Hooks, build_optimizers, lay_out, plain_model, put_on_device
+from minilm.config.model import ModelConfig
+from minilm.config.spec import Spec
+from minilm.data.packing import ValidationSet
+from minilm.model.decoder import Sums
+from minilm.optim.optimizer import Optimizers, learning_rate
+from minilm.parallel import ParallelModel
+from minilm.run.metrics import StepStats
+from minilm.run.state import optimizer_tensors
+from minilm.runtime.gauges import PeakMeter, Timer
+from minilm.runtime.group import Runtime
+from minilm.trainer.guard import Guard, Verdict
+from minilm.trainer.objective import Objective
+
+Flags = Callable[[], Mapping[str, bool]]  # what one rank may know and all must act on, such as a signal
 
 
-class Measurement(NamedTuple):
-    """Of the global batch, and so the same on every rank; but for `local_loss`."""
+@dataclass
+class TrainState:
+    """All that a step reads and changes. `build.py` makes one."""
 
-    loss: float
-    aux_loss: float
+    spec: Spec
+    runtime: Runtime
+    model: ParallelModel
+    objective: Objective
+    optimizers: Optimizers
+    guard: Guard
+    timer: Timer  # does nothing unless the run is profiled
+    step: int = 0  # how many have been taken, counting one whose update is under way
+
+
+class StepResult(NamedTuple):
+    totals: dict[str, Any]  # the objective's figures and the flags, added up over all ranks
     grad_norm: float
-    expert_load: list[list[float]]  # by layer and expert, 1 being an even share; empty without experts
-    requests: list[float]
-    local_loss: Tensor
+    lr: float
+    verdict: Verdict
+    loss_scale: float
+    local_loss: Tensor  # this rank's part of the loss, which tells whose batch was at fault
 
 
-class Objective:
-    """Turns each micro-batch's `Losses` into its part of what is minimised, and keeps the figures."""
+def train_step(state: TrainState, batch: Batch, flags: Flags = dict, update: bool = True) -> StepResult:
+    """One optimizer step on this rank's part of a global batch. Without `update` it only computes the gradients."""
+    spec, runtime, model, timer = state.spec, state.runtime, state.model, state.timer
+    step = state.step + 1
+    loss_scale = state.guard.loss_scale or 1  # only float16 needs one
+    figures: list[Sums] = []
 
-    def __init__(self, batch: Batch, aux_weight: float, scale: float) -> None:
-        self.shape, self.aux_weight, self.scale = batch.targets.shape, aux_weight, scale
-        self._parts: list[Tensor] = []
+    def loss_of(sums: Sums, micro_batch: Batch) -> Tensor:
+        loss, logged = state.objective(sums, micro_batch)
+        figures.append({name: value.detach() for name, value in logged.items()})
+        return loss * loss_scale
 
-    def __call__(self, losses: Losses) -> Tensor:
-        language, imbalance = losses.language / self.shape.numel(), losses.imbalance / self.shape[0]
-        self._parts.append(torch.cat([language[None], imbalance[None], losses.visits.flatten()]).detach())
-        return (language + self.aux_weight * imbalance) * self.scale
+    # Forward and backward. The model hides whether that means one process, DDP, FSDP or a pipeline.
+    micro_batches = batch.map(runtime.send).split(spec.batch_size)
+    timer.enter("optimizer")
+    model.zero_grad()
+    with runtime.seeded(spec.seed, step):
+        model.forward_backward(micro_batches, loss_of)
 
-    def figures(self) -> Tensor:
-        """The two mean losses, then the experts' visits."""
-        return torch.stack(self._parts).sum(dim=0)
+    # The step's only wait for the device. Every rank gets the same numbers, and so decides alike.
+    timer.enter("optimizer")
+    local = _add_up(figures) | {"grad_norm_squared": (model.grad_norm() / loss_scale).square()}
+    timer.waiting(runtime.world_size > 1)
+    totals = runtime.read_sum(local, flags())
+    timer.waiting(False)
+    grad_norm = totals["grad_norm_squared"] ** 0.5
+    lr = learning_rate(spec, step)
+
+    # Update the weights, unless the guard finds the loss or the gradient unusable.
+    state.step = step
+    verdict = state.guard.judge(step, totals["loss"] + totals.get("aux_loss", 0), grad_norm)
+    if update and verdict is Verdict.PASSED:
+        clip = spec.grad_clip / grad_norm if 0 < spec.grad_clip < grad_norm else 1
+        model.scale_gradients(clip / loss_scale)
+        state.optimizers.step(lr)
+    else:
+        model.restore_buffers()
+    return StepResult(totals, grad_norm, lr, verdict, loss_scale, local["loss"])
 
 
-def forward_backward(model: nn.Module, micro_batches: list[Batch], objective: Objective, timer: Timer) -> None:
-    if isinstance(model, parallel.Pipeline):
-        return model.forward_backward(micro_batches, objective, timer)
-    for batch in micro_batches:
-        timer.enter("forward")
-        with parallel.accumulating(model, more_to_come=batch is not micro_batches[-1]):
-            loss = objective(model(**batch.tensors()))
-            timer.enter("backward")
-            loss.backward()
+def _add_up(figures: list[Sums]) -> Sums:
+    """Over the micro-batches, in one operation for all names."""
+    first = figures[0]
+    total = torch.stack([torch.cat([each[name].flatten() for name in first]) for each in figures]).sum(dim=0)
+    parts = total.split([value.numel() for value in first.values()])
+    return {name: part.view(first[name].shape) for name, part in zip(first, parts, strict=True)}
 
 
-def step_seed(seed: int, step: int, rank: int) -> int:
-    """Random numbers within a step follow from these alone, so there is no generator state to lose."""
-    return zlib.crc32(f"{seed} {step} {rank}".encode())
+class FinishedStep(NamedTuple):
+    stats: StepStats
+    result: StepResult
+    position: Any  # in the data, just after its batch
+    is_last: bool
+    skipped_batch: Batch | None
 
 
-class Learner:
-    """The model, laid out over the ranks, and its optimizers. `config` has nothing left to derive."""
+def train_steps(
+    state: TrainState, batches: Iterator[tuple[Batch, Any]], flags: Flags = dict, meter: PeakMeter | None = None
+) -> Iterator[FinishedStep]:
+    """A timed step for each batch. It looks one batch ahead, since with `epochs` the data decides which is the last."""
+    following = None
+    while True:
+        began = time.perf_counter()
+        state.timer.enter("data")
+        current = following or next(batches, None)
+        if current is None:
+            return
+        following = next(batches, None)
+        batch, position = current
 
-    def __init__(self, config: Config, runtime: Runtime, hooks: Hooks, initialise: bool = True) -> None:
-        self.config, self.runtime, self.hooks, layout = config, runtime, hooks, runtime.layout
-        self.timer = Timer(gauges.marker(runtime.device) if config.profile else None)
-        self.model = plain_model(config, hooks)
-        self.shapes = {name: weight.shape for name, weight in model_weights(self.model).items()}  # of all stages
-        self.size = sum(parameter.numel() for parameter in self.model.parameters())
-        self.scored = lay_out(self.model, config, runtime, hooks)
-        put_on_device(self.model, config, runtime, hooks, initialise)
-        # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
-        self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
-        self.own_names = parallel.own_names(self.weights(), runtime)
-        self.optimizers = build_optimizers(config, runtime, self.model, hooks)  # before DDP, since it may freeze some
-        self._buffers_before = {name: each for name, each in self.weights().items() if name not in self.parameters}
-        self.wrapped = self.scored
-        if isinstance(self.model, Decoder) and layout.pp > 1:
-            self.wrapped = self.scored = parallel.Pipeline(self.model, runtime)
-        elif runtime.meshes.data is not None and not layout.cuts_weights:
-            self.wrapped = parallel.replicate(self.scored, runtime.meshes.data, 2 * layout.cp, bool(hooks.model_fn))
-        if config.profile:
-            if isinstance(loss := getattr(self.model, "loss", None), ChunkedCrossEntropy):
-                loss.gradient_scope = self.timer.backward_within_forward
-            if runtime.world_size > 1:
-                watch_waits(self.scored, self.timer.waiting, is_first_stage=layout.stage(runtime.rank) == 0)
-        self.optimizer_state = OptimizerState(self.parameters, self.optimizers)
-        peak = learning_rates(config)[0] or 1
-        groups = [group for each in self.optimizers for group in each.param_groups if group.get("lr") is not None]
-        self._rate_ratios = [(group, float(group["lr"]) / peak) for group in groups]
+        with meter.step(partial(held_tensors, state), state.model.zero_grad) if meter else nullcontext():
+            result = train_step(state, batch, flags)
+        state.timer.end_step()
+        stats = _stats(state, result, time.perf_counter() - began)
+        if meter:
+            meter.count(updated=not stats.skipped)
+        yield FinishedStep(stats, result, position, following is None, batch if stats.skipped else None)
+        del batch  # before another is read
 
-    def measure(
-        self, batch: Batch, step: int, loss_scale: float, requests: Callable[[], Sequence[bool]] = tuple
-    ) -> Measurement:
-        """Compute the gradients; `update` or `discard` follows. `requests` ride on the step's one host read."""
-        config, runtime, timer = self.config, self.runtime, self.timer
-        micro_batches = batch.map(runtime.send).split(config.batch_size)
-        timer.enter("optimizer")
-        self.clear_gradients()
-        if not self.model.training:  # the caller may have sampled from it
-            self.model.train()
-        self._buffers_before = {name: self.model.get_buffer(name).clone() for name in self._buffers_before}
-        # Gradients are averaged over the stretches of a sequence too, where they should be added.
-        objective = Objective(batch, config.aux_loss_weight, loss_scale * runtime.layout.cp)
-        with seeded(runtime.device, step_seed(config.seed, step, runtime.data_rank)):
-            forward_backward(self.wrapped, micro_batches, objective, timer)
-        timer.waiting(runtime.world_size > 1)
-        parallel.reconcile_gradients(self.parameters, runtime, config.tie_embeddings)
 
-        timer.enter("optimizer")
-        square, losses = (self._gradient_norm() / loss_scale).square(), objective.figures()
-        asked = runtime.send(torch.tensor(requests(), dtype=torch.float32))
-        timer.waiting(runtime.world_size > 1)
-        # Each share of the batch has equally many targets, so the mean of their means is the mean over all.
-        sums = runtime.read_sum(torch.cat([asked, square[None], losses / runtime.layout.data_ranks]))
-        timer.waiting(False)
-        total, loss, aux_loss, *visits = sums[len(asked) :]
-        layers = [visits[at : at + config.n_experts] for at in range(0, len(visits), config.n_experts)]
-        load = [[count / even for count in layer] for layer in layers for even in [sum(layer) / len(layer)]]
-        return Measurement(loss, aux_loss, total**0.5, load, sums[: len(asked)], losses[0])
+def _stats(state: TrainState, result: StepResult, seconds: float) -> StepStats:
+    tokens, load = state.spec.tokens_per_step, expert_load(result)
+    return StepStats(
+        step=state.step,
+        loss=result.totals["loss"],
+        grad_norm=result.grad_norm,
+        lr=result.lr,
+        tokens=state.step * tokens,
+        step_time_ms=1000 * seconds,
+        tokens_per_s=tokens / seconds,
+        skipped=result.verdict is not Verdict.PASSED,
+        aux_loss=result.totals["aux_loss"] if load else None,
+        expert_load_max=max(map(max, load), default=None),
+        expert_load_min=min(map(min, load), default=None),
+    )
 
-    @torch.no_grad()
-    def _gradient_norm(self) -> Tensor:
-        """Of the parts that no earlier rank holds too, so that the ranks' squares add up to the whole."""
-        own = (p.grad for name, p in self.parameters.items() if name in self.own_names)
-        nothing = torch.zeros(1, device=self.runtime.device)
-        return nn.utils.get_total_norm([local_part(each) for each in own if each is not None] or nothing).float()
 
-    def update(self, lr: float, grad_norm: float, loss_scale: float) -> None:
-        clip = self.config.grad_clip
-        factor = (clip / grad_norm if 0 < clip < grad_norm else 1) / loss_scale
-        if factor != 1:
-            torch._foreach_mul_(self.gradients(), factor)
-        for group, ratio in self._rate_ratios:
-            group["lr"] = lr * ratio
-        for optimizer in self.optimizers:
-            optimizer.step()
+def expert_load(result: StepResult) -> list[list[float]]:
+    """By layer and expert: its tokens, over those of the layer's average expert. Empty without experts."""
+    layers = result.totals.get("tokens_per_expert", [])
+    return [[tokens / (sum(layer) / len(layer)) for tokens in layer] for layer in layers]
 
-    def discard(self) -> None:
-        """In place of `update`. A forward pass may have put what went wrong into the buffers."""
-        for name, before in self._buffers_before.items():
-            self.model.get_buffer(name).copy_(before)
 
-    def check_unchanged(self) -> None:
-        now, is_sharded = dict(self.model.named_parameters()), self.runtime.layout.shards > 1
-        if now.keys() != self.parameters.keys() or not (is_sharded or all(now[k] is self.parameters[k] for k in now)):
-            raise InputError("the model has new parameters, which no optimizer knows; replace layers within model_fn")
+def held_tensors(state: TrainState) -> list[Tensor]:
+    """Those that outlast a step."""
+    model = state.model
+    return [
+        *model.parameters.values(),
+        *model.module.buffers(),
+        *model.gradients(),
+        *optimizer_tensors(state.optimizers),
+    ]
 
-    def clear_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
 
-    @torch.no_grad()
-    def gradients(self) -> list[Tensor]:
-        return [local_part(p.grad) for p in self.parameters.values() if p.grad is not None]
+class Evaluation(NamedTuple):
+    loss: float  # nats per token, end-of-document tokens included
+    bpb: float  # the same total in bits, per UTF-8 byte of text
 
-    def weights(self) -> dict[str, Tensor]:
-        return model_weights(self.model) | self.parameters
 
-    def weights_to_save(self) -> dict[str, Tensor]:
-        """Where every rank holds them all, any may be the one to write."""
-        is_alone = self.runtime.writers == 1
-        return {name: weight for name, weight in self.weights().items() if is_alone or name in self.own_names}
-
-    def held_tensors(self) -> list[Tensor]:
-        return [*self.parameters.values(), *self.model.buffers(), *self.gradients(), *self.optimizer_state.tensors()]
+@torch.no_grad()
+def evaluate(
+    forward: Callable[[Batch], Sums], data: ValidationSet, shape: ModelConfig, batch_size: int, runtime: Runtime
+) -> Evaluation:
+    """Collective."""
+    batches = data.batches(shape.max_seq_len, batch_size, shape.document_mask, runtime.dp_rank, runtime.layout.dp)
+    losses = [forward(batch.map(runtime.send))["loss"] for batch in batches]
+    total = runtime.read_sum({"loss": torch.stack(losses).sum()})["loss"]
+    return Evaluation(total / data.tokens, total / math.log(2) / max(data.bytes, 1))

@@ -1,28 +1,38 @@
-"""Reasons to stop that only one rank may know of: a signal, or the clock."""
+"""What ends a run early: a signal, the clock or changed data; and failures that a flag can mend."""
 
+import re
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+from minilm.config.model import divisors
+from minilm.config.spec import Spec
+from minilm.data.sources import Source
+from minilm.errors import InputError, MinilmError, first_line
+from minilm.runtime.devices import is_out_of_memory
+from minilm.runtime.group import Runtime
 
-
-def _is_ignored_by_nohup(signum: signal.Signals) -> bool:
-    return signum.name == "SIGHUP" and signal.getsignal(signum) is signal.SIG_IGN
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 class StopRequests:
-    def __init__(self, max_minutes: float | None) -> None:
-        self._deadline = time.monotonic() + 60 * (max_minutes or float("inf"))
+    """Only one rank may know of each. So they travel as flags with the step's sums, and all ranks stop together."""
+
+    def __init__(self, sources: Sequence[Source], deadline: float) -> None:
+        self._sources, self._deadline = sources, deadline
         self._received: set[int] = set()
+        self._next_data_check = 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
-        wanted = [signum for signum in SIGNALS if in_main_thread and not _is_ignored_by_nohup(signum)]
-        before = {signum: signal.signal(signum, self._receive) for signum in wanted}
+        before = {}
+        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+            for signum in _SIGNALS:
+                if signum.name != "SIGHUP" or signal.getsignal(signum) is not signal.SIG_IGN:  # as `nohup` has it
+                    before[signum] = signal.signal(signum, self._receive)
         try:
             yield
         finally:
@@ -34,12 +44,68 @@ class StopRequests:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
         self._received.add(signum)
 
-    def flags(self) -> list[bool]:
-        """This rank's requests, for the ranks to add up."""
-        return [time.monotonic() > self._deadline, *(signum in self._received for signum in SIGNALS)]
+    def flags(self) -> dict[str, bool]:
+        signals = {signum.name: signum in self._received for signum in _SIGNALS}
+        return {"must_stop": time.monotonic() > self._deadline or self._data_has_changed()} | signals
 
     @staticmethod
-    def decode(sums: Sequence[float]) -> tuple[bool, int | None]:
-        """From all ranks' flags: whether time is up, and which signal came."""
-        time_is_up, *counts = sums
-        return time_is_up > 0, next((signum for signum, count in zip(SIGNALS, counts, strict=True) if count), None)
+    def signal_in(totals: Mapping[str, Any]) -> int | None:
+        return next((signum for signum in _SIGNALS if totals[signum.name]), None)
+
+    def check_data(self) -> None:
+        for source in self._sources:
+            source.watch.check()
+
+    def _data_has_changed(self) -> bool:
+        """Looks as often as takes a thousandth of the time: with a few files, at nearly every step."""
+        began = time.monotonic()
+        if began >= self._next_data_check:
+            try:
+                self.check_data()
+            except InputError:
+                return True
+            self._next_data_check = began + 1000 * (time.monotonic() - began)
+        return False
+
+
+@contextmanager
+def explaining_failures(spec: Spec, runtime: Runtime) -> Iterator[None]:
+    """Around whatever computes on the device or waits for the other ranks."""
+    with runtime.abandoned_on_failure(), explaining_timeouts(spec.dist_timeout):
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MinilmError(
+                f"out of memory ({first_line(error)}). These keep the run the same and need less: "
+                f"{', '.join(_ways_to_need_less(spec))}. Failing that, use a smaller model or --max_seq_len"
+            ) from error
+
+
+def _ways_to_need_less(spec: Spec) -> Iterator[str]:
+    if spec.batch_size > 1:
+        yield f"--batch_size {divisors(spec.batch_size)[-2]} --global_batch_size {spec.global_batch_size}"
+    if spec.recompute != "full":
+        yield "--recompute full"
+    if not spec.use_flash_attn:
+        yield "--use_flash_attn true"
+    yield (
+        "more processes"
+        if spec.layout.shard_size > 1 and not spec.layout.zero2
+        else "--parallel fsdp on several devices"
+    )
+
+
+@contextmanager
+def explaining_timeouts(seconds: float) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Gloo, NCCL and the store each have their own words for it.
+        if not re.search(r"Timed out (waiting|after)|wait timeout|socket has timed out|operation timeout", str(error)):
+            raise
+        raise MinilmError(
+            f"another rank did not answer within {seconds:g} seconds ({first_line(error)}); "
+            "if it is only slow, raise --dist_timeout"
+        ) from error

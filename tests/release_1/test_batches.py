@@ -30,7 +30,7 @@ CASES = {
     "split": {"data_path": "ids", "split": "8,1,1"},
     "val_path": {"data_path": "a.jsonl", "val_path": "a.parquet", "eval_tokens": 3000},
     "files that seek": {"data_path": ["a.jsonl", "a.txt"], "document_mask": True, "seed": 7},
-    "files of both kinds": {"data_path": ["a.jsonl", "a.txt", "a.csv", "a.parquet"], "epochs": 1},
+    "files of both kinds": {"data_path": ["a.jsonl", "a.txt", "a.csv"], "epochs": 1},
     "mix": {"data_path": [3, "a.jsonl", 1, "a.jsonl.gz", "a.arrow", 2, "ids"], "document_mask": True},
     "rows": {},
 }

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from minilm.data.formats.fields import Field, NoTextField, choose_field, to_item
+from minilm.data.formats.records import Field, NoTextField, choose_field, to_item
 from minilm.data.items import Item, Part
 from minilm.errors import InputError, first_line
 
@@ -80,7 +80,8 @@ def _choose(schema: Any, batches: Callable[[], Iterator[Any]], path: Path, text_
     try:
         field = choose_field([example(pa.struct(list(schema)))], path, text_field)
     except NoTextField:  # a nested field is chosen by how much text it holds
-        if (first := next(batches(), None)) is None:
+        first = next(batches(), None)
+        if first is None:
             raise
         field = choose_field(first.slice(0, 100).to_pylist(), path, text_field)
     if schema.names.count(field[0]) > 1:

@@ -1,4 +1,7 @@
-"""CSV and TSV. The header may lie below a title, and it decides the delimiter."""
+"""CSV and TSV. The header may lie below a title, and it decides the delimiter.
+
+This is not `pyarrow.csv`, which does not tell a row's size in the file. That size decides where windows are cut.
+"""
 
 import importlib.util
 import re
@@ -10,8 +13,8 @@ from functools import cache
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
-from minilm.data.formats.fields import Broken, NoTextField, Record, choose_field, to_items
-from minilm.data.formats.textfile import BOM, UNDECODED, TextFile
+from minilm.data.formats.records import Broken, NoTextField, Record, choose_field, to_items
+from minilm.data.formats.text import BOM, UNDECODED, TextFile
 from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Part
 from minilm.errors import InputError
 
@@ -140,7 +143,8 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        if not (line := self.returned.popleft() if self.returned else self._read()):
+        line = self.returned.popleft() if self.returned else self._read()
+        if not line:
             raise StopIteration
         self.taken.append(line)
         self.size += len(line)

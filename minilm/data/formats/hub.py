@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.data.formats.fields import Record, field_of, to_items
+from minilm.data.formats import USUAL_SPLITS
+from minilm.data.formats.records import Record, field_of, to_items
 from minilm.data.items import Part, Piece
 from minilm.errors import InputError, MinilmError
 
-USUAL_SPLITS = {"data_path": ("train",), "val_path": ("validation", "valid", "val", "dev", "test")}
 _PART_ROWS, _MAX_PARTS = 1000, 1 << 16
 
 

@@ -10,9 +10,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from minilm.data.items import Item, Tokens, refuse_a_pointer
+from minilm.data.formats import partner
+from minilm.data.items import Item, Tokens, refuse_lfs_pointer
 from minilm.errors import InputError
-from minilm.storage import reading
+from minilm.files import reading
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of an id, sequences, documents plus one
@@ -21,16 +22,14 @@ _CHUNK = 1 << 22  # sequences whose index is handled at once
 _MAX_LENGTH = 2**31 - 1
 
 
-def partner(path: Path, suffix: str) -> Path | None:
-    """The pair's file with this suffix, in either case."""
-    return next(filter(Path.is_file, (path.with_suffix(suffix), path.with_suffix(suffix.upper()))), None)
-
-
 class TokenReader:
     """The index is memory-mapped, and searched by `bisect`, since NumPy would first copy its unaligned arrays."""
 
+    tokenised = True
+
     def __init__(self, path: Path, piece_size: int) -> None:
-        if (index := partner(path, ".idx")) is None:
+        index = partner(path, ".idx")
+        if index is None:
             raise InputError(f"{path} has no {path.stem}.idx beside it; `minilm prepare` writes both")
         self.path, self._index, self._piece_size = path, index, piece_size
         with reading(index):
@@ -68,7 +67,7 @@ class TokenReader:
     def _map_index(self) -> np.dtype:
         with self._index.open("rb") as file:
             header = file.read(_HEADER.size)
-        refuse_a_pointer(self._index, header)
+        refuse_lfs_pointer(self._index, header)
         if not header.startswith(_MAGIC) or len(header) < _HEADER.size:
             raise InputError(f"{self._index} is not a Megatron index; write one with `minilm prepare`")
         _, version, code, sequences, documents = _HEADER.unpack(header)
@@ -94,7 +93,8 @@ class TokenReader:
         for first in range(0, len(self._lengths), _CHUNK):
             sizes = self._lengths[first : first + _CHUNK].astype(np.int64) * width
             ends = end + sizes.cumsum()
-            if (wrong := (self._offsets[first : first + _CHUNK] != ends - sizes) | (sizes < 0)).any():
+            wrong = (self._offsets[first : first + _CHUNK] != ends - sizes) | (sizes < 0)
+            if wrong.any():
                 raise disagreement(f"sequence {first + wrong.argmax()} does not follow the one before it")
             end = int(ends[-1])
         if end != self.size:

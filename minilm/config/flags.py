@@ -1,0 +1,211 @@
+"""Reading the command line, and the presets and YAML files that it names."""
+
+import argparse
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from minilm.config.settings import SETTINGS, coerce, kind_of
+from minilm.errors import InputError, brief, suggestion
+from minilm.files import RUN_FILE, reading, user_path
+
+_SHAPE = ("n_layers", "dim", "n_heads", "n_kv_heads", "ffn_dim", "max_seq_len", "rope_theta")
+
+
+def _preset(*shape: float, **others: Any) -> dict[str, Any]:
+    return dict(zip(_SHAPE, shape, strict=True)) | others
+
+
+_LARGE = {"tie_embeddings": False, "qk_norm": False, "batch_size": 1, "learning_rate": 3e-4}
+
+# A run stores a preset's values, not its name.
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {},  # the defaults
+    "minimind-26m": _preset(8, 512, 8, 2, 1408, 512, 1e6, qk_norm=False),
+    "minimind-64m": _preset(8, 768, 8, 4, 2432, 512, 1e6),
+    "minimind-moe": _preset(8, 768, 8, 4, 2432, 512, 1e6, use_moe=True, n_experts=4, experts_per_token=1),
+    "tinyllama-1b": _preset(22, 2048, 32, 4, 5632, 2048, 1e4, vocab_size=32000, **_LARGE),
+    "internlm-7b": _preset(32, 4096, 32, 32, 11008, 2048, 1e4, vocab_size=103168, **_LARGE),
+    "qwen2.5-7b": _preset(28, 3584, 28, 4, 18944, 4096, 1e6, vocab_size=152064, qkv_bias=True, **_LARGE),
+    "llama3-8b": _preset(32, 4096, 32, 8, 14336, 8192, 5e5, vocab_size=128256, **_LARGE),
+}
+
+
+# MiniMind's names. The ignored ones decide nothing here: the launcher picks DDP, and a run always resumes.
+ALIASES = {
+    "hidden_size": "dim",
+    "num_hidden_layers": "n_layers",
+    "save_dir": "out_dir",
+    "use_compile": "compile",
+}
+IGNORED = ("ddp", "local_rank", "disable_db", "from_resume")
+
+_MAX_YAML_BYTES, _MAX_YAML_DEPTH, _MAX_YAML_ALIASES = 16 << 20, 10, 20
+
+
+class Parser(argparse.ArgumentParser):
+    """Every command's parser. It takes flags with `_` or `-`, and fails with one message instead of the usage."""
+
+    def __init__(self, name: str, description: str | None, **options: Any) -> None:
+        super().__init__(f"minilm {name}", description=description, allow_abbrev=False, **options)
+        self.flags: list[str] = []
+        self._negative_number_matcher = re.compile(r"-[^-]")  # so that a value may begin with one dash
+
+    def flag(self, name: str, help: str = "", **options: Any) -> None:
+        """A flag that is also a setting has that one's help, unless it is given another."""
+        self.flags.append(name)
+        help = (help or SETTINGS[name].metadata["help"]).replace("%", "%%")
+        if options.get("default"):
+            help += " [%(default)s]"
+        self.add_argument(f"--{name}", help=help, **options)
+
+    def read(self, args: Sequence[str]) -> argparse.Namespace:
+        options, unknown = self.parse_known_args([_with_underscores(arg) for arg in args])
+        if unknown and unknown[0].startswith("--"):
+            flag = unknown[0].partition("=")[0]
+            self.error(f"unknown flag {flag}" + suggestion(flag[2:], self.flags, "--"))
+        if unknown:
+            self.error(
+                f"unexpected argument {brief(unknown[0])}; give settings as flags, of which each takes one value"
+            )
+        return options
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(re.sub(r"argument (\S+): expected (at least )?one argument", r"\1 needs a value", message))
+
+
+def _with_underscores(arg: str) -> str:
+    return re.sub(r"(?<=^--)[\w-]+(?=$|=)", lambda name: name[0].replace("-", "_"), arg)
+
+
+def settings_parser(command: str = "pretrain") -> Parser:
+    """Values stay text here, for `coerce`. A flag that is not given is left out of the result."""
+    layout = partial(argparse.HelpFormatter, max_help_position=32, width=160)
+    usage = "%(prog)s [--FLAG VALUE]..."
+    parser = Parser(
+        command, None, usage=usage, add_help=False, argument_default=argparse.SUPPRESS, formatter_class=layout
+    )
+    parser.flag("preset", f"one of {', '.join(PRESETS)} [tiny]", metavar="X")
+    parser.flag("config", "YAML file with these keys", metavar="X")
+    for name, declared in SETTINGS.items():
+        choices, help = declared.metadata["choices"], declared.metadata["help"]
+        if choices:
+            help = f"{', '.join(choices)}: {help}"
+        if declared.default not in (None, ()):
+            help += f" [{str(declared.default).lower()}]"
+        if kind_of(name) is bool or "true" in choices:
+            parser.flag(name, help, metavar="X", nargs="?", const="true")
+            parser.add_argument(f"--no_{name}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+        elif kind_of(name) is Sequence:
+            parser.flag(name, help, metavar="X", nargs="+", action="extend")
+        else:
+            parser.flag(name, help, metavar="X")
+    parser.add_argument(*(f"--{name}" for name in IGNORED), dest="ignored", nargs="*", help=argparse.SUPPRESS)
+    return parser
+
+
+def read_settings(args: Sequence[str]) -> dict[str, Any]:
+    """The keywords of a `Config`."""
+    flags = vars(settings_parser().read([word for arg in args for word in _spelled_out(arg)]))
+    flags.pop("ignored", None)
+    file = _read_yaml(user_path(flags.pop("config"))) if "config" in flags else {}
+    preset = flags.pop("preset", file.pop("preset", "tiny"))
+    if preset not in PRESETS:
+        raise InputError(f"unknown preset {brief(preset)}; choose one of {', '.join(PRESETS)}")
+    batch_spellings = {"accumulation_steps", "global_batch_size"}
+    if flags.keys() & batch_spellings:  # two ways to say one thing, so either flag replaces both keys
+        file = {name: value for name, value in file.items() if name not in batch_spellings}
+    may_shrink = "batch_size" in file and "batch_size" not in flags
+    return PRESETS[preset] | file | flags | {"_batch_size_may_shrink": may_shrink, "_given": (*file, *flags)}
+
+
+def _spelled_out(arg: str) -> list[str]:
+    """A flag under our name for it. A value after `=` becomes a word of its own, since more may follow it."""
+    if not arg.startswith("--"):
+        return [arg]
+    name, equals, value = arg[2:].partition("=")
+    flag = f"--{_canonical(name)}"
+    if value.startswith("--"):
+        return [f"{flag}={value}"]
+    return [flag, value] if equals else [flag]
+
+
+def _canonical(name: str) -> str:
+    name = name.replace("-", "_")
+    if name.startswith("no_"):
+        return f"no_{_canonical(name[3:])}"
+    return ALIASES.get(name, name)
+
+
+def without(args: Sequence[str], names: Sequence[str]) -> list[str]:
+    """`args`, less the flags for the settings `names` and their values."""
+    kept, dropping = [], False
+    for arg in args:
+        if arg.startswith("--"):
+            dropping = _canonical(arg[2:].partition("=")[0]).removeprefix("no_") in names
+        if not dropping:
+            kept.append(arg)
+    return kept
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    with reading(f"--config {path}"), path.open("rb") as file:
+        text = file.read(_MAX_YAML_BYTES + 1)
+    if len(text) > _MAX_YAML_BYTES:
+        raise InputError(f"{path} is over {_MAX_YAML_BYTES >> 20} MiB, so it is no file of settings")
+    try:
+        content = yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:400]}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds no settings; write them as lines of the form `key: value`")
+
+    # A run's own config.yaml belongs to the folder it lies in, wherever that has been moved.
+    is_a_runs = path.name == "config.yaml" and path.with_name(RUN_FILE).exists()
+    settings: dict[str, Any] = {"out_dir": str(path.parent)} if is_a_runs else {}
+    for key, value in content.items():
+        name = _canonical(str(key))
+        try:
+            if name == "split" and isinstance(value, list):
+                value = ",".join(each if isinstance(each, str) else brief(each) for each in value)
+            if name in SETTINGS:
+                settings[name] = coerce(name, value)
+            elif name == "preset":
+                settings[name] = value if isinstance(value, str) else brief(value)
+            elif name not in IGNORED:
+                raise InputError(f"unknown key {brief(key)}" + suggestion(name, [*SETTINGS, "preset"]))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    return settings
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves values as typed, for `coerce`: YAML's own guesses make 010 eight and a folder `no` False."""
+
+    depth = aliases = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Nested aliases turn a line into gigabytes, and deep nesting overflows the stack."""
+        self.depth += 1
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.depth > _MAX_YAML_DEPTH or self.aliases > _MAX_YAML_ALIASES:
+            raise yaml.YAMLError(f"settings may nest {_MAX_YAML_DEPTH} deep, and use {_MAX_YAML_ALIASES} aliases")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        for key, times in keys.items():
+            if times > 1:
+                raise yaml.YAMLError(f"the key {key!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)

@@ -1,0 +1,145 @@
+"""Facts about devices. They are plain data, so that a dry run can choose as a device that is not here would."""
+
+import re
+from dataclasses import dataclass, replace
+
+from minilm.errors import InputError, brief
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_UNITS = {"mib": MIB, "gib": GIB, "tib": GIB << 10, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+
+
+# The makers' dense TFLOP/s in half precision, summing in float32, by the device's name. The first match counts.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H100 NVL|H200 NVL": 835,
+    "H100 PCIe|H800 PCIe": 756,
+    "H100|H200|H800|GH200": 989,
+    "H20": 148,
+    "A100|A800": 312,
+    "A10": 125,
+    "L40S": 362,
+    "L4": 121,
+    "V100-SXM2": 125,
+    "T4": 65,
+    "RTX 4090$": 165,
+    "RTX 3090$": 71,
+    "Ascend 910B": 313,
+}
+
+
+def published_peak(name: str) -> float | None:
+    """In FLOPs a second."""
+    if "MIG" in name:  # only a slice of the card
+        return None
+    return next((1e12 * peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b({pattern})\b", name)), None)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A `dtype` is a name, as in the settings."""
+
+    kind: str  # cpu, cuda, npu or mps
+    multiplies_bfloat16: bool = False
+    generation: int = 0  # of a CUDA device: its major compute capability
+
+    @property
+    def is_host(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def has_caching_allocator(self) -> bool:
+        return self.kind in ("cuda", "npu")
+
+    @property
+    def request_padding(self) -> int:
+        """Bytes that the allocator adds to each request."""
+        return 32 if self.kind == "npu" else 0
+
+    @property
+    def matmul_workspace(self) -> int:
+        """Bytes that cuBLAS holds for each thread that multiplies."""
+        return 0 if self.kind != "cuda" else 32 << 20 if self.generation == 9 else 8_519_680
+
+    @property
+    def fastest_dtype(self) -> str:
+        """Half precision only where the hardware multiplies it: emulated, it is tens of times slower."""
+        if self.multiplies_bfloat16:
+            return "bfloat16"
+        return "float16" if self.kind == "npu" or self.generation == 7 else "float32"
+
+    @property
+    def has_fused_adamw(self) -> bool:
+        return self.kind != "npu"
+
+    def has_grouped_matmul(self, dtype: str) -> bool:
+        return self.is_host or (self.generation >= 8 and dtype == "bfloat16")
+
+    def attends_to_shared_heads(self, dtype: str) -> bool:
+        """On CUDA that takes FlashAttention: the kernel for float32 and older GPUs needs the heads repeated."""
+        return self.is_host or (self.generation >= 8 and dtype != "float32")
+
+    def compiling_repays(self, flops: float) -> bool:
+        """Whether this much work on one device saves more by compilation than the minute or so it takes."""
+        return flops > {"cpu": 5e13, "cuda": 2e15}.get(self.kind, float("inf"))
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device that a dry run can stand in for."""
+
+    name: str
+    hardware: Hardware
+    capacity: float | None  # bytes, as PyTorch reports them: the card's less the driver's own. None if not known
+    flops: float  # a second, in half precision
+    link: float  # bytes a second in each direction between the devices of a node
+
+    def driver_bytes(self, world_size: int) -> int:
+        """What a process takes outside PyTorch's allocator. These are round allowances, and were not measured."""
+        has_communicators = world_size > 1 and self.hardware.has_caching_allocator
+        return GIB // 2 + (GIB if has_communicators else 0)
+
+
+def _card(name: str, hardware: Hardware, gib: float, model: str, link: float) -> Target:
+    return Target(name, hardware, gib * GIB, published_peak(model) or 0, link)
+
+
+_AMPERE, _HOPPER = Hardware("cuda", True, 8), Hardware("cuda", True, 9)
+_ANY_GPU = Target("a CUDA GPU", _AMPERE, None, 100e12, 16e9)
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", Hardware("cpu"), None, 0.1e12, 1e9),  # the memory and the dtype are this machine's
+        _card("rtx3090", _AMPERE, 23.6, "RTX 3090", 16e9),
+        _card("rtx4090", _AMPERE, 23.6, "RTX 4090", 16e9),
+        _card("a100-40", _AMPERE, 39.4, "A100", 300e9),
+        _card("a100-80", _AMPERE, 79.1, "A100", 300e9),
+        _card("h100", _HOPPER, 79.1, "H100", 450e9),
+        _card("h200", _HOPPER, 139.8, "H200", 450e9),
+        _card("ascend910b", Hardware("npu", True), 60.9, "Ascend 910B", 196e9),
+    )
+}
+
+
+def find_target(name: str) -> Target:
+    size = re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?) ?({'|'.join(_UNITS)})", name.strip().lower())
+    if size and float(size[1]):
+        return replace(_ANY_GPU, name=f"a CUDA GPU of {name}", capacity=round(float(size[1]) * _UNITS[size[2]]))
+    if name.lower() not in TARGETS:
+        raise InputError(f"unknown target {brief(name)}; choose one of {', '.join(TARGETS)}, or a size such as 24GiB")
+    return TARGETS[name.lower()]
+
+
+def target_for_device(device: str) -> Target:
+    """For a `--device` without a `--target`."""
+    apple = replace(TARGETS["cpu"], name="an Apple GPU", hardware=Hardware("mps"))
+    by_kind = {"auto": _ANY_GPU, "cuda": _ANY_GPU, "npu": TARGETS["ascend910b"], "mps": apple, "cpu": TARGETS["cpu"]}
+    kind = device.lower().partition(":")[0]
+    if kind not in by_kind:
+        raise InputError(f"unknown device {device!r}; use {', '.join(by_kind)}")
+    return by_kind[kind]
+
+
+def show_bytes(size: float) -> str:
+    name, unit = ("GiB", GIB) if abs(size) >= GIB else ("MiB", MIB) if abs(size) >= MIB else ("KiB", KIB)
+    return f"{size / unit:,.2f} {name}"

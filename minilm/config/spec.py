@@ -1,0 +1,206 @@
+"""`resolve`: from what the user asked for to what a run, or a dry run, does."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+import yaml
+
+from minilm.config.hardware import Hardware
+from minilm.config.layout import Layout, batch_sizes, layout_of
+from minilm.config.model import ModelConfig, model_config
+from minilm.config.settings import SETTINGS, Config, check_rates
+from minilm.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The constants of training that have no flag. A run stores them, and keeps them when it is resumed.
+
+    The defaults here are release 1's, and stand for whatever a stored run lacks. Never change one: change `NEW_RUNS`.
+    """
+
+    # The default peak rate, which falls with the root of the width beyond `base_dim`.
+    muon_rate: float = 1e-2
+    adamw_rate: float = 3e-3
+    base_dim: int = 128
+    init_from_divisor: float = 30  # the rate for random weights would undo what trained ones know
+    min_lr_divisor: float = 100
+    wsd_decay_fraction: float = 0.65
+
+    # Standard deviations at the start.
+    embedding_std: float = 0.02
+    projection_std: float = 0.2  # over the root of the number of inputs
+
+    adamw_betas: tuple[float, float] = (0.9, 0.95)
+    adamw_eps: float = 1e-10
+
+    # AdamW beside Muon. Most tokens are rare, so an embedding wants little momentum and a long memory for its scale.
+    betas_beside_muon: tuple[float, float] = (0.5, 0.99)
+    embedding_rate_ratio: float = 1.5
+    vector_rate_ratio: float = 3
+
+    muon_momentum: float = 0.95
+    muon_first_momentum: float = 0.85  # gradients turn quickly at first, so the memory starts short
+    muon_momentum_steps: int = 300
+    muon_update_rms: float = 0.2  # a typical AdamW update's, so that a learning rate means the same under both
+    # Each round's quintic is the one that brings its range of singular values nearest to 1, as in Polar Express
+    # (Amsel et al., 2025), with 2% to spare for rounding. Together they take 0.02 to 1 into 0.89 to 1.11.
+    newton_schulz: tuple[tuple[float, float, float], ...] = (
+        (7.5044, -20.3948, 14.7405),
+        (3.1911, -2.3070, 0.4601),
+        (2.2229, -1.5568, 0.3842),
+    )
+
+
+NEW_RUNS = Recipe()
+
+# A run also stores the settings' defaults as they were when it began. Release 1 stored none, and had these.
+RELEASE_1_DEFAULTS: dict[str, Any] = yaml.safe_load("""{
+    dim: 128, n_layers: 4, max_seq_len: 256, rope_theta: 10000.0, norm_eps: 1.0e-6, tie_embeddings: true, qk_norm: true,
+    qkv_bias: false, use_flash_attn: true, document_mask: false, use_moe: false, n_experts: 4, experts_per_token: 2,
+    n_shared_experts: 0, shared_expert_gate: false, aux_loss_weight: 0.01, max_bad_records: 0.01, eval_tokens: 1000000,
+    num_workers: 1, epochs: null, batch_size: 16, global_batch_size: null, optimizer: muon, lr_schedule: wsd,
+    learning_rate: null, min_lr: null, warmup_iters: 0.02, weight_decay: 0.1, grad_clip: 1.0, seed: 0, dtype: auto,
+    compile: auto, recompute: none, parallel: ddp, log_interval: 10, eval_interval: 250, save_interval: 250,
+    keep_checkpoints: 2,
+}""")
+
+
+def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
+    """From JSON. Raises a TypeError or ValueError unless each value is shaped like the default."""
+
+    def like(default: Any, value: Any) -> Any:
+        if isinstance(default, tuple):
+            return tuple(like(default[0], each) for each in value)
+        return float(value) if type(value) is not int else value
+
+    return Recipe(**{name: like(getattr(Recipe, name), value) for name, value in stored.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A run with every choice made. A field named like a setting of `Config` means the same."""
+
+    model: ModelConfig
+    layout: Layout
+    recipe: Recipe
+
+    batch_size: int
+    global_batch_size: int
+    steps: int  # of the schedule; an estimate unless `max_steps` sets it
+    epochs: int | None  # None if the data repeats for as long as `max_steps` needs
+    max_steps: int | None
+    stop_step: int | None
+
+    optimizer: str
+    lr_schedule: str
+    learning_rate: float
+    min_lr: float
+    warmup_iters: float
+    weight_decay: float
+    grad_clip: float
+    aux_loss_weight: float
+    seed: int
+    init_from: str | None
+    pretrained_embedding_path: str | None
+
+    dtype: str
+    compile: bool
+    auto: Mapping[str, str]  # what `auto` stands for in those two, whether or not it was asked for
+    recompute: str
+    use_flash_attn: bool
+    dist_timeout: float
+
+    max_bad_records: float
+    num_workers: int
+    log_interval: int
+    eval_interval: int
+    save_interval: int
+    keep_checkpoints: int
+    profile: bool
+    profile_interval: int
+    trackers: tuple[str, ...]
+
+    _request: Config = field(repr=False)
+
+    @property
+    def micro_steps(self) -> int:
+        return self.global_batch_size // (self.batch_size * self.layout.dp)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch_size * self.model.max_seq_len
+
+    def as_config(self) -> Config:
+        """A new `Config` with nothing left to derive, for config.yaml and for a researcher's hooks."""
+        chosen = {name: value for name, value in vars(self).items() if name in SETTINGS}
+        return replace(self._request, **asdict(self.model) | chosen, accumulation_steps=None)
+
+
+def resolve(
+    config: Config,
+    world_size: int = 1,
+    hardware: Hardware | None = None,
+    *,
+    epoch_tokens: int | None = None,
+    recipe: Recipe | None = None,
+    auto: Mapping[str, str] | None = None,
+) -> Spec:
+    """It reads no file and asks no device. A run that is resumed brings the `recipe` and the `auto` that it stored."""
+    hardware = hardware or Hardware("cpu")
+    recipe = recipe or NEW_RUNS
+    model = model_config(config)
+    layout = layout_of(config, world_size)
+    batch_size, global_batch_size = batch_sizes(config, layout)
+    steps = _steps(config, epoch_tokens, global_batch_size)
+    peak_rate, final_rate = _learning_rates(config, recipe)
+
+    flops = model.flops_per_token * global_batch_size * model.max_seq_len * steps / world_size
+    auto = {"dtype": hardware.fastest_dtype, "compile": str(hardware.compiling_repays(flops)).lower(), **(auto or {})}
+    chosen: dict[str, Any] = {
+        "batch_size": batch_size,
+        "global_batch_size": global_batch_size,
+        "epochs": config.epochs if epoch_tokens is None else epoch_limit(config),
+        "learning_rate": peak_rate,
+        "min_lr": final_rate,
+        "dtype": auto["dtype"] if config.dtype == "auto" else config.dtype,
+        "compile": (auto["compile"] if config.compile == "auto" else config.compile) == "true",
+    }
+    as_asked = {each.name: getattr(config, each.name) for each in fields(Spec) if each.name in SETTINGS}
+    trackers = tuple(dict.fromkeys(["wandb", *config.report_to] if config.use_wandb else config.report_to))
+    parts: dict[str, Any] = {"model": model, "layout": layout, "recipe": recipe, "steps": steps, "auto": auto}
+    return Spec(**as_asked | chosen | parts, trackers=trackers, _request=replace(config))
+
+
+def epoch_limit(config: Config) -> int | None:
+    return config.epochs or (None if config.max_steps else 1)
+
+
+def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int) -> int:
+    if epoch_tokens is None:
+        return config.max_steps or 1000  # any length will do for a dry run, and a real one insists on --max_steps
+    step_tokens = global_batch_size * config.max_seq_len
+    if epoch_tokens < step_tokens:
+        raise InputError(
+            f"the training data has {epoch_tokens:,} tokens, less than one batch of {global_batch_size} x "
+            f"{config.max_seq_len} = {step_tokens:,}; add data, or lower --batch_size or --max_seq_len"
+        )
+    epochs = epoch_limit(config)
+    limits = [config.max_steps, epochs and epochs * epoch_tokens // step_tokens]
+    return min(limit for limit in limits if limit)
+
+
+def _learning_rates(config: Config, recipe: Recipe) -> tuple[float, float]:
+    """The peak and the final rate. Defaults are rounded, so that config.yaml shows them as a person would type them."""
+    peak, final = config.learning_rate, config.min_lr
+    if peak is None:
+        peak = recipe.muon_rate if config.optimizer == "muon" else recipe.adamw_rate
+        peak *= min(1, recipe.base_dim / config.dim) ** 0.5
+        if config.init_from:
+            peak /= recipe.init_from_divisor
+        peak = float(f"{peak:.2g}")
+    if final is None:
+        final = float(f"{peak / recipe.min_lr_divisor:.6g}")
+    check_rates(peak, final)
+    return peak, final

@@ -1,0 +1,278 @@
+"""A file of characters, whatever its compression, encoding and line ends; and plain text, which is one document.
+
+Two parts are by hand because no library call gives the same documents, which stored runs count on: `_find_encoding`
+and `_Streams`.
+"""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from minilm.data.items import Item, Part, Piece, RangeReader, Skipped
+from minilm.errors import InputError
+from minilm.files import reading
+
+ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\0",
+}
+
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it begins
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_HEAD_BYTES = 64 << 10
+BOM = "\ufeff"
+UNDECODED = re.compile("[\ud800-\udfff]")  # what bytes become that the encoding cannot read
+
+
+# Where to cut: at the end of a line, else of a word, where tokens end too; else anywhere but within a CRLF.
+_WHERE_TOKENS_END = (r"\r(?<=\S\r)\n|\n(?<=\S\n)", r"\s(?<=\S\s)")  # looking behind second is ten times as fast
+_IN_TEXT = (*_WHERE_TOKENS_END, r"\W(?<=\w\W)", r"(?<=[^\r])")
+_IN_UTF8 = (*(pattern.encode() for pattern in _WHERE_TOKENS_END), rb"[^\x80-\xbf\n]", rb"(?<=\n)")
+_END = Piece("", True, 0)  # for a document whose last piece is skipped
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    compression: str | None
+    encoding: str
+    newline: str  # "\r" only where there is no "\n"
+
+    @property
+    def seeks(self) -> bool:
+        return (self.compression, self.encoding, self.newline) == (None, "utf-8", "\n")
+
+    @property
+    def undecodable(self) -> str:
+        return f"not {self.encoding.upper()} (see --encoding)"
+
+    @contextmanager
+    def open(self) -> Iterator[IO[str]]:
+        """Line ends stay as they are, and so does a BOM."""
+        with reading(self.path), self.path.open("rb") as raw, self._decoded(raw) as text:
+            yield text
+
+    def as_part(self, read: Callable[[], Iterator[Item]]) -> Part:
+        same = self.compression is None and self.encoding == "utf-8"
+        return Part(read, self.path.stat().st_size, expansion=None if same else self._expansion, short=False)
+
+    @contextmanager
+    def _decoded(self, raw: IO[bytes]) -> Iterator[IO[str]]:
+        with _unpacked(raw, self.path, self.compression) as data:
+            try:
+                yield io.TextIOWrapper(data, self.encoding, _errors(self.encoding), newline=self.newline)
+            except UnicodeError as error:
+                raise InputError(f"{self.path} is truncated, or {self.undecodable}: {error}") from None
+
+    def _expansion(self) -> float:
+        with reading(self.path), self.path.open("rb") as raw, self._decoded(raw) as text:
+            size = 0
+            for chunk in iter(partial(text.read, 1 << 16), ""):
+                size += len(chunk.encode(errors="replace"))
+                if raw.tell() >= 4 << 20 or size >= 64 << 20:
+                    break
+            return size / raw.tell()
+
+
+def open_text(path: Path, encoding: str | None) -> tuple[TextFile, str]:
+    """Also the file's first characters."""
+    with reading(path), path.open("rb") as raw:
+        compression = _compression_of(raw.read(16))
+        raw.seek(0)
+        with _unpacked(raw, path, compression) as data:
+            head = data.read(_HEAD_BYTES)
+    if head.startswith((b"PK\3\4", b"7z\xbc\xaf", b"Rar!\x1a")) or (head[257:262] == b"ustar" and b"\0" in head[:257]):
+        raise InputError(f"{path} is a zip, tar or other bundle of files; unpack it, or export its text")
+
+    file = TextFile(path, compression, _find_encoding(head, encoding), "\n")
+    try:
+        text = codecs.getincrementaldecoder(file.encoding)(_errors(file.encoding)).decode(head, len(head) < _HEAD_BYTES)
+    except UnicodeError as error:
+        raise InputError(f"{path} is truncated, or {file.undecodable}: {error}") from None
+    if "\0" in text[:1024] and len(re.findall("[\0-\b]", text[:1024])) > min(3, len(text) / 25):
+        raise InputError(
+            f"{path} is binary, in no format that minilm reads; if it is UTF-16, give --encoding utf-16-le"
+        )
+    if "\r" in text[:-1] and "\n" not in text:
+        file = replace(file, newline="\r")
+    _refuse_another_encoding(file, text, encoding)
+    return file, text.removeprefix(BOM)
+
+
+def _find_encoding(head: bytes, given: str | None) -> str:
+    """What the file proves goes before `given`, so that one flag serves files of both kinds."""
+    for mark, name in _MARKS.items():
+        if head.startswith(mark):
+            return name
+    for name, letter in (("utf-16-le", rb"[\t\n\r -~]\0"), ("utf-16-be", rb"\0[\t\n\r -~]")):
+        if re.match(rb"(%s){4}" % letter, head):
+            return name
+    if given is None:
+        return "utf-8"
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    # A few Chinese characters can be valid UTF-8 by chance.
+    proof = 10 if len("中".encode(given, "replace")) > 1 else 2
+    if "\ufffd" not in text and len(text.encode()) - len(text.encode("ascii", "ignore")) >= proof:
+        return "utf-8"
+    name = codecs.lookup(given).name
+    return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)
+
+
+def _refuse_another_encoding(file: TextFile, head: str, given: str | None) -> None:
+    """A stray bad byte costs its record. Where they are the rule, the lines that do decode cannot be trusted."""
+    lines = [(number, line) for number, line in enumerate(head.split(file.newline), 1) if line.strip()]
+    bad = [number for number, line in lines if UNDECODED.search(line)]
+    beyond_ascii = sum(not line.isascii() for _, line in lines)
+    if 2 * len(bad) > beyond_ascii and len(bad) >= min(len(lines) / 2, max(2, len(lines) / 10)):
+        advice = "correct --encoding" if given else "give its encoding, as in --encoding gb18030 or --encoding cp1252"
+        raise InputError(f"{file.path}, line {bad[0]}: not {file.encoding.upper()}; {advice}")
+
+
+def _errors(encoding: str) -> str:
+    return "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+
+
+def _compression_of(start: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, start)), None)
+
+
+@contextmanager
+def _unpacked(raw: IO[bytes], path: Path, compression: str | None) -> Iterator[Any]:
+    if compression is None:
+        yield raw
+        return
+    kinds: dict[str, Any] = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor, "zstd": _zstd_decompressor}
+    try:
+        with gzip.open(raw) if compression == "gzip" else io.BufferedReader(_Streams(raw, kinds[compression])) as file:
+            yield file
+    except EOFError:
+        raise InputError(f"{path} is a truncated {compression} archive; download or copy it again") from None
+    except InputError:
+        raise
+    except Exception as error:  # each decompressor has a kind of its own
+        raise InputError(f"{path} is a damaged {compression} archive ({error}); download or copy it again") from None
+
+
+class _Streams(io.RawIOBase):
+    """One compressed stream after another. `bz2.open` and `lzma.open` stop without a word at one that starts badly."""
+
+    def __init__(self, raw: IO[bytes], decompressor: Callable[[], Any]) -> None:
+        self._raw, self._new, self._stream = raw, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            data = b""
+            if self._stream.eof:
+                chunks = chain([self._stream.unused_data], iter(partial(self._raw.read, 1 << 16), b""))
+                data = next(filter(None, (chunk.lstrip(b"\0") for chunk in chunks)), b"")  # xz may pad between streams
+                if not data:
+                    return 0
+                self._stream = self._new()
+            elif self._stream.needs_input:
+                data = self._raw.read(1 << 16)
+                if not data:
+                    raise EOFError
+            out = self._stream.decompress(data, len(buffer))
+            if out:
+                buffer[: len(out)] = out
+                return len(out)
+
+
+def _zstd_decompressor() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    largest_window = zstd.DecompressionParameter.window_log_max  # public dumps are packed with `--long=31`
+    return zstd.ZstdDecompressor(options={largest_window: largest_window.bounds()[1]})
+
+
+def open_plain(file: TextFile, piece_size: int) -> RangeReader | list[Part]:
+    return TextReader(file, piece_size) if file.seeks else [file.as_part(lambda: _read_forward(file, piece_size))]
+
+
+def next_cut(text: str, near: int, reach: int) -> int:
+    """The best place to cut `text` from `near` on, within `reach` characters."""
+    return near + _first_match(_IN_TEXT, text[near : near + reach])
+
+
+def _first_match(patterns: Sequence[Any], ahead: str | bytes) -> int:
+    matches = (re.search(pattern, ahead) for pattern in patterns)
+    return next((match.start() for match in matches if match), 0)
+
+
+class TextReader:
+    """Gives the document in pieces of about `piece_size` bytes."""
+
+    tokenised = False
+
+    def __init__(self, file: TextFile, piece_size: int) -> None:
+        self.path, self.size, self._file = file.path, file.path.stat().st_size, file
+        self._piece_size, self._count = piece_size, max(1, self.size // piece_size)
+
+    def read(self, start: int, stop: int) -> Iterator[Item]:
+        with self.path.open("rb") as file:
+            for index in range(-(-start // self._piece_size), min(self._count, -(-stop // self._piece_size))):
+                begin, end, last = self._cut(file, index), self._cut(file, index + 1), index == self._count - 1
+                file.seek(begin)
+                raw = file.read(end - begin)
+                try:
+                    text = raw.decode("utf-8" if index else "utf-8-sig").replace("\r\n", "\n")
+                except UnicodeDecodeError as error:
+                    yield Skipped(self._file.undecodable, self.path, "byte", begin + error.start, len(raw), large=True)
+                    yield from [_END] if last and index else []
+                    continue
+                if self._count == 1 and not text.strip():
+                    yield Skipped("empty text", self.path, "line", 1, len(raw))
+                else:
+                    yield Piece(text, last, len(raw))
+
+    def _cut(self, file: BinaryIO, index: int) -> int:
+        if index in (0, self._count):
+            return self.size if index else 0
+        near = file.seek(index * self._piece_size)
+        return near + _first_match(_IN_UTF8, file.read(self._piece_size // 2))
+
+
+def _read_forward(file: TextFile, piece_size: int) -> Iterator[Item]:
+    with file.open() as opened:
+        held, line, first, last = opened.read(1).removeprefix(BOM), 1, True, False
+        while not last:
+            held += opened.read(2 * piece_size - len(held))
+            last = len(held) < 2 * piece_size
+            cut = len(held) if last else next_cut(held, piece_size, piece_size // 2)
+            text, held = held[:cut].replace("\r\n", "\n").replace(file.newline, "\n"), held[cut:]
+            bad = UNDECODED.search(text)
+            if bad:
+                yield Skipped(
+                    file.undecodable, file.path, "line", line + text.count("\n", 0, bad.start()), len(text), large=True
+                )
+                yield from [_END] if last and not first else []
+            elif first and last and not text.strip():
+                yield Skipped("empty text", file.path, "line", 1, len(text))
+            else:
+                yield Piece(text, last, len(text.encode()))
+            line, first = line + text.count("\n"), False

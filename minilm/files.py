@@ -1,0 +1,169 @@
+"""Finding the files that a user names, here or on the hub, and writing files so that a crash spoils nothing."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from minilm.errors import InputError, MinilmError, first_line, log
+
+RUN_FILE = "run.json"  # marks a folder as a run
+
+
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, and fit to be asked whether it exists."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    try:
+        path.exists()
+    except OSError as error:
+        raise InputError(f"cannot use {path}: {error.strerror}") from None
+    return path
+
+
+def absolute_path(path: str) -> str:
+    return os.path.normpath(user_path(path).absolute())
+
+
+def absolute_unless_hub(source: str | None) -> str | None:
+    """A file or folder from any working directory; a name on the hub as it is."""
+    is_path = source and (user_path(source).exists() or source.count("/") > 1 or source.startswith((".", "~")))
+    return absolute_path(source) if source and is_path else source
+
+
+def is_hub_name(source: str) -> bool:
+    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not source.endswith(".json")
+    return bool(is_a_name) and not user_path(source).exists()
+
+
+def download(name: str, needed: str, *wanted: str) -> Path:
+    """The folder that then holds the file `needed`, and those of `wanted` that there are."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        folder = Path(hf_hub_download(name, needed)).parent
+        for file in wanted:
+            try:
+                hf_hub_download(name, file)
+            except EntryNotFoundError:
+                continue
+    except Exception as error:
+        raise InputError(f"{name} is not a file or folder, and the hub says: {first_line(error)}") from None
+    return folder
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Turn a failure to read into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise MinilmError(
+            f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
+            "make room or mend the disk, then run the same command to resume"
+        ) from error
+
+
+def sync(path: Path) -> None:
+    """Put a file's content, or a folder's list of names, on the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def staging_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.minilm-stage")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Gives a hidden folder in which to write `path` and the files that belong beside it, then moves them into place.
+
+    `path` appears last, and never beside older files than its own. What a killed writer left is cleared away.
+    """
+    stage = staging_folder(path)
+    stage.mkdir(parents=True, exist_ok=True)
+    lock = stage / ".lock"
+    with locked(lock, f"another job is writing {path}; wait for it, or stop it"):
+        try:
+            for leftover in set(stage.iterdir()) - {lock}:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            yield stage
+            companions = sorted(set(stage.iterdir()) - {lock, stage / path.name})
+            files = [*companions, stage / path.name]
+            for file in files:
+                sync(file)
+            if companions:
+                path.unlink(missing_ok=True)
+            for file in files:
+                file.replace(path.with_name(file.name))
+            sync(path.parent)
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+    if sys.platform == "win32":  # which removes no open file, such as the lock
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Afterwards `path` holds either what it held or all of `content`."""
+    with staged(path) as stage:
+        (stage / path.name).write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, allow_nan=False, indent=1) + "\n")
+
+
+@contextmanager
+def locked(path: Path, refusal: str, shared: bool = False) -> Iterator[None]:
+    """Hold a lock, which the system releases however the process ends. A `shared` one needs no right to write.
+
+    `filelock` has no shared lock, and truncates the file even for a job that is then refused.
+    """
+    descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            if sys.platform != "win32":
+                import fcntl
+
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            elif not shared:  # on Windows an open file is enough to keep its folder in place
+                import msvcrt
+
+                msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except (BlockingIOError, PermissionError):
+            raise InputError(refusal) from None
+        except OSError as error:
+            _warn_of_no_locks(error.strerror)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@cache
+def _warn_of_no_locks(reason: str) -> None:
+    """Some cluster file systems are mounted without them."""
+    log.warning("cannot lock files here (%s): take care to run one job on a folder", reason)

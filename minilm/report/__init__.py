@@ -1,1 +1,0 @@
-"""What can be said of runs from their folders alone: plots, a page, baselines."""

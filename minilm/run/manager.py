@@ -1,0 +1,223 @@
+"""A run's checkpoints: saving them in the background, choosing the one to read, and pruning the old ones."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from minilm.errors import InputError, MinilmError, log
+from minilm.files import locked, reading, sync, writing
+from minilm.run import checkpoint
+from minilm.runtime.group import Runtime
+
+Contents = tuple[dict[str, Tensor], Mapping[str, str]]  # tensors, and JSON documents by file name
+_PATIENCE_SECONDS = 60  # for another rank to finish a save that cannot be asked about
+
+
+# Finite weights can be ruined already. This empty file says that a later step from them passed the guard.
+_PROVEN = "proven"
+
+
+class _Pruned(Exception):
+    """A checkpoint went between being listed and being read."""
+
+
+class CheckpointManager:
+    """The `step-NNNNNNNN` folders in `root`: which there are, which can be trusted, and which may go."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def path(self, step: int) -> Path:
+        return self.root / f"step-{step:08d}"
+
+    def folders(self) -> list[Path]:
+        """Those that are set aside too."""
+        with reading(self.root):
+            found = sorted(self.root.iterdir()) if self.root.exists() else []
+        return [folder for folder in found if re.fullmatch(checkpoint.FOLDER_NAME, folder.name)]
+
+    def steps(self) -> list[int]:
+        names = [folder.name for folder in self.folders()]
+        return sorted(int(name.removeprefix("step-")) for name in names if name.startswith("step-"))
+
+    @contextmanager
+    def holding_newest(self) -> Iterator[Path | None]:
+        """The newest sound checkpoint, which a job that is training will not prune meanwhile."""
+        with ExitStack() as holds:
+
+            def hold_and_check(path: Path) -> str | None:
+                try:
+                    holds.enter_context(locked(path / checkpoint.MANIFEST, "being pruned", shared=True))
+                except InputError:
+                    raise _Pruned from None
+                except OSError:
+                    pass  # what is wrong is found next
+                problem = checkpoint.find_damage(path)
+                if not os.path.lexists(path):
+                    raise _Pruned
+                return problem
+
+            while True:
+                try:
+                    step = self.newest_sound(hold_and_check)
+                    break
+                except _Pruned:  # so there is a newer one
+                    continue
+            yield self.path(step) if step else None
+
+    def newest_sound(
+        self, find_damage: Callable[[Path], str | None] = checkpoint.find_damage, warn: bool = True
+    ) -> int:
+        """Its step, or 0 if there are none at all. Changes nothing."""
+        damaged = []
+        for step in reversed(self.steps()):
+            problem = find_damage(self.path(step))
+            if problem:
+                damaged.append(f"{self.path(step)} is damaged: {problem}")
+                continue
+            for report in damaged if warn else []:
+                log.warning("%s; using step %d instead", report, step)
+            return step
+        if damaged:
+            advice = "Restore one from a copy, or start again in another --out_dir"
+            raise InputError(f"no checkpoint is sound. {'. '.join(damaged)}. {advice}")
+        return 0
+
+    def newest_proven(self) -> int:
+        return max((step for step in self.steps() if (self.path(step) / _PROVEN).exists()), default=0)
+
+    def keep_newest(self, proven: int, keep: int) -> None:
+        """Mark step `proven` as such; then keep the newest `keep` (0 for all) and the newest proven one."""
+        if proven > self.newest_proven() and self.path(proven).exists():
+            (self.path(proven) / _PROVEN).touch()
+            sync(self.path(proven))
+        for step in set(self.steps()[:-keep]) - {self.newest_proven()}:
+            self.prune(self.path(step))
+
+    def prune(self, folder: Path) -> None:
+        """One that somebody is reading stays until the next time, and one with somebody's files for good."""
+        with suppress(InputError, PermissionError), ExitStack() as lock:
+            if (
+                folder / checkpoint.MANIFEST
+            ).exists() and sys.platform != "win32":  # where a reader blocks the renaming
+                lock.enter_context(locked(folder / checkpoint.MANIFEST, "being read"))
+            checkpoint.remove(folder)
+
+    def set_aside(self, after: int, label: str) -> None:
+        """Rename the checkpoints later than `after`, so that nothing resumes from them and nothing is lost."""
+        for path in [self.path(step) for step in self.steps() if step > after]:
+            target = path.with_name(f"{label}-{path.name}")
+            while os.path.lexists(target) and not checkpoint.remove(target):
+                target = target.with_name(f"{label}-{target.name}")
+            path.rename(target)
+            sync(self.root)
+
+    def clear(self) -> None:
+        checkpoint.remove_unfinished(self.root)
+        for folder in self.folders():
+            checkpoint.remove(folder)
+
+
+class AsyncSaver:
+    """Saves beside the training loop, which waits only for the copy to the host.
+
+    One save is in flight at a time. Where ranks hold the same tensors, one of them writes.
+    """
+
+    def __init__(
+        self, manager: CheckpointManager, runtime: Runtime, keep: int, saved: int, before_write: Callable[[], None]
+    ) -> None:
+        """`saved` is the step that the run starts from, and `before_write` is done ahead of each write."""
+        self.manager, self.runtime, self.keep, self.before_write = manager, runtime, keep, before_write
+        self.writers = runtime.writers
+        self.saved, self.proven = saved, 0
+        self._pruned_at = (saved, 0)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="minilm-save")
+        self._jobs: list[Future[None]] = []
+        self._failed_somewhere = False
+
+    @property
+    def failed(self) -> bool:
+        return self._failed_somewhere or any(job.done() and job.exception() for job in self._jobs)
+
+    def start(self, step: int, contents: Contents) -> None:
+        """Collective."""
+        self.wait()
+        if self.runtime.rank < self.writers:
+            part = checkpoint.HostCopy.of(*contents, self.runtime.rank, self.writers)
+            self._jobs = [self._thread.submit(self._write, step, part)]
+        self.saved = step
+
+    def wait(self) -> None:
+        """Collective. Afterwards the last save is on the disk, or every rank has raised its failure."""
+        try:
+            self.runtime.on_all(self._join)
+            if self.saved:
+                self.runtime.on_rank(0, self._confirm)
+        except MinilmError:
+            self._failed_somewhere = True
+            raise
+
+    def mark_proven(self) -> None:
+        """A step has shown that the weights saved before it work."""
+        self.proven = self.saved
+        if self._can_prune():
+            self._jobs.append(self._thread.submit(self._prune, self.proven))
+
+    def save_alone(self, step: int, contents: Contents, all_ranks: bool) -> bool:
+        """Save without communicating; `all_ranks` if the others do so too. Says whether the step is on disk."""
+        self._join()
+        folder = self.manager.path(step)
+        # Of ranks that hold the same tensors, the first one here writes them.
+        if step > self.saved and (self.writers > 1 or checkpoint.claim(folder)):
+            self._write(step, checkpoint.HostCopy.of(*contents, self.runtime.rank % self.writers, self.writers))
+        self.saved = step
+        # After a failure the others may be dead, or stuck until this rank has gone, so do not wait for them.
+        deadline = time.monotonic() + (_PATIENCE_SECONDS if all_ranks else 0)
+        while not folder.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if self._can_prune():
+            self._prune(self.proven)
+        return folder.exists()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _join(self) -> None:
+        for job in self._jobs:
+            job.result()
+
+    def _write(self, step: int, part: checkpoint.HostCopy) -> None:
+        folder = self.manager.path(step)
+        with writing(folder):
+            self.before_write()
+            checkpoint.write(folder, part)
+
+    def _confirm(self) -> None:
+        folder = self.manager.path(self.saved)
+        with writing(folder):
+            checkpoint.publish(folder, self.writers)  # a network file system may have hidden a receipt till now
+        if not folder.exists():
+            raise MinilmError(f"{folder} lacks some ranks' shards; out_dir must be shared by all nodes")
+        if self._can_prune():
+            self._prune(self.proven)
+        self._join()
+
+    def _can_prune(self) -> bool:
+        """True once for each new state of affairs, and never before the newest checkpoint has appeared."""
+        now = (self.saved, self.proven)
+        if not self.runtime.is_main or now == self._pruned_at or not self.manager.path(self.saved).exists():
+            return False
+        self._pruned_at = now
+        return True
+
+    def _prune(self, proven: int) -> None:
+        with writing(self.manager.root):
+            self.manager.keep_newest(proven, self.keep)

@@ -1,0 +1,269 @@
+"""From a `Config` to all that a run needs. Bad input is found here, and nothing is written."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from minilm.config.layout import Layout, batch_sizes, layout_of
+from minilm.config.model import model_config
+from minilm.config.settings import DRY_RUN_SETTINGS, SETTINGS, Config, is_given, stored_settings, stored_shape
+from minilm.config.spec import Spec, resolve, stored_recipe
+from minilm.data.packing import Packer, ValidationSet, estimate_tokens
+from minilm.data.sources import (
+    Source,
+    absolute_sources,
+    check_samples,
+    identity,
+    open_data,
+    tokenizer_for,
+    warn_of_another_end_token,
+)
+from minilm.data.stream import BatchStream
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError, log
+from minilm.files import absolute_path, absolute_unless_hub, user_path
+from minilm.run import checkpoint
+from minilm.run.folder import RunFolder, RunRecord
+from minilm.runtime import launcher
+from minilm.runtime.devices import compiler_problem
+from minilm.runtime.group import Runtime, job_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    spec: Spec
+    runtime: Runtime
+    tokenizer: Tokenizer
+    sources: list[Source]
+    validation: ValidationSet
+    folder: RunFolder
+    progress_found: object  # in the folder, to notice a job that trains there before this one starts
+    record: RunRecord
+    previous: RunRecord | None  # of the run that is resumed
+    first_step: int  # of the checkpoint to start from, or 0
+
+    def batch_stream(self) -> BatchStream:
+        spec, runtime = self.spec, self.runtime
+        return BatchStream(
+            sources=self.sources,
+            packer=Packer(self.tokenizer, spec.model.max_seq_len, spec.model.document_mask),
+            global_batch_size=spec.global_batch_size,
+            seed=spec.seed,
+            epochs=spec.epochs,
+            max_bad_records=spec.max_bad_records,
+            num_workers=spec.num_workers,
+            dp_rank=runtime.dp_rank,
+            dp=runtime.layout.dp,
+            rank=runtime.rank,
+            world_size=runtime.world_size,
+            on_rank=runtime.on_rank,
+        )
+
+
+def set_up(config: Config, data: Any = None, check_layout: Callable[[Layout], None] | None = None) -> Setup:
+    """Collective. What reads samples of the data is done by one rank for all. `data` stands in for `data_path`."""
+    _refuse_dry_run_settings(config)
+    folder = RunFolder(config.out_dir)
+    overwrite = config.overwrite and not launcher.restarts()
+    config = with_earlier_choices(config if data is None else replace(config, data_path=[]))
+
+    # What needs no other rank is refused before they connect.
+    layout = layout_of(config, job_size())
+    if check_layout:
+        check_layout(layout)
+    batch_sizes(config, layout)
+    runtime = Runtime(config.device, config.dist_timeout, layout)
+
+    previous, progress_found = runtime.on_rank(0, lambda: (folder.run_to_resume(overwrite), folder.state_of_progress()))
+    if folder.path.resolve() in (user_path(path).resolve() for path in [*config.data_path, *config.val_path]):
+        raise InputError(f"{folder.path} is a data folder, so the run's files would become data; change --out_dir")
+    sources, val_sources = _open_data(config, runtime, data)
+    tokenizer = Tokenizer(*runtime.on_rank(0, lambda: _find_tokenizer(config, sources, folder, previous)))
+    vocab_size = config.vocab_size or max(tokenizer.vocab_size, previous.fixed["vocab_size"] if previous else 0)
+    config = replace(config, vocab_size=vocab_size, eos_token=tokenizer.eos_token, device=runtime.device.type)
+
+    fixed = _fixed_settings(config, layout, tokenizer, sources)
+    if previous:
+        _refuse_differences(folder, previous, fixed)
+    if vocab_size < tokenizer.vocab_size:
+        raise InputError(f"vocab_size {vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
+
+    epoch_tokens = (
+        previous.epoch_tokens if previous else runtime.on_rank(0, lambda: estimate_tokens(sources, tokenizer))
+    )
+    if epoch_tokens is None and config.max_steps is None:
+        raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps")
+    validation = runtime.on_rank(0, lambda: ValidationSet(val_sources, tokenizer, config.eval_tokens))
+    if runtime.is_main:
+        warn_of_another_end_token(sources, tokenizer)
+
+    config = _with_absolute_paths(config)
+    auto = previous.auto if previous else {}
+    spec = resolve(
+        config,
+        runtime.world_size,
+        runtime.on_rank(0, lambda: runtime.hardware),
+        epoch_tokens=epoch_tokens,
+        recipe=stored_recipe(previous.recipe) if previous else None,
+        auto=auto.get(config.device),
+    )
+    if spec.compile:
+        spec = _try_compiler(spec, runtime, insists=config.compile == "true")
+
+    record = RunRecord(
+        fixed=fixed,
+        auto=auto | {config.device: dict(spec.auto)},
+        epoch_tokens=epoch_tokens,
+        steps=spec.steps,
+        tokenizer_source=config.tokenizer,
+        owns_tokenizer=runtime.on_rank(0, lambda: folder.owns_tokenizer(tokenizer)),
+        recipe=asdict(spec.recipe),
+        defaults={name: SETTINGS[name].default for name in stored_settings(config) if SETTINGS[name].default != ()},
+    )
+    return Setup(
+        spec=spec,
+        runtime=runtime,
+        tokenizer=tokenizer,
+        sources=sources,
+        validation=validation,
+        folder=folder,
+        progress_found=progress_found,
+        record=replace(record, defaults=previous.defaults, id=previous.id) if previous else record,
+        previous=previous,
+        first_step=_newest_sound_step(folder, runtime) if previous else 0,
+    )
+
+
+def with_earlier_choices(config: Config) -> Config:
+    """Fills in what the run in `out_dir` chose for itself, or else what the model of `--init_from` decides."""
+    folder = RunFolder(config.out_dir)
+    record, last_config = None, None
+    if os.path.exists(folder.record_file) and (not config.overwrite or launcher.restarts()):  # noqa: PTH110 (pathlib's may raise)
+        record = folder.record() if any(folder.state_of_progress()) else None
+        with suppress(InputError):  # flags alone can resume a run whose config.yaml is lost
+            last_config = folder.config()
+
+    has_checkpoint = record is not None and bool(folder.checkpoints.steps())
+    if config.init_from or (has_checkpoint and last_config and last_config.init_from):
+        from minilm.run.origin import follow_origin
+
+        config = follow_origin(config, folder.config() if has_checkpoint else None)
+    if record is None:
+        return config
+
+    # The defaults may have changed since. One that the run's last job also had, given or not, is left as it is.
+    defaults = {
+        name: default
+        for name, default in record.defaults.items()
+        if name in SETTINGS
+        and not is_given(config, name)
+        and getattr(last_config, name, default) != getattr(config, name)
+    }
+    config = replace(config, **defaults)
+    # So may the rules for the model's shape.
+    shape = asdict(stored_shape(record.fixed))
+    del shape["vocab_size"]
+    is_same_model = all(getattr(config, name) in (None, value) for name, value in shape.items())
+    return replace(config, **shape) if is_same_model else config
+
+
+def _refuse_dry_run_settings(config: Config) -> None:
+    if config.dry_run:
+        raise InputError("these settings are a dry run's, and this would train; call minilm.dry_run, or omit --dry_run")
+    for name in DRY_RUN_SETTINGS:
+        if getattr(config, name):
+            hint = "; torchrun --nproc_per_node sets a real run's processes" if name == "world_size" else ""
+            raise InputError(f"--{name} belongs to a dry run; add --dry_run, or omit it{hint}")
+
+
+def _open_data(config: Config, runtime: Runtime, data: Any) -> tuple[list[Source], list[Source]]:
+    training: list[Source] = []
+    validation: list[Source] = []
+
+    def open_here() -> str:
+        training[:], validation[:] = open_data(config, data)
+        return identity(training, config)
+
+    def check() -> None:
+        check_samples(training, "data_path", config.max_bad_records, held_out=validation)
+        if config.val_path:
+            check_samples(validation, "val_path", config.max_bad_records)
+
+    if len(set(runtime.on_all(open_here))) > 1:
+        raise InputError("the data has different content on different ranks; give all the same, and whole")
+    runtime.on_rank(0, check)
+    return training, validation
+
+
+def _find_tokenizer(
+    config: Config, sources: list[Source], folder: RunFolder, previous: RunRecord | None
+) -> tuple[str, str]:
+    """Its definition and its end token, in the form in which they travel between ranks."""
+    source = config.tokenizer
+    # The run's own copy serves where the original has moved, or would have to be downloaded again.
+    gone = previous and source and not user_path(source).exists()
+    if previous and (not source or (gone and previous.tokenizer_source in (source, absolute_path(source)))):
+        tokenizer = folder.tokenizer()
+        return tokenizer.definition, config.eos_token or tokenizer.eos_token
+    tokenizer = tokenizer_for(config, sources)
+    return tokenizer.definition, tokenizer.eos_token
+
+
+def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, sources: list[Source]) -> dict[str, Any]:
+    """What may not change when a run is resumed."""
+    return asdict(model_config(config)) | {
+        "tokenizer": tokenizer.fingerprint(),
+        "eos_token": tokenizer.eos_token,
+        "data_path": identity(sources, config),
+        "text_field": config.text_field or "text",
+        "seed": config.seed,
+        "global_batch_size": batch_sizes(config, layout)[1],
+        "optimizer": config.optimizer,
+    }
+
+
+def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any]) -> None:
+    before = asdict(stored_shape(previous.fixed)) | previous.fixed
+    changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
+    if changes:
+        raise InputError(
+            f"{folder.path} holds a different run: {'; '.join(changes)}. "
+            "Go back to those settings to resume it, or use another --out_dir, or --overwrite"
+        )
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the run's config.yaml works from any directory."""
+    embedding = config.pretrained_embedding_path
+    return replace(
+        config,
+        data_path=absolute_sources(config.data_path, "data_path"),
+        val_path=absolute_sources(config.val_path, "val_path"),
+        tokenizer=absolute_unless_hub(config.tokenizer),
+        init_from=absolute_unless_hub(config.init_from),
+        pretrained_embedding_path=embedding and absolute_path(embedding),
+    )
+
+
+def _try_compiler(spec: Spec, runtime: Runtime, insists: bool) -> Spec:
+    problem = next(filter(None, runtime.on_all(lambda: compiler_problem(runtime.device))), None)
+    if not problem:
+        return spec
+    if insists:
+        raise InputError(f"torch.compile does not work here ({problem}); use --compile false")
+    if runtime.is_main:
+        log.warning("going on without torch.compile, which does not work here (%s)", problem)
+    return replace(spec, compile=False, auto={**spec.auto, "compile": "false"})
+
+
+def _newest_sound_step(folder: RunFolder, runtime: Runtime) -> int:
+    runtime.on_all(folder.require_shared)
+
+    def find_damage(path: Path) -> str | None:
+        problems = runtime.on_all(lambda: checkpoint.find_damage(path, runtime.rank, runtime.world_size))
+        return next(filter(None, problems), None)
+
+    return folder.checkpoints.newest_sound(find_damage, warn=runtime.is_main)

@@ -1,0 +1,183 @@
+"""What a checkpoint holds of the model and of any optimizer: named tensors and numbers, the same under any layout."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from minilm.config.model import ModelConfig
+from minilm.config.settings import stored_shape
+from minilm.errors import InputError, log
+from minilm.run import checkpoint
+
+_COMMON = ("group/", "shared/")  # begin the names of numbers that a parameter has in common with others
+
+
+STATE_FILE = "state.json"
+
+Parameters = Mapping[str, Tensor]
+
+
+def stage_file(stage: int) -> str:
+    """Holds the numbers of the optimizers of a pipeline's stage, which the first rank does not know."""
+    return f"stage-{stage}.json" if stage else STATE_FILE
+
+
+def saved_model_config(folder: Path) -> ModelConfig | None:
+    """None for a model from `model_fn`."""
+    shape = json.loads((folder / STATE_FILE).read_bytes())["model"]
+    return stored_shape(shape) if shape else None
+
+
+def weight_tensors(parameters: Parameters) -> dict[str, Tensor]:
+    return {f"model.{name}": parameter.detach() for name, parameter in parameters.items()}
+
+
+def weight_shapes(folder: Path) -> dict[str, torch.Size]:
+    return {
+        key.removeprefix("model."): size for key, size in checkpoint.shapes(folder).items() if key.startswith("model.")
+    }
+
+
+def check_fit(folder: Path, shapes: Mapping[str, torch.Size]) -> None:
+    saved = weight_shapes(folder)
+    for name in saved | dict(shapes):
+        if saved.get(name) != shapes.get(name):
+            raise InputError(
+                f"{folder} holds another model: {name} differs. Give the model_fn that it was trained with"
+            )
+
+
+class _Slot(NamedTuple):
+    """A tensor or a number, within nested dictionaries and lists."""
+
+    name: str
+    holder: Any
+    key: Any
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.key]
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.value, Tensor)
+
+    @property
+    def is_array(self) -> bool:
+        return self.is_tensor and self.value.ndim > 0
+
+    def set_number(self, number: float) -> None:
+        if isinstance(self.value, Tensor):
+            self.value.fill_(number)
+        elif number != self.value:  # what never changes may lie in a tuple
+            self.holder[self.key] = type(self.value)(number) if float(number).is_integer() else number
+
+
+def _slots(holder: Any, path: str = "") -> Iterator[_Slot]:
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(key, Tensor) or f"{path}{key}" in ("group/params", "group/lr"):  # a parameter's; the schedule's
+            continue
+        if isinstance(value, dict | list | tuple):
+            yield from _slots(value, f"{path}{key}/")
+        elif isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel()):
+            yield _Slot(f"{path}{key}", holder, key)
+
+
+def optimizer_tensors(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    return [slot.value for slot in _slots(states) if slot.is_tensor]
+
+
+class OptimizerState:
+    """Make it while the optimizers are fresh: a group's settings are saved only once an optimizer has changed them."""
+
+    def __init__(self, parameters: Parameters, optimizers: Sequence[Optimizer]) -> None:
+        self._names, self._optimizers = {parameter: name for name, parameter in parameters.items()}, optimizers
+        self._fresh = {
+            (name, slot.name): slot.value
+            for name, _, _, common in self._parameters()
+            for slot in common
+            if not slot.is_tensor
+        }
+
+    def collect(self, wanted: Parameters) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
+        """The arrays of the `wanted` parameters; and the numbers, such as step counts, of all."""
+        arrays: dict[str, Tensor] = {}
+        numbers: dict[str, dict[str, float]] = defaultdict(dict)
+        for name, _, own, common in self._parameters():
+            for slot in own:
+                if not slot.is_array:
+                    numbers[name][slot.name] = float(slot.value)
+                elif name in wanted:
+                    arrays[f"optimizer.{name}.{slot.name}"] = slot.value
+            for slot in common:
+                if slot.is_array:
+                    _warn_unsaved(slot.name)
+                elif slot.is_tensor or slot.value != self._fresh.get((name, slot.name)):
+                    numbers[name][slot.name] = float(slot.value)
+        return arrays, numbers
+
+    @torch.no_grad()
+    def restore(self, folder: Path) -> None:
+        """Collective. It spoils the weights, so read those afterwards."""
+        saved = _saved_slots(folder)
+        arrays: dict[str, Tensor] = {}
+        self._make_state({name for name in saved if any(not slot.startswith(_COMMON) for slot in saved[name])})
+        for name, _, own, common in self._parameters():
+            stored = {slot: value for slot, value in saved[name].items() if not slot.startswith(_COMMON)}
+            if stored.keys() != {slot.name for slot in own} or any(
+                slot.is_array and slot.value.shape != stored[slot.name] for slot in own
+            ):
+                raise InputError(
+                    f"{folder} holds another optimizer's state for {name}, or state that grows after the first step"
+                )
+            arrays |= {f"optimizer.{name}.{slot.name}": slot.value for slot in own if slot.is_array}
+            for slot in own + common:
+                number = saved[name].get(slot.name, self._fresh.get((name, slot.name)))
+                if not slot.is_array and number is not None:
+                    slot.set_number(number)
+        checkpoint.read_into(folder, arrays)
+
+    def _make_state(self, names: set[str]) -> None:
+        """A fresh optimizer has none to load into, and only it knows the shapes and shards. So it takes a step."""
+        for _, parameter, _, _ in self._parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        for optimizer in self._optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+            for parameter in [p for p in optimizer.state if isinstance(p, Tensor) and self._names[p] not in names]:
+                del optimizer.state[parameter]  # it has had no gradient so far
+
+    def _parameters(self) -> Iterator[tuple[str, Tensor, list[_Slot], list[_Slot]]]:
+        """Each with its name, its own state, and what its group and its optimizer hold."""
+        for optimizer in self._optimizers:
+            shared = list(_slots(optimizer.state, "shared/"))
+            for group in optimizer.param_groups:
+                common = shared + list(_slots(group, "group/"))
+                for p in group["params"]:
+                    yield self._names[p], p, list(_slots(optimizer.state.get(p, {}))), common
+
+
+@cache
+def _warn_unsaved(name: str) -> None:
+    log.warning("the optimizer's %s belongs to no parameter, so checkpoints lack it and a resume will differ", name)
+
+
+def _saved_slots(folder: Path) -> dict[str, dict[str, Any]]:
+    """By parameter and slot: a number, or the shape of an array."""
+    saved: dict[str, dict[str, Any]] = defaultdict(dict)
+    for file in takewhile(Path.exists, (folder / stage_file(stage) for stage in count())):
+        saved |= json.loads(file.read_bytes())["optimizer"]
+    for key, shape in checkpoint.shapes(folder).items():
+        if key.startswith("optimizer."):
+            name, _, slot = key.removeprefix("optimizer.").rpartition(".")
+            saved[name][slot] = shape
+    return saved

@@ -1,0 +1,103 @@
+"""`minilm plan`: the quickest ways to run a global batch that fit the devices."""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from minilm.config.hardware import Target
+from minilm.config.model import divisors
+from minilm.config.settings import SETTINGS, Config
+from minilm.config.spec import Spec, resolve
+from minilm.errors import InputError
+from minilm.simulate.dry_run import dry_run, usable_bytes, without_a_job
+from minilm.simulate.estimates import assumptions, least_bytes, step_seconds
+from minilm.simulate.report import Report
+
+SEARCHED = ("batch_size", "accumulation_steps", "global_batch_size", "recompute", "parallel")
+_WANTED, _MOST_DEVICES = 3, 4096
+
+
+class Option(NamedTuple):
+    spec: Spec
+    seconds: float  # for a step, estimated
+    report: Report
+
+
+@dataclass
+class Findings:
+    options: list[Option]  # the quickest first
+    on_more_devices: Option | None  # if there are none
+    notes: list[str]
+
+
+def search(config: Config) -> Findings:
+    config, target, notes = without_a_job(config)
+    if config.global_batch_size:  # the micro-batch is ours to choose, so it need not divide
+        config = replace(config, batch_size=1, accumulation_steps=None)
+    spec = resolve(config, config.world_size or 1, target.hardware)
+    options = _best(spec, target)
+    more = None if options else _on_more_devices(spec, target)
+    return Findings(options, more, [*notes, assumptions(target)])
+
+
+def _varied(spec: Spec, **changes: Any) -> Spec:
+    config = replace(spec.as_config(), **changes)
+    return resolve(config, config.world_size or 1)
+
+
+def _best(spec: Spec, target: Target) -> list[Option]:
+    """For each way to shard and recompute, the largest micro-batch that fits; and of those the quickest."""
+    layout, given_shard_size = spec.layout, spec.as_config().shard_size
+    usable = usable_bytes(target, layout.world_size)
+    per_rank = spec.global_batch_size // layout.dp
+    sizes = [size for size in divisors(per_rank) if size <= per_rank // layout.pp]
+    modes = ["ddp"]
+    if (given_shard_size or layout.dp_cp) > 1:
+        modes = ["zero2", "fsdp"] if given_shard_size else ["ddp", "zero2", "fsdp"]
+    ways = product(modes, SETTINGS["recompute"].metadata["choices"])
+    families = [
+        [_varied(spec, parallel=parallel, recompute=mode, batch_size=size) for size in sizes] for parallel, mode in ways
+    ]
+    families = [[each for each in family if least_bytes(each) <= usable] for family in families]
+
+    reports: dict[int, Report] = {}  # of each family's last member, once that is known to fit
+    with ThreadPoolExecutor(min(_WANTED, os.cpu_count() or 1)) as pool:
+        while True:
+            times = {index: step_seconds(family[-1], target) for index, family in enumerate(families) if family}
+            leaders = sorted(times, key=lambda index: times[index])[:_WANTED]
+            untried = [index for index in leaders if index not in reports]
+            if not untried:
+                return [Option(families[index][-1], times[index], reports[index]) for index in leaders]
+            configs = [families[index][-1].as_config() for index in untried]
+            for index, report in zip(untried, pool.map(dry_run, configs), strict=True):
+                stalls = any(rank.cache_flushes for rank in report.ranks)
+                if report.fits and not (stalls and len(families[index]) > 1):
+                    reports[index] = report
+                else:
+                    families[index].pop()
+
+
+def _on_more_devices(spec: Spec, target: Target) -> Option | None:
+    """The leanest settings on the fewest devices: data-parallel ranks that divide the batch, or a power of 2."""
+    total, given = spec.global_batch_size, spec.layout
+    degrees = {*divisors(total), *(2**power for power in range(_MOST_DEVICES.bit_length()))}
+    missed = 0  # what the formula left out in the last dry run; more devices will not shrink that
+    for dp in sorted(dp for dp in degrees if dp > given.dp):
+        ranks, batch = dp * given.world_size // given.dp, max(given.pp, math.ceil(total / dp)) * dp
+        if ranks > _MOST_DEVICES:
+            break
+        try:
+            candidate = _varied(
+                spec, world_size=ranks, global_batch_size=batch, batch_size=1, parallel="fsdp", recompute="full"
+            )
+        except InputError:  # the degrees that the user gave do not divide so many
+            continue
+        if least_bytes(candidate) + missed <= usable_bytes(target, ranks):
+            report = dry_run(candidate.as_config())
+            if report.fits:
+                return Option(candidate, step_seconds(candidate, target), report)
+            missed = max(rank.peak_allocated_bytes for rank in report.ranks) - least_bytes(candidate)
+    return None

@@ -1,0 +1,1 @@
+"""What is done with a run or beside one. Training imports none of it."""

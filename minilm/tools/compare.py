@@ -1,0 +1,165 @@
+"""Baselines in MindSpeed-LLM's format, a JSON object with a list for each key, and its rules for judging them."""
+
+import json
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilm.errors import InputError
+from minilm.run.folder import RunFolder
+from minilm.run.metrics import History
+
+LOSS, GRAD_NORM, TIME, MEMORY = "lm loss", "grad norm", "time info", "memo info"
+_METRICS = {LOSS: "loss", GRAD_NORM: "grad_norm", TIME: "step_time_ms"}
+MEMORY_KINDS = {"allocated memory": "allocated_bytes", "max allocated memory": "peak_allocated_bytes"}
+
+
+MARGINS = {LOSS: 0.02, GRAD_NORM: 0.1, TIME: 0.05, MEMORY: 0.1}
+_WARM_UP_STEPS = 5
+_ROUNDING = 1e-12  # so that a change of exactly the margin passes
+
+
+@dataclass
+class Baseline:
+    curves: dict[str, np.ndarray]  # from step 1 on; NaN where a step is missing or not finite
+    memory: list[dict[str, float]]  # in MiB, by rank
+    margins: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Baseline":
+        """Of a run folder or a file."""
+        if path.is_dir():
+            return cls._of(RunFolder(path).history())
+        try:
+            content = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}; give a run folder or a baseline") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not a baseline: it is not whole JSON ({error})") from None
+        if not isinstance(content, dict) or not content.keys() & {*_METRICS, MEMORY}:
+            raise InputError(f"{path} is not a baseline: it has none of the keys {[*_METRICS, MEMORY]}")
+        baseline = cls({}, [])
+        for key in (*_METRICS, MEMORY):
+            try:
+                baseline._take(key, content)
+            except (TypeError, ValueError, KeyError, OverflowError):
+                entries = f"objects with {list(MEMORY_KINDS)}" if key == MEMORY else "numbers"
+                raise InputError(
+                    f"{path}: {key!r} must be a list of {entries}, and its margin a share such as 0.02"
+                ) from None
+        return baseline
+
+    def _take(self, key: str, content: dict[str, Any]) -> None:
+        values = content.get(key, [])
+        if not isinstance(values, list):
+            raise TypeError
+        if key == MEMORY:
+            entries = [({kind: _number(each[kind]) for kind in MEMORY_KINDS}, each.get("rank", 0)) for each in values]
+            self.memory = [sizes for sizes, _ in sorted(entries, key=lambda entry: int(entry[1]))]
+        else:
+            self.curves[key] = np.array([_number(value) for value in values])
+        if f"{key} margin" in content:
+            self.margins[key] = _number(content[f"{key} margin"])
+            if not 0 <= self.margins[key] < math.inf:
+                raise ValueError
+
+    @classmethod
+    def _of(cls, run: History) -> "Baseline":
+        curves = {key: np.full(run.last_step, math.nan) for key in _METRICS}
+        for key, name in _METRICS.items():
+            steps, values = run[name]
+            curves[key][steps.astype(int) - 1] = values
+        # The host has no allocator to ask, and a process's size says too little about a run.
+        ranks = [rank for rank in run.usage.get("memory", []) if rank.keys() >= set(MEMORY_KINDS.values())]
+        return cls(curves, [{kind: rank[name] / 2**20 for kind, name in MEMORY_KINDS.items()} for rank in ranks])
+
+    def to_json(self) -> dict[str, Any]:
+        curves = {
+            key: [each if math.isfinite(each) else None for each in curve.tolist()]
+            for key, curve in self.curves.items()
+        }
+        memory = [{"rank": rank} | sizes for rank, sizes in enumerate(self.memory)]
+        return curves | {MEMORY: memory}
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool):
+        raise TypeError
+    return math.nan if value is None else float(value)
+
+
+class Finding(NamedTuple):
+    key: str
+    margin: float
+    passed: bool | None  # None if there was nothing to compare
+    detail: str
+
+
+def compare(a: Baseline, b: Baseline, margins: dict[str, float], skipped: Collection[str] = ()) -> list[Finding]:
+    """`b` against `a`. The given margins go before those of `a`'s file, and those before the defaults."""
+    findings = []
+    for key, margin in (MARGINS | a.margins | margins).items():
+        sizes = [len(each.memory if key == MEMORY else each.curves[key]) for each in (a, b)]
+        result: tuple[bool | None, str]
+        if key in skipped:
+            result = None, "as asked"
+        elif not sizes[0] or (not sizes[1] and key != LOSS):  # without its loss, B is no run at all
+            result = False if key in margins else None, f"{'B' if sizes[0] else 'A'} has none"
+            if key != MEMORY and not np.isfinite(b.curves[key]).all():
+                result = False, f"step {np.isfinite(b.curves[key]).argmin() + 1} is missing or not finite"
+        elif key == MEMORY:
+            result = _memory(a.memory, b.memory, margin)
+        else:
+            result = (_time if key == TIME else _each_step)(a.curves[key], b.curves[key], margin)
+        findings.append(Finding(key, margin, *result))
+    return findings
+
+
+def _each_step(a: np.ndarray, b: np.ndarray, margin: float) -> tuple[bool | None, str]:
+    count = min(len(a), len(b))
+    with np.errstate(all="ignore"):
+        changes = np.where(a[:count] == b[:count], 0 * a[:count], (b[:count] - a[:count]) / abs(a[:count]))
+    within = abs(changes) <= margin + _ROUNDING
+    if not within.all():
+        at = within.argmin()
+        how = f"{changes[at]:+.2%}" if np.isfinite([a[at], b[at]]).all() else "missing or not finite"
+        return False, f"departs at step {at + 1}: A {a[at]:.6g}, B {b[at]:.6g} ({how})"
+    if len(a) != len(b):
+        return False, f"departs at step {count + 1}: A has {len(a):,} steps, B {len(b):,}"
+    at = abs(changes).argmax()
+    return True, f"{count:,} steps, " + (f"at most {changes[at]:+.2%} at step {at + 1}" if changes[at] else "all equal")
+
+
+def _time(a: np.ndarray, b: np.ndarray, margin: float) -> tuple[bool | None, str]:
+    if len(a) != len(b):
+        return False, f"A has {len(a):,} steps, B {len(b):,}"
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not finite.all():
+        return False, f"step {finite.argmin() + 1} is missing or not finite"
+    if len(a) <= _WARM_UP_STEPS:
+        return None, f"no step after the first {_WARM_UP_STEPS}"
+    before, after = a[_WARM_UP_STEPS:].mean(), b[_WARM_UP_STEPS:].mean()
+    return bool(after <= before * (1 + margin + _ROUNDING)), f"mean {_change(before, after, 'ms')}"
+
+
+def _memory(a: list[dict[str, float]], b: list[dict[str, float]], margin: float) -> tuple[bool | None, str]:
+    if len(a) != len(b):
+        return False, f"A has {len(a)} rank(s), B {len(b)}"
+    pairs = [(f"rank {rank}, {kind}", a[rank][kind], b[rank][kind]) for rank in range(len(a)) for kind in MEMORY_KINDS]
+    over = [pair for pair in pairs if not pair[2] <= pair[1] * (1 + margin + _ROUNDING) < np.inf]
+    name, before, after = over[0] if over else max(pairs, key=lambda pair: pair[2] - pair[1])
+    return not over, f"{name}: {_change(before, after, 'MiB')}"
+
+
+def _change(before: float, after: float, unit: str) -> str:
+    return f"A {before:,.1f} {unit}, B {after:,.1f} {unit}" + (f" ({after / before - 1:+.1%})" if before else "")
+
+
+def table(findings: list[Finding]) -> str:
+    words = {True: "ok", False: "FAILED", None: "skipped"}
+    lines = [f"{each.key:11}{f'{100 * each.margin:g}%':>8}  {words[each.passed]:9}{each.detail}" for each in findings]
+    return "\n".join([f"{'':11}{'margin':>8}", *lines])

@@ -1,0 +1,130 @@
+"""`minilm profile`: a few steps that leave no run behind, and what they say about where the time goes."""
+
+import time
+import uuid
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from minilm.config.hardware import Hardware
+from minilm.config.settings import Config
+from minilm.config.spec import Spec
+from minilm.data.stream import BatchStream, Position
+from minilm.errors import printable
+from minilm.files import writing
+from minilm.run.setup import set_up
+from minilm.runtime.tracing import Operator, tracing
+from minilm.trainer.build import build_state, initialise
+from minilm.trainer.logger import header
+from minilm.trainer.profiler import Profile, Summary
+from minilm.trainer.step import train_steps
+from minilm.trainer.stopping import explaining_failures, explaining_timeouts
+
+_WARM_UP_STEPS, _TRACED_STEPS, _OPERATORS = 3, 2, 10
+_TOLERATED = {"data": 0.1, "communication": 0.15, "optimizer": 0.2}  # fractions of a step
+
+
+def profile_steps(config: Config, folder: Path) -> str | None:
+    """Collective. The main rank gets the text; each leaves its trace in `folder`."""
+    nowhere = folder / uuid.uuid4().hex  # a run in `out_dir` is neither resumed nor locked
+    with explaining_timeouts(config.dist_timeout):
+        setup = set_up(replace(config, out_dir=str(nowhere), profile=True, eval_tokens=1))
+    spec, runtime = setup.spec, setup.runtime
+    trace, snapshot = folder / f"trace-{runtime.rank}.json", folder / f"memory-{runtime.rank}.pickle"
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        snapshot.unlink(missing_ok=True)
+
+    stream = replace(setup.batch_stream(), epochs=None)
+    with explaining_failures(spec, runtime), closing(stream.batches(Position())) as batches:
+        profile = Profile(spec, runtime)
+        state = build_state(spec, runtime)
+        initialise(state)
+        steps = (step.stats for step in train_steps(state, batches))
+        timed = list(islice(steps, _WARM_UP_STEPS + spec.profile_interval))
+        for stats, ms in zip(timed, state.timer.read(wait=True), strict=True):
+            profile.fill_in(stats, ms, is_warm=stats.step > _WARM_UP_STEPS)
+        summary = profile.take()
+        state.timer.labelling = True
+        with writing(trace), tracing(runtime.device, trace, snapshot) as operators:
+            list(islice(steps, _TRACED_STEPS))
+    supply = _supply(stream)
+    if not runtime.is_main or summary is None:
+        return None
+
+    model, data, batch, _, device, _ = map(printable, header(setup, state.model.size))
+    files = f"trace    {trace}, for ui.perfetto.dev"
+    if snapshot.exists():
+        files += f"\nmemory   {snapshot}, for pytorch.org/memory_viz"
+    blocks = [
+        "\n".join([model, data.rpartition("; validation")[0], batch, device]),
+        f"{summary}\n  {'data alone':18}{supply:,.0f} tokens/s",
+        _costliest(operators),
+        files,
+        verdict(summary, supply, spec, runtime.hardware, all(source.tokenised for source in stream.sources)),
+    ]
+    return "\n\n".join(blocks)
+
+
+def _costliest(operators: list[Operator]) -> str:
+    total, lines = sum(each.ms for each in operators) or 1, ["costliest operators, per step"]
+    for name, ms, calls in sorted(operators, key=lambda each: -each.ms)[:_OPERATORS]:
+        lines.append(f"  {name[:58]:58}{ms / _TRACED_STEPS:9,.1f} ms{ms / total:7.1%}{calls // _TRACED_STEPS:7,} calls")
+    return "\n".join(lines)
+
+
+def _supply(stream: BatchStream) -> float:
+    """Tokens a second with nothing to wait for. A few steps can live on what was read ahead, and never show it."""
+    with closing(stream.batches(Position())) as batches:
+        windows = ((sum(each.window for each in position.sources), time.perf_counter()) for _, position in batches)
+        first, began = next(each for each in windows if each[0] > 0)
+        last = first + 2 * (stream.num_workers + 1) * stream.world_size  # twice what is in hand at any time
+        count, ended = next((count, now) for count, (window, now) in enumerate(windows, 1) if window >= last)
+    return count * stream.global_batch_size * stream.packer.seq_len / (ended - began)
+
+
+def verdict(summary: Summary, supply: float, spec: Spec, hardware: Hardware, tokenised: bool) -> str:
+    """By the slowest rank, whose wait is the communication itself and not another rank's delay."""
+    ms = summary.ranks[summary.slowest]
+    fractions = {
+        "data": max(ms["data"] / summary.step_ms, 1 - supply / summary.tokens_per_s),
+        "communication": ms["waiting"] / summary.step_ms,
+        "optimizer": ms["optimizer"] / summary.step_ms,
+    }
+    bound = max(fractions, key=lambda name: fractions[name] / _TOLERATED[name])
+    if fractions[bound] < _TOLERATED[bound]:
+        computing = (ms["forward"] + ms["backward"]) / summary.step_ms
+        axes = [f"--{axis}" for axis in spec.layout.axes if axis != "pp"]
+        if axes:
+            return (
+                f"forward and backward take {computing:.0%} of a step, the exchanges of {' and '.join(axes)} included. "
+                f"If collectives lead the operators above, try a lower degree; else {_for_compute(spec, hardware)}"
+            )
+        return f"compute-bound: forward and backward take {computing:.0%} of a step. Try {_for_compute(spec, hardware)}"
+
+    accumulate = f"--global_batch_size {4 * spec.global_batch_size}"
+    if bound == "data":
+        advice = f"--num_workers {spec.num_workers + 1}"
+        advice += ", or a faster disk" if tokenised else ", or --data_path with the token files of `minilm prepare`"
+    elif bound == "communication" and spec.layout.shard_size > 1 and spec.layout.pp == 1:
+        lighter = "ddp" if spec.layout.zero2 else "zero2"
+        if spec.layout.zero2 and spec.as_config().shard_size:
+            lighter += " without --shard_size"
+        advice = f"--parallel {lighter} if the model fits, else --batch_size {2 * spec.batch_size}"
+    else:
+        advice = f"{accumulate}, which does that work less often"
+    return f"{bound}-bound: that takes {fractions[bound]:.0%} of a step. Try {advice}"
+
+
+def _for_compute(spec: Spec, hardware: Hardware) -> str:
+    fastest = hardware.fastest_dtype
+    if (spec.dtype == "float32") != (fastest == "float32"):
+        return f"--dtype {fastest}"
+    if not spec.use_flash_attn:
+        return "--use_flash_attn true"
+    if spec.recompute != "none":
+        return f"--recompute {'selective' if spec.recompute == 'full' else 'none'}, if memory allows"
+    if not spec.compile and hardware.compiling_repays(flops=1e30):
+        return "--compile true"
+    return f"--batch_size {2 * spec.batch_size}, if memory allows"

@@ -1,0 +1,303 @@
+"""Where a run's figures go: metrics.jsonl, the terminal and the trackers. Only the main rank writes and prints."""
+
+import shutil
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from tqdm import tqdm
+
+from minilm.config.hardware import show_bytes
+from minilm.config.spec import Spec
+from minilm.data.stream import BatchStream, Position
+from minilm.errors import InputError, Interrupted, MinilmError, log, printable
+from minilm.run.metrics import StepStats, to_record
+from minilm.run.setup import Setup
+from minilm.runtime import gauges
+from minilm.runtime.gauges import PeakMeter, Timer
+
+if TYPE_CHECKING:
+    from minilm.trainer.trackers import Tracker
+
+
+class Logger:
+    """A step's line is written once it is whole. Under `--profile` on an accelerator, that is during the next step."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._spec, self._runtime = setup, setup.spec, setup.runtime
+        self.meter = PeakMeter(setup.runtime)
+        self.profile = None
+        if setup.spec.profile:
+            from minilm.trainer.profiler import Profile
+
+            self.profile = Profile(setup.spec, setup.runtime)
+        self._timer: Timer | None = None  # set while the run is open
+        self._bar: _ProgressBar | None = None
+        self._trackers: list[Tracker] = []
+
+        self._untimed: deque[StepStats] = deque()  # their phases' times cannot be read yet
+        self._unwritten: deque[StepStats] = deque()
+        self._unsent: StepStats | None = None  # the trackers get the last line once nothing can be added to it
+        self._provisional: StepStats | None = None  # the next job will add its evaluation
+        self._yielded: StepStats | None = None  # the caller of `Trainer.steps` has its turn
+        self._own_metrics: list[tuple[str, Any]] = []  # from within a step, where reading a tensor would mean waiting
+
+    @contextmanager
+    def open(self, timer: Timer) -> Iterator[None]:
+        self._timer, ended_by = timer, None
+        try:
+            yield
+        except BaseException as error:
+            ended_by = type(error)
+            raise
+        finally:
+            timer.abandon_step()
+            with suppress(MinilmError, RuntimeError):  # after a failure the device may never answer, so do not wait
+                self._write_whole_lines(wait=False)
+                self._untimed.clear()
+                self._write_whole_lines(wait=False)
+            self._send_last_line()
+            if self._trackers:
+                failed = ended_by not in (None, GeneratorExit, Interrupted)
+                self._trackers[0].close_all(self._trackers, failed, hurry=ended_by in (Interrupted, KeyboardInterrupt))
+            if self._bar:
+                self._bar.close()
+            self._timer = self._yielded = None
+
+    def say(self, *lines: str) -> None:
+        if self._runtime.is_main:
+            _say(*lines)
+
+    # The start and the end
+
+    def start_trackers(self, more_to_come: bool) -> None:
+        """Each first gets the lines that it lacks."""
+        self._send_last_line()
+        if self._runtime.is_main and self._spec.trackers:
+            from minilm.trainer.trackers import start_trackers
+
+            self._trackers = start_trackers(self._setup, more_to_come)
+
+    def begin(self, parameters: int, own_model: bool) -> None:
+        setup, steps = self._setup, self._spec.steps
+        if self.profile and own_model:
+            self.profile.flops_per_token = 6 * parameters
+        self.say(*header(setup, parameters, own_model))
+        for source in setup.sources:
+            if source.omissions:
+                self.say(source.omissions)
+            if not source.corpus.resumes_at_once:
+                self.say(f"{source.name} cannot seek, so a resume reads up to its place; `minilm prepare` avoids that")
+        if setup.previous:
+            self.say(f"resuming from step {setup.first_step}" if setup.first_step else "no checkpoint; starting again")
+            before = setup.previous.steps
+            if before != steps:
+                verb = "extending" if steps > before else "shortening"
+                self.say(f"{verb} the run from {before:,} to {steps:,} steps, on the new length's schedule")
+        if self._runtime.is_main:
+            setup.validation.tally.warn()
+            self._bar = _ProgressBar(self._spec, setup.first_step)
+
+    def end(self, stream: BatchStream, position: Position) -> None:
+        """What was read."""
+        if self._bar:
+            self._bar.close()
+        if stream.tally.skipped:
+            self.say(str(stream.tally))
+        is_mix = len(stream.sources) > 1
+        if is_mix:
+            rows = [each.taken for each in position.sources]
+            for source, taken in zip(stream.sources, rows, strict=True):
+                tokens = taken * self._spec.model.max_seq_len
+                self.say(f"{taken / sum(rows):.1%} of the tokens ({tokens:,}) came from {source.name}")
+        if stream.ended_by is not None:
+            name = stream.ended_by.name if is_mix else "the data"
+            self.say(f"{name} ended; its last {stream.unread_tokens:,} tokens fill no batch and were left unread")
+
+    def draw_loss(self) -> None:
+        folder = self._setup.folder
+        if self._runtime.is_main:
+            try:
+                from minilm.run.plots import save_loss  # matplotlib takes a while to import
+
+                folder.require_ours(folder.picture_file)
+                save_loss(folder.history(), folder.picture_file)
+            except Exception as error:  # the run itself has succeeded
+                log.warning("could not draw %s: %s", folder.picture_file, error)
+
+    # Each step
+
+    def step_ended(self, stats: StepStats, wait: bool) -> None:
+        """Call it before the step is saved, so that the lines of all earlier ones are written by then."""
+        if self.profile:
+            self._untimed.append(stats)
+            self._write_whole_lines(wait)
+
+    def log(self, stats: StepStats, final: bool = True) -> None:
+        """A line is not `final` if the next job will add its evaluation. Trackers take no step twice, so they wait."""
+        self._provisional = None if final else stats
+        self._unwritten.append(stats)
+        self._write_whole_lines(wait=False)
+
+    def report_usage(self, stats: StepStats, expert_load: list[list[float]], stopping: bool) -> None:
+        """Collective. The memory's peak, the profile's table and usage.json, each when it is due."""
+        runtime, folder = self._runtime, self._setup.folder
+        if self.meter.just_measured:
+            peaks = runtime.on_all(lambda: self.meter.peak)
+            if all(peaks):
+                allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
+                where = " on the fullest rank" if len(peaks) > 1 else ""
+                self.say(f"{'memory':9}a step peaks at {allocated} allocated and {reserved} reserved{where}")
+        if self.profile and (stopping or stats.step % self._spec.profile_interval == 0):
+            self.say(*str(self.profile.take() or "").splitlines())
+        if stopping or stats.val_loss is not None:
+            memory = runtime.on_all(lambda: gauges.memory(runtime.device) | self.meter.peak)
+            runtime.on_rank(0, lambda: folder.write_usage(stats.step, memory, expert_load))
+
+    def _write_whole_lines(self, wait: bool) -> None:
+        if self.profile and self._timer and self._untimed:
+            for ms in self._timer.read(wait):
+                stats = self._untimed.popleft()
+                self.profile.fill_in(stats, ms, is_warm=stats.step > self._setup.first_step + 1)
+        while self._unwritten and not (self._untimed and self._untimed[0] is self._unwritten[0]):
+            stats = self._unwritten.popleft()
+            if self._runtime.is_main:
+                self._setup.folder.metrics.append(stats)
+                if self._bar:
+                    self._bar.show(stats)
+                if stats.val_loss is not None:
+                    total = max(stats.step, self._spec.steps)
+                    self.say(f"step {stats.step}/{total}  val_loss {stats.val_loss:.4f}  val_bpb {stats.val_bpb:.4f}")
+                self._send_last_line()
+                self._unsent = stats
+
+    def _send_last_line(self) -> None:
+        stats, self._unsent = self._unsent, None
+        if stats and stats is not self._provisional:
+            for tracker in self._trackers:
+                tracker.log(to_record(stats))
+
+    # A researcher's own metrics, from `Trainer.log`
+
+    @property
+    def has_own_metrics(self) -> bool:
+        return bool(self._own_metrics)
+
+    @contextmanager
+    def yielding(self, stats: StepStats) -> Iterator[None]:
+        self._yielded = stats
+        yield
+        self._yielded = None
+        self._send_last_line()
+
+    def add_own_metrics(self, metrics: Mapping[str, Any], is_training: bool) -> None:
+        values = [(name, _number(name, value)) for name, value in metrics.items()]
+        if self._yielded is not None:
+            self._yielded.own |= {name: float(value) for name, value in values}
+            if self._yielded is self._unsent:  # its line is in the file already
+                self._setup.folder.metrics.amend(self._yielded)
+        elif self._timer is None:
+            raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
+        elif is_training:
+            self._own_metrics += values
+
+    def take_own_metrics(self) -> dict[str, float]:
+        """Collective. The means over all calls on all ranks."""
+        own, self._own_metrics = self._own_metrics, []
+        values = defaultdict(list)
+        for calls in self._runtime.on_all(lambda: [(name, float(value)) for name, value in own]):
+            for name, value in calls:
+                values[name].append(value)
+        return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def _number(name: object, value: Any) -> Any:
+    if not isinstance(name, str) or name in StepStats.__dataclass_fields__:
+        raise InputError(f"a metric cannot be named {name!r}: it takes a text that minilm does not use itself")
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return (value.full_tensor() if isinstance(value, DTensor) else value).detach()
+    if not isinstance(value, Real):
+        raise InputError(f"the metric {name} must be one number, not this {type(value).__name__}")
+    return value
+
+
+def header(setup: Setup, parameters: int, own_model: bool = False) -> list[str]:
+    """The lines that say what a run is about to do."""
+    spec, shape, layout = setup.spec, setup.spec.model, setup.spec.layout
+    model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)"
+    model += f", ffn {shape.ffn_dim}"
+    if shape.use_moe:
+        model += f", top {shape.experts_per_token} of {shape.n_experts} experts"
+    model = f"{parameters:,} parameters: {'from model_fn' if own_model else model}, vocabulary {shape.vocab_size:,}"
+    if spec.init_from:
+        model += f", started from {spec.init_from}"
+
+    names = []
+    for source in setup.sources:
+        weight = f"{source.weight:.1%} " if len(setup.sources) > 1 else ""
+        names.append(weight + source.name + (f" ({len(source.files):,} files)" if len(source.files) > 1 else ""))
+    epoch = setup.record.epoch_tokens
+    size = f"about {epoch:,} tokens" if epoch else "of unknown size"
+    validation = f"validation on {setup.validation.tokens:,}" + ("" if spec.as_config().val_path else " held out")
+    steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
+    if epoch:
+        steps += f" ({spec.steps * spec.tokens_per_step / epoch:.2f} epochs)"
+    precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
+    return [
+        f"model    {model}",
+        f"data     {' + '.join(names)}, {size}; {validation}",
+        f"batch    {spec.tokens_per_step:,} tokens per step: {layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
+        f"{spec.batch_size} sequences x {shape.max_seq_len}",
+        f"schedule {steps} of {spec.optimizer}, {spec.lr_schedule} from {spec.learning_rate:.3g} to {spec.min_lr:.3g}",
+        f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
+        f"folder   {setup.folder.path}",
+    ]
+
+
+class _ProgressBar:
+    """A bar on a terminal, and elsewhere a line every `log_interval` steps."""
+
+    def __init__(self, spec: Spec, first_step: int) -> None:
+        self._spec, self._first_step = spec, first_step
+        self._seconds_per_step: float | None = None
+        self._bar = None
+        if sys.stdout.isatty():
+            columns, lines = shutil.get_terminal_size()  # tqdm shows nothing where the size is unknown
+            style = "{percentage:3.0f}% |{bar}| {n}/{total}{postfix}"
+            self._bar = tqdm(
+                total=spec.steps, initial=first_step, file=sys.stdout, bar_format=style, ncols=columns - 1, nrows=lines
+            )
+
+    def show(self, stats: StepStats) -> None:
+        steps, interval = max(stats.step, self._spec.steps), self._spec.log_interval
+        seconds = stats.step_time_ms / 1000
+        if self._seconds_per_step is not None:
+            seconds = 0.95 * self._seconds_per_step + 0.05 * seconds
+        if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says little about the rest
+            self._seconds_per_step = seconds
+        left = tqdm.format_interval((steps - stats.step) * seconds)
+        status = f"loss {stats.loss:.4f}  {self._spec.tokens_per_step / seconds:,.0f} tokens/s  {left} left"
+        if self._bar is not None:
+            self._bar.total = steps
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(stats.step - self._bar.n)
+        elif interval and (stats.step % interval == 0 or stats.step == 1):
+            _say(f"step {stats.step}/{steps}  {status}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            with suppress(OSError):
+                self._bar.close()
+            self._bar = None
+
+
+def _say(*lines: str) -> None:
+    with suppress(OSError):  # a closed pipe, a lost terminal or a full log is no reason to stop training
+        for line in lines:
+            tqdm.write(printable(line), file=sys.stdout)
+        sys.stdout.flush()

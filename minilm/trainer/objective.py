@@ -1,0 +1,29 @@
+"""What is minimised. An objective turns the model's sums for one micro-batch into that micro-batch's part of the loss.
+
+It divides by the counts of the global batch. So the parts of all micro-batches and ranks add up to the step's mean,
+however unevenly the targets are spread among them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from minilm.batch import Batch
+from minilm.model.decoder import Sums
+
+# Gives the loss, and the figures to add up over the step. Those must include "loss", which is logged and guarded.
+Objective = Callable[[Sums, Batch], tuple[Tensor, Sums]]
+
+
+@dataclass(frozen=True)
+class NextToken:
+    """The mean cross-entropy over the targets, plus the mean imbalance of the experts over the sequences."""
+
+    aux_loss_weight: float
+
+    def __call__(self, sums: Sums, batch: Batch) -> tuple[Tensor, Sums]:
+        assert batch.counts is not None, "a Packer fills them in, and `counted` does for a batch made by hand"
+        loss = sums["loss"] / max(1, batch.counts.targets)
+        aux_loss = sums["aux_loss"] / batch.counts.sequences
+        return loss + self.aux_loss_weight * aux_loss, sums | {"loss": loss, "aux_loss": aux_loss}

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minilm import InputError
+from minilm.data.tokenizer import Tokenizer
+from tests.helpers import documents
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(parts=st.lists(st.text() | st.sampled_from(["<|endoftext|>", "\r\n", "\0", "  ", "e\u0301", "👩‍🔬"])))
+def test_any_text_round_trips_and_never_becomes_the_end_token(tokenizer, parts):
+    ids = tokenizer.encode("".join(parts))
+    assert tokenizer.decode(ids) == "".join(parts)
+    assert tokenizer.eos_id not in ids
+
+
+def test_training_is_repeatable(tokenizer):
+    assert Tokenizer.train(documents(400), 300).definition == tokenizer.definition
+    assert tokenizer.vocab_size == 300
+
+
+def test_streaming_holds_back_unfinished_characters(tokenizer):
+    ids = tokenizer.encode("三國 x")
+    assert len(ids) > 4
+    assert list(tokenizer.decode_stream(tokenizer.encode("龍"), ids)) == ["三", "國", " ", "x"]
+
+
+@pytest.fixture
+def foreign(tokenizer, tmp_path):
+    """A tokenizer saved for another purpose: it truncates, pads, adds a start token and has two end tokens."""
+    inner = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    inner.add_tokens(["<|im_end|>"])
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
+    inner.enable_truncation(4)
+    inner.enable_padding(length=99)
+    inner.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path
+
+
+def test_a_foreign_tokenizer_adds_and_cuts_nothing(foreign, tokenizer):
+    text = "the cat sees <|im_end|> and a dog"
+    assert Tokenizer.load(str(foreign)).encode(text) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("declared", ["<|endoftext|>", {"content": "<|endoftext|>"}])
+def test_the_end_token_is_the_flags_then_the_configs_then_a_usual_one(foreign, declared):
+    assert Tokenizer.load(str(foreign)).eos_token == "<|im_end|>"
+    (foreign / "tokenizer_config.json").write_text(json.dumps({"eos_token": declared}))
+    assert Tokenizer.load(str(foreign / "tokenizer.json")).eos_token == "<|endoftext|>"
+    assert Tokenizer.load(str(foreign), "<|im_end|>").eos_id == 300
+
+
+def test_bad_tokenizers(foreign):
+    with pytest.raises(InputError, match=r"no end-of-document token <eos>.*<\|im_end\|>"):
+        Tokenizer.load(str(foreign), "<eos>")
+    with pytest.raises(InputError, match="cannot read"):
+        Tokenizer.load(str(foreign / "absent.json"))
+    (foreign / "tokenizer.json").write_text("{}")
+    with pytest.raises(InputError, match="is not a tokenizer"):
+        Tokenizer.load(str(foreign))
+    with pytest.raises(InputError, match="257"):
+        Tokenizer.train(["text"], 100)

@@ -1,0 +1,294 @@
+"""A researcher's own model, optimizer and loss."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, load
+from minilm.model.foreign import adapt, cross_entropy
+from tests.helpers import at_steps, column, curve, fit, rank, succeed
+from tests.simulate.test_accuracy import transformers_model
+
+
+class Counting(nn.Module):
+    """Its logits depend on a buffer, which a resume must bring back."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(config.vocab_size, 24), nn.Linear(24, config.vocab_size)
+        self.layers = nn.ModuleList(nn.Linear(24, 24) for _ in range(2))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, tokens):
+        self.calls += self.training
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return self.head(x) * (1 + self.calls.item() / 20)
+
+
+def fit_own(config):
+    Trainer(config, model_fn=Counting).fit()
+    return config
+
+
+def test_an_own_model_learns_and_resumes_exactly(make_config):
+    whole, halves = fit_own(make_config("whole")), make_config("halves")
+    fit_own(replace(halves, stop_step=5))
+    assert curve(fit_own(halves)) == curve(whole)
+    assert column(whole, "loss")[-1] < column(whole, "loss")[0] - 0.5
+    with pytest.raises(InputError, match="model of your own"):
+        load(whole.out_dir)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_an_own_model_on_two_ranks_gives_the_same_curve(make_config, parallel):
+    plain, other = fit_own(make_config("plain")), make_config(batch_size=2, parallel=parallel, recompute="full")
+    succeed(2, fit_own, replace(other, stop_step=5))
+    succeed(2, fit_own, other)
+    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-3)
+
+
+def test_an_own_loss_trains_and_evaluation_stays_plain(make_config):
+    plain, doubled = fit(make_config("plain", grad_clip=0)), make_config(grad_clip=0)
+    Trainer(doubled, loss_fn=lambda logits, batch: 2 * cross_entropy(logits, batch)).fit()
+    # Neither optimizer notices a gradient's scale.
+    assert column(doubled, "loss") == pytest.approx([2 * loss for loss in column(plain, "loss")], rel=1e-3)
+    assert curve(doubled)[-1]["val_loss"] == pytest.approx(curve(plain)[-1]["val_loss"], rel=1e-3)
+
+
+def test_an_own_optimizers_groups_follow_the_schedule_in_proportion(make_config):
+    made = []
+
+    def optimizer_fn(model, config):
+        first, *others = model.parameters()
+        made.append(torch.optim.SGD([{"params": [first], "lr": 0.5}, {"params": others}], config.learning_rate))
+        return made[0]
+
+    for stats in Trainer(make_config(learning_rate=0.1), optimizer_fn=optimizer_fn).steps():
+        assert [group["lr"] for group in made[0].param_groups] == pytest.approx([5 * stats.lr, stats.lr])
+
+
+@pytest.mark.parametrize(
+    ("hooks", "changes", "message"),
+    [
+        ({"model_fn": lambda _: None}, {}, "must give an nn.Module"),
+        ({"model_fn": lambda _: nn.Linear(2, 2, device="meta")}, {}, "meta device"),
+        ({"model_fn": Counting}, {"document_mask": True}, "document_mask"),
+        ({"model_fn": lambda _: nn.Embedding(300, 300)}, {"recompute": "full"}, "no blocks"),
+        (
+            {"model_fn": lambda _: nn.Embedding(300, 300), "loss_fn": lambda logits, _: logits.sum(0)},
+            {},
+            "no dimensions",
+        ),
+        ({"optimizer_fn": lambda *_: None}, {}, "must give an optimizer"),
+    ],
+)
+def test_bad_hooks(make_config, hooks, changes, message):
+    with pytest.raises(InputError, match=message):
+        Trainer(make_config(**changes), **hooks).fit()
+
+
+class Gated(Attention):
+    """It has a layer of PyTorch's, which casts nothing by itself, and a parameter with a start of its own."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.mix, self.strength = nn.Linear(config.dim, config.dim), nn.Parameter(torch.full([1], 0.7))
+
+    def forward(self, x, rotary, mask, cache):
+        return self.strength * super().forward(x, rotary, mask, cache) * self.mix(x).sigmoid()
+
+
+class SideBySide(Block):
+    def forward(self, x, rotary, mask, cache):
+        normed = self.input_layernorm(x)
+        return x + self.self_attn(normed, rotary, mask, cache) + self.mlp(self.post_attention_layernorm(x))
+
+
+def gated(config):
+    return Decoder(config, attention=Gated)
+
+
+def side_by_side(config):
+    return Decoder(config, block=SideBySide)
+
+
+def fit_with(config, **hooks):
+    Trainer(config, **hooks).fit()
+    return config
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "parallel"), [(gated, "ddp"), (side_by_side, "fsdp"), (transformers_model, "fsdp")]
+)
+def test_an_own_layer_keeps_mixed_precision_sharding_and_resuming(make_config, model_fn, parallel):
+    plain = fit_with(make_config("plain", max_steps=6), model_fn=model_fn)
+    other = make_config(max_steps=6, batch_size=2, parallel=parallel, dtype="bfloat16", recompute="full", profile=True)
+    for config in (replace(other, stop_step=3), other):
+        succeed(2, partial(fit_with, model_fn=model_fn), config)
+    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
+    batch = next(PackedDataset(other).validation())
+    losses = [adapt(load(each.out_dir, model_fn=model_fn)[0], torch.float32, None)(batch) for each in (other, plain)]
+    mean = [each["loss"].item() / (batch.targets >= 0).sum().item() for each in losses]
+    assert mean[0] == pytest.approx(mean[1], rel=1e-2) and mean[0] < column(plain, "loss")[0] - 0.5
+
+
+def test_a_variant_starts_like_the_original_and_is_never_taken_for_it(make_config):
+    config = make_config(vocab_size=300, max_steps=2, stop_step=1)
+    variant = gated(config).state_dict()
+    assert all(torch.equal(variant[name], weight) for name, weight in Decoder(config).state_dict().items())
+    assert variant["layers.0.self_attn.strength"] == 0.7
+    fit_with(config, model_fn=side_by_side)  # which has the very same parameters
+    for attempt, message in [
+        (lambda: load(config.out_dir), "model of your own"),
+        (lambda: Trainer(config), "was trained with its own model_fn"),
+        (lambda: Trainer(config, model_fn=gated), "holds another model: layers.0.self_attn.strength"),
+        (lambda: Trainer(config, model_fn=side_by_side, optimizer_fn=adafactor), "without its own optimizer_fn"),
+        (lambda: Trainer(make_config("next", init_from=config.out_dir)), "trained a model of your own"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            attempt()
+
+
+def test_a_variant_can_start_from_the_originals_weights(make_config, caplog):
+    first = fit(make_config("first"))
+    model = Trainer(make_config(init_from=first.out_dir), model_fn=gated).model
+    assert torch.equal(model.embed_tokens.weight, load(first.out_dir)[0].embed_tokens.weight)
+    assert "nothing for 6 tensor(s)" in caplog.text
+
+
+def adafactor(model, config):
+    return torch.optim.Adafactor(model.parameters(), config.learning_rate)
+
+
+class Counted(torch.optim.Optimizer):
+    """It keeps a list of tensors for each parameter, and counts in each group and for itself."""
+
+    def __init__(self, model, config):
+        super().__init__(model.parameters(), {"lr": config.learning_rate, "count": 0, "also": torch.zeros(())})
+
+    @torch.no_grad()
+    def step(self):
+        self.state["all"] = self.state.get("all", 0) + 1
+        for group in self.param_groups:
+            group["count"] += 1
+            group["also"] += 1
+            for p in group["params"]:
+                last = self.state[p].setdefault("last", [torch.zeros_like(p), torch.zeros_like(p)])
+                last[:] = last[1], p.grad.clone()
+                p.sub_(sum(last), alpha=30 * group["lr"] / (group["count"] + group["also"].item() + self.state["all"]))
+
+
+@pytest.mark.parametrize("optimizer_fn", [adafactor, Counted])
+def test_an_optimizer_with_other_kinds_of_state_resumes_exactly(make_config, optimizer_fn):
+    whole, halves = fit_with(make_config("whole"), optimizer_fn=optimizer_fn), make_config("halves")
+    fit_with(replace(halves, stop_step=5), optimizer_fn=optimizer_fn)
+    with pytest.raises(InputError, match="another optimizer's state"):
+        Trainer(halves, optimizer_fn=lambda model, _: torch.optim.AdamW(model.parameters()))
+    fit_with(halves, optimizer_fn=optimizer_fn)
+    assert curve(halves) == curve(whole)
+
+
+def fit_and_log(config):
+    def loss_fn(logits, batch):
+        trainer.log(first_token=batch.tokens[:, 0].float().mean(), rank=rank())
+        return cross_entropy(logits, batch)
+
+    trainer = Trainer(config, loss_fn=loss_fn)
+    for stats in trainer.steps():
+        trainer.log({"mine/twice": 2 * stats.step}, broken=float("nan"))
+    return config
+
+
+def test_own_metrics_join_their_step_across_ranks_and_a_resume(make_config):
+    plain, other = fit_and_log(make_config("plain", max_steps=4)), make_config(max_steps=4, batch_size=1)
+    succeed(2, fit_and_log, replace(other, accumulation_steps=2, stop_step=2))
+    succeed(2, fit_and_log, replace(other, accumulation_steps=4, pp=2))
+    assert column(other, "mine/twice") == [2, 4, 6, 8] and column(other, "broken") == [None] * 4
+    assert column(other, "first_token") == pytest.approx(column(plain, "first_token"))
+    assert column(other, "rank") == [0.5, 0.5, 1, 1]
+
+
+def test_bad_metrics(make_config):
+    trainer = Trainer(make_config(max_steps=1))
+    for _ in trainer.steps():
+        for metrics, message in [
+            ({"loss": 1}, "cannot be named"),
+            ({"x": "1"}, "one number"),
+            ({"x": torch.ones(2)}, "one"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                trainer.log(metrics)
+    with pytest.raises(InputError, match="no step to log to"):
+        trainer.log(x=1)
+
+
+@pytest.mark.slow
+def test_a_variant_and_a_loss_that_logs_can_be_dry_run(make_config):
+    def loss_fn(logits, batch):
+        trainer.log(largest=logits.max())
+        return cross_entropy(logits, batch)
+
+    trainer = Trainer(config := make_config(dtype="bfloat16", parallel="fsdp"), model_fn=gated, loss_fn=loss_fn)
+    report = dry_run(config, world_size=4, target="h100", model_fn=gated, loss_fn=loss_fn)
+    assert report.parameters == sum(parameter.numel() for parameter in trainer.model.parameters())
+
+
+def one_block_replaced(config):
+    model = Decoder(config)
+    model.layers["0"] = SideBySide(model.config)
+    return model
+
+
+def test_one_replaced_block_keeps_muon_but_only_from_model_fn(make_config):
+    trainer = Trainer(make_config(recompute="full"), model_fn=one_block_replaced)
+    assert len(trainer._loop.state.optimizers[0].param_groups[0]["params"]) == 2 * 7
+    trainer.model.layers["1"] = SideBySide(trainer.model.config)
+    with pytest.raises(InputError, match="replace layers within model_fn"):
+        trainer.fit()
+
+
+def test_sampling_between_steps_leaves_training_as_it_was(make_config):
+    def loss_fn(logits, batch):
+        return 100 * cross_entropy(logits, batch)
+
+    trainer = Trainer(make_config(max_steps=3), loss_fn=loss_fn)
+    assert all(trainer.model.eval() and stats.loss > 100 for stats in trainer.steps())
+
+
+class Untidy(nn.Module):
+    """With nested lists, statistics in buffers, a layer that it never uses, and a tuple for a result."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.places, self.embed = nn.Embedding(32, 24), nn.Embedding(config.vocab_size, 24)
+        self.layers = nn.ModuleList(nn.ModuleList([nn.Linear(24, 24), nn.Linear(24, 24)]) for _ in range(2))
+        self.norm, self.spare, self.head = nn.BatchNorm1d(24), nn.Linear(2, 2), nn.Linear(24, config.vocab_size)
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.places.weight[: tokens.shape[1]]
+        for first, second in self.layers:
+            x = x + second(first(x).tanh())
+        return self.head(self.norm(x.mT).mT), None
+
+
+def fit_untidy(config):
+    trainer = at_steps(Trainer(config, model_fn=Untidy), [2], "embed", lambda output: output * math.nan)
+    for _ in trainer.steps():
+        with torch.no_grad():
+            logits, _ = trainer.model.eval()(torch.zeros(1, 4, dtype=torch.long))
+        assert logits.isfinite().all()
+    return config
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_an_untidy_model_trains_and_a_skipped_step_leaves_its_buffers_clean(make_config, tmp_path, parallel):
+    torch.save({"weight": torch.ones(300, 24)}, tmp_path / "e.pth")
+    config = make_config(max_steps=4, parallel=parallel, pretrained_embedding_path=tmp_path / "e.pth")
+    succeed(2, fit_untidy, config)
+    assert column(config, "skipped") == [False, True, False, False] and curve(config)[-1]["val_loss"] < 7
