@@ -12,6 +12,16 @@ from tests.helpers import TINY, documents, fit, write_jsonl
 # Results are bit-identical only at the same thread count, and child processes must match this one.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+if hasattr(os, "SCHED_BATCH") and not os.environ.get("NOB"):
+    # With more ranks than cores, a thread of gloo's that wakes would push the holder of its lock aside, and spin.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.fixture(autouse=True)
+def no_plot(request, monkeypatch):
+    """loss.png takes as long as a tiny run does, so only the tests that look at it have it drawn."""
+    if not request.node.get_closest_marker("plot"):
+        monkeypatch.setattr("minilm.run.plots.save_loss", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

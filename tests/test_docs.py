@@ -1,5 +1,6 @@
-"""The manual against the product. `python -m tests.test_docs` writes docs/flags.md again."""
+"""The manual against the product. `python -m tests.test_docs` writes docs/flags.md and the tour's step again."""
 
+import inspect
 import io
 import os
 import re
@@ -15,6 +16,7 @@ import pytest
 from minilm import Config
 from minilm.cli import COMMANDS, find_command, main
 from minilm.config.spec import resolve
+from minilm.trainer.step import train_step
 from tests.helpers import ROOT, documents, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -69,6 +71,13 @@ def test_links_lead_somewhere_and_commands_have_real_flags(page):
                 resolve(config := Config.from_args(args), config.world_size)
 
 
+def test_the_tour_shows_the_step_as_it_is_and_names_real_files():
+    tour = ROOT / "docs/architecture.md"
+    assert blocks(tour, "python") == [inspect.getsource(train_step)], "run python -m tests.test_docs"
+    for name in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", tour.read_text(encoding="utf-8")):
+        assert (ROOT / "minilm" / name).exists() or (ROOT / name).exists(), name
+
+
 def test_the_flags_that_newcomers_are_sent_to_exist():
     rows = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
     ours = {flag.removeprefix("no_") for flag in re.findall(r"--(\w+)", " ".join(rows))}
@@ -93,3 +102,6 @@ def test_a_newcomer_can_follow(page, tmp_path):
 
 if __name__ == "__main__":
     (ROOT / "docs/flags.md").write_text(flag_reference(), encoding="utf-8")
+    tour = ROOT / "docs/architecture.md"
+    text = tour.read_text(encoding="utf-8").replace(blocks(tour, "python")[0], inspect.getsource(train_step))
+    tour.write_text(text, encoding="utf-8")

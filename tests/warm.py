@@ -2,12 +2,10 @@
 
 import gc
 import importlib
-import io
 import pkgutil
 
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
-from matplotlib.figure import Figure
 
 import minilm
 import tests.helpers  # noqa: F401
@@ -15,8 +13,6 @@ import tests.helpers  # noqa: F401
 for module in pkgutil.walk_packages(minilm.__path__, "minilm."):
     importlib.import_module(module.name)
 
-figure = Figure()
-figure.subplots().set_title("loads the fonts")
-figure.savefig(io.BytesIO())
+minilm.run.plots.save_loss = lambda *_: None  # as in conftest.py
 
 gc.freeze()  # or each rank's first collection would copy all of this memory

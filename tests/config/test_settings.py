@@ -135,3 +135,10 @@ def test_presets_have_the_published_size(preset, published, within):
     with torch.device("meta"):
         model = Decoder(model_config(parse(f"--preset {preset}")))
     assert abs(sum(parameter.numel() for parameter in model.parameters()) - published) <= within
+
+
+def test_values_may_follow_an_equals_sign_and_begin_with_a_dash():
+    line = "--data-path=0.7 a 0.3 b --data_path c --out_dir -out --eos_token=--a-b --no-use-compile"
+    assert parse(line) == Config(
+        data_path=["0.7", "a", "0.3", "b", "c"], out_dir="-out", eos_token="--a-b", compile="false"
+    )

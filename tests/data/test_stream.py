@@ -16,6 +16,7 @@ from minilm.data.order import BlockCorpus
 from minilm.data.packing import Packer, ValidationSet, estimate_tokens
 from minilm.data.sources import open_data
 from minilm.data.stream import BatchStream, Position
+from minilm.data.tokenizer import Tokenizer
 from tests.helpers import documents, write_jsonl
 from tests.saving import save, sources
 
@@ -269,3 +270,25 @@ def test_validation_of_a_mix_follows_its_weights(tmp_path, tokenizer):
         tokenizer.decode(batch.targets[0].tolist()).count("x" * 99),
         batch.targets[0].tolist().count(*tokenizer.encode("y")),
     ] == [3, 99]
+
+
+class Whole(Packer):
+    """Another way to pack: a row is one document, as text."""
+
+    def encode(self, items):
+        return [item.text for item in items]
+
+    def cut(self, carry, encoded):
+        return encoded, carry
+
+    def batch(self, rows, own):
+        return rows[own]
+
+
+def test_another_packer_gets_the_same_order_and_resuming(corpus):
+    other = BatchStream(
+        sources=sources(corpus), packer=Whole(Tokenizer.train([""], 257), 1), global_batch_size=8, epochs=1
+    )
+    batches, positions = zip(*other.batches(Position()), strict=True)
+    assert sorted(chain(*batches)) == sorted(documents(400)) != list(chain(*batches))
+    assert tuple(batch for batch, _ in other.batches(positions[19])) == batches[20:]

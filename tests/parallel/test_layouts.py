@@ -283,3 +283,12 @@ def ask_for_logits(config):
 
 def test_a_part_of_the_logits_is_never_passed_off_as_all(make_config):
     assert all("no rank has the whole logits" in str(each) for each in spawn(2, ask_for_logits, make_config(cp=2)))
+
+
+def fit_with_a_bad_loss(config):
+    Trainer(config, loss_fn=lambda logits, _: logits.sum(0)).fit()
+
+
+def test_what_a_stage_raises_arrives_as_it_is(make_config):
+    error = spawn(2, fit_with_a_bad_loss, make_config(pp=2))[1]
+    assert type(error) is InputError and "no dimensions" in str(error)

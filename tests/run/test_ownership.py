@@ -83,6 +83,7 @@ def test_somebodys_file_under_one_of_a_runs_names_stays(finished_run, name):
     assert_refused(finished_run, "is in the way")
 
 
+@pytest.mark.plot
 def test_a_tokenizer_and_a_plot_that_were_swapped_in_stay(finished_run, caplog):
     folder = Path(finished_run.out_dir)
     Figure().savefig(folder / "loss.png")

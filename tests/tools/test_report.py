@@ -80,6 +80,7 @@ def test_a_million_steps_stay_light_and_keep_their_spikes(runs):
     assert len(plots.encoded(figure, "svg")) < 150_000
 
 
+@pytest.mark.plot
 def test_a_run_in_progress_is_reported_and_left_alone(make_config):
     config = make_config(profile=True)
     folder = Path(config.out_dir)
