@@ -44,7 +44,7 @@ def peer_run(setup: Setup, lr: float, batch_size: int, result: dict[str, float])
         )
         yield step / len(batches)
     with torch.no_grad():
-        parts = (batch.map(runtime.send) for batch in validation.batches(config.max_seq_len, 16, False))
+        parts = (batch.map(runtime.to_device) for batch in validation.batches(config.max_seq_len, 16, False))
         total = sum(peer.loss(each.tokens, each.targets) * (each.targets != IGNORE).sum() for each in parts)
     result["bpb"] = float(total) / math.log(2) / validation.bytes
 

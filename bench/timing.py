@@ -62,4 +62,4 @@ def endless_run(**settings: Any) -> Iterator[tuple[TrainingLoop, Callable[[], St
 def batches_of(setup: Setup, count: int, size: int) -> list[Batch]:
     """A run's own first sequences, on its device, in batches of `size`."""
     with closing(replace(setup.batch_stream(), global_batch_size=size).batches(Position())) as batches:
-        return [batch.map(setup.runtime.send) for batch, _ in islice(batches, count)]
+        return [batch.map(setup.runtime.to_device) for batch, _ in islice(batches, count)]

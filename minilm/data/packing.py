@@ -1,7 +1,7 @@
 """Encoding and packing for pretraining: documents become one run of tokens, which is cut into rows.
 
-In a packed array the first token of each piece is stored as `~id`. So one array carries both the ids and the
-boundaries that document masking needs.
+A piece is a document, or a part of a long one. In a packed array each piece's first id is stored as `~id`, which is
+-id - 1. So one array carries both the ids and the boundaries that document masking needs.
 """
 
 import math
@@ -72,7 +72,8 @@ def to_batch(rows: np.ndarray, document_mask: bool) -> Batch:
     positions = None
     if document_mask:
         time = np.arange(rows.shape[1] - 1, dtype=np.int64)
-        positions = torch.from_numpy(time - np.maximum.accumulate(time * (rows[:, :-1] < 0), axis=1))
+        document_start = np.maximum.accumulate(np.where(rows[:, :-1] < 0, time, 0), axis=1)
+        positions = torch.from_numpy(time - document_start)
     return Batch(ids[:, :-1].long(), ids[:, 1:].long(), positions)
 
 
@@ -118,7 +119,7 @@ class ValidationSet:
         self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
         """Equally many for every rank, as FSDP needs. The last are filled up with ignored targets."""
-        batch_size = min(batch_size, -(-self.tokens // (seq_len * world_size)))
+        batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size)))
         size = batch_size * seq_len
         for first in range(0, self.tokens, size * world_size):
             packed = self._packed[first + rank * size :][: size + 1]

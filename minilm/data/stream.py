@@ -26,13 +26,13 @@ from minilm.data.sources import Source
 
 @dataclass(frozen=True)
 class SourcePosition:
-    """Returning to it encodes one window, however late it is. Checkpoints store these fields."""
+    """Where a source has got to. Checkpoints store it, and a resume tokenises only this window again."""
 
     window: int = 0
     row: int = 0  # rows of that window already used
     carry: list[int] = field(default_factory=list)  # packed tokens that the windows before it left over
     tally: Tally = field(default_factory=Tally)  # of the windows before it
-    cursor: Any = None  # the window's own, in data that is read forward
+    cursor: Any = None  # the window's own, in data that cannot seek
     taken: int = 0  # rows used in all
 
 
@@ -91,7 +91,8 @@ class BatchStream:
                 yield self.packer.batch(rows, own), Position(tuple(reader.position for reader in self._readers))
 
     def _next_rows(self) -> list[Any] | None:
-        # A source's row n is due at n / weight. Taking the earliest keeps every weight exact to within a row.
+        # Interleave the sources by weight, so that 2:1 gives A B A. Row n of a source is due at the time n / weight,
+        # and the batch takes the rows that are due first.
         size = self.global_batch_size
         due = np.concatenate(
             [(reader.taken + 0.5 + np.arange(size)) / reader.source.weight for reader in self._readers]
@@ -156,11 +157,12 @@ class _RowReader:
         if self._rows is not None:  # a resume goes on from the middle of its first window
             self._used = 0
         rows, self.carry = stream.packer.cut(self.carry, window.encoded)
-        self._rows = [rows[index] for index in permutation(len(rows), stream.seed, number, -1).tolist()]
+        order = permutation(len(rows), stream.seed, number, -1)  # -1 tells this key from those that shuffle documents
+        self._rows = [rows[index] for index in order.tolist()]
         return True
 
     def _encoded_windows(self, start: SourcePosition, threads: "_Threads") -> Iterator[tuple[int, _EncodedWindow]]:
-        """The ranks take turns; but what is read forward is read, or downloaded, by the first alone."""
+        """The ranks take turns; but data that cannot seek is read, or downloaded, by the first alone."""
         stream, corpus = self._stream, self.source.corpus
         if isinstance(corpus, BlockCorpus):
             readers = stream.world_size
@@ -169,12 +171,17 @@ class _RowReader:
         else:
             readers = 1
             own_windows = corpus.windows(start.cursor, stream.seed, stream.epochs, threads.stop)
-        ahead: deque[Callable[[], _EncodedWindow | None]] = deque()
+        ahead: deque[Callable[[], _EncodedWindow | None]] = deque()  # each waits for a window that is being encoded
+
+        def wait_for_next() -> _EncodedWindow | None:
+            wait = ahead.popleft()
+            return wait()
+
         for number in count(start.window):
             while stream.rank < readers and len(ahead) <= stream.num_workers:
                 ahead.append(threads.start(partial(self._read, own_windows), self._encode))
             # Only this thread communicates, so all ranks meet every window, and the end, together.
-            window = stream.on_rank(number % readers, lambda: ahead.popleft()())
+            window = stream.on_rank(number % readers, wait_for_next)
             if window is None:
                 return
             yield number, window

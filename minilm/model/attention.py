@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from minilm.config.model import ModelConfig
 from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, Kernels, Linear, RMSNorm
 
-_BLOCKS, _SHORTEST, _LONGEST = 4, 256, 1024  # of attention in blocks, and the lengths at which it gains
+_CHUNKS, _SHORTEST, _LONGEST = 4, 256, 1024  # of `chunked_attention`, and the sequence lengths at which it gains
 
 
 class Attention(nn.Module):
@@ -52,8 +52,8 @@ class DotProductAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         kernels, time = self.kernels, q.shape[2]
         fused = kernels.fused_attention
-        if fused and kernels.attention_in_blocks and time == k.shape[2] and _SHORTEST <= time <= _LONGEST:
-            return attention_in_blocks(q, k, v, mask)
+        if fused and kernels.chunked_attention and time == k.shape[2] and _SHORTEST <= time <= _LONGEST:
+            return chunked_attention(q, k, v, mask)
         if fused and kernels.shared_heads and mask is None:  # FlashAttention takes no mask
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         k, v = (repeat(each, "b h t d -> b (h g) t d", g=q.shape[1] // k.shape[1]) for each in (k, v))
@@ -69,16 +69,16 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Ten
     return scores.float().masked_fill(~mask, -torch.inf).softmax(dim=-1).to(v.dtype) @ v
 
 
-def attention_in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Each block of queries gets only the keys up to its end. The CPU's kernel skips masked keys only by 512."""
+def chunked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Faster on a CPU, whose kernel would score most future keys only to mask them. Queries go in a few chunks."""
     if mask is None:
         mask = causal_mask(q.shape[2], k.shape[2], q.device)
     outs, end = [], 0
-    for block in q.chunk(_BLOCKS, dim=2):
-        start, end = end, end + block.shape[2]
+    for chunk in q.chunk(_CHUNKS, dim=2):
+        start, end = end, end + chunk.shape[2]
         visible = mask[..., start:end, :end]
-        outs.append(F.scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], visible, enable_gqa=True))
-    return torch.cat([out.transpose(1, 2) for out in outs], dim=1).transpose(1, 2)  # the layout that follows
+        outs.append(F.scaled_dot_product_attention(chunk, k[:, :, :end], v[:, :, :end], visible, enable_gqa=True))
+    return torch.cat([out.transpose(1, 2) for out in outs], dim=1).transpose(1, 2)  # saves the caller a copy
 
 
 @dataclass

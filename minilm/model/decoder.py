@@ -1,9 +1,9 @@
-"""The decoder. Its shape and names are Qwen3's: Llama's without QK-norm, Qwen2's with QKV bias."""
+"""The decoder, with Qwen3's architecture and names. Without QK-norm it is Llama, and with a QKV bias too, Qwen2."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +18,12 @@ from minilm.model.layers import VOCABULARY, Embedding, Kernels, Linear, RMSNorm,
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
 
-# What a batch gives, by name. They are sums and not means, so that micro-batches and ranks simply add up.
-#   loss               the cross-entropy, over the targets
-#   aux_loss           the experts' imbalance, over the sequences; 0 without experts
+# What the model gives for a batch: losses that are summed and not averaged, so that micro-batches and ranks add up.
+#   cross_entropy      summed over the targets
+#   imbalance          of the experts' load, summed over the sequences; 0 without experts
 #   tokens_per_expert  [layers, experts]; only with experts
 Sums = dict[str, Tensor]
+OUTPUT_SUMS = ("cross_entropy",)  # the keys of `Decoder.output_sums`, which are 0 on a pipeline's earlier stages
 
 
 class Block(nn.Module):
@@ -68,17 +69,17 @@ class Decoder(nn.Module):
         # Keyed by number, so that names stay the same when a process holds only some layers.
         self.layers = nn.ModuleDict({str(index): block(config) for index in range(config.n_layers)})
         self.norm = RMSNorm(config.dim, config.norm_eps)
-        # A tied head is no module at all, so that nothing can untie it.
+        # With tied embeddings `head` is the embedding's weight. There is no second module, which sharding could untie.
         self.lm_head = None if config.tie_embeddings else Linear(config.dim, config.vocab_size, VOCABULARY)
         self.loss: nn.Module = ChunkedCrossEntropy()
-        # Gives the part of [batch, time] that this process computes: all of it, but under context parallelism.
+        # Context parallelism replaces this by a module that keeps only this rank's slice of each sequence.
         self.context_slice: nn.Module = nn.Identity()
 
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
         use_kernels(self, Kernels(fused_attention=settings.use_flash_attn))
         if not self.embed_tokens.weight.is_meta:
-            from minilm.model.foreign import initialise_in_place
+            from minilm.model.foreign import initialise_in_place  # which also knows a researcher's layers
 
             initialise_in_place(self, settings.seed)
 
@@ -89,22 +90,28 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         cache: list[KVCache] | None = None,
     ) -> Any:
-        """Logits [batch, time, vocabulary] for `tokens` [batch, time]; or for a `Batch`, as in training, its `Sums`.
+        """For a `Batch`, as in training, its `Sums`. For `tokens` [batch, time], the logits [batch, time, vocabulary].
 
+        With `targets` it gives the sums as `Losses`, as release 1 did.
         Each 0 in `positions` starts a document that cannot see earlier ones.
         With a `cache`, one for each layer, `tokens` continue those given before.
         """
         if isinstance(tokens, Batch):
             return self.sums(tokens)
         if targets is not None:
+            from minilm.model.foreign import Losses
+
             return Losses.of(self.sums(Batch(tokens, targets, positions)))
         x, _ = self.run_blocks(self.embed(tokens), tokens, positions, cache)
         return F.linear(self.norm(x), self.head.to(x.dtype))
 
     def sums(self, batch: Batch) -> Sums:
         x, sums = self.run_blocks(self.embed(batch.tokens), batch.tokens, batch.positions)
-        x = self.norm(x)
-        return {"loss": self.loss(x, self.head, batch.map(self.context_slice))} | sums
+        return self.output_sums(x, batch) | sums
+
+    def output_sums(self, x: Tensor, batch: Batch) -> Sums:
+        """Those that come from the output layer. The last stage of a pipeline calls this too."""
+        return {"cross_entropy": self.loss(self.norm(x), self.head, batch.map(self.context_slice))}
 
     @property
     def head(self) -> Tensor:
@@ -126,7 +133,7 @@ class Decoder(nn.Module):
             mask = document_mask(positions)
         rotary = rotary_angles(self.context_slice(positions), self.config.head_dim, self.config.rope_theta).to(x.dtype)
 
-        sums = {"aux_loss": x.new_zeros((), dtype=torch.float32)}
+        sums = {"imbalance": x.new_zeros((), dtype=torch.float32)}
         tokens_per_expert = []
         with torch.autocast(x.device.type, x.dtype) if self.autocast_blocks else nullcontext():
             for index, block in self.layers.items():
@@ -134,21 +141,8 @@ class Decoder(nn.Module):
                 x, routing = out if isinstance(out, tuple) else (out, None)
                 x = x.to(rotary.dtype)  # a researcher's block may have widened it
                 if routing is not None:
-                    sums["aux_loss"] = sums["aux_loss"] + routing.imbalance().sum() / self.config.n_layers
+                    sums["imbalance"] = sums["imbalance"] + routing.imbalance().sum() / self.config.n_layers
                     tokens_per_expert.append(routing.counts.sum(dim=0))
         if tokens_per_expert:
             sums["tokens_per_expert"] = torch.stack(tokens_per_expert)
         return x, sums
-
-
-class Losses(NamedTuple):
-    """What `model(tokens, targets)` gives: the `Sums`, under the names that programs for release 1 use."""
-
-    language: Tensor
-    imbalance: Tensor
-    visits: Tensor
-
-    @classmethod
-    def of(cls, sums: Sums) -> "Losses":
-        no_experts = sums["loss"].new_empty(0, 0, dtype=torch.long)
-        return cls(sums["loss"], sums["aux_loss"], sums.get("tokens_per_expert", no_experts))

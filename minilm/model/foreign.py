@@ -5,7 +5,7 @@ Their layers declare no `Role`, so names decide. These are release 1's rules, wh
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -140,7 +140,7 @@ class _FromLogits(nn.Module):
             output = self.model(batch.tokens)
         logits = output[0] if type(output) is tuple else getattr(output, "logits", output)
         loss = _summed(self.loss_fn if self.model.training else cross_entropy, logits, batch)
-        return {"loss": loss, "aux_loss": loss.new_zeros(())}
+        return {"cross_entropy": loss, "imbalance": loss.new_zeros(())}
 
 
 class _FromLosses(nn.Module):
@@ -152,5 +152,18 @@ class _FromLosses(nn.Module):
 
     def forward(self, batch: Batch) -> Sums:
         losses = self.model(**batch.tensors())
-        sums = {"loss": losses.language, "aux_loss": losses.imbalance}
+        sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
         return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
+
+
+class Losses(NamedTuple):
+    """What `model(tokens, targets)` gives: the `Sums`, under the names that programs for release 1 use."""
+
+    language: Tensor
+    imbalance: Tensor
+    visits: Tensor
+
+    @classmethod
+    def of(cls, sums: Sums) -> "Losses":
+        no_experts = sums["cross_entropy"].new_empty(0, 0, dtype=torch.long)
+        return cls(sums["cross_entropy"], sums["imbalance"], sums.get("tokens_per_expert", no_experts))

@@ -1,6 +1,7 @@
 """Small layers, and what every layer tells the trainer about its weights.
 
-Each layer computes in its input's dtype and casts its own weights. There is no autocast, whose rules differ by device.
+Each layer computes in its input's dtype and casts its own weights. Only a researcher's layers run under autocast,
+whose rules differ by device.
 """
 
 import zlib
@@ -27,10 +28,10 @@ class Role:
 
 
 # A weight is [outputs, inputs]. Tensor parallelism divides the wide side, which lies between two projections.
-INPUT_PROJECTION = Role("projection", "projections", tp_dim=0)
-OUTPUT_PROJECTION = Role("zeros", "projections", tp_dim=1)  # so that every block starts as the identity
-VOCABULARY = Role("embedding", "embeddings", tp_dim=0)
-ROUTER = Role("embedding", "routers")
+INPUT_PROJECTION = Role(init="projection", group="projections", tp_dim=0)
+OUTPUT_PROJECTION = Role(init="zeros", group="projections", tp_dim=1)  # so that every block starts as the identity
+VOCABULARY = Role(init="embedding", group="embeddings", tp_dim=0)
+ROUTER = Role(init="embedding", group="routers")
 
 
 def declared_roles(model: nn.Module) -> dict[str, Role]:
@@ -63,7 +64,7 @@ class Kernels:
 
     fused_attention: bool = True
     shared_heads: bool = False  # fused attention takes fewer KV heads than query heads
-    attention_in_blocks: bool = False
+    chunked_attention: bool = False
     grouped_experts: bool = False
     logits_at_once: int = 1 << 21  # in a chunk of the loss
     read_counts: Callable[[Tensor, int], list[int]] = _read_counts  # the model's only read from the device
@@ -73,7 +74,7 @@ class Kernels:
         return cls(
             fused_attention=fused_attention,
             shared_heads=hardware.attends_to_shared_heads(dtype),
-            attention_in_blocks=hardware.is_host,
+            chunked_attention=hardware.is_host,
             grouped_experts=hardware.has_grouped_matmul(dtype),
             # A CPU wants a chunk that stays in its cache, an accelerator one that is worth a launch.
             logits_at_once=1 << 21 if hardware.is_host else 1 << 26,
@@ -95,7 +96,10 @@ class Embedding(nn.Embedding):
 class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, role: Role, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
-        self.roles = {"weight": role, "bias": Role("zeros", "vectors", tp_dim=0 if role.tp_dim == 0 else None)}
+        self.roles = {
+            "weight": role,
+            "bias": Role(init="zeros", group="vectors", tp_dim=0 if role.tp_dim == 0 else None),
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
@@ -105,7 +109,7 @@ class RMSNorm(nn.Module):
     def __init__(self, dim: int, eps: float = 1e-6) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(dim))
-        self.roles = {"weight": Role("ones", "vectors")}
+        self.roles = {"weight": Role(init="ones", group="vectors")}
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -129,14 +133,14 @@ class _Normalise(torch.autograd.Function):
         normed, grad = x.float() * scale, grad.float()
         grad_weight = (grad * normed).flatten(0, -2).sum(0)
         grad = grad * weight.float()
-        along = (grad * normed).mean(-1, keepdim=True)  # growing x along itself changes nothing
+        along = (grad * normed).mean(-1, keepdim=True)  # the norm ignores x's scale, so that part goes
         return grad.addcmul_(normed, along, value=-1).mul_(scale).to(x.dtype), grad_weight.to(weight.dtype), None
 
 
 def gated(gate: Tensor, up: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
-    """`project(silu(gate) * up)`, keeping two of its four wide tensors for the backward pass.
+    """`project(silu(gate) * up)`, in less memory: the backward pass computes `silu(gate) * up` again.
 
-    The product is made again there, and the projection is not: recomputation stops once its input is known.
+    It does not repeat the projection's matmul, since `checkpoint` stops as soon as it has the tensors that are needed.
     """
     return checkpoint(lambda g, u: project(F.silu(g) * u), gate, up, use_reentrant=False, preserve_rng_state=False)
 
@@ -163,5 +167,5 @@ def _runs_foreign_code(layer: nn.Module) -> bool:
 
 def model_weights(model: torch.nn.Module) -> dict[str, Tensor]:
     """The parameters, and the buffers that belong in a checkpoint."""
-    stored = model.state_dict().keys() if any(True for _ in model.buffers()) else ()
+    stored = model.state_dict().keys() if list(model.buffers()) else ()  # `state_dict` would run FSDP's hooks
     return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}

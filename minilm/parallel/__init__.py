@@ -1,7 +1,7 @@
 """`parallelize`: from a plain model to one that is divided among the ranks, behind an object that hides how.
 
-Each axis has a file of its own, which is imported only when that axis is used. Under any layout a rank's `Sums`
-are its part of the whole: added over all ranks, they are those of one process.
+Each axis (tensor, context, expert, pipeline and data parallelism) has a file, which one process never imports.
+Under any layout a rank's `Sums` are its part of the whole: added over all ranks, they are those of one process.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,9 +37,9 @@ def parallelize(
     shapes = {name: weight.shape for name, weight in model_weights(model).items()}
     size = sum(parameter.numel() for parameter in model.parameters())
 
-    forward = adapt(model, dtype, loss_fn)
+    wrapped = adapt(model, dtype, loss_fn)
     if layout.axes:
-        model = forward = _swap_modules(cast(Decoder, model), runtime)
+        model = wrapped = _swap_modules(cast(Decoder, model), runtime)
     kernels = Kernels.fastest(runtime.hardware, spec.dtype, spec.use_flash_attn)
     use_kernels(model, replace(kernels, read_counts=runtime.read_counts))
     if spec.recompute != "none" or spec.compile:
@@ -55,8 +55,8 @@ def parallelize(
     if layout.pp > 1:
         from minilm.parallel.pipeline import PipelinedModel
 
-        return PipelinedModel(model, forward, runtime, timer, shapes, size)
-    return ParallelModel(model, forward, runtime, timer, shapes, size)
+        return PipelinedModel(model, wrapped, runtime, timer, shapes, size)
+    return ParallelModel(model, wrapped, runtime, timer, shapes, size)
 
 
 def _swap_modules(model: Decoder, runtime: Runtime) -> Decoder:
@@ -89,14 +89,14 @@ class ParallelModel:
     def __init__(
         self,
         module: nn.Module,
-        forward: nn.Module,
+        wrapped: nn.Module,
         runtime: Runtime,
         timer: Timer,
         shapes: dict[str, torch.Size],
         size: int,
     ) -> None:
         self.module = module  # what `trainer.model` gives
-        self.forward = forward  # from a Batch to its Sums: `module` itself, or with DDP or an adapter around it
+        self.wrapped = wrapped  # from a Batch to its Sums: `module` itself, or with DDP or an adapter around it
         self.runtime, self.timer = runtime, timer
         self.shapes, self.size = shapes, size  # of the whole model's weights, and the number of its parameters
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
@@ -114,7 +114,7 @@ class ParallelModel:
             from minilm.parallel.data_parallel import replicate, time_waits
 
             if not self.runtime.layout.divides_weights:
-                self.forward = replicate(self.forward, self.runtime, may_skip_parameters)
+                self.wrapped = replicate(self.wrapped, self.runtime, may_skip_parameters)
             if spec.profile:
                 time_waits(self.module, self.runtime, self.timer)
 
@@ -133,7 +133,7 @@ class ParallelModel:
         for batch in micro_batches:
             self.timer.enter("forward")
             with self.accumulating(more_to_come=batch is not micro_batches[-1]):
-                loss = loss_of(self.forward(batch), batch)
+                loss = loss_of(self.wrapped(batch), batch)
                 self.timer.enter("backward")
                 loss.backward()
 
@@ -143,8 +143,8 @@ class ParallelModel:
         if layout.shard_size > 1:
             fsdp.set_requires_all_reduce(not more_to_come)
             fsdp.set_reshard_after_backward(not (more_to_come and layout.zero2))
-        if more_to_come and isinstance(self.forward, DistributedDataParallel):
-            return self.forward.no_sync()
+        if more_to_come and isinstance(self.wrapped, DistributedDataParallel):
+            return self.wrapped.no_sync()
         return nullcontext()
 
     def reduce_gradients(self) -> None:
@@ -194,8 +194,8 @@ class ParallelModel:
                 module.reshard()
 
     def evaluate(self, batch: Batch) -> Sums:
-        is_ddp = isinstance(self.forward, DistributedDataParallel)
-        return (cast(nn.Module, self.forward.module) if is_ddp else self.forward)(batch)
+        is_ddp = isinstance(self.wrapped, DistributedDataParallel)
+        return (cast(nn.Module, self.wrapped.module) if is_ddp else self.wrapped)(batch)
 
     def check_unchanged(self) -> None:
         now = dict(self.module.named_parameters())
@@ -212,7 +212,8 @@ class ParallelModel:
         return {name: weight for name, weight in self.weights().items() if holds_all or name in self.owned}
 
     def _holds_first_copy(self, weight: Tensor) -> bool:
-        # Step back to the first shard along each axis. Only the first copy arrives at the stage's first rank.
+        """True on exactly one of the ranks that hold the same shard of `weight`."""
+        # That is the rank whose shard belongs to the same copy of the weight as the shard of the stage's first rank.
         rank, layout = self.runtime.rank, self.runtime.layout
         steps_back = sum(rank - dist.get_global_rank(sharding.group, 0) for sharding in shardings(weight))
         return rank - steps_back == layout.stage(rank) * layout.stage_ranks

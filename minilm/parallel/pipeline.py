@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minilm.batch import Batch
-from minilm.model.decoder import Decoder, Sums
+from minilm.model.decoder import OUTPUT_SUMS, Decoder, Sums
 from minilm.parallel import LossOf, ParallelModel
 from minilm.parallel.swap import PartialDecoder, converted
 from minilm.runtime.shards import local_part
@@ -45,8 +45,8 @@ class Stage(PartialDecoder):
             others = self.own_layers.start, self.config.n_layers - self.own_layers.stop
             sums["tokens_per_expert"] = F.pad(sums["tokens_per_expert"], (0, 0, *others))
         if self.is_last:
-            return None, {"loss": self.loss(self.norm(x), self.head, batch.map(self.context_slice))} | sums
-        return x, {"loss": x.new_zeros((), dtype=torch.float32)} | sums
+            return None, self.output_sums(x, batch) | sums
+        return x, {name: x.new_zeros((), dtype=torch.float32) for name in OUTPUT_SUMS} | sums
 
 
 class PipelinedModel(ParallelModel):

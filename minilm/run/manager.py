@@ -148,7 +148,7 @@ class AsyncSaver:
         return self._failed_somewhere or any(job.done() and job.exception() for job in self._jobs)
 
     def start(self, step: int, contents: Contents) -> None:
-        """Collective."""
+        """Every rank must call this."""
         self.wait()
         if self.runtime.rank < self.writers:
             part = checkpoint.HostCopy.of(*contents, self.runtime.rank, self.writers)

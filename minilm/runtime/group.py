@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class Runtime:
-    """`read_sum`, `on_rank` and `on_all` are collective: all ranks must call them, in the same order."""
+    """`sum_over_ranks`, `on_rank` and `on_all` are collective: every rank must call them, in the same order."""
 
     def __init__(self, device: str = "auto", timeout: float = 1800, layout: Layout | None = None) -> None:
         self.layout = layout or Layout(job_size())
@@ -63,20 +63,23 @@ class Runtime:
         if self.device == HOST and size > psutil.virtual_memory().total + psutil.swap_memory().total:
             raise MemoryError(f"the weights alone take {show_bytes(size)}, which is more than this machine has")
 
-    def send(self, tensor: Tensor) -> Tensor:
+    def to_device(self, tensor: Tensor) -> Tensor:
         """From the host. Only a copy from pinned memory leaves the host free to queue more work."""
         can_pin = self.device != HOST and self.hardware.has_caching_allocator
         pinned = tensor.pin_memory() if can_pin else tensor
         return pinned.to(self.device, non_blocking=pinned is not tensor)
 
-    def read_sum(self, tensors: Mapping[str, Tensor], flags: Mapping[str, bool] | None = None) -> dict[str, Any]:
-        """Adds each up over the ranks, in one collective and one wait for the device. Gives floats or lists."""
-        on_device = self.send(torch.tensor(list((flags or {}).values()), dtype=torch.float32))
+    def sum_over_ranks(self, tensors: Mapping[str, Tensor], events: Mapping[str, bool] | None = None) -> dict[str, Any]:
+        """Adds each up over the ranks, in one collective and one wait for the device. Gives floats or lists.
+
+        For each of `events` it gives the number of ranks on which that is true.
+        """
+        on_device = self.to_device(torch.tensor(list((events or {}).values()), dtype=torch.float32))
         values = iter(self.reduce_and_read(torch.cat([*(each.flatten() for each in tensors.values()), on_device])))
         totals = {
             name: np.reshape(list(islice(values, each.numel())), each.shape).tolist() for name, each in tensors.items()
         }
-        return totals | dict(zip(flags or {}, values, strict=True))
+        return totals | dict(zip(events or {}, values, strict=True))
 
     def reduce_and_read(self, values: Tensor) -> list[float]:
         if self.world_size > 1:

@@ -27,7 +27,7 @@ from minilm.trainer.stopping import StopRequests, explaining_failures, explainin
 
 
 class TrainingLoop:
-    """Making one writes nothing. Every method is collective, but for `save_after_failure`."""
+    """The constructor writes no file. Every rank runs all of this in step, but for `save_after_failure`."""
 
     def __init__(self, config: Config, hooks: Hooks, data: Any = None) -> None:
         launcher.end_with_torchrun()
@@ -92,9 +92,9 @@ class TrainingLoop:
     def _train(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
         spec, logger = self.spec, self.logger
         remaining = spec.max_steps - self.progress.step if spec.max_steps else None
-        for step in train_steps(self.state, islice(batches, remaining), self._flags, logger.meter):
+        for step in train_steps(self.state, islice(batches, remaining), self._poll_events, logger.meter):
             stats, totals = step.stats, step.result.totals
-            self._take_note(step)
+            self._record_progress(step)
             signum = self.stop_requests.signal_in(totals)
             stopping = bool(step.is_last or totals["must_stop"] or signum or stats.step == spec.stop_step)
             saving = stopping or self._save_is_due(stats)
@@ -119,11 +119,11 @@ class TrainingLoop:
                 return
         logger.say(f"nothing to do: at step {self.progress.step} the run has reached --epochs {spec.epochs}")
 
-    def _flags(self) -> dict[str, bool]:
+    def _poll_events(self) -> dict[str, bool]:
         own = {"save_failed": self.saver.failed, "has_own_metrics": self.logger.has_own_metrics}
-        return own | self.stop_requests.flags()
+        return own | self.stop_requests.events()
 
-    def _take_note(self, step: FinishedStep) -> None:
+    def _record_progress(self, step: FinishedStep) -> None:
         totals = step.result.totals
         ended_epochs = (self.spec.epochs or 0) if self.stream.ended_by else 0
         self.progress = Progress(step.stats, step.position, ended_epochs)
@@ -133,7 +133,7 @@ class TrainingLoop:
             self.saver.wait()  # raises the failure on every rank
         if not step.stats.skipped:
             if self.state.guard.proves_weights(step.stats.loss):
-                self.saver.mark_proven()
+                self.saver.mark_proven()  # a checkpoint is proven once a healthy step has followed it
         elif step.result.verdict is not Verdict.OVERFLOW:
             from minilm.trainer.incidents import record_incident
 

@@ -26,9 +26,10 @@ from minilm.run.state import optimizer_tensors
 from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.runtime.group import Runtime
 from minilm.trainer.guard import Guard, Verdict
-from minilm.trainer.objective import Objective
+from minilm.trainer.objective import Metrics, Objective
 
-Flags = Callable[[], Mapping[str, bool]]  # what one rank may know and all must act on, such as a signal
+# Tells, by name, of what one rank may notice and all must act on, such as a signal to stop.
+PollEvents = Callable[[], Mapping[str, bool]] | None
 
 
 @dataclass
@@ -46,7 +47,7 @@ class TrainState:
 
 
 class StepResult(NamedTuple):
-    totals: dict[str, Any]  # the objective's figures and the flags, added up over all ranks
+    totals: dict[str, Any]  # the objective's metrics and the events, added up over all ranks
     grad_norm: float
     lr: float
     verdict: Verdict
@@ -54,35 +55,35 @@ class StepResult(NamedTuple):
     local_loss: Tensor  # this rank's part of the loss, which tells whose batch was at fault
 
 
-def train_step(state: TrainState, batch: Batch, flags: Flags = dict, update: bool = True) -> StepResult:
+def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, update: bool = True) -> StepResult:
     """One optimizer step on this rank's part of a global batch. Without `update` it only computes the gradients."""
     spec, runtime, model, timer = state.spec, state.runtime, state.model, state.timer
     step = state.step + 1
     loss_scale = state.guard.loss_scale or 1  # only float16 needs one
-    figures: list[Sums] = []
+    metrics: list[Metrics] = []
 
     def loss_of(sums: Sums, micro_batch: Batch) -> Tensor:
         loss, logged = state.objective(sums, micro_batch)
-        figures.append({name: value.detach() for name, value in logged.items()})
+        metrics.append({name: value.detach() for name, value in logged.items()})
         return loss * loss_scale
 
     # Forward and backward. The model hides whether that means one process, DDP, FSDP or a pipeline.
-    micro_batches = batch.map(runtime.send).split(spec.batch_size)
-    timer.enter("optimizer")
+    micro_batches = batch.map(runtime.to_device).split(spec.batch_size)
+    timer.enter("optimizer")  # the profiler counts clearing the gradients as the optimizer's time
     model.zero_grad()
     with runtime.seeded(spec.seed, step):
         model.forward_backward(micro_batches, loss_of)
 
     # The step's only wait for the device. Every rank gets the same numbers, and so decides alike.
     timer.enter("optimizer")
-    local = _add_up(figures) | {"grad_norm_squared": (model.grad_norm() / loss_scale).square()}
+    local = _add_up(metrics) | {"grad_norm_squared": (model.grad_norm() / loss_scale).square()}
     timer.waiting(runtime.world_size > 1)
-    totals = runtime.read_sum(local, flags())
+    totals = runtime.sum_over_ranks(local, poll_events() if poll_events else {})
     timer.waiting(False)
     grad_norm = totals["grad_norm_squared"] ** 0.5
     lr = learning_rate(spec, step)
 
-    # Update the weights, unless the guard finds the loss or the gradient unusable.
+    # Update the weights, unless the guard finds a NaN, an overflow or a spike in the gradient's norm.
     state.step = step
     verdict = state.guard.judge(step, totals["loss"] + totals.get("aux_loss", 0), grad_norm)
     if update and verdict is Verdict.PASSED:
@@ -94,10 +95,10 @@ def train_step(state: TrainState, batch: Batch, flags: Flags = dict, update: boo
     return StepResult(totals, grad_norm, lr, verdict, loss_scale, local["loss"])
 
 
-def _add_up(figures: list[Sums]) -> Sums:
-    """Over the micro-batches, in one operation for all names."""
-    first = figures[0]
-    total = torch.stack([torch.cat([each[name].flatten() for name in first]) for each in figures]).sum(dim=0)
+def _add_up(metrics: list[Metrics]) -> Metrics:
+    """Each metric's sum over the micro-batches. They are joined first, so that it takes one kernel."""
+    first = metrics[0]
+    total = torch.stack([torch.cat([each[name].flatten() for name in first]) for each in metrics]).sum(dim=0)
     parts = total.split([value.numel() for value in first.values()])
     return {name: part.view(first[name].shape) for name, part in zip(first, parts, strict=True)}
 
@@ -111,7 +112,10 @@ class FinishedStep(NamedTuple):
 
 
 def train_steps(
-    state: TrainState, batches: Iterator[tuple[Batch, Any]], flags: Flags = dict, meter: PeakMeter | None = None
+    state: TrainState,
+    batches: Iterator[tuple[Batch, Any]],
+    poll_events: PollEvents = None,
+    meter: PeakMeter | None = None,
 ) -> Iterator[FinishedStep]:
     """A timed step for each batch. It looks one batch ahead, since with `epochs` the data decides which is the last."""
     following = None
@@ -125,13 +129,13 @@ def train_steps(
         batch, position = current
 
         with meter.step(partial(held_tensors, state), state.model.zero_grad) if meter else nullcontext():
-            result = train_step(state, batch, flags)
+            result = train_step(state, batch, poll_events)
         state.timer.end_step()
         stats = _stats(state, result, time.perf_counter() - began)
         if meter:
             meter.count(updated=not stats.skipped)
         yield FinishedStep(stats, result, position, following is None, batch if stats.skipped else None)
-        del batch  # before another is read
+        del batch  # so that no more than two are in memory
 
 
 def _stats(state: TrainState, result: StepResult, seconds: float) -> StepStats:
@@ -177,8 +181,8 @@ class Evaluation(NamedTuple):
 def evaluate(
     forward: Callable[[Batch], Sums], data: ValidationSet, shape: ModelConfig, batch_size: int, runtime: Runtime
 ) -> Evaluation:
-    """Collective."""
+    """The mean loss on the validation data. Every rank must call this."""
     batches = data.batches(shape.max_seq_len, batch_size, shape.document_mask, runtime.dp_rank, runtime.layout.dp)
-    losses = [forward(batch.map(runtime.send))["loss"] for batch in batches]
-    total = runtime.read_sum({"loss": torch.stack(losses).sum()})["loss"]
+    losses = [forward(batch.map(runtime.to_device))["cross_entropy"] for batch in batches]
+    total = runtime.sum_over_ranks({"loss": torch.stack(losses).sum()})["loss"]
     return Evaluation(total / data.tokens, total / math.log(2) / max(data.bytes, 1))

@@ -19,7 +19,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "
 
 
 class StopRequests:
-    """Only one rank may know of each. So they travel as flags with the step's sums, and all ranks stop together."""
+    """Only one rank may know of each. So they travel as events with the step's sums, and all ranks stop together."""
 
     def __init__(self, sources: Sequence[Source], deadline: float) -> None:
         self._sources, self._deadline = sources, deadline
@@ -44,7 +44,7 @@ class StopRequests:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
         self._received.add(signum)
 
-    def flags(self) -> dict[str, bool]:
+    def events(self) -> dict[str, bool]:
         signals = {signum.name: signum in self._received for signum in _SIGNALS}
         return {"must_stop": time.monotonic() > self._deadline or self._data_has_changed()} | signals
 

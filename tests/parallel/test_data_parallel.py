@@ -25,7 +25,7 @@ def count_reductions(config):
         reduced.append(bucket.buffer().numel())
         return allreduce_hook(group, bucket)
 
-    trainer._loop.state.model.forward.register_comm_hook(None, hook)
+    trainer._loop.state.model.wrapped.register_comm_hook(None, hook)
     trainer.fit()
     return sum(reduced) / sum(parameter.numel() for parameter in trainer.model.parameters())
 

@@ -134,7 +134,7 @@ def test_an_own_layer_keeps_mixed_precision_sharding_and_resuming(make_config, m
     assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
     batch = next(PackedDataset(other).validation())
     losses = [adapt(load(each.out_dir, model_fn=model_fn)[0], torch.float32, None)(batch) for each in (other, plain)]
-    mean = [each["loss"].item() / (batch.targets >= 0).sum().item() for each in losses]
+    mean = [each["cross_entropy"].item() / (batch.targets >= 0).sum().item() for each in losses]
     assert mean[0] == pytest.approx(mean[1], rel=1e-2) and mean[0] < column(plain, "loss")[0] - 0.5
 
 

@@ -118,7 +118,7 @@ class Event:
 @pytest.fixture
 def on_device(monkeypatch):
     def make(config):
-        device, read_sum = Device(), Runtime.reduce_and_read
+        device, sum_over_ranks = Device(), Runtime.reduce_and_read
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_device_module", lambda _: device)
             mark = gauges.marker(torch.device("cuda"))
@@ -127,7 +127,7 @@ def on_device(monkeypatch):
             patch.setattr(gauges, "peak_flops", lambda *_: (1e12, "made up"))
             trainer = Trainer(config)
         trainer._loop.runtime.reduce_and_read = lambda values: (
-            device.finish() or read_sum(trainer._loop.runtime, values)
+            device.finish() or sum_over_ranks(trainer._loop.runtime, values)
         )
         slow_down(trainer, "forward", lambda: device.work(10))
         slow_down(trainer, "backward", lambda: device.work(20))
@@ -165,7 +165,7 @@ def test_a_line_that_waits_for_its_events_is_never_lost(make_config, on_device):
 def last_summary(config, phase):
     trainer = Trainer(config)
     if phase == "network":
-        trainer._loop.state.model.forward.register_comm_hook(
+        trainer._loop.state.model.wrapped.register_comm_hook(
             None, lambda _, bucket: allreduce_hook(None, bucket).then(lambda done: time.sleep(0.3) or done.value())
         )
     elif rank() == 1:

@@ -70,7 +70,7 @@ def test_without_an_update_the_weights_stay():
 
 def test_another_objective_has_its_own_figures_added_up():
     def doubled(sums, batch):
-        loss = 2 * sums["loss"] / batch.counts.targets
+        loss = 2 * sums["cross_entropy"] / batch.counts.targets
         return loss, {"loss": loss, "targets": (batch.targets != IGNORE).sum()}
 
     batch = unevenly_masked()
