@@ -51,7 +51,7 @@ gpu-check:
 	done; \
 	$(MAKE) install && $(PYTHON) -m bench.gpu_check $(ARGS)
 
-# Records again the curves that tests/test_curves.py holds the code to.
+# Records again the curves that tests/trainer/test_curves.py holds the code to.
 baselines: $(DEV)
 	$(PYTHON) -m tests.trainer.test_curves
 

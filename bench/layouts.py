@@ -80,6 +80,8 @@ def let_gloo_finish_first() -> None:
 def real_peak(config: Config, hooks: dict[str, Any]) -> tuple[int, Any]:
     """Of tensors in three steps, by `torch.profiler`; and the steps that follow."""
     let_gloo_finish_first()
+    # On a CPU with bfloat16 instructions oneDNN takes scratch space, which a dry run does not model.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     with torch.profiler.profile(profile_memory=True) as profile:
         steps = Trainer(config, **hooks).steps()
         with torch.profiler.record_function("steps"):

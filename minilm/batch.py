@@ -1,7 +1,7 @@
 """What the data hands to the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -22,18 +22,25 @@ class Batch:
     tokens: Tensor  # [sequences, time]
     targets: Tensor  # [sequences, time], the next tokens
     positions: Tensor | None = None  # [sequences, time], back to 0 at each document; None without masking
-    counts: Counts | None = field(default=None, repr=False)  # of the global batch that this is a part of
 
     def split(self, size: int) -> list["Batch"]:
         return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.tokens), size)]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return replace(self, **{name: change(tensor) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+        return replace(self, **{name: change(tensor) for name, tensor in self.tensors().items()})
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-def counted(batch: Batch) -> Batch:
-    """A whole global batch, with its counts filled in."""
-    return replace(batch, counts=Counts(int((batch.targets != IGNORE).sum()), len(batch.targets)))
+@dataclass(frozen=True, kw_only=True)
+class CountedBatch(Batch):
+    """What a step trains on. Users' code gets a plain `Batch`, all of whose fields are tensors."""
+
+    counts: Counts  # of the global batch that this is a part of
+
+
+def counted(batch: Batch, counts: Counts | None = None) -> CountedBatch:
+    """Without `counts`, it is taken for a whole global batch."""
+    counts = counts or Counts(int((batch.targets != IGNORE).sum()), len(batch.targets))
+    return CountedBatch(**batch.tensors(), counts=counts)

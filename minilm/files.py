@@ -20,7 +20,9 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     """With `~` expanded, and fit to be asked whether it exists."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib's raises for an unknown user)
     try:
-        path.exists()
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        pass
     except OSError as error:
         raise InputError(f"cannot use {path}: {error.strerror}") from None
     return path

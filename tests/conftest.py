@@ -12,7 +12,7 @@ from tests.helpers import TINY, documents, fit, write_jsonl
 # Results are bit-identical only at the same thread count, and child processes must match this one.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-if hasattr(os, "SCHED_BATCH") and not os.environ.get("NOB"):
+if hasattr(os, "SCHED_BATCH"):
     # With more ranks than cores, a thread of gloo's that wakes would push the holder of its lock aside, and spin.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 from minilm.cli import between, say
 from minilm.config.flags import Parser
@@ -103,7 +102,7 @@ def export(args: Sequence[str]) -> None:
 def replay(args: Sequence[str]) -> None:
     """Run a skipped step again and name where its first non-finite value appears"""
     parser = Parser("replay", replay.__doc__)
-    parser.add_argument("incident", type=Path, help="a folder in a run's incidents/")
+    parser.add_argument("incident", type=user_path, help="a folder in a run's incidents/")
     parser.flag("device", default="auto")
     options = parser.read(args)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -76,6 +77,9 @@ class Parser(argparse.ArgumentParser):
         return options
 
     def error(self, message: str) -> NoReturn:
+        reason = getattr(sys.exc_info()[1], "__context__", None)
+        if isinstance(reason, InputError):  # argparse has put "invalid value" in its place
+            raise reason from None
         raise InputError(re.sub(r"argument (\S+): expected (at least )?one argument", r"\1 needs a value", message))
 
 

@@ -113,7 +113,12 @@ def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[st
         factors = [abs(math.log(sizes[name] / size)) for name, size in used.items()]
         return sum(map(bool, factors)), round(sum(factors), 6), -math.prod(sizes.values())
 
-    choices = (dict(zip(used, sizes, strict=True)) for sizes in product(divisors(world_size), repeat=len(used)))
+    def candidates(size: int) -> list[int]:
+        """Not all divisors: five axes of a large job would have millions of combinations."""
+        by_distance = sorted(divisors(world_size), key=lambda divisor: abs(math.log(divisor / size)))
+        return sorted({1, *by_distance[: int(20_000 ** (1 / len(used)))]})
+
+    choices = (dict(zip(used, sizes, strict=True)) for sizes in product(*map(candidates, used.values())))
     valid = [sizes for sizes in sorted(choices, key=distance) if not _problem(config, shape, world_size, given | sizes)]
     flags = valid[0]
     for sizes in valid:  # prefer one under which the batch divides too

@@ -81,8 +81,8 @@ class Config:
     num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0, most=1024)
 
     # Length
-    epochs: int | None = setting(None, "passes over the data; 1 unless max_steps is given", least=1, most=10**12)
-    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=10**12)
+    epochs: int | None = setting(None, "passes over the data; 1 unless max_steps is given", least=1, most=10**18)
+    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=10**18)
     stop_step: int | None = setting(None, "save and stop at this step, on the same schedule", least=1)
     max_minutes: float | None = setting(None, "save and stop after this long, on the same schedule", above=0)
 
@@ -122,7 +122,7 @@ class Config:
     cp: int = setting(1, "context parallelism: ranks that divide each sequence", least=1, most=1 << 20)
     ep: int = setting(1, "expert parallelism: data-parallel ranks that divide the experts", least=1, most=1 << 20)
     pp: int = setting(1, "pipeline parallelism: stages that divide the layers", least=1, most=1 << 20)
-    dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0, most=1e9)
+    dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0)
 
     # Run
     out_dir: str = setting("out", "the run folder; a run found there is resumed")
@@ -139,7 +139,7 @@ class Config:
     wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
     report_to: Sequence[str] = setting((), "trackers to log to", choices="wandb tensorboard swanlab mlflow")
     profile: bool = setting(False, "time data, forward, backward and optimizer in each step")
-    profile_interval: int = setting(20, "steps between the profile's tables", least=1, most=10**12)
+    profile_interval: int = setting(20, "steps between the profile's tables", least=1, most=10**18)
 
     # Dry run
     dry_run: bool = setting(False, "simulate each rank's memory instead of training; needs no device and no data")
@@ -235,6 +235,8 @@ def coerce(name: str, value: Any) -> Any:
         result = _convert(kind, value)
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{name} must be {_EXPECTED.get(kind, 'non-empty text')}, not {brief(value)}") from None
+    if name == "eos_token" and result.encode(errors="replace").decode() != result:
+        raise InputError("eos_token is not valid text in this terminal's encoding")
     if rules["choices"] and kind is Sequence:
         words = " ".join(result).replace(",", " ").split()
         return [_choice(name, word) for word in words if word.lower() != "none"]

@@ -68,14 +68,24 @@ RELEASE_1_DEFAULTS: dict[str, Any] = yaml.safe_load("""{
 
 
 def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
-    """From JSON. Raises a TypeError or ValueError unless each value is shaped like the default."""
+    """From JSON. Raises a TypeError or ValueError for values that no run could have had."""
 
     def like(default: Any, value: Any) -> Any:
         if isinstance(default, tuple):
             return tuple(like(default[0], each) for each in value)
-        return float(value) if type(value) is not int else value
+        if not abs(value) < 1e30:
+            raise ValueError
+        return value
 
-    return Recipe(**{name: like(getattr(Recipe, name), value) for name, value in stored.items()})
+    recipe = Recipe(**{name: like(getattr(Recipe, name), value) for name, value in stored.items()})
+    betas = recipe.adamw_betas, recipe.betas_beside_muon
+    if (
+        any(value <= 0 for value in vars(recipe).values() if not isinstance(value, tuple))
+        or any(len(pair) != 2 or min(pair) < 0 or max(pair) >= 1 for pair in betas)
+        or any(len(quintic) != 3 for quintic in recipe.newton_schulz)
+    ):
+        raise ValueError
+    return recipe
 
 
 @dataclass(frozen=True, kw_only=True)

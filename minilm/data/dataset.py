@@ -56,7 +56,7 @@ class PackedDataset(IterableDataset[Batch]):
         with closing(replace(self._stream).batches(self._position)) as batches:
             for batch, position in islice(batches, remaining):
                 self._step, self._position = self._step + 1, position
-                yield batch
+                yield Batch(**batch.tensors())
         self._ended = True
 
     def validation(self) -> Iterator[Batch]:

@@ -6,12 +6,12 @@ A piece is a document, or a part of a long one. In a packed array each piece's f
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from minilm.batch import IGNORE, Batch, Counts
+from minilm.batch import IGNORE, Batch, Counts, counted
 from minilm.data import order
 from minilm.data.items import Item, Piece, Tally, in_chunks
 from minilm.data.order import BlockCorpus
@@ -43,7 +43,7 @@ class Packer:
     def batch(self, rows: Sequence[np.ndarray], own: slice) -> Batch:
         """This rank's rows of a global batch. Every rank sees all the rows, so the counts need no communication."""
         counts = Counts(targets=len(rows) * self.seq_len, sequences=len(rows))
-        return replace(to_batch(np.stack(rows[own]), self.document_mask), counts=counts)
+        return counted(to_batch(np.stack(rows[own]), self.document_mask), counts)
 
 
 def pack(items: Iterable[Item], tokenizer: Tokenizer) -> np.ndarray:

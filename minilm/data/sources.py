@@ -165,7 +165,8 @@ def _as_parts(reader: RangeReader | list[Part]) -> list[Part]:
 
 
 def _of_rows(name: str, rows: "Rows") -> Source:
-    return Source(name, StreamedCorpus(rows.parts, sized=rows.total is not None), rows.fingerprint)
+    corpus = StreamedCorpus(rows.parts, sized=rows.total is not None)
+    return Source(name, corpus, rows.fingerprint, watch=FileWatch(rows.files))
 
 
 def _split(source: Source, config: Config, low: float, high: float) -> Source:

@@ -106,7 +106,7 @@ def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
 def _summed(loss_fn: LossFn, logits: Tensor, batch: Batch) -> Tensor:
     if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.tokens.shape:
         raise InputError("the model must give logits of shape [sequences, time, vocabulary]")
-    loss = loss_fn(logits, batch)
+    loss = loss_fn(logits, Batch(**batch.tensors()))
     if not isinstance(loss, Tensor) or loss.ndim:
         raise InputError("loss_fn must give a tensor with no dimensions: the sum over the batch's targets")
     return loss.float()
@@ -151,9 +151,19 @@ class _FromLosses(nn.Module):
         self.model = model
 
     def forward(self, batch: Batch) -> Sums:
-        losses = self.model(**batch.tensors())
-        sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
-        return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
+        return call_with_tensors(self.model, batch)
+
+
+def call_with_tensors(model: nn.Module, batch: Batch) -> Sums:
+    """As release 1 called a `Decoder`, which is what a researcher's `forward`, or hook on the whole model, expects."""
+    losses = model(**batch.tensors())
+    sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
+    return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
+
+
+def has_foreign_hooks(model: nn.Module) -> bool:
+    hooks = [*model._forward_pre_hooks.values(), *model._forward_hooks.values()]
+    return any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "minilm.")) for hook in hooks)
 
 
 class Losses(NamedTuple):

@@ -19,7 +19,7 @@ from minilm.batch import Batch
 from minilm.config.spec import Spec
 from minilm.errors import InputError
 from minilm.model.decoder import Decoder, Sums
-from minilm.model.foreign import LossFn, adapt
+from minilm.model.foreign import LossFn, adapt, call_with_tensors, has_foreign_hooks
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.runtime.gauges import Timer
@@ -97,6 +97,7 @@ class ParallelModel:
     ) -> None:
         self.module = module  # what `trainer.model` gives
         self.wrapped = wrapped  # from a Batch to its Sums: `module` itself, or with DDP or an adapter around it
+        self._has_adapter = wrapped is not module
         self.runtime, self.timer = runtime, timer
         self.shapes, self.size = shapes, size  # of the whole model's weights, and the number of its parameters
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
@@ -133,9 +134,14 @@ class ParallelModel:
         for batch in micro_batches:
             self.timer.enter("forward")
             with self.accumulating(more_to_come=batch is not micro_batches[-1]):
-                loss = loss_of(self.wrapped(batch), batch)
+                loss = loss_of(self._call(self.wrapped, batch), batch)
                 self.timer.enter("backward")
                 loss.backward()
+
+    def _call(self, wrapped: nn.Module, batch: Batch) -> Sums:
+        if not self._has_adapter and has_foreign_hooks(self.module):
+            return call_with_tensors(wrapped, batch)
+        return wrapped(batch)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
         """Around a micro-batch. Communication that a step needs only once waits for the last."""
@@ -195,7 +201,7 @@ class ParallelModel:
 
     def evaluate(self, batch: Batch) -> Sums:
         is_ddp = isinstance(self.wrapped, DistributedDataParallel)
-        return (cast(nn.Module, self.wrapped.module) if is_ddp else self.wrapped)(batch)
+        return self._call(cast(nn.Module, self.wrapped.module) if is_ddp else self.wrapped, batch)
 
     def check_unchanged(self) -> None:
         now = dict(self.module.named_parameters())

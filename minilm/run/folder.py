@@ -26,8 +26,9 @@ VERSION = 2  # format 1 has no `recipe` and no `defaults`
 
 # How minilm knows its own files from others of the same name: by what it finds near their start.
 _SIGNATURES = {
-    "config.yaml": rb"(?m)^max_seq_len:",
-    "metrics.jsonl": rb'"grad_norm": |\A(\{"step".*|\0*)\Z',  # a crash may have cut the first line short
+    "config.yaml": rb"(?ms)\A(?=.*^max_seq_len:)(?=.*^experts_per_token:)(?=.*^use_flash_attn:)",
+    # A step's line; or all that a crash left of the first one.
+    "metrics.jsonl": rb'"grad_norm": [^,]+, "lr": [^,]+, "tokens": \d+, "step_time_ms"|\A(\{"step"[^}\n]*|\0*)\Z',
     "usage.json": rb'\A\{\s*"step": \d+,\s*"memory"',
     "loss.png": rb"IHDR\0\0\x02\xd0\0\0\x01\x98",  # 720 x 408 pixels
 }
@@ -96,7 +97,7 @@ class RunFolder:
                 content |= {"recipe": {}, "defaults": RELEASE_1_DEFAULTS}
             is_newer = version > VERSION and "fixed" in content
             record = None if is_newer else RunRecord(**content)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise InputError(
                 f"{self.record_file} is damaged, or is another program's; restore it, or use another folder"
             ) from None
@@ -167,6 +168,8 @@ class RunFolder:
         resumes = not overwrite and any(self.state_of_progress())
         for file in files:
             self.require_ours(file)
+        if self.incidents.root.is_file():
+            raise _in_the_way(self.incidents.root)
         for folder in checkpoints:
             if not checkpoint.is_ours(folder):
                 raise _in_the_way(folder)
@@ -179,7 +182,8 @@ class RunFolder:
         if not os.path.lexists(file):
             return True
         with reading(file), file.open("rb") as opened:
-            return bool(re.search(_SIGNATURES[file.name], opened.read(1 << 16)))
+            start = opened.read(1 << 16)
+        return not start or bool(re.search(_SIGNATURES[file.name], start))  # an empty one has nothing to lose
 
     def require_ours(self, file: Path) -> None:
         if not self.is_ours(file):

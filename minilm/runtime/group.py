@@ -29,6 +29,7 @@ class Runtime:
     """`sum_over_ranks`, `on_rank` and `on_all` are collective: every rank must call them, in the same order."""
 
     def __init__(self, device: str = "auto", timeout: float = 1800, layout: Layout | None = None) -> None:
+        patience = timedelta(seconds=min(timeout, 1e9))  # 30 years; much more would overflow PyTorch's clock
         self.layout = layout or Layout(job_size())
         self.world_size = self.layout.world_size
         self.device = find_device(device, launcher.local_rank(), self.world_size)
@@ -37,9 +38,9 @@ class Runtime:
         if self.device != HOST:
             torch.accelerator.set_device_index(self.device.index)
         if self.world_size > 1:
-            self._host_group = _connect(self.device.type, timedelta(seconds=timeout))
+            self._host_group = _connect(self.device.type, patience)
             self.rank = dist.get_rank()
-        self.meshes = _meshes(self.layout, self.device.type, timedelta(seconds=timeout))
+        self.meshes = _meshes(self.layout, self.device.type, patience)
 
     @property
     def is_main(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from minilm.batch import Batch, Counts
+from minilm.batch import Batch, Counts, counted
 from minilm.config.spec import Spec
 from minilm.errors import InputError
 from minilm.optim.optimizer import Optimizers
@@ -38,6 +38,10 @@ def simulate(request: Request) -> Answer:
         raise InputError(
             f"cannot simulate {operation}{place}: {why}, and a dry run's tensors have only shapes"
         ) from None
+    except RuntimeError as error:
+        if "overflow" not in str(error):
+            raise
+        raise InputError("a tensor of this run would have more than 2^63 bytes; lower its sizes") from None
 
 
 def _simulate(request: Request) -> Answer:
@@ -73,7 +77,7 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
     while True:
         tokens, targets = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
         positions = torch.empty(shape, dtype=torch.long) if spec.model.document_mask else None
-        yield Batch(tokens, targets, positions, counts).split(shown * spec.batch_size)[0], None
+        yield counted(Batch(tokens, targets, positions), counts).split(shown * spec.batch_size)[0], None
 
 
 def _receive_buffers(spec: Spec, rank: int, micro_batches: int) -> list[Tensor]:

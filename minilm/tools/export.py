@@ -63,13 +63,18 @@ def _check_room(out: Path, overwrite: bool) -> None:
         raise InputError(f"{out} is a file, or lies in one; give a folder")
     if (out / RUN_FILE).exists() or (out / checkpoint.MANIFEST).exists():
         raise InputError(f"{out} belongs to a run; give the export a folder of its own")
-    if overwrite or not out.exists():
+    if not out.exists():
+        return
+    for path in _matching(out, rf"config\.json|{_BEFORE_THE_CONFIG}"):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, where an export writes a file; move it, or give another folder")
+    if overwrite:
         return
     taken = set(out.iterdir()) - set(out.glob(".writing-*"))  # what a killed export of release 1 left
     stage = staging_folder(out / "config.json")
     if stage in taken:  # an export was killed, perhaps while it moved its files into place
         taken -= {stage, *_matching(out, _BEFORE_THE_CONFIG)}
-    if out / "config.json" in taken:
+    if out / "config.json" in taken and _matching(out, _WEIGHT_FILES):
         raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the model there")
     if taken:
         raise InputError(f"{out} is not empty; give another folder")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn
 
-from minilm.batch import Batch, Counts
+from minilm.batch import Batch, Counts, counted
 from minilm.config.settings import Config
 from minilm.data.stream import Position
 from minilm.errors import Diverged, InputError, Interrupted, log
@@ -206,7 +206,7 @@ class TrainingLoop:
             spec.model.max_seq_len, 1, spec.model.document_mask, self.runtime.dp_rank, dp
         )
         batch = next(batches).map(lambda row: row.repeat(spec.global_batch_size // dp, 1))  # a step's shape
-        batch = replace(batch, counts=Counts(spec.tokens_per_step, spec.global_batch_size))
+        batch = counted(batch, Counts(spec.tokens_per_step, spec.global_batch_size))
         trial = replace(self.state, guard=Guard())  # a copy, so that this counts as no step
         return train_step(trial, batch, update=False).verdict is Verdict.PASSED
 

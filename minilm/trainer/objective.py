@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from minilm.batch import Batch
+from minilm.batch import Batch, CountedBatch
 from minilm.model.decoder import Sums
 
 Metrics = dict[str, Tensor]
@@ -26,7 +26,7 @@ class NextToken:
     aux_loss_weight: float
 
     def __call__(self, sums: Sums, batch: Batch) -> tuple[Tensor, Metrics]:
-        assert batch.counts is not None, "a Packer fills them in, and `counted` does for a batch made by hand"
+        assert isinstance(batch, CountedBatch), "a batch made by hand goes through `counted` first"
         loss = sums["cross_entropy"] / max(1, batch.counts.targets)
         aux_loss = sums["imbalance"] / batch.counts.sequences
         metrics = {"loss": loss, "aux_loss": aux_loss}

@@ -128,7 +128,7 @@ def train_steps(
         following = next(batches, None)
         batch, position = current
 
-        with meter.step(partial(held_tensors, state), state.model.zero_grad) if meter else nullcontext():
+        with meter.step(partial(held_tensors, state, batch), state.model.zero_grad) if meter else nullcontext():
             result = train_step(state, batch, poll_events)
         state.timer.end_step()
         stats = _stats(state, result, time.perf_counter() - began)
@@ -161,14 +161,15 @@ def expert_load(result: StepResult) -> list[list[float]]:
     return [[tokens / (sum(layer) / len(layer)) for tokens in layer] for layer in layers]
 
 
-def held_tensors(state: TrainState) -> list[Tensor]:
-    """Those that outlast a step."""
+def held_tensors(state: TrainState, batch: Batch | None = None) -> list[Tensor]:
+    """Those that exist before a step begins."""
     model = state.model
     return [
         *model.parameters.values(),
         *model.module.buffers(),
         *model.gradients(),
         *optimizer_tensors(state.optimizers),
+        *(batch.tensors().values() if batch else ()),
     ]
 
 

@@ -93,3 +93,20 @@ def test_a_files_name_cannot_steer_the_terminal(make_config, tokenizer_file, tmp
             command
         )
         caplog.clear()
+
+
+def test_a_run_without_an_end_can_be_read(make_config):
+    config = fit(make_config(max_steps=10**15, stop_step=1, dist_timeout=1e10))
+    assert main(["eval", config.out_dir]) == 0
+
+
+def test_a_bad_layout_of_a_large_job_is_refused(capsys):
+    flags = "--dry_run --world_size 5040 --tp 11 --cp 2 --ep 2 --pp 2 --shard_size 2"
+    assert "the nearest layout" in one_line(capsys, "pretrain", *flags.split())
+
+
+def test_names_that_cannot_be_used(tmp_path, capsys):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    assert "cannot use" in one_line(capsys, "pretrain", "--out_dir", tmp_path / "loop")
+    assert "cannot use" in one_line(capsys, "replay", "a" * 300)
+    assert "not valid text" in one_line(capsys, "pretrain", "--eos_token", "\udcff")

@@ -87,3 +87,11 @@ def test_a_file_that_is_only_touched_stops_nothing(make_config, data):
     config = make_config(data_path=data, num_workers=0)
     change_at_step_3(config, data, lambda path: os.utime(path, (1, 1)))
     assert checkpoints(config) == [12]
+
+
+def test_a_local_data_set_of_the_datasets_library_is_watched(make_config, tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "set").mkdir()
+    file = save(tmp_path / "set" / "train.jsonl", documents(400))
+    with pytest.raises(InputError, match=r"train\.jsonl changed"):
+        change_at_step_3(make_config(data_path=f"hf:{file.parent}"), file, CHANGES["cut"])

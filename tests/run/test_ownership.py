@@ -64,6 +64,10 @@ def test_another_programs_run_is_left_alone(make_config, content, others):
         {"steps": 10**400},
         {"tokenizer_source": 1},
         {"fixed": {}},
+        {"recipe": {"newton_schulz": [[1, 2]]}},
+        {"recipe": {"adamw_betas": [5, 5]}},
+        {"recipe": {"min_lr_divisor": 0}},
+        {"recipe": {"muon_rate": 10**400}},
         {"auto": {"cpu": {"dtype": "int3", "compile": "false"}}},
     ],
     ids=lambda changes: str(changes)[:30],
@@ -77,10 +81,37 @@ def test_a_run_json_with_wrong_types_gets_one_line(finished_run, capsys, changes
         assert capsys.readouterr().err.count("\n") == 1
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "usage.json", "checkpoints/step-00001000/model.pt"])
-def test_somebodys_file_under_one_of_a_runs_names_stays(finished_run, name):
-    put(finished_run.out_dir, name)
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((name, "mine") for name in ("config.yaml", "metrics.jsonl", "usage.json", "incidents")),
+        ("checkpoints/step-00001000/model.pt", "mine"),
+        ("config.yaml", "max_seq_len: 1024\nmodel_name: theirs\n"),
+        ("metrics.jsonl", '{"epoch": 1, "loss": 2.0, "grad_norm": 0.5}\n'),
+        ("metrics.jsonl", '{"step": 100, "accuracy": 0.9}'),
+    ],
+)
+def test_somebodys_file_under_one_of_a_runs_names_stays(finished_run, name, content):
+    put(finished_run.out_dir, name, content)
     assert_refused(finished_run, "is in the way")
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "usage.json"])
+def test_a_file_that_a_crash_emptied_does_not_stop_a_resume(make_config, name):
+    config = fit(make_config(max_steps=2, stop_step=1))
+    file = put(config.out_dir, name, "")
+    assert checkpoints(fit(replace(config, stop_step=None)))[-1] == 2 and file.read_text()
+
+
+def test_an_export_leaves_a_project_alone(finished_run, tmp_path):
+    run, out = Path(finished_run.out_dir), tmp_path / "project"
+    theirs = put(out, "config.json")
+    with pytest.raises(InputError, match=r"give another folder$"):
+        export(run, out)
+    put(out, "tokenizer.json/a")
+    with pytest.raises(InputError, match=r"tokenizer\.json is a folder"):
+        export(run, out, overwrite=True)
+    assert theirs.read_text() == "mine"
 
 
 @pytest.mark.plot

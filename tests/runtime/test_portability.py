@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from minilm.batch import Batch, Counts
+from minilm.batch import Batch, Counts, counted
 from minilm.config.layout import layout_of
 from minilm.config.spec import resolve
 from minilm.runtime import group
@@ -90,7 +90,7 @@ def a_step_on_an_npu(config, world_size):
         swap, known = torch.utils.swap_tensors, mode.fake_tensor_converter.meta_converter.tensor_memo
         torch.utils.swap_tensors = lambda *tensors: (known.clear(), swap(*tensors))  # weak references forbid it
         state = build_state(spec, runtime)
-        batch = Batch(*[torch.zeros(4, 32, dtype=torch.long)] * (2 + config.document_mask), counts=Counts(4 * 32, 4))
+        batch = counted(Batch(*[torch.zeros(4, 32, dtype=torch.long)] * (2 + config.document_mask)), Counts(4 * 32, 4))
         with Operations() as seen:
             assert train_step(state, batch).verdict is Verdict.PASSED
     held = {str(each.device) for each in held_tensors(state) if each.ndim}

@@ -292,3 +292,32 @@ def test_an_untidy_model_trains_and_a_skipped_step_leaves_its_buffers_clean(make
     config = make_config(max_steps=4, parallel=parallel, pretrained_embedding_path=tmp_path / "e.pth")
     succeed(2, fit_untidy, config)
     assert column(config, "skipped") == [False, True, False, False] and curve(config)[-1]["val_loss"] < 7
+
+
+def fit_with_a_hook_on_the_model(config):
+    trainer, seen = Trainer(config), []
+
+    def look(module, args, kwargs, output):
+        seen.append(output.language.item() / kwargs["tokens"].numel())
+
+    trainer.model.register_forward_hook(look, with_kwargs=True)
+    trainer.fit()
+    assert len(seen) > config.max_steps and seen[0] == pytest.approx(column(config, "loss")[0], rel=0.1)
+
+
+@pytest.mark.parametrize("parallel", [None, "ddp", "fsdp"])
+def test_a_hook_on_the_model_sees_tensors_and_losses(make_config, parallel):
+    if parallel:
+        succeed(2, fit_with_a_hook_on_the_model, make_config(max_steps=2, parallel=parallel))
+    else:
+        fit_with_a_hook_on_the_model(make_config(max_steps=2))
+
+
+def test_a_users_batch_holds_tensors_only(make_config):
+    def loss_fn(logits, batch):
+        batches.append(batch)
+        return cross_entropy(logits, batch)
+
+    batches = [next(iter(PackedDataset(make_config())))]
+    Trainer(make_config(max_steps=1), loss_fn=loss_fn).fit()
+    assert {tuple(vars(batch)) for batch in batches} == {("tokens", "targets", "positions")}

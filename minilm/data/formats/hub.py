@@ -20,6 +20,7 @@ class Rows(NamedTuple):
     parts: list[Part]
     total: int | None
     fingerprint: str
+    files: Sequence[Path] = ()  # those that are known to lie on this machine
 
 
 class _Shard(NamedTuple):
@@ -54,7 +55,12 @@ def open_hub(name: str, flag: str, text_field: str | None) -> Rows:
         for index in range(dataset.num_shards)
     ]
     rows = _open(shards, name, count, text_field, short=False)
-    return rows._replace(fingerprint=f"split {split} in {len(shards)} shard(s), {rows.fingerprint}")
+    rows = rows._replace(fingerprint=f"split {split} in {len(shards)} shard(s), {rows.fingerprint}")
+    if not Path(repository).is_dir():
+        return rows
+    with _reading(name):
+        files = datasets.load_dataset_builder(path, configuration or None).config.data_files[split]
+    return rows._replace(files=[file for file in map(Path, files) if file.is_file()])
 
 
 def open_rows(data: Any, text_field: str | None) -> Rows:
