@@ -16,10 +16,10 @@ from minilm.files import writing
 from minilm.run.setup import set_up
 from minilm.runtime.tracing import Operator, tracing
 from minilm.trainer.build import build_state, initialise
-from minilm.trainer.logger import header
 from minilm.trainer.profiler import Profile, Summary
 from minilm.trainer.step import train_steps
 from minilm.trainer.stopping import explaining_failures, explaining_timeouts
+from minilm.trainer.terminal import header
 
 _WARM_UP_STEPS, _TRACED_STEPS, _OPERATORS = 3, 2, 10
 _TOLERATED = {"data": 0.1, "communication": 0.15, "optimizer": 0.2}  # fractions of a step

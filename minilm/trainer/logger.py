@@ -1,7 +1,5 @@
 """Where a run's figures go: metrics.jsonl, the terminal and the trackers. Only the main rank writes and prints."""
 
-import shutil
-import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from tqdm import tqdm
 
 from minilm.config.hardware import show_bytes
-from minilm.config.spec import Spec
 from minilm.data.stream import BatchStream, Position
-from minilm.errors import InputError, Interrupted, MinilmError, log, printable
+from minilm.errors import InputError, Interrupted, MinilmError, log
 from minilm.run.metrics import StepStats, to_record
 from minilm.run.setup import Setup
 from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
+from minilm.trainer.terminal import ProgressBar, header, say
 
 if TYPE_CHECKING:
     from minilm.trainer.trackers import Tracker
@@ -37,7 +34,7 @@ class Logger:
 
             self.profile = Profile(setup.spec, setup.runtime)
         self._timer: Timer | None = None  # set while the run is open
-        self._bar: _ProgressBar | None = None
+        self._bar: ProgressBar | None = None
         self._trackers: list[Tracker] = []
 
         self._untimed: deque[StepStats] = deque()  # their phases' times cannot be read yet
@@ -71,7 +68,7 @@ class Logger:
 
     def say(self, *lines: str) -> None:
         if self._runtime.is_main:
-            _say(*lines)
+            say(*lines)
 
     # The start and the end
 
@@ -101,7 +98,7 @@ class Logger:
                 self.say(f"{verb} the run from {before:,} to {steps:,} steps, on the new length's schedule")
         if self._runtime.is_main:
             setup.validation.tally.warn()
-            self._bar = _ProgressBar(self._spec, setup.first_step)
+            self._bar = ProgressBar(self._spec, setup.first_step)
 
     def end(self, stream: BatchStream, position: Position) -> None:
         """What was read."""
@@ -224,80 +221,3 @@ def _number(name: object, value: Any) -> Any:
     if not isinstance(value, Real):
         raise InputError(f"the metric {name} must be one number, not this {type(value).__name__}")
     return value
-
-
-def header(setup: Setup, parameters: int, own_model: bool = False) -> list[str]:
-    """The lines that say what a run is about to do."""
-    spec, shape, layout = setup.spec, setup.spec.model, setup.spec.layout
-    model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)"
-    model += f", ffn {shape.ffn_dim}"
-    if shape.use_moe:
-        model += f", top {shape.experts_per_token} of {shape.n_experts} experts"
-    model = f"{parameters:,} parameters: {'from model_fn' if own_model else model}, vocabulary {shape.vocab_size:,}"
-    if spec.init_from:
-        model += f", started from {spec.init_from}"
-
-    names = []
-    for source in setup.sources:
-        weight = f"{source.weight:.1%} " if len(setup.sources) > 1 else ""
-        names.append(weight + source.name + (f" ({len(source.files):,} files)" if len(source.files) > 1 else ""))
-    epoch = setup.record.epoch_tokens
-    size = f"about {epoch:,} tokens" if epoch else "of unknown size"
-    validation = f"validation on {setup.validation.tokens:,}" + ("" if spec.as_config().val_path else " held out")
-    steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
-    if epoch:
-        steps += f" ({spec.steps * spec.tokens_per_step / epoch:.2f} epochs)"
-    precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
-    return [
-        f"model    {model}",
-        f"data     {' + '.join(names)}, {size}; {validation}",
-        f"batch    {spec.tokens_per_step:,} tokens per step: {layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
-        f"{spec.batch_size} sequences x {shape.max_seq_len}",
-        f"schedule {steps} of {spec.optimizer}, {spec.lr_schedule} from {spec.learning_rate:.3g} to {spec.min_lr:.3g}",
-        f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
-        f"folder   {setup.folder.path}",
-    ]
-
-
-class _ProgressBar:
-    """A bar on a terminal, and elsewhere a line every `log_interval` steps."""
-
-    def __init__(self, spec: Spec, first_step: int) -> None:
-        self._spec, self._first_step = spec, first_step
-        self._seconds_per_step: float | None = None
-        self._bar = None
-        if sys.stdout.isatty():
-            columns, lines = shutil.get_terminal_size()  # tqdm shows nothing where the size is unknown
-            style = "{percentage:3.0f}% |{bar}| {n}/{total}{postfix}"
-            self._bar = tqdm(
-                total=spec.steps, initial=first_step, file=sys.stdout, bar_format=style, ncols=columns - 1, nrows=lines
-            )
-
-    def show(self, stats: StepStats) -> None:
-        steps, interval = max(stats.step, self._spec.steps), self._spec.log_interval
-        seconds = stats.step_time_ms / 1000
-        if self._seconds_per_step is not None:
-            seconds = 0.95 * self._seconds_per_step + 0.05 * seconds
-        if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says little about the rest
-            self._seconds_per_step = seconds
-        left = tqdm.format_interval((steps - stats.step) * seconds)
-        status = f"loss {stats.loss:.4f}  {self._spec.tokens_per_step / seconds:,.0f} tokens/s  {left} left"
-        if self._bar is not None:
-            self._bar.total = steps
-            self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update(stats.step - self._bar.n)
-        elif interval and (stats.step % interval == 0 or stats.step == 1):
-            _say(f"step {stats.step}/{steps}  {status}")
-
-    def close(self) -> None:
-        if self._bar is not None:
-            with suppress(OSError):
-                self._bar.close()
-            self._bar = None
-
-
-def _say(*lines: str) -> None:
-    with suppress(OSError):  # a closed pipe, a lost terminal or a full log is no reason to stop training
-        for line in lines:
-            tqdm.write(printable(line), file=sys.stdout)
-        sys.stdout.flush()

@@ -1,0 +1,89 @@
+"""What a run prints: the lines that it starts with, and its progress."""
+
+import shutil
+import sys
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from minilm.config.spec import Spec
+from minilm.errors import printable
+from minilm.run.metrics import StepStats
+from minilm.run.setup import Setup
+
+
+def header(setup: Setup, parameters: int, own_model: bool = False) -> list[str]:
+    """The lines that say what a run is about to do."""
+    spec, shape, layout = setup.spec, setup.spec.model, setup.spec.layout
+    model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)"
+    model += f", ffn {shape.ffn_dim}"
+    if shape.use_moe:
+        model += f", top {shape.experts_per_token} of {shape.n_experts} experts"
+    model = f"{parameters:,} parameters: {'from model_fn' if own_model else model}, vocabulary {shape.vocab_size:,}"
+    if spec.init_from:
+        model += f", started from {spec.init_from}"
+
+    names = []
+    for source in setup.sources:
+        weight = f"{source.weight:.1%} " if len(setup.sources) > 1 else ""
+        names.append(weight + source.name + (f" ({len(source.files):,} files)" if len(source.files) > 1 else ""))
+    epoch = setup.record.epoch_tokens
+    size = f"about {epoch:,} tokens" if epoch else "of unknown size"
+    validation = f"validation on {setup.validation.tokens:,}" + ("" if spec.as_config().val_path else " held out")
+    steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
+    if epoch:
+        steps += f" ({spec.steps * spec.tokens_per_step / epoch:.2f} epochs)"
+    precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
+    return [
+        f"model    {model}",
+        f"data     {' + '.join(names)}, {size}; {validation}",
+        f"batch    {spec.tokens_per_step:,} tokens per step: {layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
+        f"{spec.batch_size} sequences x {shape.max_seq_len}",
+        f"schedule {steps} of {spec.optimizer}, {spec.lr_schedule} from {spec.learning_rate:.3g} to {spec.min_lr:.3g}",
+        f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
+        f"folder   {setup.folder.path}",
+    ]
+
+
+class ProgressBar:
+    """A bar on a terminal, and elsewhere a line every `log_interval` steps."""
+
+    def __init__(self, spec: Spec, first_step: int) -> None:
+        self._spec, self._first_step = spec, first_step
+        self._seconds_per_step: float | None = None
+        self._bar = None
+        if sys.stdout.isatty():
+            columns, lines = shutil.get_terminal_size()  # tqdm shows nothing where the size is unknown
+            style = "{percentage:3.0f}% |{bar}| {n}/{total}{postfix}"
+            self._bar = tqdm(
+                total=spec.steps, initial=first_step, file=sys.stdout, bar_format=style, ncols=columns - 1, nrows=lines
+            )
+
+    def show(self, stats: StepStats) -> None:
+        steps, interval = max(stats.step, self._spec.steps), self._spec.log_interval
+        seconds = stats.step_time_ms / 1000
+        if self._seconds_per_step is not None:
+            seconds = 0.95 * self._seconds_per_step + 0.05 * seconds
+        if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says little about the rest
+            self._seconds_per_step = seconds
+        left = tqdm.format_interval((steps - stats.step) * seconds)
+        status = f"loss {stats.loss:.4f}  {self._spec.tokens_per_step / seconds:,.0f} tokens/s  {left} left"
+        if self._bar is not None:
+            self._bar.total = steps
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(stats.step - self._bar.n)
+        elif interval and (stats.step % interval == 0 or stats.step == 1):
+            say(f"step {stats.step}/{steps}  {status}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            with suppress(OSError):
+                self._bar.close()
+            self._bar = None
+
+
+def say(*lines: str) -> None:
+    with suppress(OSError):  # a closed pipe, a lost terminal or a full log is no reason to stop training
+        for line in lines:
+            tqdm.write(printable(line), file=sys.stdout)
+        sys.stdout.flush()
