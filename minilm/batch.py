@@ -14,7 +14,7 @@ IGNORE = -100  # a target that counts for nothing, such as padding
 class Counts(NamedTuple):
     """What a step's summed losses are divided by. They cover the global batch: every micro-batch of every rank."""
 
-    targets: int
+    targets: int  # under DPO, pairs
     sequences: int
 
 
@@ -46,13 +46,22 @@ class CountedBatch(Batch):
     counts: Counts  # of the global batch that this is a part of
     documents: tuple[int, ...] = ()  # in each sequence. They stay on the host, where asking costs no wait
 
+    # Only in fine-tuning.
+    answers: tuple[int, ...] = ()  # how many targets each sequence has
+    pairs: Tensor | None = None  # [sequences, time]: n within the chosen side of a row's nth pair, and -n the rejected
+    reference: Tensor | None = None  # [sequences, time]: at n - 1, how much the origin prefers that pair's chosen side
+
     @property
     def document_count(self) -> int | None:
         return sum(self.documents) or None
 
     def split(self, size: int) -> list[Batch]:
         parts: list[Any] = super().split(size)
-        return [replace(part, documents=self.documents[index * size :][:size]) for index, part in enumerate(parts)]
+        rows = [slice(start, start + size) for start in range(0, len(self.tokens), size)]
+        return [
+            replace(part, documents=self.documents[own], answers=self.answers[own])
+            for part, own in zip(parts, rows, strict=True)
+        ]
 
 
 def document_starts(positions: Tensor) -> Tensor:
@@ -64,4 +73,5 @@ def counted(batch: Batch, counts: Counts | None = None) -> CountedBatch:
     """Without `counts`, it is taken for a whole global batch."""
     counts = counts or Counts(int((batch.targets != IGNORE).sum()), len(batch.targets))
     documents = [] if batch.positions is None else document_starts(batch.positions).sum(dim=1).tolist()
-    return CountedBatch(**batch.tensors(), counts=counts, documents=tuple(documents))
+    tensors: dict[str, Any] = batch.tensors()
+    return CountedBatch(**tensors, counts=counts, documents=tuple(documents))

@@ -14,6 +14,7 @@ from typing import Any
 from minilm.errors import InputError, MinilmError, first_line, log
 
 RUN_FILE = "run.json"  # marks a folder as a run
+DATASET_INFO = "dataset_info.json"  # in which LLaMA-Factory describes its data
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minilm import Config
+from minilm.cli import main
 from minilm.data.new_tokenizer import train_tokenizer
 from tests.helpers import TINY, documents, fit, write_jsonl
 
@@ -71,3 +72,12 @@ def real_text():
     if not os.environ.get("MINILM_TEST_DATA"):
         pytest.skip("MINILM_TEST_DATA does not name a folder with the English and Chinese corpora")
     return Path(os.environ["MINILM_TEST_DATA"]) / "corpus"
+
+
+@pytest.fixture
+def minilm(capsys):
+    def run(*args):
+        capsys.readouterr()
+        return main([str(arg) for arg in args]), *capsys.readouterr()
+
+    return run

@@ -73,6 +73,14 @@ def fit(config):
     return config
 
 
+def fit_from_random_weights(config):
+    trainer = Trainer(config)
+    if not checkpoints(config):
+        randomise(trainer.model)
+    trainer.fit()
+    return config
+
+
 def assert_same_weights(first, second):
     torch.testing.assert_close(
         load(first.out_dir)[0].state_dict(), load(second.out_dir)[0].state_dict(), rtol=0, atol=0

@@ -35,7 +35,7 @@ def flag_reference():
     ]
     for name in COMMANDS:
         parts.append(f"## `minilm {name}`\n\n{find_command(name).__doc__}.")
-        if name not in ("plan", "profile"):
+        if name not in ("sft", "dpo", "plan", "profile"):
             rows = re.findall(r"^  (--\w+|\w+)(?:\S| \S)*\s{2,}(\S.*)$", help_of(name), re.MULTILINE)
             rows = [(flag, re.sub(r"[|<]", r"\\\g<0>", text)) for flag, text in rows]
             parts.append("| Flag | Meaning |\n|---|---|\n" + "\n".join(f"| `{flag}` | {text} |" for flag, text in rows))

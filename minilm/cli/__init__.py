@@ -20,12 +20,15 @@ from minilm.runtime import launcher
 # Each is a function of its arguments, in the file named here. Its docstring is its line in `minilm --help`.
 COMMANDS = {
     "pretrain": "train:pretrain",
+    "sft": "train:sft",
+    "dpo": "train:dpo",
     "plan": "plan:plan",
     "tokenizer": "data:tokenizer",
     "inspect": "data:inspect",
     "prepare": "data:prepare",
     "eval": "models:evaluate",
     "generate": "models:generate",
+    "chat": "models:chat",
     "export": "models:export",
     "replay": "models:replay",
     "profile": "train:profile",
@@ -68,7 +71,8 @@ def _run(name: str, args: list[str]) -> None:
         raise InputError(f"unknown command {name!r}{hint}")
     try:
         find_command(name)(args)
-        if name != "pretrain":  # a run's result is its folder, and the other commands' is what they print
+        # A run's result is its folder, and the other commands' is what they print.
+        if name not in ("pretrain", "sft", "dpo"):
             sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
         pass

@@ -1,5 +1,6 @@
 """The commands that read data, none of which needs torch."""
 
+import argparse
 import json
 import re
 import signal
@@ -7,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,7 @@ from minilm.errors import InputError
 from minilm.files import RUN_FILE, user_path, write_json, write_text, writing
 
 if TYPE_CHECKING:
+    from minilm.data.sources import Source
     from minilm.data.survey import Segment, Survey
 
 
@@ -110,6 +113,10 @@ def inspect(args: Sequence[str]) -> None:
     parser.flag("tokenizer", "tokenizer.json, folder or hub name, to count tokens or to decode them")
     parser.flag("eos_token")
     parser.flag("bos_token", "token that begins each document; by default none")
+    parser.flag("init_from", "for conversations: the model whose tokenizer and chat template are to be used")
+    parser.flag("chat_template")
+    parser.flag("max_seq_len", "for conversations: tokens in a row; by default 1024", default=argparse.SUPPRESS)
+    parser.flag("stage", "pretrain, sft or dpo; by default the first that can read the data", default=argparse.SUPPRESS)
     parser.flag("json", "print one JSON object", action="store_true")
     parser.flag("dump", "print only the documents, each as a JSON string on a line", action="store_true")
     options = vars(parser.read(args))
@@ -119,11 +126,18 @@ def inspect(args: Sequence[str]) -> None:
     config = Config(**options)
 
     from minilm.data.notices import warn_about
-    from minilm.data.sources import open_sources, tokenizer_for
+    from minilm.data.sources import tokenizer_for
     from minilm.data.survey import Pass, Survey, segments
 
+    if config.chat_template and "stage" not in options:
+        config = replace(config, stage="sft")
+    config, sources = open_any_stage(config, may_change="stage" not in options)
+    if config.stage != "pretrain":
+        from minilm.cli.conversations import inspect_examples
+
+        return inspect_examples(config, sources, as_json, dump)
+    config = replace(config, tokenizer=config.tokenizer or config.init_from, max_seq_len=Config.max_seq_len)
     vocabulary = tokenizer_for(config, []) if config.tokenizer else None
-    sources = open_sources(config, "data_path")
     warn_about(sources, vocabulary, config.parse_special_tokens)
     end_token = (config.eos_token or "<|endoftext|>") if config.parse_special_tokens and not vocabulary else None
     passes = [Pass(source, vocabulary, False if dump else None, end_token) for source in sources]
@@ -144,6 +158,20 @@ def inspect(args: Sequence[str]) -> None:
             each.check(config.max_bad_records)
 
 
+def open_any_stage(config: Config, may_change: bool = True) -> tuple[Config, list["Source"]]:
+    """The `data_path`, for the stage that its records' keys suggest where `config`'s cannot read it."""
+    from minilm.data.formats.records import NoTextField
+    from minilm.data.sources import open_sources
+
+    try:
+        return config, open_sources(config, "data_path")
+    except NoTextField as refusal:
+        if not may_change or not refusal.stage or config.text_field:
+            raise
+        config = replace(config, stage=refusal.stage)
+    return config, open_sources(config, "data_path")
+
+
 def _dump(stream: Iterable["Segment"]) -> None:
     """A document may be larger than the memory, so it is written as it comes. Bare ids make an array."""
     begun = False
@@ -151,15 +179,15 @@ def _dump(stream: Iterable["Segment"]) -> None:
         if text is None and ids is not None:
             opening, content, closing = ", " if begun else "[", str(ids.tolist())[1:-1], "]\n"
         else:
-            opening, content, closing = "" if begun else '"', _quoted(text or "")[1:-1], '"\n'
+            opening, content, closing = "" if begun else '"', quoted(text or "")[1:-1], '"\n'
         sys.stdout.write(opening + content + (closing if ends_document else ""))
         begun = not ends_document
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """Readable where the output can be, but with nothing that ends a line or steers a terminal."""
-    quoted = json.dumps(text, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
-    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", quoted)
+    string = json.dumps(text, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", string)
 
 
 def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
@@ -183,7 +211,7 @@ def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
         "tokens": ["give --tokenizer to count" if survey.tokens is None else f"{survey.tokens:,}"],
         "skipped": [", ".join(reasons) or "none", *survey.tally.examples],
         "lengths": [f"in {survey.unit}: {quantiles}", *histogram] if histogram else [],
-        "samples": list(map(_quoted, survey.samples)),
+        "samples": list(map(quoted, survey.samples)),
     }
     for name, lines in rows.items():
         for number, line in enumerate(lines):

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from minilm.cli import between, say
+from minilm.cli.data import open_any_stage
 from minilm.config.flags import Parser
 from minilm.config.settings import Config, coerce
 from minilm.errors import InputError
@@ -35,7 +36,7 @@ def evaluate(args: Sequence[str]) -> None:
     options = parser.read(args)
 
     from minilm.data.notices import warn_about
-    from minilm.data.sources import check_samples, open_sources
+    from minilm.data.sources import check_samples
     from minilm.data.validation import ValidationSet
     from minilm.run.saved import open_model
     from minilm.runtime.group import Runtime
@@ -49,13 +50,22 @@ def evaluate(args: Sequence[str]) -> None:
     length = coerce("max_seq_len", options.max_seq_len or config.max_seq_len)
     if options.data_path:
         given = {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")}
-        sources = open_sources(replace(config, **given), "data_path")
+        own_stage = config.stage
+        config, sources = open_any_stage(replace(config, **given, stage="pretrain"))
+        if config.stage != "pretrain" == own_stage and not options.max_seq_len:
+            length = 1024  # a row must hold whole examples
         check_samples(sources, "data_path", config.max_bad_records)
     elif saved.run:
         sources = _validation_data(saved.run, config)
     else:
         raise InputError(f"{options.model} is no run, so it has no validation data; give --data_path")
     runtime = Runtime(options.device)
+    if config.stage != "pretrain":
+        from minilm.cli.conversations import evaluate_examples
+
+        return _print_figures(
+            evaluate_examples(saved, replace(config, max_seq_len=length), sources, runtime), options.json
+        )
     model, vocabulary = load_saved(saved, str(runtime.device))
     vocabulary = vocabulary.parsing(config.parse_special_tokens)
     warn_about(sources, vocabulary, config.parse_special_tokens, splits=False, shuffling=False)
@@ -64,12 +74,24 @@ def evaluate(args: Sequence[str]) -> None:
     data.tally.warn()
     batch_size = max(1, config.batch_size * config.max_seq_len // length)
     loss, bpb = measure(model, data, replace(model.config, max_seq_len=length), batch_size, runtime)
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    result = {"loss": loss, "perplexity": perplexity, "bpb": bpb, "tokens": data.tokens, "bytes": data.bytes}
-    if options.json:
-        print(json.dumps({name: value if math.isfinite(value) else None for name, value in result.items()}))
+    _print_figures({"loss": loss, "bpb": bpb, "tokens": data.tokens, "bytes": data.bytes}, options.json)
+
+
+def _print_figures(figures: dict[str, float], as_json: bool) -> None:
+    loss = figures["loss"]
+    if "pairs" in figures:
+        line = "loss {loss:.4f}  reward_accuracy {reward_accuracy:.4f}  reward_margin {reward_margin:.4f}"
+        line += "  over {pairs:,} pairs"
     else:
-        print(f"loss {loss:.4f}  perplexity {perplexity:.2f}  bpb {bpb:.4f}  over {data.tokens:,} tokens")
+        line = "loss {loss:.4f}  perplexity {perplexity:.2f}  bpb {bpb:.4f}  over {tokens:,} tokens"
+        figures = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)} | figures
+    if as_json:
+        print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
+    else:
+        print(
+            line.format(**figures)
+            + (f"; {figures['skipped']:,} record(s) were skipped" if figures.get("skipped") else "")
+        )
 
 
 def _validation_data(run: "RunFolder", config: Config) -> list["Source"]:
@@ -91,18 +113,22 @@ def _validation_data(run: "RunFolder", config: Config) -> list["Source"]:
     return sources
 
 
-def generate(args: Sequence[str]) -> None:
-    """Continue a prompt with a model"""
-    parser = Parser("generate", generate.__doc__)
-    parser.add_argument("model", help=_MODEL)
-    parser.flag("prompt", "text to continue", default="")
+def _sampling_flags(parser: Parser, max_new_tokens: int) -> None:
     parser.flag("parse_special_tokens", nargs="?", const=True)
-    parser.flag("max_new_tokens", "most tokens to add", type=between(int, 0), default=200)
+    parser.flag("max_new_tokens", "most tokens to add", type=between(int, 0), default=max_new_tokens)
     parser.flag("temperature", "0 always takes the likeliest token", type=between(float, 0), default=0.8)
     parser.flag("top_k", "choose among this many tokens; 0 means all", type=between(int, 0), default=0)
     parser.flag("top_p", "choose among tokens of this total probability", type=between(float, 0, 1), default=0.95)
     parser.flag("seed", "makes the sample repeatable", type=between(int, 0, 2**63))
     parser.flag("device", default="auto")
+
+
+def generate(args: Sequence[str]) -> None:
+    """Continue a prompt with a model"""
+    parser = Parser("generate", generate.__doc__)
+    parser.add_argument("model", help=_MODEL)
+    parser.flag("prompt", "text to continue", default="")
+    _sampling_flags(parser, max_new_tokens=200)
     options = vars(parser.read(args))
     source, device, prompt, parse = (
         options.pop(name) for name in ("model", "device", "prompt", "parse_special_tokens")
@@ -120,12 +146,32 @@ def generate(args: Sequence[str]) -> None:
         vocabulary = vocabulary.parsing(coerce("parse_special_tokens", parse))
     ids = vocabulary.encode(prompt)
     start = [] if vocabulary.bos_id is None or ids[:1] == [vocabulary.bos_id] else [vocabulary.bos_id]
-    stops = saved.inherited.get("generation", {}).get("eos_token_id")
-    options |= {"context": saved.inherited["context"], "other_stops": stops if isinstance(stops, list) else [stops]}
+    options |= {"context": saved.inherited["context"], "other_stops": saved.stops()}
     new_ids = continue_prompt(model, start + ids, vocabulary.eos_id, vocabulary.vocab_size, **options)
     for text in chain([prompt], vocabulary.decode_stream(ids, new_ids)):
         print(text, end="", flush=True)
     print()
+
+
+def chat(args: Sequence[str]) -> None:
+    """Talk with a model in the terminal"""
+    parser = Parser("chat", chat.__doc__)
+    parser.add_argument("model", help=_MODEL)
+    parser.flag("prompt", "print the answer to this message and nothing else, and end")
+    parser.flag("system", "the system's message, which the conversation begins with")
+    parser.flag("chat_template", "Jinja, or a file or model with it; by default the model's")
+    _sampling_flags(parser, max_new_tokens=1024)
+    options = vars(parser.read(args))
+    source, prompt, template = (options.pop(name) for name in ("model", "prompt", "chat_template"))
+    parses = coerce("parse_special_tokens", options.pop("parse_special_tokens") or False)
+
+    from minilm.tools.chat import Chat
+
+    conversation = Chat(source, template=template, parses=parses, **options)
+    if prompt is None:
+        conversation.converse()
+    else:
+        conversation.print_answer(prompt)
 
 
 def export(args: Sequence[str]) -> None:
@@ -135,9 +181,16 @@ def export(args: Sequence[str]) -> None:
     parser.add_argument("out", type=user_path, help="the folder to write, or FILE.gguf")
     parser.flag("dtype", "of the weights", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.flag("overwrite", "replace a model that is there", action="store_true")
+    parser.flag("adapter", "write a LoRA run's adapter alone, for peft; without this it is merged", action="store_true")
     options = parser.read(args)
 
-    if options.out.suffix.lower() == ".gguf":
+    if vars(options).pop("adapter"):
+        if options.out.suffix.lower() == ".gguf":
+            raise InputError("a .gguf is written merged; omit --adapter, or give a folder")
+        from minilm.tools.adapter import export_adapter
+
+        kind = export_adapter(**vars(options))
+    elif options.out.suffix.lower() == ".gguf":
         from minilm.tools.gguf_file import export_gguf
 
         kind = export_gguf(**vars(options))

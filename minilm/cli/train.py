@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from minilm.config.flags import settings_parser
+from minilm.config.flags import read_settings, settings_parser
 from minilm.config.hardware import Hardware
 from minilm.config.layout import layout_of
-from minilm.config.settings import Config, has_no_batch_flag
+from minilm.config.settings import Config, has_no_batch_flag, is_tuning
 from minilm.config.spec import Spec, resolve
 from minilm.errors import MinilmError
 from minilm.runtime import launcher
@@ -15,7 +15,20 @@ from minilm.runtime import launcher
 
 def pretrain(args: Sequence[str]) -> None:
     """Train a model, or resume the run in --out_dir"""
-    config = read_config("pretrain", args)
+    _train(read_config("pretrain", args))
+
+
+def sft(args: Sequence[str]) -> None:
+    """Fine-tune the model of --init_from on conversations, with pretrain's flags"""
+    _train(read_config("sft", args))
+
+
+def dpo(args: Sequence[str]) -> None:
+    """Fine-tune the model of --init_from on preference pairs, with pretrain's flags"""
+    _train(read_config("dpo", args))
+
+
+def _train(config: Config | None) -> None:
     if config and config.dry_run:
         _dry_run(config)
     elif config:
@@ -61,12 +74,12 @@ def read_config(command: str, args: Sequence[str]) -> Config | None:
         print(settings_parser(command).format_help(), end="")
         return None
     launcher.end_with_torchrun()
-    return Config.from_args(args)
+    return Config(**read_settings(args, command if command in ("sft", "dpo") else None))
 
 
 def _prepare_process(config: Config) -> None:
     # A bad layout or batch is refused without waiting for torch, unless the origin or the device has a say in it.
-    if not config.init_from:
+    if not config.init_from and not is_tuning(config):
         check = layout_of if has_no_batch_flag(config) else resolve
         check(config, launcher.world_size())
     from minilm.runtime.devices import tune_process

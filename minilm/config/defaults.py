@@ -14,10 +14,14 @@ _SMALLEST_BATCH = 2048  # tokens
 
 
 def device_defaults(config: Config, hardware: Hardware, epoch_tokens: int | None = None) -> dict[str, Any]:
-    if hardware.is_host:
-        return {}
-    chosen: dict[str, Any] = {name: time for name, time in _INTERVALS.items() if is_left_out(config, name)}
-    if has_no_batch_flag(config) and hardware.has_caching_allocator:
+    chosen: dict[str, Any] = {}
+    if not hardware.is_host:
+        chosen = {name: time for name, time in _INTERVALS.items() if is_left_out(config, name)}
+    if has_no_batch_flag(config) and config.stage != "pretrain":
+        from minilm.config.tuning import default_batch
+
+        chosen["global_batch_size"] = default_batch(config, epoch_tokens)
+    elif has_no_batch_flag(config) and hardware.has_caching_allocator:
         chosen["global_batch_size"] = _global_batch_size(config, epoch_tokens)
     return chosen
 

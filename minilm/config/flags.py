@@ -33,6 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2-124m": _preset(12, 768, 12, 12, 2048, 1024, 1e4, vocab_size=50304),
     "tinyllama-1b": _preset(22, 2048, 32, 4, 5632, 2048, 1e4, vocab_size=32000, **_LARGE),
     "internlm-7b": _preset(32, 4096, 32, 32, 11008, 2048, 1e4, vocab_size=103168, **_LARGE),
+    "llama2-7b": _preset(32, 4096, 32, 32, 11008, 4096, 1e4, vocab_size=32000, norm_eps=1e-5, **_LARGE),
     "qwen2.5-7b": _preset(28, 3584, 28, 4, 18944, 4096, 1e6, vocab_size=152064, qkv_bias=True, **_LARGE),
     "llama3-8b": _preset(32, 4096, 32, 8, 14336, 8192, 5e5, vocab_size=128256, **_LARGE),
 }
@@ -62,12 +63,16 @@ class Parser(argparse.ArgumentParser):
         """A flag that is also a setting has that one's help, unless it is given another."""
         self.flags.append(name)
         help = (help or SETTINGS[name].metadata["help"]).replace("%", "%%")
-        if options.get("default"):
+        if options.get("default") and options["default"] != argparse.SUPPRESS:
             help += " [%(default)s]"
         self.add_argument(f"--{name}", help=help, **options)
 
     def read(self, args: Sequence[str]) -> argparse.Namespace:
         options, unknown = self.parse_known_args([_with_underscores(arg) for arg in args])
+        self.refuse(unknown)
+        return options
+
+    def refuse(self, unknown: Sequence[str]) -> None:
         if unknown and unknown[0].startswith("--"):
             flag = unknown[0].partition("=")[0]
             self.error(f"unknown flag {flag}" + suggestion(flag[2:], self.flags, "--"))
@@ -75,7 +80,6 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"unexpected argument {brief(unknown[0])}; give settings as flags, of which each takes one value"
             )
-        return options
 
     def error(self, message: str) -> NoReturn:
         reason = getattr(sys.exc_info()[1], "__context__", None)
@@ -110,15 +114,26 @@ def settings_parser(command: str = "pretrain") -> Parser:
             parser.flag(name, help, metavar="X", nargs="+", action="extend")
         else:
             parser.flag(name, help, metavar="X")
-    parser.add_argument(*(f"--{name}" for name in IGNORED), dest="ignored", nargs="*", help=argparse.SUPPRESS)
+    for name in IGNORED:
+        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
     return parser
 
 
-def read_settings(args: Sequence[str]) -> dict[str, Any]:
-    """The keywords of a `Config`."""
-    flags = vars(settings_parser().read([word for arg in args for word in _spelled_out(arg)]))
-    flags.pop("ignored", None)
-    file = _read_yaml(user_path(flags.pop("config"))) if "config" in flags else {}
+def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, Any]:
+    """The keywords of a `Config`. A command for fine-tuning gives its `stage`."""
+    parser = settings_parser()
+    options, unknown = parser.parse_known_args([word for arg in args for word in _spelled_out(arg)])
+    flags = vars(options)
+    path = user_path(flags.pop("config")) if "config" in flags else None
+    file = _read_yaml(path) if path else {}
+    if stage or (file | flags).get("stage", "pretrain") != "pretrain":
+        from minilm.config.peers import translate
+
+        file, flags = translate(file, flags, unknown, stage)
+    else:
+        parser.refuse(unknown)
+    flags = {name: value for name, value in flags.items() if name not in IGNORED}
+    file = _checked(file, path) if path else {}
     preset = flags.pop("preset", file.pop("preset", "tiny"))
     if preset not in PRESETS:
         raise InputError(f"unknown preset {brief(preset)}; choose one of {', '.join(PRESETS)}")
@@ -175,9 +190,13 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
     # A run's own config.yaml belongs to the folder it lies in, wherever that has been moved.
     is_a_runs = path.name == "config.yaml" and path.with_name(RUN_FILE).exists()
-    settings: dict[str, Any] = {"out_dir": str(path.parent)} if is_a_runs else {}
-    for key, value in content.items():
-        name = _canonical(str(key))
+    place = {"out_dir": str(path.parent)} if is_a_runs else {}
+    return place | {_canonical(str(key)): value for key, value in content.items()}
+
+
+def _checked(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in content.items():
         try:
             if name == "split" and isinstance(value, list):
                 value = ",".join(each if isinstance(each, str) else brief(each) for each in value)
@@ -186,7 +205,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             elif name == "preset":
                 settings[name] = value if isinstance(value, str) else brief(value)
             elif name not in IGNORED:
-                raise InputError(f"unknown key {brief(key)}" + suggestion(name, [*SETTINGS, "preset"]))
+                raise InputError(f"unknown key {brief(name)}" + suggestion(name, [*SETTINGS, "preset"]))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     return settings

@@ -16,6 +16,7 @@ from minilm.errors import InputError, brief
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
 
@@ -168,6 +169,21 @@ class Config:
     init_from: str | None = setting(None, "run, checkpoint, or Llama or Qwen folder or hub name, to start from")
     pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")
 
+    # Fine-tuning
+    stage: str = setting("pretrain", "what is learnt; the command sets it", choices="pretrain sft dpo")
+    chat_template: str | None = setting(None, "Jinja, or a file or model with it; by default the model's, or ChatML")
+    lora_rank: int = setting(
+        0, "freeze the model, and train adapters of this rank; 0 trains it all", least=0, most=4096
+    )
+    lora_alpha: float | None = setting(
+        None, "an adapter counts this over its rank; by default twice the rank", above=0, most=1e9
+    )
+    lora_targets: Sequence[str] = setting(
+        (), "the matrices that get one; by default all", choices=" ".join(["all", *PROJECTIONS])
+    )
+    quantize: str = setting("none", "nf4 holds the frozen matrices in four bits, as QLoRA does", choices="none nf4")
+    dpo_beta: float = setting(0.1, "how firmly DPO keeps to the model that it starts from", above=0, most=1e6)
+
     # Tracking
     use_wandb: bool = setting(False, "log to Weights & Biases; offline where nobody is logged in")
     wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
@@ -191,6 +207,7 @@ class Config:
     _unasked_batch_size: int | None = field(default=None, repr=False, compare=False)  # of a command that gave none
     _batch_may_be_padded: bool = field(default=False, repr=False, compare=False)  # to divide among the ranks
     _reads_as_release_1: bool = field(default=False, repr=False, compare=False)  # for a run that began that way
+    _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # ChatML's, in a model that is new to it
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         config = super().__new__(cls)
@@ -241,6 +258,12 @@ def is_left_out(config: Config, name: str) -> bool:
     """Whether a rule may choose in place of the setting's default."""
     was_written = is_given(config, name) or name in (config._keywords or ())
     return not was_written or getattr(config, name) is SETTINGS[name].default is None
+
+
+def is_tuning(config: Config) -> bool:
+    """Whether it asks for anything beyond plain pretraining."""
+    lora = config.lora_rank or config.lora_alpha or config.lora_targets or config.quantize != "none"
+    return bool(config.stage != "pretrain" or lora or config.chat_template or config.dpo_beta != Config.dpo_beta)
 
 
 def has_no_batch_flag(config: Config) -> bool:
@@ -324,6 +347,10 @@ def coerce(name: str, value: Any) -> Any:
         if result > rules["most"]:
             raise InputError(f"{name} must be at most {rules['most']:,}, not {result:g}")
     return result
+
+
+def to_boolean(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).lower())
 
 
 def _choice(name: str, text: str) -> str:

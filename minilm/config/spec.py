@@ -1,7 +1,7 @@
 """`resolve`: from what the user asked for to what a run, or a dry run, does."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -141,6 +141,14 @@ class Spec:
     init_from: str | None
     pretrained_embedding_path: str | None
 
+    stage: str
+    lora_rank: int
+    lora_alpha: float
+    lora_targets: Sequence[str]
+    quantize: str
+    dpo_beta: float
+    markers: tuple[int, ...]  # the tokens whose rows train under LoRA too
+
     dtype: str
     compile: bool
     auto: Mapping[str, str]  # what `auto` stands for in those two, whether or not it was asked for
@@ -211,7 +219,7 @@ def resolve(
     as_asked = {each.name: getattr(config, each.name) for each in fields(Spec) if each.name in SETTINGS}
     trackers = tuple(dict.fromkeys(["wandb", *config.report_to] if config.use_wandb else config.report_to))
     parts: dict[str, Any] = {"model": model, "layout": layout, "recipe": recipe, "steps": steps, "auto": auto}
-    return Spec(**as_asked | chosen | parts, trackers=trackers, _request=replace(config))
+    return Spec(**as_asked | chosen | parts, trackers=trackers, markers=config._markers, _request=replace(config))
 
 
 def with_micro_batch(spec: Spec, at_most: int) -> Spec:
@@ -227,21 +235,27 @@ def epoch_limit(config: Config) -> int | None:
 def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int) -> int:
     if epoch_tokens is None:
         return config.max_steps or 1000  # any length will do for a dry run, and a real one insists on --max_steps
-    step_tokens = global_batch_size * config.max_seq_len
-    if epoch_tokens < step_tokens:
+    step_tokens, rounding = global_batch_size * config.max_seq_len, 0
+    if config.stage != "pretrain":  # the last batch is filled up, so that no example is lost
+        rounding = step_tokens - 1
+    elif epoch_tokens < step_tokens:
         raise InputError(
             f"the training data has {epoch_tokens:,} tokens, less than one batch of {global_batch_size} x "
             f"{config.max_seq_len} = {step_tokens:,}; add data, or lower --batch_size or --max_seq_len"
         )
     epochs = epoch_limit(config)
-    limits = [config.max_steps, epochs and epochs * epoch_tokens // step_tokens]
+    limits = [config.max_steps, epochs and (epochs * epoch_tokens + rounding) // step_tokens]
     return min(limit for limit in limits if limit)
 
 
 def _learning_rates(config: Config, recipe: Recipe, step_tokens: int, steps: int) -> tuple[float, float]:
     """The peak and the final rate. Defaults are rounded, so that config.yaml shows them as a person would type them."""
     peak, final = config.learning_rate, config.min_lr
-    if peak is None:
+    if peak is None and (config.stage != "pretrain" or config.lora_rank):
+        from minilm.config.tuning import default_rate
+
+        peak = default_rate(config)
+    elif peak is None:
         peak = recipe.muon_rate if config.optimizer == "muon" else recipe.adamw_rate
         peak *= min(1, recipe.base_dim / config.dim) ** 0.5
         if config.optimizer == "muon":

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,12 @@ from minilm.files import reading
 MAX_RECORD_BYTES = 32 << 20  # a record must be read whole
 TOO_LONG = f"longer than {MAX_RECORD_BYTES >> 20} MiB (a text file may be)"
 BLANK, BROKEN_QUOTING = "empty text", "broken quoting"
+# Why fine-tuning leaves out a record that is sound.
+LEFT_OUT = BEYOND_A_ROW, NO_TARGET, LOSES_TOOL_CALLS = (
+    "too long for --max_seq_len",
+    "with no target",
+    "whose tool calls the chat template drops",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Reading:
     piece_size: int = 256  # bytes, of a long document
     end_tokens: tuple[str, ...] = ()  # with --parse_special_tokens, the spellings that may end a document
     as_release_1: bool = False  # a stored run must get the same documents again, even where they are the wrong ones
+    choose: Callable[[Sequence[Any], Path | str], Any] | None = None  # a `Field` for records that are not text
     notices: dict[str, str] = field(default_factory=dict)  # for the user, the first of each kind
 
     def notice(self, kind: str, message: str) -> None:
@@ -80,7 +87,20 @@ class Skipped(NamedTuple):
         return f"{self.source}, line {line}: {self.reason}"
 
 
-Item = Piece | Tokens | Skipped
+class Parsed(NamedTuple):
+    """A record for fine-tuning, which may yet be left out when it is encoded."""
+
+    value: Any
+    size: int
+    source: Path | str
+    unit: str
+    place: int
+
+    def skipped(self, reason: str) -> Skipped:
+        return Skipped(reason, self.source, self.unit, self.place, self.size)
+
+
+Item = Piece | Tokens | Parsed | Skipped
 
 
 class RangeReader(Protocol):
@@ -171,7 +191,7 @@ class Tally:
 
     def check(self, limit: float, fraction_read: float = 1) -> None:
         """Stop at ten bad records and over `limit` of the whole data, of which `fraction_read` has been seen."""
-        bad = sum(self.skipped.values()) - self.skipped.get(BLANK, 0)  # a blank row loses no text
+        bad = sum(count for reason, count in self.skipped.items() if reason not in (BLANK, *LEFT_OUT))
         too_many = bad >= 10 and bad * fraction_read > limit * self.records
         if too_many or self.lost * fraction_read > limit * self.size:
             raise InputError(

@@ -7,6 +7,7 @@ A piece is a document, or a part of a long one. In a packed array each piece's f
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -27,6 +28,11 @@ class Packer:
     tokenizer: Tokenizer
     seq_len: int
     document_mask: bool = False
+    keeps_last_rows: ClassVar[bool] = False  # whether those that fill no batch make one, with padding
+
+    def screen(self, items: Sequence[Item]) -> Sequence[Item]:
+        """With `Skipped` in the place of what cannot be packed. Any document can."""
+        return items
 
     def encode(self, items: Sequence[Item]) -> np.ndarray:
         """One window. Windows are encoded side by side, on any thread or rank."""

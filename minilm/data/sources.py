@@ -72,7 +72,7 @@ def open_data(config: Config, data: Any = None) -> tuple[list[Source], list[Sour
     else:
         from minilm.data.formats.hub import open_rows
 
-        how = _reading(config)
+        _, how, _ = _reading(config, [])
         training = [_of_rows("the given data", open_rows(data, how), how)]
     if {source.fingerprint for source in training if not source.files} & {source.fingerprint for source in validation}:
         raise InputError("--val_path is the same data set as --data_path; name another split, or leave it out")
@@ -99,20 +99,20 @@ def identity(sources: Sequence[Source], config: Config) -> str:
 
 def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]) -> Source:
     name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    paths, how, description = _reading(config, paths)
     if any(map(_is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
         from minilm.data.formats.hub import open_hub
 
-        how = _reading(config)
-        return _of_rows(name, open_hub(name, flag, how), how)
+        return _of_rows(name, open_hub(paths[0], flag, how), how)
 
     found = find_files(paths, flag) if paths else Found(standard_library())
     files = [file for file in found.files if not without or file.resolve() not in without]
     if not files:
         raise InputError(f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead")
     piece_size = order.piece_size(sum(file.stat().st_size for file in files), config.max_seq_len)
-    watch, how = FileWatch(files), replace(_reading(config), piece_size=piece_size)
+    watch, how = FileWatch(files), replace(how, piece_size=piece_size)
     opened = _open_files(files, found, how)
     readers = [each for each in opened.values() if not isinstance(each, list)]
     tokens = [file for file, each in opened.items() if _is_tokenised(each)]
@@ -131,7 +131,7 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
     return Source(
         name,
         corpus,
-        fingerprint(files),
+        fingerprint(files) + description,
         files=files,
         passed_over=found.passed_over,
         tokenised=bool(tokens),
@@ -141,15 +141,22 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
     )
 
 
-def _reading(config: Config) -> Reading:
-    """The usual end tokens stand for the tokenizer's, since that may be yet to be trained on this data."""
-    return Reading(
+def _reading(config: Config, paths: list[str]) -> tuple[list[str], Reading, str]:
+    """The paths themselves, how they are read, and what that adds to their fingerprint."""
+    if config.stage != "pretrain":
+        from minilm.data.chat.dataset_info import described
+
+        paths, choose, description = described(paths, config.stage, config.text_field)
+        return paths, Reading(None, config.encoding, config.quoting, choose=choose), description
+    # The usual end tokens stand for the tokenizer's, since that may be yet to be trained on this data.
+    how = Reading(
         config.text_field,
         config.encoding,
         config.quoting,
         end_tokens=EOS_TOKENS if config.parse_special_tokens else (),
         as_release_1=config._reads_as_release_1,
     )
+    return paths, how, ""
 
 
 def _is_tokenised(reader: RangeReader | list[Part]) -> bool:

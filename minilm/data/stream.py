@@ -12,8 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from minilm.data.items import Tally
 from minilm.data.order import BlockCorpus, Window, permutation
 from minilm.data.packing import Packer
 from minilm.data.sources import Source
+
+if TYPE_CHECKING:
+    from minilm.data.chat.batches import ExamplePacker
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,13 @@ def _alone(_rank: int, work: Callable[[], Any]) -> Any:
 @dataclass(kw_only=True)
 class BatchStream:
     sources: Sequence[Source]
-    packer: Packer
+    packer: "Packer | ExamplePacker"
     global_batch_size: int
     seed: int = 0
     epochs: int | None = None  # None repeats for ever
     max_bad_records: float = 0.01
     num_workers: int = 1
+    warns: bool = True  # of the records that it skips
 
     dp_rank: int = 0  # which of the `dp` slices of each batch this process keeps
     dp: int = 1
@@ -90,7 +94,7 @@ class BatchStream:
             self._readers = [_RowReader(self, *each, threads) for each in zip(self.sources, starts, strict=True)]
             for rows in iter(self._next_rows, None):
                 position = Position(tuple(reader.position for reader in self._readers))
-                yield self.packer.batch(rows, own, self.padding), position
+                yield self.packer.batch(rows, own, size * self.dp - len(rows)), position
 
     def _next_rows(self) -> list[Any] | None:
         # Interleave the sources by weight, so that 2:1 gives A B A. Row n of a source is due at the time n / weight,
@@ -103,12 +107,12 @@ class BatchStream:
         taken = []
         for index, reader in enumerate(self._readers):
             rows = reader.take(source_of_row.count(index))
-            if len(rows) < source_of_row.count(index):
+            if len(rows) < source_of_row.count(index) and not (rows and self.packer.keeps_last_rows):
                 self.ended_by = reader.source
-                self.unread_tokens = len(rows) * self.packer.seq_len + len(reader.carry) - 1
+                self.unread_tokens = len(rows) * self.packer.seq_len + len(reader.carry[1:])
                 return None
             taken.append(iter(rows))
-        return [next(taken[index]) for index in source_of_row]
+        return [row for index in source_of_row for row in islice(taken[index], 1)]
 
 
 class _EncodedWindow(NamedTuple):
@@ -154,7 +158,7 @@ class _RowReader:
             reported = len(self.tally.examples)
             self.tally += window.tally
             self.tally.check(stream.max_bad_records, window.progress)
-            if stream.rank == 0:
+            if stream.rank == 0 and stream.warns:
                 self.tally.warn(already=reported)
         if self._rows is not None:  # a resume goes on from the middle of its first window
             self._used = 0
@@ -195,9 +199,10 @@ class _RowReader:
     def _encode(self, window: Window | None) -> _EncodedWindow | None:
         if window is None:
             return None
+        items = self._stream.packer.screen(window.items)
         # Finding a line's number reads the file up to it, so stop once there are examples enough.
-        tally = Tally.of(window.items, examples=self.tally.examples_wanted)
-        return _EncodedWindow(self._stream.packer.encode(window.items), tally, window.progress, window.cursor)
+        tally = Tally.of(items, examples=self.tally.examples_wanted)
+        return _EncodedWindow(self._stream.packer.encode(items), tally, window.progress, window.cursor)
 
 
 class _Threads:

@@ -62,6 +62,7 @@ class Tokenizer:
 
         if self.eos_id in added:
             inner.add_special_tokens([eos_token])  # some files do not mark it as special
+        self.added_tokens = [token.content for token in added.values()]
         self.special_tokens = [token.content for token in inner.get_added_tokens_decoder().values() if token.special]
         self.parses_special_tokens = parse_special_tokens
         inner.encode_special_tokens = not parse_special_tokens  # that is, as text
@@ -75,7 +76,7 @@ class Tokenizer:
         path = path / "tokenizer.json" if path.is_dir() else path
         try:
             definition = path.read_text(encoding="utf-8-sig")
-            return cls(definition, eos_token, bos_token, parse_special_tokens, _read_settings(path.parent, eos_token))
+            return cls(definition, eos_token, bos_token, parse_special_tokens, read_settings(path.parent, eos_token))
         except InputError:
             raise
         except OSError as error:
@@ -88,6 +89,12 @@ class Tokenizer:
 
     def parsing(self, special_tokens: bool) -> "Tokenizer":
         return Tokenizer(self.definition, self.eos_token, self.bos_token, special_tokens, self.settings)
+
+    def with_offsets(self, parse_special_tokens: bool) -> tokenizers.Tokenizer:
+        """A copy of the library's own, which adds no token and trims no token's place in the text."""
+        inner = self.parsing(parse_special_tokens)._inner
+        inner.post_processor = None
+        return inner
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -169,7 +176,7 @@ def spelling(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _read_settings(folder: Path, eos_token: str | None) -> dict[str, Any]:
+def read_settings(folder: Path, eos_token: str | None) -> dict[str, Any]:
     """What `transformers` reads beside a tokenizer.json: the roles of special tokens, and the chat template."""
     settings: dict[str, Any] = {}
     for path in filter(Path.exists, (folder / "special_tokens_map.json", folder / "tokenizer_config.json")):

@@ -68,9 +68,11 @@ class DotProductAttention(nn.Module):
         self.kernels = Kernels()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        kernels, time = self.kernels, q.shape[2]
+        if isinstance(mask, Offsets) and kernels.chunked_attention:
+            return attention_by_document(q, k, v, mask, kernels)
         if isinstance(mask, Offsets):
             return variable_length_attention(q, k, v, mask)
-        kernels, time = self.kernels, q.shape[2]
         fused = kernels.fused_attention
         if fused and kernels.chunked_attention and time == k.shape[2] and time <= _LONGEST:
             return cpu_attention(q, k, v, mask)
@@ -120,6 +122,17 @@ def _attention_by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tens
     scores = (q.reshape(batch, kv_heads, -1, size) @ k.mT).view(batch, heads, queries, -1)
     weights = (scores.float() * size**-0.5).masked_fill(~mask, -torch.inf).softmax(dim=-1).to(v.dtype)
     return (weights.view(batch, kv_heads, -1, k.shape[2]) @ v).view(q.shape)
+
+
+@torch.compiler.disable  # each batch has other lengths
+def attention_by_document(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, kernels: Kernels) -> Tensor:
+    """A CPU has no kernel for offsets, but a call for each document costs it little."""
+    lengths, dtype = kernels.read_counts(offsets.starts.diff(), len(q) * q.shape[2]), q.dtype
+    documents = (rearrange(each.float(), "b h t d -> 1 (b t) h d").split(lengths, dim=1) for each in (q, k, v))
+    heads_first = ([each.transpose(1, 2) for each in qkv] for qkv in zip(*documents, strict=True))
+    outs = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in heads_first]
+    out = torch.cat([each.transpose(1, 2) for each in outs], dim=1).to(dtype)
+    return rearrange(out, "1 (b t) h d -> b h t d", b=len(q))
 
 
 def variable_length_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets) -> Tensor:

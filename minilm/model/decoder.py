@@ -19,7 +19,7 @@ from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
 
 # What the model gives for a batch: losses that are summed and not averaged, so that micro-batches and ranks add up.
-#   cross_entropy      summed over the targets
+#   cross_entropy      summed over the targets; only for preference pairs each token's, [batch, time]
 #   imbalance          of the experts' load, summed over the sequences; 0 without experts
 #   tokens_per_expert  [layers, experts]; only with experts
 Sums = dict[str, Tensor]
@@ -77,6 +77,7 @@ class Decoder(nn.Module):
         self.loss: nn.Module = ChunkedCrossEntropy()
         # Context parallelism replaces this by a module that keeps only this rank's slice of each sequence.
         self.context_slice: nn.Module = nn.Identity()
+        self.markers: Any = None  # LoRA's `MarkerRows`, which train while the embedding is frozen
 
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
@@ -107,7 +108,8 @@ class Decoder(nn.Module):
 
             return Losses.of(self.sums(Batch(tokens, targets, positions)))
         x, _ = self.run_blocks(self.embed(tokens), tokens, positions, cache)
-        return F.linear(self.norm(x), self.head.to(x.dtype))
+        hidden, head = self._into_head(x)
+        return F.linear(hidden, head.to(x.dtype))
 
     def sums(self, batch: Batch) -> Sums:
         x, sums = self.run_blocks(
@@ -117,14 +119,19 @@ class Decoder(nn.Module):
 
     def output_sums(self, x: Tensor, batch: Batch) -> Sums:
         """Those that come from the output layer. The last stage of a pipeline calls this too."""
-        return {"cross_entropy": self.loss(self.norm(x), self.head, batch.map(self.context_slice))}
+        return {"cross_entropy": self.loss(*self._into_head(x), batch.map(self.context_slice))}
+
+    def _into_head(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.markers.widen(self.norm(x), self.head) if self.markers else (self.norm(x), self.head)
 
     @property
     def head(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embed_tokens(self.context_slice(tokens)).to(dtype=self.compute_dtype)
+        tokens = self.context_slice(tokens)
+        x = self.embed_tokens(tokens).to(dtype=self.compute_dtype)
+        return self.markers.embed(x, tokens) if self.markers else x
 
     def run_blocks(
         self,

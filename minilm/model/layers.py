@@ -90,7 +90,7 @@ class Kernels:
     fused_attention: bool = True
     shared_heads: bool = False  # fused attention takes fewer KV heads than query heads
     chunked_attention: bool = False
-    variable_length: bool = False  # packed documents go to FlashAttention by their offsets, and need no mask
+    variable_length: bool = False  # packed documents are attended to by their offsets, and need no mask
     joined_projections: bool = False  # one matmul for Q, K and V, and one for gate and up
     grouped_experts: bool = False
     logits_at_once: int = 1 << 21  # in a chunk of the loss
@@ -171,13 +171,14 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
         normed, grad = x.float() * scale, grad.float()
-        grad_weight = (grad * normed).flatten(0, -2).sum(0)
+        grad_weight = (grad * normed).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         grad = grad * weight.float()
         along = (grad * normed).mean(-1, keepdim=True)  # the norm ignores x's scale, so that part goes
-        return grad.addcmul_(normed, along, value=-1).mul_(scale).to(x.dtype), grad_weight.to(weight.dtype), None
+        grad_x = grad.addcmul_(normed, along, value=-1).mul_(scale).to(x.dtype)
+        return grad_x, None if grad_weight is None else grad_weight.to(weight.dtype), None
 
 
 def gated(gate: Tensor, up: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minilm.batch import IGNORE, Batch
+from minilm.batch import IGNORE, Batch, CountedBatch
 from minilm.model.layers import Kernels
 
 _ROWS = 256  # a chunk has a multiple of this many
@@ -36,9 +36,14 @@ class ChunkedCrossEntropy(nn.Module):
 
     def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         """The summed loss of `hidden @ weight.T` against the batch's targets."""
-        return _LossAndGradient.apply(
-            hidden.flatten(0, -2), weight, batch.targets.reshape(-1, 1), torch.is_grad_enabled(), self
-        )
+        if isinstance(batch, CountedBatch) and (batch.answers or batch.pairs is not None):
+            from minilm.model.answers import answer_loss
+
+            return answer_loss(self, hidden, weight, batch)
+        return self.total(hidden.flatten(0, -2), weight, batch.targets.reshape(-1, 1))
+
+    def total(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        return _LossAndGradient.apply(hidden, weight, targets, torch.is_grad_enabled(), self)
 
     def forward_chunk(self, hidden: Tensor, head: Tensor, targets: Tensor, total: Tensor) -> Tensor:
         """Adds its loss to `total`, and gives the gradient of its logits."""
@@ -47,15 +52,16 @@ class ChunkedCrossEntropy(nn.Module):
         return grad_logits
 
     def backward_chunk(
-        self, grad_logits: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, grad_head: Tensor
+        self, grad_logits: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, grad_head: Tensor | None
     ) -> Tensor:
-        """Adds its part to `grad_head`, and gives the gradient of its `hidden`."""
+        """Adds its part to `grad_head`, which a frozen head lacks, and gives the gradient of its `hidden`."""
         counted = targets != IGNORE
-        inputs = hidden.where(counted, 0)
-        if hidden.dtype == torch.float32:
-            torch.addmm(grad_head, grad_logits.T, inputs, out=grad_head)
-        else:
-            grad_head.add_((grad_logits.T @ (inputs / _HEADROOM)).float(), alpha=_HEADROOM)
+        if grad_head is not None:
+            inputs = hidden.where(counted, 0)
+            if hidden.dtype == torch.float32:
+                torch.addmm(grad_head, grad_logits.T, inputs, out=grad_head)
+            else:
+                grad_head.add_((grad_logits.T @ (inputs / _HEADROOM)).float(), alpha=_HEADROOM)
         return (grad_logits @ head).where(counted, 0)
 
     def rows(self, vocab_size: int, dim: int) -> int:
@@ -71,7 +77,8 @@ class _LossAndGradient(torch.autograd.Function):
         head, hidden = weight.detach().to(hidden.dtype), hidden.detach()
         total = hidden.new_zeros((), dtype=torch.float32)
         if training:
-            grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+            grad_hidden = torch.empty_like(hidden)
+            grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
             ctx.save_for_backward(grad_hidden, grad_weight)
 
         size = loss.rows(*weight.shape)
@@ -84,6 +91,6 @@ class _LossAndGradient(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, grad_weight * grad, None, None, None
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None

@@ -36,6 +36,10 @@ def parallelize(
     layout, dtype = runtime.layout, getattr(torch, spec.dtype)
     shapes = {name: weight.shape for name, weight in model_weights(model).items()}
     size = sum(parameter.numel() for parameter in model.parameters())
+    if spec.lora_rank:
+        from minilm.model.lora import add_adapters
+
+        shapes = add_adapters(cast(Decoder, model), spec)  # a checkpoint holds only these
 
     kernels = _kernels(spec, runtime, is_ours=next(model.parameters()).is_meta)
     wrapped = adapt(model, dtype, loss_fn)
@@ -49,7 +53,7 @@ def parallelize(
     if layout.shard_size > 1:
         from minilm.parallel.data_parallel import shard
 
-        shard(model, runtime, dtype)
+        shard(model, runtime, None if spec.lora_rank else dtype)  # a cast would spoil quantised weights
     _move_to_device(model, runtime)
 
     if layout.pp > 1:
@@ -63,6 +67,8 @@ def _kernels(spec: Spec, runtime: Runtime, is_ours: bool) -> Kernels:
     kernels = replace(
         Kernels.fastest(runtime.hardware, spec.dtype, spec.use_flash_attn), read_counts=runtime.read_counts
     )
+    if spec.stage != "pretrain" and runtime.hardware.is_host:  # its rows are long, and its examples short
+        kernels = replace(kernels, variable_length=spec.use_flash_attn)
     if not is_ours:  # a researcher's model may look at the mask anywhere
         kernels = replace(kernels, variable_length=False)
     if spec.compile and not runtime.hardware.is_host:  # a compiled loss keeps no logits in float32, so it has room
@@ -224,7 +230,9 @@ class ParallelModel:
             raise InputError("the model has new parameters, which no optimizer knows; replace layers within model_fn")
 
     def weights(self) -> dict[str, Tensor]:
-        return model_weights(self.module) | self.parameters
+        """Less a base that LoRA has frozen."""
+        weights = model_weights(self.module) | self.parameters
+        return {name: weight for name, weight in weights.items() if name in self.shapes}
 
     def weights_to_save(self) -> dict[str, Tensor]:
         """Where every rank holds them all, any may be the one to write."""

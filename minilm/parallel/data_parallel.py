@@ -20,7 +20,7 @@ from minilm.runtime.group import Runtime
 from minilm.runtime.shards import axes_of, local_part
 
 
-def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype) -> None:
+def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype | None) -> None:
     """In place. On a model whose weights do not exist yet, no rank ever holds them all."""
     meshes, blocks = runtime.meshes, find_blocks(model)
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -100,7 +100,8 @@ def time_waits(model: nn.Module, runtime: Runtime, timer: Timer) -> None:
     sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
     if not sharded and runtime.layout.stage(runtime.rank) == 0:
         # The first parameter's gradient comes last. After it, DDP only waits for the averages.
-        next(model.parameters()).register_post_accumulate_grad_hook(lambda _: timer.waiting(True))
+        first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+        first.register_post_accumulate_grad_hook(lambda _: timer.waiting(True))
 
     def hook(forward: bool, backward: bool | None) -> Callable[..., None]:
         def switch(_module: nn.Module, *values: Any) -> None:

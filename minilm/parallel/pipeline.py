@@ -15,7 +15,8 @@ from minilm.parallel import LossOf, ParallelModel
 from minilm.parallel.swap import PartialDecoder, converted
 from minilm.runtime.shards import local_part
 
-_EMBEDDING = "embed_tokens.weight"  # if tied, the first stage and the last each hold it
+# The first stage and the last each hold these; the embedding only if it is tied.
+_AT_BOTH_ENDS = ("embed_tokens.weight", "markers.rows")
 
 
 def keep_stage(model: Decoder, layers: range) -> "Stage":
@@ -25,6 +26,8 @@ def keep_stage(model: Decoder, layers: range) -> "Stage":
         del stage.norm, stage.lm_head
     if layers.start > 0 and not (stage.is_last and model.config.tie_embeddings):
         del stage.embed_tokens
+    if layers.start > 0 and not stage.is_last:
+        stage.markers = None
     return stage
 
 
@@ -62,7 +65,7 @@ class PipelinedModel(ParallelModel):
         self._runner = _StageRunner(self)
         self._schedule: Any = None
         if self._index > 0:
-            self.owned.discard(_EMBEDDING)
+            self.owned -= set(_AT_BOTH_ENDS)
 
     def run_micro_batches(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
         """Every step must have equally many, of the same shape."""
@@ -79,9 +82,9 @@ class PipelinedModel(ParallelModel):
     @torch.no_grad()
     def reduce_gradients(self) -> None:
         super().reduce_gradients()
-        embedding = self.parameters.get(_EMBEDDING)
-        if self.module.config.tie_embeddings and embedding is not None and embedding.grad is not None:
-            ours = local_part(embedding.grad)
+        names = _AT_BOTH_ENDS if self.module.config.tie_embeddings else _AT_BOTH_ENDS[1:]
+        gradients = [self.parameters[name].grad for name in names if name in self.parameters]
+        for ours in [local_part(gradient) for gradient in gradients if gradient is not None]:
             theirs, other_end = torch.empty_like(ours), self._stages - 1 - self._index
             transfers = [(dist.isend, ours), (dist.irecv, theirs)]
             for work in dist.batch_isend_irecv(

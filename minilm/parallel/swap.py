@@ -32,7 +32,7 @@ def swap_all(model: nn.Module, old: type[nn.Module], make_new: Callable[[Any], n
 def distribute(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None:
     """Divide a parameter among the ranks. As a DTensor it is understood by FSDP, optimizers and checkpoints."""
     part = distribute_tensor(getattr(module, name).detach(), mesh, [Shard(dim)], src_data_rank=None)
-    module.register_parameter(name, nn.Parameter(part))
+    module.register_parameter(name, nn.Parameter(part, getattr(module, name).requires_grad))
 
 
 class PartialDecoder(Decoder):

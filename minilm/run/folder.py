@@ -47,8 +47,10 @@ class RunRecord:
     recipe: dict[str, Any] = field(default_factory=dict)  # a Recipe's fields
     defaults: dict[str, Any] = field(default_factory=dict)  # of the settings, when the run began
     reading: int = 1  # of the data. 1 is release 1's, which misreads some files that 2 refuses or reads rightly
-    # For an export: the `tokenizer`'s roles and chat template; the origin's `context`, `token_ids` and `generation`.
+    # For an export: the `tokenizer`'s roles and chat template; the origin's `context`, `token_ids` and `generation`;
+    # and after fine-tuning `chat`, with the token that ends a turn.
     inherited: dict[str, Any] = field(default_factory=dict)
+    base: dict[str, str] = field(default_factory=dict)  # under LoRA or DPO, the origin's `source` and `checksum`
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
 
     def __post_init__(self) -> None:
@@ -58,6 +60,7 @@ class RunRecord:
         for name, value in self.defaults.items():
             if name in SETTINGS:
                 coerce(name, value)
+        needs_base = self.fixed.get("lora_rank")
         kinds: list[tuple[Any, Any]] = [
             *((self.fixed[name], str) for name in ("tokenizer", "eos_token", "data_path", "text_field", "optimizer")),
             *((self.fixed[name], int) for name in ("vocab_size", "seed", "global_batch_size")),
@@ -69,7 +72,8 @@ class RunRecord:
             (self.reading, int),
             (self.fixed.get("bos_token"), str | None),
             (self.inherited.get("context", 0), int),
-            *((self.inherited.get(name, {}), dict) for name in ("tokenizer", "token_ids", "generation")),
+            *((self.inherited.get(name, {}), dict) for name in ("tokenizer", "token_ids", "generation", "chat")),
+            *((self.base[name], str) for name in {"source", "checksum", *self.base} if self.base or needs_base),
         ]
         if not all(isinstance(value, kind) for value, kind in kinds):
             raise TypeError
@@ -111,6 +115,10 @@ class RunFolder:
         if record is None:
             raise InputError(f"{self.path} has format {version}, which is newer than this minilm; upgrade it")
         return record
+
+    def reference_file(self, run_id: str) -> Path:
+        """DPO's. The run's id in the name shows that it is ours."""
+        return self.path / f"reference-{re.sub('[^0-9a-z]', '', run_id)}.npz"
 
     def _names(self) -> list[str]:
         with reading(self.path):
@@ -247,6 +255,7 @@ class RunFolder:
                 return
             self.checkpoints.clear()
             self.incidents.clear()
+            self.reference_file(self.record().id).unlink(missing_ok=True)
             for file in filter(self.is_ours, (self.metrics.path, self.usage_file, self.picture_file)):
                 file.unlink(missing_ok=True)
             if self._wrote_the_tokenizer():  # once run.json is replaced, nothing would show that

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,12 +31,13 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
     if source and run.path.resolve() in (place, *([place.parent.parent] if place.parent.name == "checkpoints" else [])):
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
     if stored:
-        if source and stored.init_from not in (source, absolute_path(source)):
+        is_another = source and stored.init_from not in (source, absolute_path(source))
+        if is_another and not run.record().base:  # a base is known by its checksum, so it may move
             raise InputError(
                 f"{run.path} holds a different run: init_from was {stored.init_from}. "
                 "Use another --out_dir, or --overwrite"
             )
-        return _adopt(replace(config, init_from=stored.init_from), asdict(model_config(stored)))
+        return _adopt(replace(config, init_from=source if is_another else stored.init_from), asdict(model_config(stored)))
     with explaining(f"--init_from {source}"):
         origin = SavedModel(source)
         settings, own = origin.settings, origin.tokenizer(config.eos_token)
@@ -108,25 +110,28 @@ def load_origin(
         held = runtime.on_rank(0, lambda: stack.enter_context(origin.held()))
         if is_stock and origin.shape(held) is None:
             raise InputError("it trained a model of your own; give the model_fn that it was trained with")
-
-        def read() -> list[str]:
-            rows, own = origin.settings["vocab_size"], origin.tokenizer(tokenizer.eos_token)
-            added = sorted(set(tokenizer.entries().values()) - set(own.entries().values())) if own else []
-            grown = [name for name in shapes if name.endswith(_BY_VOCABULARY) and (added or shapes[name][0] > rows)]
-            smaller = {name: torch.Size([rows, shapes[name][1]]) for name in grown}
-            whole = {name: torch.empty(size) for name, size in smaller.items() if name in weights}
-            found = origin.read(held, {**shapes, **smaller}, {**weights, **whole})
-            pieces = own.encode_batch([tokenizer.decode([index]) for index in added]) if own else []
-            for name in whole.keys() & found:
-                fill(weights[name], _grow(whole[name], shapes[name][0], dict(zip(added, pieces, strict=True))))
-            return found
-
-        found = runtime.on_all(read)[0]
+        found = runtime.on_all(lambda: read_origin(origin, held, shapes, weights, tokenizer))[0]
         fresh = [name for name in shapes if name not in found]
         if fresh and is_stock:
             raise InputError(f"it has no weights for {fresh[0]}")
     if fresh and runtime.is_main:
         log.warning("%s has nothing for %d tensor(s), such as %s; they start afresh", source, len(fresh), fresh[0])
+
+
+def read_origin(
+    origin: SavedModel, held: Path, shapes: Shapes, weights: Mapping[str, Tensor], tokenizer: Tokenizer
+) -> list[str]:
+    """As `SavedModel.read`, with rows for the entries that `tokenizer` has beyond the origin's."""
+    rows, own = origin.settings["vocab_size"], origin.tokenizer(tokenizer.eos_token)
+    added = sorted(set(tokenizer.entries().values()) - set(own.entries().values())) if own else []
+    grown = [name for name in shapes if name.endswith(_BY_VOCABULARY) and (added or shapes[name][0] > rows)]
+    smaller = {name: torch.Size([rows, shapes[name][1]]) for name in grown}
+    whole = {name: torch.empty(size) for name, size in smaller.items() if name in weights}
+    found = origin.read(held, {**shapes, **smaller}, {**weights, **whole})
+    pieces = own.encode_batch([tokenizer.decode([index]) for index in added]) if own else []
+    for name in whole.keys() & found:
+        fill(weights[name], _grow(whole[name], shapes[name][0], dict(zip(added, pieces, strict=True))))
+    return found
 
 
 def _grow(matrix: Tensor, rows: int, pieces: Mapping[int, list[int]]) -> Tensor:

@@ -72,6 +72,24 @@ class SavedModel:
                 "tokenizer": tokenizer.roles(with_class=True) if tokenizer else {},
             }
 
+    @cached_property
+    def has_adapters(self) -> bool:
+        return bool(self.run and self.run.record().fixed.get("lora_rank"))
+
+    @cached_property
+    def base(self) -> str:
+        """Of a run of LoRA or DPO: where the weights lie that it began with. Refuses any that have changed."""
+        from minilm.run.base import find_base
+
+        assert self.run
+        return find_base(self.run.record().base, self.run)
+
+    def stops(self) -> list[int]:
+        """The tokens that end what it says, beside the tokenizer's end token."""
+        stops = self.inherited.get("generation", {}).get("eos_token_id")
+        stops = [*(stops if isinstance(stops, list) else [stops]), self.inherited.get("chat", {}).get("end_of_turn")]
+        return [each for each in stops if each is not None]
+
     def tokenizer(self, eos_token: str | None = None) -> Tokenizer | None:
         """With the start token that its documents had."""
         if self.run:
@@ -122,6 +140,10 @@ class SavedModel:
     def read(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> list[str]:
         """Fills `weights`, which may be shards of a few of the model's `shapes`. Gives the names that it has."""
         with damage_as_input_error():
+            if self.has_adapters:
+                from minilm.run.base import read_merged
+
+                return read_merged(self, held, shapes, weights)
             if self.run:
                 stored = weight_shapes(held)
                 for name in stored:
@@ -145,6 +167,12 @@ class SavedModel:
             for name in shapes.keys() - found:
                 raise InputError(f"it has no weights for {name}")
 
+    def weight_files(self, held: Path) -> list[Path]:
+        if self.run:
+            return sorted(held.glob("shard-*.safetensors"))
+        folder = self._with_weights()
+        return [folder / name for name in huggingface.file_names(folder)]
+
     def _with_weights(self) -> Path:
         on_the_hub = is_hub_name(self.source)
         folder = (
@@ -164,6 +192,8 @@ def open_model(source: str) -> SavedModel:
         saved = SavedModel(source)
         if not saved.run:
             saved.shape(saved.folder)
+    if saved.has_adapters:
+        _ = saved.base
     return saved
 
 

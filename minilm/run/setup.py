@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minilm.config.hardware import Hardware
 from minilm.config.layout import Layout, batch_sizes, layout_of
@@ -17,6 +17,7 @@ from minilm.config.settings import (
     has_no_batch_flag,
     has_open_micro_batch,
     is_left_out,
+    is_tuning,
     stored_settings,
     stored_shape,
 )
@@ -42,6 +43,9 @@ from minilm.runtime import launcher
 from minilm.runtime.devices import compiler_problem
 from minilm.runtime.group import Runtime, job_size
 
+if TYPE_CHECKING:
+    from minilm.data.chat.batches import ExamplePacker, ExampleSet
+
 # From a spec, a kind of device and its usable bytes, the largest micro-batch up to the spec's own that fits.
 ChooseMicroBatch = Callable[[Spec, Hardware, int], int]
 
@@ -52,18 +56,27 @@ class Setup:
     runtime: Runtime
     tokenizer: Tokenizer
     sources: list[Source]
-    validation: ValidationSet
+    packer: "Packer | ExamplePacker"
+    validation: "ValidationSet | ExampleSet"
     folder: RunFolder
     progress_found: object  # in the folder, to notice a job that trains there before this one starts
     record: RunRecord
     previous: RunRecord | None  # of the run that is resumed
     first_step: int  # of the checkpoint to start from, or 0
 
+    def base(self) -> str | None:
+        """Collective. Under LoRA or DPO, the very weights that the run began with."""
+        if not self.record.base or not self.previous:
+            return self.record.base.get("source")
+        from minilm.run.base import find_base
+
+        return self.runtime.on_rank(0, lambda: find_base(self.record.base, self.folder))
+
     def batch_stream(self) -> BatchStream:
         spec, runtime = self.spec, self.runtime
         return BatchStream(
             sources=self.sources,
-            packer=Packer(self.tokenizer, spec.model.max_seq_len, spec.model.document_mask),
+            packer=self.packer,
             global_batch_size=spec.global_batch_size,
             seed=spec.seed,
             epochs=spec.epochs,
@@ -90,6 +103,10 @@ def set_up(
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     config = with_earlier_choices(config if data is None else replace(config, data_path=[]))
+    if is_tuning(config):
+        from minilm.run import tuning
+
+        tuning.check(config, has_data=bool(config.data_path) or data is not None)
 
     # What needs no other rank is refused before they connect.
     layout = layout_of(config, job_size())
@@ -108,19 +125,22 @@ def set_up(
     vocab_size = config.vocab_size or max(tokenizer.vocab_size, previous.fixed["vocab_size"] if previous else 0)
     config = replace(config, vocab_size=vocab_size, eos_token=tokenizer.eos_token, device=runtime.device.type)
     config = replace(config, bos_token=tokenizer.bos_token or ("none" if config.init_from else None))
+    inherited = previous.inherited if previous else runtime.on_rank(0, lambda: _inherited(config, tokenizer))
+    if config.stage != "pretrain":
+        settled = runtime.on_rank(0, lambda: tuning.settle_template(config, tokenizer, inherited, previous))
+        changes, tokenizer, inherited = settled
+        config = replace(config, **changes)
 
     if previous:
         _refuse_differences(folder, previous, _fixed_settings(config, layout, tokenizer, sources))
-    if vocab_size < tokenizer.vocab_size:
+    if (config.vocab_size or 0) < tokenizer.vocab_size:
         raise InputError(f"vocab_size {vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
-    epoch_tokens = (
-        previous.epoch_tokens if previous else runtime.on_rank(0, lambda: estimate_tokens(sources, tokenizer))
-    )
+    look_at_data: Callable[..., Any] = _look_at_text if config.stage == "pretrain" else tuning.look_at_examples
+    packer, validation, epoch_tokens = look_at_data(config, sources, val_sources, tokenizer, inherited, runtime)
+    epoch_tokens = previous.epoch_tokens if previous else epoch_tokens
     if epoch_tokens is None and config.max_steps is None:
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps")
-    validation = runtime.on_rank(0, lambda: ValidationSet(val_sources, tokenizer, config.eval_tokens))
-    runtime.on_rank(0, lambda: _warn_about_data(config, sources, val_sources, tokenizer))
 
     config, chosen = (config, {}) if previous else _with_device_defaults(config, hardware, epoch_tokens)
     fixed = _fixed_settings(config, layout, tokenizer, sources)
@@ -155,13 +175,15 @@ def set_up(
         recipe=asdict(spec.recipe),
         defaults=defaults | chosen,
         reading=1 if config._reads_as_release_1 else 2,
-        inherited=previous.inherited if previous else runtime.on_rank(0, lambda: _inherited(config, tokenizer)),
+        inherited=inherited,
+        base=runtime.on_rank(0, lambda: tuning.base_of(config, folder, previous)) if is_tuning(config) else {},
     )
     return Setup(
         spec=spec,
         runtime=runtime,
         tokenizer=tokenizer,
         sources=sources,
+        packer=packer,
         validation=validation,
         folder=folder,
         progress_found=progress_found,
@@ -182,6 +204,11 @@ def with_earlier_choices(config: Config) -> Config:
     if record:
         bos_token = config.bos_token or record.fixed.get("bos_token") or "none"
         config = replace(config, bos_token=bos_token, _reads_as_release_1=record.reading == 1)
+
+    if is_tuning(config):
+        from minilm.config.tuning import with_stage_defaults
+
+        config = with_stage_defaults(config, record.defaults if record else {})
 
     has_checkpoint = record is not None and bool(folder.checkpoints.steps())
     if config.init_from or (has_checkpoint and last_config and last_config.init_from):
@@ -213,12 +240,16 @@ def _with_device_defaults(
     config: Config, hardware: Hardware, epoch_tokens: int | None
 ) -> tuple[Config, dict[str, Any]]:
     """Also what was chosen, which the run stores among its defaults."""
-    if hardware.is_host:
+    if hardware.is_host and not is_tuning(config):
         return config, {}
     from minilm.config.defaults import device_defaults, with_defaults
 
     chosen = device_defaults(config, hardware, epoch_tokens)
-    return with_defaults(config, chosen), chosen
+    if not is_tuning(config):
+        return with_defaults(config, chosen), chosen
+    from minilm.config.tuning import stage_defaults
+
+    return with_defaults(config, chosen), stage_defaults(config) | chosen
 
 
 def _fill_the_device(spec: Spec, runtime: Runtime, resumed: RunFolder | None, choose: ChooseMicroBatch | None) -> Spec:
@@ -265,6 +296,16 @@ def _open_data(config: Config, runtime: Runtime, data: Any) -> tuple[list[Source
     return training, validation
 
 
+def _look_at_text(
+    config: Config, training: list[Source], validation: list[Source], tokenizer: Tokenizer, _: Any, runtime: Runtime
+) -> tuple[Packer, ValidationSet, int | None]:
+    """Collective. The last is an estimate of the tokens in an epoch."""
+    epoch_tokens = runtime.on_rank(0, lambda: estimate_tokens(training, tokenizer))
+    held_out = runtime.on_rank(0, lambda: ValidationSet(validation, tokenizer, config.eval_tokens))
+    runtime.on_rank(0, lambda: _warn_about_data(config, training, validation, tokenizer))
+    return Packer(tokenizer, config.max_seq_len, config.document_mask), held_out, epoch_tokens
+
+
 def _warn_about_data(config: Config, training: list[Source], validation: list[Source], tokenizer: Tokenizer) -> None:
     warn_about(training, tokenizer, config.parse_special_tokens)
     if config.val_path:
@@ -292,7 +333,12 @@ def _inherited(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, sources: list[Source]) -> dict[str, Any]:
     """What may not change when a run is resumed."""
-    return asdict(model_config(config)) | {
+    fixed = asdict(model_config(config))
+    if is_tuning(config):
+        from minilm.run.tuning import fixed_settings
+
+        fixed = fixed_settings(config, tokenizer) | fixed
+    return fixed | {
         "tokenizer": tokenizer.fingerprint(),
         "eos_token": tokenizer.eos_token,
         "bos_token": tokenizer.bos_token,
@@ -307,7 +353,12 @@ def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, source
 
 def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any]) -> None:
     before = asdict(stored_shape(previous.fixed)) | {"bos_token": None, "parse_special_tokens": False} | previous.fixed
-    changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
+    plain = {"stage": "pretrain", "lora_rank": 0, "lora_targets": [], "quantize": "none"}  # which is not recorded
+    before, now = plain | before, plain | now
+    names = ["stage"] if before["stage"] != now["stage"] else now
+    changes = [
+        f"{name} was {before.get(name)} and is now {now[name]}" for name in names if before.get(name) != now[name]
+    ]
     if changes:
         raise InputError(
             f"{folder.path} holds a different run: {'; '.join(changes)}. "

@@ -10,8 +10,9 @@ from minilm.config.defaults import device_defaults, with_defaults
 from minilm.config.hardware import Hardware, Target, find_target, target_for_device
 from minilm.config.layout import Layout
 from minilm.config.model import DEFAULT_VOCAB_SIZE
-from minilm.config.settings import Config, has_no_batch_flag
+from minilm.config.settings import Config, has_no_batch_flag, is_tuning
 from minilm.config.spec import Spec, resolve, with_micro_batch
+from minilm.config.tuning import with_stage_defaults
 from minilm.errors import InputError
 from minilm.runtime import launcher
 from minilm.simulate.fit import fit
@@ -68,7 +69,15 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
     if config.init_from:
         from minilm.run.setup import with_earlier_choices
 
-        config = replace(with_earlier_choices(replace(config, dry_run=True)), init_from=None)
+        config = with_earlier_choices(replace(config, dry_run=True))
+    elif is_tuning(config):
+        config = with_stage_defaults(config, {})
+    if config.init_from and config.lora_rank and config.stage != "pretrain" and not config.chat_template:
+        from minilm.run.saved import SavedModel
+
+        has_template = SavedModel(config.init_from).inherited.get("tokenizer", {}).get("chat_template")
+        config = replace(config, _markers=() if has_template else (0, 1))  # which ones makes no difference
+    config = replace(config, init_from=None)
     target, notes = _find_target(config), []
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:

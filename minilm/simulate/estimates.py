@@ -72,14 +72,19 @@ def least_bytes(spec: Spec) -> int:
     held_outside = outside // (shards * tp * pp)
     gradients = 4 * (held + held_outside)
     state = 8 * held + 4 * held * (spec.optimizer == "adamw") + 12 * held_outside
+    if spec.lora_rank:  # the adapters are small
+        gradients, state = 0, (held // 2 if spec.quantize == "nf4" else width * held) + width * held_outside
 
     dim, kv_dim, ffn_dim = shape.dim, shape.n_kv_heads * shape.head_dim, shape.ffn_dim * shape.mlps_per_token
     kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[spec.recompute]
     tokens = spec.batch_size * shape.max_seq_len // layout.cp
-    passing = width * tokens * kept * shape.n_layers + 4 * shape.vocab_size * (dim + 2 * min(tokens, dim))  # the loss
+    head_gradient = 0 if spec.lora_rank else dim
+    in_the_loss = 4 * shape.vocab_size * (head_gradient + 2 * min(tokens, dim))
+    passing = width * tokens * kept * shape.n_layers + in_the_loss
     if shards > 1:  # what is gathered
         blocks = in_blocks - in_experts + in_experts // layout.ep
-        passing += width * (outside + (blocks if layout.zero2 else blocks // shape.n_layers))
+        gathered = blocks if layout.zero2 else blocks // shape.n_layers
+        passing += width * outside + (gathered // 2 if spec.quantize == "nf4" else width * gathered)
     passing //= tp * pp
     gradients_stay = spec.micro_steps > 1 or (layout.dp_cp > 1 and not layout.divides_weights)
     return state + (gradients + passing if gradients_stay else max(gradients, passing))

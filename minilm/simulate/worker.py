@@ -78,6 +78,10 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
         tokens, targets = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
         positions = torch.empty(shape, dtype=torch.long) if spec.model.document_mask else None
         batch = CountedBatch(tokens, targets, positions, counts=counts, documents=(1,) * len(tokens))
+        if spec.stage != "pretrain":  # at the worst, every token is a target
+            batch = replace(batch, answers=(shape[1],) * shape[0])
+        if spec.stage == "dpo":
+            batch = replace(batch, pairs=torch.empty(shape, dtype=torch.long), reference=torch.empty(shape))
         yield batch.split(shown * spec.batch_size)[0], None
         del batch
 

@@ -35,17 +35,17 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
     tokenizer, inherited = saved.require_tokenizer(), saved.inherited
     if not saved.run and out.resolve() == saved.folder.resolve():
         raise InputError(f"{out} is the model's own folder; give another")
-    _check_room(out, overwrite)
+    check_room(out, overwrite)
     with saved.held() as held:
         shape = stock_shape(saved, held)
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
-        config |= _token_ids(tokenizer, inherited.get("token_ids"))
+        config |= _token_ids(tokenizer, inherited, "token_ids")
         config |= {"max_position_embeddings": inherited["context"], "torch_dtype": dtype}
         try:
             with staged(out / "config.json") as stage:
                 write_json(stage / "config.json", config)
                 write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
-                _write_tokenizer(stage, tokenizer, inherited)
+                write_tokenizer(stage, tokenizer, inherited)
                 _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
                 # An earlier export may have cut its weights into other files.
                 for old in [*_matching(out, r"config\.json"), *_matching(out, _WEIGHT_FILES)]:
@@ -68,7 +68,7 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
     return sorted(file for file in folder.iterdir() if re.fullmatch(pattern, file.name))
 
 
-def _check_room(out: Path, overwrite: bool) -> None:
+def check_room(out: Path, overwrite: bool) -> None:
     if any(path.is_file() for path in (out, *out.parents)):
         raise InputError(f"{out} is a file, or lies in one; give a folder")
     if (out / RUN_FILE).exists() or (out / checkpoint.MANIFEST).exists():
@@ -90,21 +90,23 @@ def _check_room(out: Path, overwrite: bool) -> None:
         raise InputError(f"{out} is not empty; give another folder")
 
 
-def _token_ids(tokenizer: Tokenizer, origins: dict[str, Any] | None) -> dict[str, Any]:
+def _token_ids(tokenizer: Tokenizer, inherited: dict[str, Any], part: str) -> dict[str, Any]:
     """The origin's stay, unless the run gave a role to another token."""
     declared = tokenizer.entries().get(spelling(tokenizer.settings.get("bos_token")) or "", tokenizer.eos_id)
-    ids: dict[str, Any] = {"bos_token_id": declared} if origins is None else dict(origins)
+    ids: dict[str, Any] = dict(inherited.get(part, {"bos_token_id": declared}))
     if tokenizer.bos_id is not None:
         ids["bos_token_id"] = tokenizer.bos_id
     stops = ids.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if tokenizer.eos_id not in stops:
-        ids["eos_token_id"] = [*stops, tokenizer.eos_id] if stops else tokenizer.eos_id
+    needed = [tokenizer.eos_id, inherited.get("chat", {}).get("end_of_turn", tokenizer.eos_id)]
+    if not set(needed) <= set(stops):
+        stops = list(dict.fromkeys(stops + needed))
+        ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     return ids
 
 
 def generation_settings(tokenizer: Tokenizer, shape: ModelConfig, inherited: dict[str, Any]) -> dict[str, Any]:
-    settings = _token_ids(tokenizer, inherited.get("generation"))
+    settings = _token_ids(tokenizer, inherited, "generation")
     if "generation" not in inherited:
         settings["pad_token_id"] = tokenizer.entries().get(_padding(tokenizer), tokenizer.eos_id)
     if "generation" not in inherited or settings.pop("suppress_tokens", None):  # whose rows may be in use by now
@@ -117,7 +119,7 @@ def _padding(tokenizer: Tokenizer) -> str:
     return spelling(tokenizer.settings.get("pad_token")) or tokenizer.eos_token
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any]) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any]) -> None:
     """As it was used in training: it cuts nothing off, and adds only the start token, if documents had one."""
     definition = json.loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
     if "dropout" in definition["model"]:

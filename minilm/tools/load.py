@@ -43,7 +43,7 @@ def load_saved(
             raise InputError(f"{saved.folder} trained a model of your own; minilm.load(run, model_fn=...) restores it")
         weights = model_weights(model)
         shapes = {name: weight.shape for name, weight in weights.items()}
-        if saved.run:
+        if saved.run and not saved.has_adapters:
             check_fit(held, shapes)
         saved.read_all(held, shapes, weights)
     use_kernels(model, Kernels.fastest(describe(target), "float32"))

@@ -42,6 +42,12 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
         profile = Profile(spec, runtime)
         state = build_state(spec, runtime)
         initialise(state, setup.tokenizer)
+        if spec.stage == "dpo":
+            from minilm.trainer.dpo import score_missing
+
+            with closing(replace(stream).batches(Position())) as ahead:
+                needed = islice(ahead, _WARM_UP_STEPS + spec.profile_interval + _TRACED_STEPS + 1)
+                score_missing(setup, state, (batch for batch, _ in needed), lambda: None)
         steps = (step.stats for step in train_steps(state, batches))
         timed = list(islice(steps, _WARM_UP_STEPS + spec.profile_interval))
         for stats, ms in zip(timed, state.timer.read(wait=True), strict=True):

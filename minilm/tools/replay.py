@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from minilm.batch import counted
 from minilm.config.settings import Config
 from minilm.config.spec import resolve
 from minilm.errors import InputError
 from minilm.run import checkpoint
+from minilm.run.saved import SavedModel
 from minilm.run.state import weight_tensors
 from minilm.runtime.group import Runtime
-from minilm.trainer.build import build_state
+from minilm.trainer.build import build_state, initialise
 from minilm.trainer.incidents import Incident
 from minilm.trainer.step import train_step
 
@@ -28,8 +28,12 @@ def replay(folder: Path, device_name: str = "auto") -> str:
             f"{folder} comes from a model of your own, which replay cannot build; batch.json has the batch"
         )
     config = replace(Config(**incident.config), global_batch_size=len(batch.tokens))  # with any padding
-    spec = resolve(replace(config, recompute="none", compile="false", profile=False))
+    run = SavedModel(str(folder.resolve().parents[1])) if config.lora_rank else None  # which knows the frozen base
+    markers = tuple(run.run.record().fixed.get("markers", ())) if run and run.run else ()
+    spec = resolve(replace(config, recompute="none", compile="false", profile=False, _markers=markers))
     state = build_state(spec, Runtime(device_name, layout=spec.layout))
+    if run:
+        initialise(state, run.require_tokenizer(), base=run.base)
     checkpoint.read_into(folder, weight_tensors(state.model.weights()))
     # In the run each rank's gradients were that many times larger, until they were averaged.
     state.guard.loss_scale = incident.loss_scale * incident.world_size
@@ -37,7 +41,7 @@ def replay(folder: Path, device_name: str = "auto") -> str:
     watcher = _Watcher(state.model.module)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*backward hook")  # about modules whose input is token ids
-        result = train_step(state, counted(batch), update=False)
+        result = train_step(state, batch, update=False)
 
     heading = f"step {incident.step} was skipped for a {incident.reason}"
     if "loss_fn" in incident.hooks:
@@ -68,7 +72,8 @@ class _Watcher:
                 module.register_full_backward_hook(partial(self._check_input_gradient, f"{name}, backward pass"))
         for name, parameter in model.named_parameters():
             owner = name.rpartition(".")[0]
-            parameter.register_post_accumulate_grad_hook(partial(self._check_gradient, f"{owner}, backward pass"))
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(self._check_gradient, f"{owner}, backward pass"))
 
     def _count(self, *_: object) -> None:
         if not self.first:

@@ -24,7 +24,7 @@ from minilm.runtime.gauges import Timer
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import local_part, own_slices
 from minilm.trainer.guard import Guard
-from minilm.trainer.objective import NextToken
+from minilm.trainer.objective import NextToken, Objective
 from minilm.trainer.step import TrainState
 
 ModelFn = Callable[[Config], nn.Module]
@@ -49,10 +49,17 @@ class Hooks:
                         f"{name} together with --{axis} is not supported; use --parallel fsdp in its place"
                     )
 
+    def check_stage(self, spec: Spec) -> None:
+        if self.model_fn and (spec.lora_rank or spec.stage == "dpo"):
+            raise InputError("LoRA and dpo read their base from init_from again, so they take no model_fn")
+        if self.loss_fn and spec.stage == "dpo":
+            raise InputError("dpo has a loss of its own; omit loss_fn")
+
 
 def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = Hooks(), timer: Timer | None = None) -> TrainState:
     """Collective. Our model's weights have no values yet: `initialise` gives them some, or a checkpoint does."""
     timer = timer or Timer(gauges.marker(runtime.device) if spec.profile else None)
+    hooks.check_stage(spec)
     if hooks.model_fn:
         module = _own_model(hooks.model_fn, spec)
     else:
@@ -63,15 +70,26 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = Hooks(), timer: Tim
     if hooks.optimizer_fn:
         optimizers = _own_optimizers(hooks.optimizer_fn, model.module, spec, runtime)
     else:
-        optimizers = default_optimizers(optimizer_groups(model.module), spec, runtime)
+        groups = optimizer_groups(model.module)
+        groups = {each: group for each, group in groups.items() if each.requires_grad or not spec.lora_rank}
+        optimizers = default_optimizers(groups, spec, runtime)
     model.finish_setup(spec, may_skip_parameters=hooks.model_fn is not None)
-    objective = NextToken(spec.aux_loss_weight)
+    objective: Objective = NextToken(spec.aux_loss_weight)
+    if spec.stage == "dpo":
+        from minilm.trainer.dpo import Preference
+
+        objective = Preference(spec.dpo_beta, spec.aux_loss_weight, runtime)
     return TrainState(spec, runtime, model, objective, Optimizers(optimizers, spec), Guard.for_dtype(spec.dtype), timer)
 
 
-def initialise(state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks()) -> None:
-    """Collective. The weights of a new run. A model from `model_fn` has brought its own."""
+def initialise(state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks(), base: str | None = None) -> None:
+    """Collective. The weights of a new run, from `base` if it has one. A model from `model_fn` has brought its own."""
     spec, runtime, model = state.spec, state.runtime, state.model
+    source = base or spec.init_from
+    if spec.lora_rank and source:
+        from minilm.run.base import load_base
+
+        return load_base(source, model.module, spec, tokenizer, runtime)
     weights = model.parameters | dict(model.module.named_buffers())
     if not hooks.model_fn and not spec.init_from:
         roles = declared_roles(model.module)
@@ -79,10 +97,10 @@ def initialise(state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks()) 
             rows, *others = own_slices(weight)
             values = initial_value(name, weight.shape, roles[name].init, spec.seed, spec.recipe, rows)
             local_part(weight.detach()).copy_(values[:, *others])
-    if spec.init_from:
+    if source:
         from minilm.run.origin import load_origin
 
-        load_origin(spec.init_from, model.shapes, model.weights(), tokenizer, runtime, is_stock=not hooks.model_fn)
+        load_origin(source, model.shapes, model.weights(), tokenizer, runtime, is_stock=not hooks.model_fn)
     if spec.pretrained_embedding_path:
         from minilm.run.embedding import load_embedding
 
@@ -101,7 +119,8 @@ def _own_model(model_fn: ModelFn, spec: Spec) -> nn.Module:
     if narrow:
         log.warning("model_fn gave weights in %s, which lose small updates; .float() avoids that", narrow.pop())
     if spec.model.document_mask and not isinstance(model, Decoder):
-        raise InputError("a model of your own is given only tokens, so it cannot honour --document_mask; omit that")
+        advice = "omit that" if spec.stage == "pretrain" else f"{spec.stage} needs it, so derive yours from Decoder"
+        raise InputError(f"a model of your own is given only tokens, so it cannot honour --document_mask; {advice}")
     return model
 
 

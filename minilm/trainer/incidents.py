@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from minilm.batch import Batch
+from minilm.batch import IGNORE, Batch, CountedBatch, Counts, counted
 from minilm.config.settings import stored_settings
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, MinilmError
@@ -45,9 +45,10 @@ class Incident:
             raise InputError(f"{folder} is damaged: {problem}")
         record, rows = (json.loads((folder / name).read_bytes()) for name in ("incident.json", "batch.json"))
         incident = cls(**{name: record[name] for name in cls.__dataclass_fields__.keys() & record.keys()})
-        names = rows[0].keys() & Batch.__dataclass_fields__.keys()
+        names = rows[0].keys() & CountedBatch.__dataclass_fields__.keys()
         tensors: dict[str, Any] = {name: torch.tensor([row[name] for row in rows]) for name in names}
-        return incident, Batch(**tensors)
+        count = tensors["pairs"].amax(dim=1).sum() if "pairs" in tensors else (tensors["targets"] != IGNORE).sum()
+        return incident, counted(CountedBatch(**tensors, counts=Counts(0, 0)), Counts(int(count), len(rows)))
 
 
 def record_incident(setup: Setup, state: TrainState, step: FinishedStep, hooks: list[str]) -> str:

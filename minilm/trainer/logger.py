@@ -81,16 +81,17 @@ class Logger:
 
             self._trackers = start_trackers(self._setup, more_to_come)
 
-    def begin(self, parameters: int, own_model: bool) -> None:
+    def begin(self, parameters: int, own_model: bool, trained: int = 0) -> None:
         setup, steps = self._setup, self._spec.steps
         if self.profile and own_model:
             self.profile.flops_per_token = 6 * parameters
-        self.say(*header(setup, parameters, own_model))
+        self.say(*header(setup, parameters, own_model, trained))
         for source in setup.sources:
             if source.omissions:
                 self.say(source.omissions)
             if not source.corpus.resumes_at_once:
-                self.say(f"{source.name} cannot seek, so a resume reads up to its place; `minilm prepare` avoids that")
+                remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
+                self.say(f"{source.name} cannot seek, so a resume reads up to its place; {remedy} avoids that")
         if setup.previous:
             self.say(f"resuming from step {setup.first_step}" if setup.first_step else "no checkpoint; starting again")
             before = setup.previous.steps
@@ -115,7 +116,8 @@ class Logger:
                 self.say(f"{taken / sum(rows):.1%} of the tokens ({tokens:,}) came from {source.name}")
         if stream.ended_by is not None:
             name = stream.ended_by.name if is_mix else "the data"
-            self.say(f"{name} ended; its last {stream.unread_tokens:,} tokens fill no batch and were left unread")
+            unread = f"; its last {stream.unread_tokens:,} tokens fill no batch and were left unread"
+            self.say(f"{name} ended" if stream.packer.keeps_last_rows else f"{name} ended{unread}")
 
     def draw_loss(self) -> None:
         folder = self._setup.folder
@@ -171,7 +173,10 @@ class Logger:
                     self._bar.show(stats)
                 if stats.val_loss is not None:
                     total = max(stats.step, self._spec.steps)
-                    self.say(f"step {stats.step}/{total}  val_loss {stats.val_loss:.4f}  val_bpb {stats.val_bpb:.4f}")
+                    figures = vars(stats) | stats.own
+                    names = ("val_reward_accuracy", "val_reward_margin") if stats.val_bpb is None else ("val_bpb",)
+                    shown = "  ".join(f"{name} {figures[name]:.4f}" for name in ("val_loss", *names))
+                    self.say(f"step {stats.step}/{total}  {shown}")
                 self._send_last_line()
                 self._unsent = stats
 

@@ -41,11 +41,9 @@ class TrainingLoop:
             self.logger = Logger(setup)  # it may measure the device's peak rate, so before the model fills it
             self.state = build_state(self.spec, self.runtime, hooks)
             self.checkpointer = Checkpointer(self.state, hooks)
-            if setup.first_step:
-                self.progress = self.checkpointer.restore(self.folder.checkpoints.path(setup.first_step))
-            else:
-                initialise(self.state, setup.tokenizer, hooks)
-                self.progress = Progress()
+            if not setup.first_step or self.spec.lora_rank:  # LoRA's checkpoints lack the base
+                self._initialise()
+            self.progress = self._restore() if setup.first_step else Progress()
         self.stream = setup.batch_stream()
         self.stop_requests = StopRequests(setup.sources, deadline)
         self.saver = AsyncSaver(
@@ -75,6 +73,8 @@ class TrainingLoop:
             self.runtime.on_rank(0, lambda: self._open_folder(stack))
             stack.enter_context(closing(self.saver))
             stack.enter_context(self.logger.open(self.state.timer))
+            if self.spec.stage == "dpo":
+                self._find_reference()
             self._complete_resumed_step()
             limit = self._limit_reached()
             self.logger.start_trackers(more_to_come=not limit)
@@ -82,7 +82,8 @@ class TrainingLoop:
                 self.logger.say(f"nothing to do: at step {self.progress.step} the run has reached {limit}")
                 return
             self.runtime.on_all(self.folder.require_shared)
-            self.logger.begin(self.state.model.size, own_model=self.hooks.model_fn is not None)
+            trained = sum(shape.numel() for shape in self.state.model.shapes.values())
+            self.logger.begin(self.state.model.size, self.hooks.model_fn is not None, trained)
             try:
                 yield from self._train(stack.enter_context(closing(self.stream.batches(self.progress.position))))
             except (Diverged, Interrupted):
@@ -136,7 +137,7 @@ class TrainingLoop:
         ended_epochs = (self.spec.epochs or 0) if self.stream.ended_by else 0
         self.progress = Progress(step.stats, step.position, ended_epochs)
         if totals["has_own_metrics"]:
-            step.stats.own = self.logger.take_own_metrics()
+            step.stats.own |= self.logger.take_own_metrics()
         if totals["save_failed"]:
             self.saver.wait()  # raises the failure on every rank
         if not step.stats.skipped:
@@ -157,14 +158,39 @@ class TrainingLoop:
         return bool(self.progress.finished(self.spec)) or self._evaluations.falls_within(step - 1, step)
 
     def _evaluate(self, stats: StepStats) -> None:
+        spec, data = self.spec, self.setup.validation
         with self.state.model.evaluating() as forward:
-            result = evaluate(forward, self.setup.validation, self.spec.model, self.spec.batch_size, self.runtime)
-        stats.val_loss, stats.val_bpb = result
+            if spec.stage == "dpo":
+                from minilm.trainer.dpo import evaluate_pairs
+
+                figures = evaluate_pairs(forward, self.state.objective, data, spec.batch_size, self.runtime)
+                stats.val_loss = figures.pop("loss")
+                stats.own |= {f"val_{name}": value for name, value in figures.items()}
+            else:
+                stats.val_loss, stats.val_bpb = evaluate(forward, data, spec.model, spec.batch_size, self.runtime)
         self._evaluations.restart()
-        if self.progress.finished(self.spec) and not math.isfinite(result.loss):
+        if self.progress.finished(self.spec) and not math.isfinite(stats.val_loss):
             self._give_up("the final validation loss is not finite")  # no later step will tell
 
     # Starting
+
+    def _initialise(self) -> None:
+        initialise(self.state, self.setup.tokenizer, self.hooks, self.setup.base())
+
+    def _restore(self) -> Progress:
+        return self.checkpointer.restore(self.folder.checkpoints.path(self.setup.first_step))
+
+    def _find_reference(self) -> None:
+        """A resumed run has it stored, unless it has been extended to pairs that are new."""
+        from minilm.trainer.dpo import find_reference
+
+        def be_the_origin() -> None:
+            self.logger.say("scoring the pairs with the reference model, once")
+            if self.setup.first_step:
+                self._initialise()
+
+        if find_reference(self.setup, self.state, self.stop_requests, be_the_origin) and self.setup.first_step:
+            self._restore()
 
     def _open_folder(self, stack: ExitStack) -> None:
         setup = self.setup

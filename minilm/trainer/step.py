@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.runtime.group import Runtime
 from minilm.trainer.guard import Guard, Verdict
 from minilm.trainer.objective import Metrics, Objective
+
+if TYPE_CHECKING:
+    from minilm.data.chat.batches import ExampleSet
 
 # Tells, by name, of what one rank may notice and all must act on, such as a signal to stop.
 PollEvents = Callable[[], Mapping[str, bool]] | None
@@ -155,6 +158,7 @@ def _stats(state: TrainState, result: StepResult, seconds: float) -> StepStats:
         aux_loss=result.totals["aux_loss"] if load else None,
         expert_load_max=max(map(max, load), default=None),
         expert_load_min=min(map(min, load), default=None),
+        own={name: value for name, value in result.totals.items() if name.startswith("reward_")},  # DPO's
     )
 
 
@@ -183,7 +187,11 @@ class Evaluation(NamedTuple):
 
 @torch.no_grad()
 def evaluate(
-    forward: Callable[[Batch], Sums], data: ValidationSet, shape: ModelConfig, batch_size: int, runtime: Runtime
+    forward: Callable[[Batch], Sums],
+    data: "ValidationSet | ExampleSet",
+    shape: ModelConfig,
+    batch_size: int,
+    runtime: Runtime,
 ) -> Evaluation:
     """The mean loss on the validation data. Every rank must call this."""
     batches = data.batches(shape.max_seq_len, batch_size, shape.document_mask, runtime.dp_rank, runtime.layout.dp)

@@ -14,7 +14,7 @@ from minilm.run.setup import Setup
 _LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # of waiting for data, in all and of the steps' time
 
 
-def header(setup: Setup, parameters: int, own_model: bool = False) -> list[str]:
+def header(setup: Setup, parameters: int, own_model: bool = False, trained: int = 0) -> list[str]:
     """The lines that say what a run is about to do."""
     spec, shape, layout = setup.spec, setup.spec.model, setup.spec.layout
     model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)"
@@ -24,6 +24,9 @@ def header(setup: Setup, parameters: int, own_model: bool = False) -> list[str]:
     model = f"{parameters:,} parameters: {'from model_fn' if own_model else model}, vocabulary {shape.vocab_size:,}"
     if spec.init_from:
         model += f", started from {spec.init_from}"
+    if spec.lora_rank:
+        model += f"; frozen{' in NF4' if spec.quantize == 'nf4' else ''}, with LoRA of rank {spec.lora_rank}"
+        model += f" ({trained:,} parameters)" if trained else ""
 
     names = []
     for source in setup.sources:
@@ -31,6 +34,8 @@ def header(setup: Setup, parameters: int, own_model: bool = False) -> list[str]:
         names.append(weight + source.name + (f" ({len(source.files):,} files)" if len(source.files) > 1 else ""))
     epoch = setup.record.epoch_tokens
     size = f"about {epoch:,} tokens" if epoch else "of unknown size"
+    if spec.stage != "pretrain":
+        names[-1] += f", for {spec.stage} in {'ChatML' if spec.markers else 'the chat template'}"
     validation = f"validation on {setup.validation.tokens:,}" + ("" if spec.as_config().val_path else " held out")
     steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
     if epoch:
@@ -102,7 +107,9 @@ class DataWatch:
             return []
         self._has_spoken = True
         workers = f"--num_workers {self._setup.spec.num_workers + 1}"
-        if all(source.tokenised for source in self._setup.sources):
+        if self._setup.spec.stage != "pretrain":
+            remedy = f"Try {workers}"
+        elif all(source.tokenised for source in self._setup.sources):
             remedy = f"These are token files already, as from `minilm prepare`, so try a faster disk, or {workers}"
         else:
             remedy = f"`minilm prepare` tokenises it once, into files that read 20 times as fast; or try {workers}"

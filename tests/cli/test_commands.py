@@ -17,15 +17,6 @@ from minilm.model.generate import generate, sample
 from tests.helpers import ROOT, as_flags, checkpoints, documents, fit, free_port, metrics, snapshot, write_jsonl
 
 
-@pytest.fixture
-def minilm(capsys):
-    def run(*args):
-        capsys.readouterr()
-        return main([str(arg) for arg in args]), *capsys.readouterr()
-
-    return run
-
-
 def test_pretrain_summarises_then_prints_plain_lines(minilm, make_config):
     status, out, _ = minilm("pretrain", *as_flags(make_config(log_interval=4)))
     assert status == 0 and "\r" not in out

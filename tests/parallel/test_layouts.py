@@ -20,6 +20,7 @@ from tests.helpers import (
     checkpoints,
     column,
     fit,
+    fit_from_random_weights,
     metrics,
     randomise,
     rank,
@@ -106,14 +107,6 @@ def test_a_layout_gives_one_process_its_gradients_and_curve(make_config, world_s
         for name, gradient in gradients.items():
             assert (gradient - expected[name]).abs().max() <= 1e-5 * expected[name].abs().max(), name
     assert_same_curve(other, plain)
-
-
-def fit_from_random_weights(config):
-    trainer = Trainer(config)
-    if not checkpoints(config):
-        randomise(trainer.model)
-    trainer.fit()
-    return config
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from functools import cache
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
-from minilm.data.formats.records import JOINT, Broken, Field, NoTextField, Record, choose_field, to_items
+from minilm.data.formats.records import JOINT, Broken, Field, NoTextField, Record, choose_field, no_text_field, to_items
 from minilm.data.formats.text import BOM, UNDECODED, TextFile
 from minilm.data.items import BROKEN_QUOTING, MAX_RECORD_BYTES, TOO_LONG, Part, Reading
 from minilm.errors import InputError
@@ -47,7 +47,8 @@ def open_delimited(file: TextFile, head: str, how: Reading) -> list[Part]:
     header = _find_header(file, head.split(file.newline), how)
     # Where no line ends in a bare LF, those within cells were converted with the others.
     line_end = file.newline if re.search(r"(?<!\r)\n", head) or file.newline == "\r" else "\r\n"
-    return [file.as_part(lambda: to_items(_records(file, header, line_end, how), Field(((),)), file.path, "line"))]
+    field = how.choose([dict.fromkeys(header.names, "")], file.path) if how.choose else Field(((),))
+    return [file.as_part(lambda: to_items(_records(file, header, line_end, how), field, file.path, "line"))]
 
 
 def _find_header(file: TextFile, lines: list[str], how: Reading) -> _Header:
@@ -76,9 +77,12 @@ def _find_header(file: TextFile, lines: list[str], how: Reading) -> _Header:
         }
         return _Header(number, names, [name for name in wanted if name in names], dialect)
     tables = [names for _, _, names in rows if len(names) > 1] or [names for _, _, names in rows if names] or [[]]
-    raise NoTextField(
-        f"{file.path} has no column {how.text_field or 'text'!r}; "
-        f"give --text_field one of {[name[:40] for name in tables[0][:20]]}, or add a header"
+    names = [name[:40] for name in tables[0][:20]]
+    if how.choose:  # it has a refusal of its own
+        how.choose([dict.fromkeys(names, "")], file.path)
+    raise no_text_field(
+        f"{file.path} has no column {how.text_field or 'text'!r}; give --text_field one of {names}, or add a header",
+        names,
     )
 
 
@@ -134,7 +138,10 @@ def _records(file: TextFile, header: _Header, line_end: str, how: Reading) -> It
             elif names:
                 header, cells = header._replace(names=names), names
             if (any(cells) or source.strip() == '""') and not (cells == header.names and len(cells) > 1):
-                value = Broken(file.undecodable) if UNDECODED.search(source) else _text(row, header, line_end)
+                value: Any = _text(row, header, line_end)
+                if how.choose and not isinstance(value, Broken):
+                    value = {name: cell.replace(line_end, "\n") for name, cell in zip(header.names, row, strict=False)}
+                value = Broken(file.undecodable) if UNDECODED.search(source) else value
                 yield number, value, len(source.encode(errors="replace"))
             number += len(lines.taken)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from minilm.data.formats import USUAL_SPLITS
 from minilm.data.formats.records import Record, field_of, to_items
-from minilm.data.items import Part, Piece, Reading, Tokens
+from minilm.data.items import Parsed, Part, Piece, Reading, Tokens
 from minilm.errors import InputError, MinilmError
 
 _PART_ROWS, _MAX_PARTS = 1000, 1 << 16
@@ -98,6 +98,7 @@ def _open(shards: Sequence[_Shard], name: str, count: int | None, how: Reading, 
     items = list(to_items(head, field, name, "row"))
     texts = [item.text for item in items if isinstance(item, Piece)]
     texts += [str(item.ids.tolist()) for item in items if isinstance(item, Tokens)]
+    texts += [repr(item.value) for item in items if isinstance(item, Parsed)]
     digest = hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
     def part(shard: _Shard) -> Part:

@@ -50,7 +50,7 @@ def _as_parts(file: TextFile, records: Callable[[], Iterator[Record]], field: Fi
 
 def _open_one_object(file: TextFile, content: Mapping[str, Any], how: Reading) -> list[Part] | None:
     """None if it is one record."""
-    if not how.text_field:
+    if not how.text_field and not how.choose:
         _question_lists(file.path, content, how)
     found = None if how.as_release_1 else _records_within(content, how.text_field)
     if found is None:

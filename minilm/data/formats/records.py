@@ -1,7 +1,7 @@
 """Finding the text or the token ids in a record, for every format that has records."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class Field(NamedTuple):
     paths: tuple[Keys, ...]  # several are joined
     ids: bool = False
     lists: bool = True  # whether a path may pass through one
+    convert: Callable[[Record, Path | str, str], Item] | None = None  # takes the whole record, for fine-tuning
 
     @property
     def columns(self) -> list[str]:
@@ -38,13 +39,14 @@ class Broken(NamedTuple):
 
 class NoTextField(InputError):
     is_metadata = False  # a lone object, with no list of documents in it
+    stage: str | None = None  # one that would read it
 
 
 def field_of(records: Iterable[Record], source: Path | str, how: Reading) -> Field:
     """Reads no further than it must: the first record with the very name settles it."""
     values, name = [], how.text_field or "text"
     for _, value, _ in islice(records, _RECORDS_TO_CHOOSE_BY):
-        if isinstance(value, Mapping) and isinstance(value.get(name), str):
+        if isinstance(value, Mapping) and isinstance(value.get(name), str) and not how.choose:
             return Field(((name,),), lists=not how.as_release_1)
         values.append(value)
     return choose_field(values, source, how)
@@ -52,6 +54,8 @@ def field_of(records: Iterable[Record], source: Path | str, how: Reading) -> Fie
 
 def choose_field(values: Sequence[Any], source: Path | str, how: Reading) -> Field:
     """By the first records. In `text_field`, commas part alternatives, and `+` joins."""
+    if how.choose:
+        return how.choose(values, source)
     text_field, lists = how.text_field, not how.as_release_1
     found = _Fields(values, lists=lists and bool(text_field))  # a list is never entered unasked
     names = found.names
@@ -84,9 +88,23 @@ def choose_field(values: Sequence[Any], source: Path | str, how: Reading) -> Fie
     choices = _Fields(values, lists=True).choices
     columns = list(dict.fromkeys(keys[0] for keys in names.values()))[:40]
     advice = f"give --text_field one of {choices}" if choices else f"none of {columns} holds a string"
-    error = NoTextField(f"{source} has no field {text_field or 'text'!r}; {advice}")
+    error = no_text_field(f"{source} has no field {text_field or 'text'!r}; {advice}", columns)
     error.is_metadata = len(values) == 1
     raise error
+
+
+def no_text_field(message: str, keys: Sequence[str]) -> NoTextField:
+    from minilm.data.chat.conversations import stage_for
+
+    stage = stage_for(keys)
+    kind = (
+        "preference pairs, which `minilm dpo` trains on after `minilm sft`"
+        if stage == "dpo"
+        else "conversations, which `minilm sft` trains on"
+    )
+    error = NoTextField(f"{message}. It seems to hold {kind}" if stage else message)
+    error.stage = stage
+    return error
 
 
 class _Fields:
@@ -137,6 +155,8 @@ def to_items(records: Iterable[Record], field: Field, source: Path | str, unit: 
 
 
 def to_item(record: Record, field: Field, source: Path | str, unit: str) -> Item:
+    if field.convert:
+        return field.convert(record, source, unit)
     place, value, size = record
     content = _ids(value, field) if field.ids else _text(value, field)
     if isinstance(content, np.ndarray):

@@ -1,0 +1,114 @@
+"""`minilm inspect` and `minilm eval` on conversations and preference pairs."""
+
+import json
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from minilm.cli import say
+from minilm.cli.data import quoted
+from minilm.config.settings import Config
+from minilm.config.tuning import with_stage_defaults
+from minilm.data.chat.examples import Encoder
+from minilm.data.chat.survey import ExampleSurvey
+from minilm.data.chat.template import ChatTemplate, read_template, template_of, with_template
+from minilm.data.new_tokenizer import train_tokenizer
+from minilm.data.sources import Source
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError
+from minilm.files import RUN_FILE, user_path
+
+if TYPE_CHECKING:
+    from minilm.run.saved import SavedModel
+    from minilm.runtime.group import Runtime
+
+
+def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, dump: bool) -> None:
+    config = with_stage_defaults(config, {})
+    tokenizer = _tokenizer(config)
+    template = read_template(config.chat_template) if config.chat_template else template_of(tokenizer.settings)
+    seq_len = config.max_seq_len if config.init_from or config.tokenizer else None
+    survey = ExampleSurvey(Encoder(ChatTemplate(with_template(tokenizer, template))), seq_len)
+    if dump:
+        for example in survey.read(sources):
+            print("\n".join(quoted(survey.marked(text)) for text in example))
+        survey.tally.warn()
+    else:
+        deque(survey.read(sources), maxlen=0)
+        found = survey.to_json() | {"stage": config.stage, "files": sum(len(source.files) for source in sources)}
+        if as_json:
+            print(json.dumps(found))
+        else:
+            _show(found, is_chatml=template is None)
+    survey.tally.require_documents(f"--data_path {sources[0].name}")
+    survey.tally.check(config.max_bad_records)
+
+
+def _tokenizer(config: Config) -> Tokenizer:
+    """Without one, a token for each byte still shows what is trained on."""
+    source = config.tokenizer or config.init_from
+    if not source:
+        return train_tokenizer(["a"], 512, config.eos_token, parse_special_tokens=config.parse_special_tokens)
+    if config.tokenizer and not (user_path(source) / RUN_FILE).exists():
+        return Tokenizer.load(source, config.eos_token, config.bos_token, config.parse_special_tokens)
+    from minilm.run.saved import open_model
+
+    return open_model(source).require_tokenizer().parsing(config.parse_special_tokens)
+
+
+def _show(found: dict[str, Any], is_chatml: bool) -> None:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in found["skipped"].items())
+    rows = {
+        "stage": [f"{found['stage']}, in {'ChatML' if is_chatml else 'the chat template'}"],
+        "examples": [f"{found['examples']:,}, from {found['documents']:,} records"],
+        "tokens": ["give --init_from to count them, and the padding"],
+        "skipped": [reasons or "none", *found["skipped_examples"]],
+        "samples": ["the model learns what lies between ⟦ and ⟧", *map(quoted, found["samples"])],
+    }
+    if found["max_seq_len"]:
+        rows["tokens"] = [
+            f"{found['tokens']:,}, of which {found['trained_tokens']:,} are trained on",
+            f"{found['longest']:,} in the longest example",
+            f"{found['rows']:,} rows of {found['max_seq_len']:,}, with {found['padding'] or 0:.1%} padding",
+        ]
+    for name, lines in rows.items():
+        for number, line in enumerate(lines):
+            say(f"{'' if number else name:13}{line}")
+
+
+def evaluate_examples(
+    saved: "SavedModel", config: Config, sources: Sequence[Source], runtime: "Runtime"
+) -> dict[str, float]:
+    """Over the answers' tokens; or over the pairs, against the model that the run began with."""
+    from minilm.data.chat.batches import ExampleSet, validation_rows
+    from minilm.run.base import first_model
+    from minilm.run.tuning import example_packer
+    from minilm.tools.load import load_saved
+    from minilm.trainer import dpo
+    from minilm.trainer.step import evaluate
+
+    tokenizer = saved.require_tokenizer().parsing(config.parse_special_tokens)
+    if template_of(tokenizer.settings) is None:
+        raise InputError(
+            f"{saved.source} has no chat template, so conversations cannot be measured; `minilm sft` gives it one"
+        )
+    if config.stage == "dpo" and not (saved.run and saved.run.record().base):
+        raise InputError(f"{saved.source} is no run of `minilm dpo`, so there is no reference to measure pairs against")
+    packer = example_packer(config, tokenizer, saved.inherited)
+    data = ExampleSet(packer, *validation_rows(sources, packer, max_tokens=0))
+    data.tally.require_documents(f"--data_path {sources[0].name}")
+    data.tally.check(config.max_bad_records)
+    data.tally.warn()
+    skipped = {"skipped": sum(data.tally.skipped.values())}
+    if config.stage == "sft":
+        model, _ = load_saved(saved, str(runtime.device))
+        loss, bpb = evaluate(model, data, replace(model.config, max_seq_len=config.max_seq_len), 1, runtime)
+        return {"loss": loss, "bpb": bpb, "tokens": data.tokens, "bytes": data.bytes} | skipped
+
+    objective = dpo.Preference(config.dpo_beta, 0, runtime)
+    reference = first_model(saved).to(runtime.device)
+    packer.reference.update(dpo.score_pairs(reference, objective, data.batches(0, 1, True), runtime))
+    del reference  # before the other is loaded
+    model, _ = load_saved(saved, str(runtime.device))
+    return dpo.evaluate_pairs(model, objective, data, 1, runtime) | {"pairs": data.examples} | skipped

@@ -1,0 +1,90 @@
+"""The defaults of fine-tuning and of LoRA, and what they cannot be combined with."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from minilm.config.settings import PROJECTIONS, Config, is_given, is_left_out
+from minilm.errors import InputError, log
+
+# The default peak rate is this over the model's width. By stage: in full, and with LoRA.
+_RATES = {"pretrain": (None, 0.8), "sft": (0.1, 0.8), "dpo": (0.005, 0.08)}
+_ENOUGH_STEPS, _LARGEST_BATCH = 200, 1 << 15  # the latter in tokens
+
+
+def stage_defaults(config: Config) -> dict[str, Any]:
+    """In the place of pretraining's."""
+    defaults: dict[str, Any] = {"optimizer": "adamw"}
+    if config.stage != "pretrain":
+        defaults |= {"max_seq_len": 1024, "batch_size": 1, "document_mask": True, "aux_loss_weight": 0.0}
+        defaults |= {"warmup_iters": 0.05, "eval_tokens": 50_000}
+    if config.quantize != "none":  # or the activations would take as much as the weights
+        defaults["recompute"] = "full"
+    return defaults
+
+
+def with_stage_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
+    """A run that is resumed has `stored` its own."""
+    _refuse_combinations(config)
+    if config.lora_rank and config.optimizer == "muon" and not is_left_out(config, "optimizer"):
+        log.warning("Muon does not suit LoRA's thin factors, so AdamW trains them")
+        config = replace(config, optimizer="adamw")
+    chosen = {
+        name: stored.get(name, value) for name, value in stage_defaults(config).items() if is_left_out(config, name)
+    }
+    if "batch_size" in chosen:
+        chosen["_unasked_batch_size"] = chosen["batch_size"]
+    if config.lora_rank:
+        names = [name for name in PROJECTIONS if {name, "all"} & set(config.lora_targets or ["all"])]
+        chosen |= {"lora_alpha": config.lora_alpha or 2 * config.lora_rank, "lora_targets": names}
+    return replace(config, **chosen)
+
+
+def _refuse_combinations(config: Config) -> None:
+    lora, chats = config.lora_rank, config.stage != "pretrain"
+    rules = [
+        (config.chat_template and not chats, "--chat_template belongs to `minilm sft` and `minilm dpo`; omit it"),
+        (config.dpo_beta != Config.dpo_beta and config.stage != "dpo", "--dpo_beta belongs to `minilm dpo`; omit it"),
+        ((config.lora_alpha or config.lora_targets) and not lora, "--lora_alpha and --lora_targets need --lora_rank"),
+        (config.quantize != "none" and not lora, "--quantize freezes the weights, so it needs --lora_rank, such as 16"),
+        (lora and config.tp > 1, "--lora_rank together with --tp is not supported; use --parallel fsdp in its place"),
+        (
+            config.quantize != "none" and config.ep > 1,
+            "--quantize together with --ep is not supported; use --parallel fsdp in its place",
+        ),
+        (
+            lora and config.pretrained_embedding_path,
+            "--lora_rank freezes the embedding; omit --pretrained_embedding_path",
+        ),
+        (
+            config.stage == "dpo" and config.pretrained_embedding_path,
+            "dpo starts from its reference; omit --pretrained_embedding_path",
+        ),
+        (chats and config.split, "--split cuts token files, which hold no conversations; use --val_path"),
+        (
+            chats and is_given(config, "document_mask") and not config.document_mask,
+            f"under {config.stage} examples never see each other; omit --no_document_mask",
+        ),
+    ]
+    for broken, message in rules:
+        if broken:
+            raise InputError(message)
+
+
+def check_targets(config: Config) -> None:
+    """Once the origin has given the shape."""
+    has_mlps = not config.use_moe or config.n_shared_experts
+    if config.lora_rank and not has_mlps and not set(config.lora_targets) & set(PROJECTIONS[:4]):
+        raise InputError("routed experts get no adapters, so --lora_targets names nothing here; add q_proj or v_proj")
+
+
+def default_rate(config: Config) -> float:
+    in_full, with_lora = _RATES[config.stage]
+    return float(f"{(with_lora if config.lora_rank or not in_full else in_full) / config.dim:.2g}")
+
+
+def default_batch(config: Config, epoch_tokens: int | None) -> int:
+    """In rows, a power of two: as large as still leaves a few hundred steps in an epoch."""
+    tokens = min(_LARGEST_BATCH, (epoch_tokens or math.inf) / _ENOUGH_STEPS)
+    return 2 ** int(math.log2(max(1, tokens / config.max_seq_len)))

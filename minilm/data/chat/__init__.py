@@ -1,0 +1,1 @@
+"""Data for fine-tuning: records -> `conversations` -> `template` -> `examples` -> `batches`."""

@@ -1,0 +1,130 @@
+"""Rows of whole examples as batches, for training and for validation."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from minilm.batch import IGNORE, Batch, CountedBatch, Counts
+from minilm.data import order
+from minilm.data.chat.examples import Encoder, Example, Row, length, pack, usable
+from minilm.data.items import Item, Tally, in_chunks
+from minilm.data.sources import Source
+
+
+@dataclass(frozen=True)
+class ExamplePacker:
+    """In the place of pretraining's `Packer`. Each window is packed by itself, so nothing is carried over."""
+
+    encoder: Encoder
+    seq_len: int
+    has_pairs: bool
+    reference: dict[int, float] = field(default_factory=dict)  # by `pair_keys`; the trainer fills it
+    keeps_last_rows: ClassVar[bool] = True
+
+    def screen(self, items: Sequence[Item]) -> Sequence[Item]:
+        return self.encoder.examples(items, self.seq_len)
+
+    def encode(self, items: Sequence[Item]) -> list[Row]:
+        return pack(usable(items), self.seq_len)
+
+    def first_carry(self) -> list[int]:
+        return []
+
+    def cut(self, carry: list[int], encoded: list[Row]) -> tuple[list[Row], list[int]]:
+        return encoded, []
+
+    def batch(self, rows: Sequence[Row], own: slice, padding: int = 0) -> CountedBatch:
+        """This rank's rows of a global batch. The `padding` behind them repeats the first, and has no targets."""
+        taken = list(islice(cycle(rows), own.start, own.stop))
+        tokens, targets, positions, pairs = np.stack([self._lay_out(row) for row in taken], axis=1)
+        real = max(0, len(rows) - own.start)
+        targets[real:], pairs[real:] = IGNORE, 0
+        count = sum(map(len, rows)) if self.has_pairs else sum(count_targets(each) for row in rows for each in row)
+        extra = {}
+        if self.has_pairs:
+            reference = np.zeros(pairs.shape, np.float32)
+            for place, key in pair_keys(tokens, targets, pairs).items():
+                reference[place] = self.reference.get(key, math.nan)
+            extra = {"pairs": torch.from_numpy(pairs), "reference": torch.from_numpy(reference)}
+        return CountedBatch(
+            *map(torch.from_numpy, (tokens, targets, positions)),
+            counts=Counts(targets=count, sequences=len(rows) + padding),
+            documents=tuple((positions == 0).sum(axis=1).tolist()),
+            answers=tuple((targets != IGNORE).sum(axis=1).tolist()),
+            **extra,
+        )
+
+    def _lay_out(self, row: Row) -> np.ndarray:
+        """Positions go back to 0 at each text, and at the padding, so that none sees another."""
+        tokens, targets, positions, pairs = fields = np.zeros((4, self.seq_len), np.int64)
+        end = 0
+        for number, example in enumerate(row, 1):
+            for ids, is_target, side in example:
+                start, end = end, end + len(ids) - 1
+                tokens[start:end], targets[start:end] = ids[:-1], np.where(is_target, ids, IGNORE)[1:]
+                positions[start:end], pairs[start:end] = np.arange(end - start), -number if side else number
+        targets[end:], positions[end:] = IGNORE, np.arange(self.seq_len - end)
+        return fields
+
+
+def count_targets(example: Example) -> int:
+    return sum(int(text.is_target.sum()) for text in example)
+
+
+def pair_keys(tokens: np.ndarray, targets: np.ndarray, pairs: np.ndarray) -> dict[tuple[int, int], int]:
+    """By row and number, what tells a pair from any other, wherever it is packed."""
+    keys = {}
+    for row, numbers in enumerate(abs(pairs)):
+        for number in range(1, numbers.max() + 1):
+            within = numbers == number
+            content = np.stack([tokens[row, within], targets[row, within], pairs[row, within] > 0])
+            keys[row, number - 1] = int.from_bytes(hashlib.sha256(content.astype("<i4").tobytes()).digest()[:7])
+    return keys
+
+
+def validation_rows(sources: Sequence[Source], packer: ExamplePacker, max_tokens: int) -> tuple[list[Row], Tally]:
+    """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that."""
+    examples, tally = [], Tally()
+    for source in sources:
+        files: list[Iterator[Item]] = [(item for part in parts for item in part.read()) for parts in source.by_file]
+        for items in files or [source.corpus.items()]:
+            room = max_tokens * source.weight / max(1, len(files)) or math.inf
+            for chunk in in_chunks(items, int(min(order.WINDOW_BYTES, 4 * room))):
+                screened = packer.screen(chunk)
+                tally += Tally.of(screened, tally.examples_wanted)
+                for example in usable(screened):
+                    if room > 0:
+                        examples.append(example)
+                        room -= length(example)
+                if room <= 0:
+                    break
+    return pack(examples, packer.seq_len), tally
+
+
+class ExampleSet:
+    """In the place of pretraining's `ValidationSet`. Its `tokens` and `bytes` are those of the targets."""
+
+    def __init__(self, packer: ExamplePacker, rows: list[Row], tally: Tally) -> None:
+        self._packer, self._rows, self.tally = packer, rows, tally
+        texts = [text for row in rows for example in row for text in example]
+        self.examples, self.tokens = sum(map(len, rows)), count_targets(texts)
+        decode = packer.encoder.template.tokenizer.decode
+        self.bytes = sum(len(decode(text.ids[text.is_target].tolist(), True).encode()) for text in texts)
+
+    def bits_per_byte(self, total_loss: float) -> float:
+        return total_loss / math.log(2) / max(self.bytes, 1)
+
+    def batches(
+        self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
+    ) -> Iterator[Batch]:
+        """Equally many for every rank, as FSDP needs."""
+        size = min(batch_size, math.ceil(len(self._rows) / world_size))
+        for first in range(0, len(self._rows), size * world_size):
+            rows = self._rows[first : first + size * world_size]
+            yield self._packer.batch(rows, slice(rank * size, (rank + 1) * size), size * world_size - len(rows))

@@ -1,0 +1,174 @@
+"""What `set_up` does besides for fine-tuning or LoRA: the template, the examples, and what a resume must keep."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from datetime import date
+from typing import Any
+
+from minilm.config.settings import Config
+from minilm.config.tuning import check_targets
+from minilm.data import order
+from minilm.data.chat.batches import ExamplePacker, ExampleSet, validation_rows
+from minilm.data.chat.examples import Encoder, Row, length, pack, usable
+from minilm.data.chat.template import CHATML_MARKERS, ChatTemplate, is_jinja, read_template, template_of, with_template
+from minilm.data.items import BEYOND_A_ROW, Parsed, Skipped, Tally
+from minilm.data.order import BlockCorpus
+from minilm.data.sources import Source
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError, log
+from minilm.files import absolute_path, absolute_unless_hub, user_path
+from minilm.run.base import describe_base
+from minilm.run.folder import RunFolder, RunRecord
+from minilm.runtime.group import Runtime
+
+
+def check(config: Config, has_data: bool) -> None:
+    """Once the origin has given the shape, and before any data is read."""
+    if not config.init_from:
+        what = "--lora_rank" if config.stage == "pretrain" else config.stage
+        raise InputError(f"{what} tunes a trained model; give --init_from a run, or a transformers folder or hub name")
+    if config.stage != "pretrain" and not has_data:
+        raise InputError(
+            f"{config.stage} needs {'pairs' if config.stage == 'dpo' else 'conversations'}; give --data_path"
+        )
+    check_targets(config)
+
+
+def base_of(config: Config, folder: RunFolder, previous: RunRecord | None) -> dict[str, str]:
+    """See `RunRecord.base`."""
+    if not config.lora_rank and config.stage != "dpo":
+        return {}
+    source = absolute_unless_hub(config.init_from or "")
+    if previous and previous.base.get("init_from") == source:
+        return previous.base
+    base = describe_base(source, folder) | {"init_from": source}
+    if previous and previous.base["checksum"] != base["checksum"]:
+        raise InputError(
+            f"{folder.path} holds a different run: its base was {previous.base['source']}, with other weights. "
+            "Use another --out_dir, or --overwrite"
+        )
+    return base
+
+
+def settle_template(
+    config: Config, tokenizer: Tokenizer, inherited: dict[str, Any], previous: RunRecord | None
+) -> tuple[dict[str, Any], Tokenizer, dict[str, Any]]:
+    """The one that is given, or else the model's own, or else ChatML with its markers. A resume has the run's.
+
+    Gives the settings that this changes, and the tokenizer and the inheritance with it.
+    """
+    tokenizer, given = tokenizer.parsing(config.parse_special_tokens), config.chat_template
+    tokenizer.settings = tokenizer.settings | inherited.get("tokenizer", {})
+    template, chat = template_of(tokenizer.settings), inherited.get("chat", {})
+    if previous and previous.fixed.get("markers"):
+        tokenizer = with_template(tokenizer, None)  # the origin's tokenizer may have been read again
+    # The run's own copy serves where the file has moved, or would have to be downloaded again.
+    if given and (
+        not previous
+        or is_jinja(given)
+        or user_path(given).exists()
+        or chat.get("source") not in (given, absolute_path(given))
+    ):
+        if template is None and config.lora_rank:
+            log.warning(
+                "LoRA leaves this template's markers frozen, and a model that never saw them may not learn to stop. "
+                "Without --chat_template it gets ChatML, whose markers are trained"
+            )
+        template = read_template(given)
+
+    tokenizer = with_template(tokenizer, template)
+    entries = tokenizer.entries()
+    markers = [entries[marker] for marker in CHATML_MARKERS] if template is None else []
+    source = given if not given or is_jinja(given) else absolute_unless_hub(given)
+    markers = previous.fixed.get("markers", []) if previous else markers
+    rows = max([config.vocab_size or 0, *(each + 1 for each in markers)])
+    changes = {"chat_template": source, "vocab_size": rows, "_markers": tuple(markers)}
+    if not previous:
+        end = entries[ChatTemplate(tokenizer).end_token]
+        chat = {"end_of_turn": end, "date": date.today().isoformat(), "source": source}
+    roles = inherited.get("tokenizer", {}) | {"chat_template": tokenizer.settings["chat_template"]}
+    return changes, tokenizer, inherited | {"tokenizer": roles, "chat": chat}
+
+
+def fixed_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Those that plain pretraining lacks."""
+    fixed = {name: getattr(config, name) for name in ("stage", "lora_rank", "lora_alpha", "lora_targets", "quantize")}
+    if config.stage != "pretrain":
+        template = hashlib.sha256(tokenizer.settings["chat_template"].encode(errors="replace")).hexdigest()[:16]
+        fixed |= {"chat_template": template, "markers": list(config._markers)}
+    return fixed
+
+
+def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, Any]) -> ExamplePacker:
+    began = inherited.get("chat", {}).get("date")
+    template = ChatTemplate(tokenizer, date.fromisoformat(began) if began else None)
+    return ExamplePacker(Encoder(template), config.max_seq_len, has_pairs=config.stage == "dpo")
+
+
+def look_at_examples(
+    config: Config,
+    training: Sequence[Source],
+    validation: Sequence[Source],
+    tokenizer: Tokenizer,
+    inherited: dict[str, Any],
+    runtime: Runtime,
+) -> tuple[ExamplePacker, ExampleSet, int | None]:
+    """Collective. The last is an estimate of the tokens in an epoch's rows."""
+    packer = example_packer(config, tokenizer, inherited)
+    epoch_tokens = runtime.on_rank(0, lambda: _look_at_samples(config, training, packer))
+    held_out = runtime.on_rank(0, lambda: _validation(config, training, validation, packer))
+    return packer, ExampleSet(packer, *held_out), epoch_tokens
+
+
+def _look_at_samples(config: Config, sources: Sequence[Source], packer: ExamplePacker) -> int | None:
+    """Says what a sample shows will be left out. Gives the tokens in an epoch's rows, or None if a size is unknown."""
+    totals = []
+    for source in sources:
+        sample = source.usual_sample
+        items, size = packer.screen(sample), sum(item.size for item in sample)
+        is_all = size < order.SAMPLE_BYTES and (isinstance(source.corpus, BlockCorpus) or size == source.corpus.size)
+        for notice in [*source.notices.values(), *_left_out(source, items, packer, is_all)]:
+            log.warning("%s", notice)
+        tally = Tally.of(items, examples=2)
+        tally.require_documents(f"--data_path {source.name}")
+        tally.check(config.max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
+        if source.corpus.size is not None:
+            rows = len(pack(usable(items), packer.seq_len)) * (1 if is_all else source.corpus.size / size)
+            totals.append(round(rows / source.weight) * packer.seq_len)
+    return min(totals) if len(totals) == len(sources) else None
+
+
+def _left_out(source: Source, items: Sequence[Any], packer: ExamplePacker, is_all: bool) -> list[str]:
+    notices, encoder = [], packer.encoder
+    for reason, count in Tally.of(items, examples=0).skipped.items():
+        places = [place for place, item in enumerate(items) if isinstance(item, Skipped) and item.reason == reason]
+        notice = f"{count:,} of {len(items):,} records {'in' if is_all else 'sampled from'} {source.name} are left out"
+        notice += f", such as {min((items[place] for place in places), key=lambda item: item.place).describe()}"
+        if reason == BEYOND_A_ROW:
+            longest = max(map(length, usable(encoder.examples([source.usual_sample[at] for at in places], None))))
+            notice += f" {packer.seq_len}; --max_seq_len {2 ** math.ceil(math.log2(longest))} would hold them"
+        notices.append(notice)
+    sides = (side for item in source.usual_sample if isinstance(item, Parsed) for side in item.value)
+    if not encoder.template.shows_reasoning and any(
+        "reasoning_content" in each for side in sides for each in side.messages
+    ):
+        notices.append(
+            f"the chat template does not show the reasoning in {source.name}, so only the answers are learnt"
+        )
+    return notices
+
+
+def _validation(
+    config: Config, training: Sequence[Source], validation: Sequence[Source], packer: ExamplePacker
+) -> tuple[list[Row], Tally]:
+    rows, tally = validation_rows(validation, packer, config.eval_tokens)
+    if config.val_path:
+        tally.require_documents(f"--val_path {validation[0].name}")
+        tally.check(config.max_bad_records)
+    if tally.skipped:
+        log.warning("for validation, %s", tally)
+    if not rows:  # little data has only one or two held out
+        log.warning("nothing that was held out can be used, so val_loss is of training data; give --val_path")
+        rows, _ = validation_rows(training, packer, packer.seq_len)
+    return rows, tally

@@ -1,0 +1,86 @@
+"""`minilm export --adapter`: what a LoRA run has learnt, in the layout that peft loads."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from minilm.errors import InputError, MinilmError, log
+from minilm.files import staged, write_json
+from minilm.run import huggingface
+from minilm.run.base import plain_shapes, read_trained
+from minilm.run.saved import SavedModel, open_model
+from minilm.tools.export import check_room, generation_settings, stock_shape, write_tokenizer
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
+    saved = open_model(source)
+    if not saved.run or not saved.has_adapters:
+        raise InputError(f"{source} was not trained with --lora_rank, so it has no adapter; omit --adapter")
+    if (out / "config.json").exists():
+        raise InputError(f"{out} holds a whole model; give the adapter a folder of its own")
+    if (out / _CONFIG).exists() and not overwrite:
+        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the adapter there")
+    check_room(out, overwrite)
+    fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(saved.base)
+    with saved.held() as held:
+        shape, trained = stock_shape(saved, held), read_trained(held)
+        tensors = {f"{huggingface.their_name(name)}.weight": each for name, each in trained.items() if ".lora_" in name}
+        layers = {name.rsplit(".", 2)[0] for name in tensors}
+        config: dict[str, Any] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": None if base.run else base.source,
+            "r": fixed["lora_rank"],
+            "lora_alpha": int(fixed["lora_alpha"]) if float(fixed["lora_alpha"]).is_integer() else fixed["lora_alpha"],
+            "target_modules": sorted({layer.rpartition(".")[2] for layer in layers}),
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "inference_mode": True,
+        }
+        if shape.use_moe:
+            config["target_modules"] = _for_experts(config["target_modules"], layers, tensors, shape.shared_expert_gate)
+        if "markers.rows" in trained:  # peft keeps the rows themselves, not what was added to them
+            shapes = plain_shapes(shape)
+            whole = {
+                name: torch.empty(size) for name, size in shapes.items() if name.startswith(("embed_tokens", "lm_head"))
+            }
+            saved.read_all(held, shapes, whole)
+            config["trainable_token_indices"] = {name.removesuffix(".weight"): fixed["markers"] for name in whole}
+            for name, matrix in whole.items():
+                layer = huggingface.their_name(name).removesuffix(".weight")
+                tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = matrix[fixed["markers"]]
+    try:
+        with staged(out / _CONFIG) as stage:
+            write_json(stage / _CONFIG, config)
+            write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, saved.inherited))
+            write_tokenizer(stage, tokenizer, saved.inherited)
+            named = {f"base_model.model.{name}": each.to(getattr(torch, dtype)) for name, each in tensors.items()}
+            save_file(named, stage / _WEIGHTS, {"format": "pt"})
+            shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors makes its files private
+    except (OSError, SafetensorError) as error:
+        raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+
+    if base.run:
+        log.warning("its base is a run, which peft cannot read; load it over `minilm export %s FOLDER`", base.source)
+    if shape.vocab_size > base.settings["vocab_size"]:
+        log.warning("its base lacks some tokens; call resize_token_embeddings(%d) before loading it", shape.vocab_size)
+    if fixed["quantize"] != "none":
+        log.warning(
+            "it was trained on the base in NF4, and gives other logits on the original; a merged export has both"
+        )
+    return "LoRA adapter"
+
+
+def _for_experts(targets: list[str], layers: set[str], tensors: dict[str, Tensor], has_gate: bool) -> list[str]:
+    """By their whole names: to peft, a plain `up_proj` would mean the routed experts' as well."""
+    for name, factor in tensors.items():
+        if name.endswith("shared_expert.down_proj.lora_B.weight") and not has_gate:
+            factor *= 2  # as `to_tensors` doubles the weight itself
+    return sorted(layers) if any(".mlp." in layer for layer in layers) else targets

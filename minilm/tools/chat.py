@@ -1,0 +1,130 @@
+"""`minilm chat`: a conversation with a model, in the terminal."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from minilm.data.chat.conversations import Message
+from minilm.data.chat.examples import Encoder
+from minilm.data.chat.template import ChatTemplate, Unrenderable, read_template, template_of, with_template
+from minilm.errors import InputError, log, printable
+from minilm.model.generate import generate
+from minilm.run.saved import open_model
+from minilm.tools.load import load_saved
+
+
+class Chat:
+    """`sampling` goes to `generate`."""
+
+    def __init__(
+        self, source: str, device: str, template: str | None, system: str | None, parses: bool, **sampling: Any
+    ) -> None:
+        saved = open_model(source)
+        tokenizer = saved.require_tokenizer().parsing(parses)
+        template = read_template(template) if template else template_of(tokenizer.settings)
+        if template is None:
+            raise InputError(
+                f"{source} has no chat template, so it has not learnt to chat; "
+                "`minilm sft` teaches it, and `minilm generate` continues a text as it is"
+            )
+        self.tokenizer = with_template(tokenizer, template)
+        self.encoder = Encoder(ChatTemplate(self.tokenizer))
+        self.stops = [*saved.stops(), self.tokenizer.entries()[self.encoder.template.end_token]]
+        self.context, self.sampling = saved.inherited["context"], sampling
+        self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.history: list[Message] = []
+        self.cut_off_by: str | None = None  # what ended the last answer, unless the model did
+        self.model, _ = load_saved(saved, device)
+
+    def answer(self, question: str) -> Iterator[str]:
+        """A few characters at a time. The history keeps as much of it as was taken."""
+        typed = question + "".join(message["content"] for message in self.system)
+        if typed.encode(errors="replace").decode() != typed:
+            raise InputError("the message is not valid text in this terminal's encoding")
+        asked, wanted = {"role": "user", "content": question}, self.sampling["max_new_tokens"]
+        prompt = self._prompt(asked, room=min(wanted, self.context // 4))
+        options = self.sampling | {"max_new_tokens": min(wanted, self.context - len(prompt))}
+        vocabulary, new = self.tokenizer, []
+
+        def tokens() -> Iterator[int]:
+            for token in generate(
+                self.model,
+                prompt,
+                vocabulary.eos_id,
+                vocabulary.vocab_size,
+                context=self.context,
+                other_stops=self.stops,
+                **options,
+            ):
+                new.append(token)
+                yield token
+
+        answer = {"role": "assistant", "content": ""}
+        self.history += [asked, answer]
+        for text in vocabulary.decode_stream([], tokens()):
+            answer["content"] += text
+            yield text
+        self.cut_off_by = None
+        if len(new) == options["max_new_tokens"]:
+            self.cut_off_by = f"--max_new_tokens {wanted}" if len(new) == wanted else "the end of the model's context"
+
+    def _prompt(self, asked: Message, room: int) -> list[int]:
+        """Where the context is full, the oldest turns make `room` for the answer. The system's message stays."""
+        for dropped in range(0, len(self.history) + 1, 2):
+            try:
+                prompt = self.encoder.prompt([*self.system, *self.history[dropped:], asked])
+            except Unrenderable as error:
+                raise InputError(f"the conversation is {error}") from None
+            if len(prompt) + room <= self.context:
+                break
+        if len(prompt) >= self.context:
+            raise InputError(
+                f"the message takes {len(prompt):,} tokens, and the model's context has {self.context:,}; shorten it"
+            )
+        if dropped:
+            log.warning("(the context is full, so the oldest %d message(s) are forgotten)", dropped)
+            del self.history[:dropped]
+        return prompt
+
+    def print_answer(self, question: str) -> None:
+        texts, on_a_terminal, has_begun = self.answer(question), sys.stdout.isatty(), False
+        try:
+            for text in texts:
+                has_begun = True
+                if on_a_terminal:  # which a model's output must not steer
+                    text = "".join(each if each in "\n\t" else printable(each) for each in text)
+                print(text, end="", flush=True)
+            has_begun = True
+        finally:
+            if has_begun:
+                print(flush=True)
+        if self.cut_off_by:
+            log.warning("(cut off by %s)", self.cut_off_by)
+
+    def converse(self) -> None:
+        """A line is a message. Ctrl-C ends an answer, and at the prompt it ends the conversation, as Ctrl-D does."""
+        is_interactive = sys.stdin.isatty()
+        if is_interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401 (with it, `input` has editing and a history)
+            log.warning("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves")
+        while True:
+            try:
+                line = input("> " if is_interactive else "").strip()
+            except UnicodeDecodeError:
+                raise InputError("the input is not valid text in this terminal's encoding") from None
+            except (EOFError, KeyboardInterrupt):
+                print(end="\n" if is_interactive else "")
+                return
+            if line in ("/exit", "/quit"):
+                return
+            if line == "/clear":
+                self.history.clear()
+            elif line:
+                try:
+                    self.print_answer(line)
+                except KeyboardInterrupt:
+                    continue
+                except InputError as error:
+                    log.warning("%s", error)

@@ -1,0 +1,199 @@
+"""LoRA and QLoRA: what trains, what is stored, and what others make of it."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from minilm import InputError, Trainer, load
+from minilm.model import nf4
+from minilm.run.huggingface import their_name
+from tests.foreign import saved_llama
+from tests.helpers import assert_same_run, column, fit, snapshot
+from tests.tuning.parts import (
+    PLAIN,
+    assert_close,
+    conversations,
+    gradients_at,
+    their_loss,
+    their_model,
+    with_markers,
+    write_records,
+)
+
+LORA = {"lora_rank": 3, "lora_alpha": 5, "learning_rate": 0.02}
+
+
+def trained_logits(config):
+    """Of the very model that was trained, on every token of its vocabulary."""
+    trainer = Trainer(config)
+    trainer.fit()
+    rows = trainer.model.config.vocab_size
+    tokens = torch.arange(rows).flip(0)[: rows // 10 * 10].view(-1, 10)
+    with torch.no_grad():
+        return tokens, trainer.model(tokens)
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.parametrize(
+    ("base", "changes"),
+    [("chat", {}), ("chat", {"lora_targets": ["q_proj", "down_proj"]}), ("tied", {}), ("untied", {}), ("moe", {})],
+    ids=str,
+)
+def test_peft_and_the_merged_export_give_our_logits(tuning, bases, tmp_path, minilm, caplog, base, changes):
+    config = tuning(base=base, **LORA | changes)
+    tokens, ours = trained_logits(config)
+    assert minilm("export", config.out_dir, tmp_path / "merged")[0] == 0
+    assert minilm("export", config.out_dir, tmp_path / "adapter", "--adapter")[0] == 0
+    assert ("resize_token_embeddings(302)" in caplog.text) == (base != "chat")
+    if base == "moe":
+        assert "its base is a run" in caplog.text and minilm("export", bases / base, tmp_path / base)[0] == 0
+
+    plain, _ = their_model(tmp_path / base if base == "moe" else bases / base)
+    plain.resize_token_embeddings(ours.shape[-1])
+    assert (plain(tokens).logits - ours).abs().max() > 0.1
+    for model in (their_model(tmp_path / "merged")[0], peft.PeftModel.from_pretrained(plain, tmp_path / "adapter")):
+        torch.testing.assert_close(model(tokens).logits, ours, rtol=0, atol=1e-4)
+
+
+def test_the_adapters_gradients_are_pefts(tuning, bases, tmp_path, minilm):
+    records = conversations(6)
+    path = write_records(tmp_path / "few.jsonl", records)
+    config = fit(tuning(data_path=path, max_seq_len=512, global_batch_size=1, grad_clip=0, stop_step=1, **LORA))
+    minilm("export", config.out_dir, tmp_path / "adapter", "--adapter")
+    ours = gradients_at(2, replace(config, stop_step=None))
+
+    model, tokenizer = their_model(bases / "chat")
+    model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter", is_trainable=True)
+    losses, counts = zip(*(their_loss(model, tokenizer, each["messages"]) for each in records), strict=True)
+    (sum(losses) / sum(counts)).backward()
+    assert len(ours) == sum(each.requires_grad for each in model.parameters()) == 3 * 7 * 2
+    theirs = {name: model.get_parameter(f"base_model.model.{their_name(name)}.default.weight").grad for name in ours}
+    assert_close(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize("base", ["chat", "tied", "untied"])
+def test_markers_train_only_where_chatml_is_new(tuning, bases, base):
+    before, after = (load(each)[0].state_dict() for each in (bases / base, fit(tuning(base=base, **LORA)).out_dir))
+    for name in [name for name in after if "_proj" not in name]:
+        assert torch.equal(after[name][: len(before[name])], before[name])
+    rows = after["embed_tokens.weight"][len(before["embed_tokens.weight"]) :]
+    assert len(rows) == (0 if base == "chat" else 2)
+    untrained = load(fit(tuning(base=base, name="still", **LORA | {"learning_rate": 1e-12})).out_dir)[0].state_dict()
+    for name in after.keys() & {"embed_tokens.weight", "lm_head.weight"}:
+        moved = ((after[name] - untrained[name]).abs().amax(dim=1) > 1e-4).nonzero().flatten().tolist()
+        assert moved == ([] if base == "chat" else [300, 301])
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_what_is_frozen_costs_nothing_more(tuning, quantize):
+    config = tuning(dtype="bfloat16", quantize=quantize, **LORA)
+    trainer = Trainer(config)
+    for _ in trainer.steps():
+        parameters = dict(trainer.model.named_parameters())
+        assert {name for name, each in parameters.items() if each.grad is not None} == {
+            name for name in parameters if ".lora_" in name
+        }
+    frozen = sum(each.nbytes for name, each in parameters.items() if "_proj." in name and ".lora_" not in name)
+    assert frozen == 3 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 32 * 48) * (2 if quantize == "none" else 4.5 / 8)
+    assert parameters["embed_tokens.weight"].dtype == torch.bfloat16
+    (file,) = Path(config.out_dir).glob("checkpoints/*/*.safetensors")
+    assert [name for name, each in load_file(file).items() if ".lora_" not in name and each.is_floating_point()] == []
+
+
+@pytest.mark.parametrize("base", ["tied", "moe"])
+def test_qlora_is_merged_into_the_base_as_it_was_rounded(tuning, base):
+    config = tuning(base=base, quantize="nf4", **LORA)
+    tokens, ours = trained_logits(config)
+    torch.testing.assert_close(load(config.out_dir)[0](tokens), ours, rtol=0, atol=1e-4)
+    assert column(config, "loss") != pytest.approx(column(fit(tuning(base=base, name="plain", **LORA)), "loss"))
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.integers(1, 9), st.integers(1, 150), st.sampled_from([0, 1e-20, 1, 1e20]))
+def test_nf4_takes_the_nearest_quantile_of_each_block(rows, columns, scale):
+    weight = scale * torch.randn(rows, columns, generator=torch.Generator().manual_seed(columns))
+    # The paper's levels: seven quantiles below zero and eight above.
+    normal, end = torch.distributions.Normal(0, 1), 1 - (1 / 30 + 1 / 32) / 2
+    levels = torch.cat([-normal.icdf(torch.linspace(end, 0.5, 8)), normal.icdf(torch.linspace(end, 0.5, 9)[:-1])])
+    rounded = nf4.dequantize(*nf4.quantize(weight), weight.shape)
+    for block, ours in zip(weight.flatten().split(64), rounded.flatten().split(64), strict=True):
+        choices = levels / levels.max() * block.abs().max()
+        expected = choices[(block[:, None] - choices).abs().argmin(dim=1)]
+        torch.testing.assert_close(ours, expected, rtol=1e-5, atol=0)
+
+
+def test_lora_serves_pretraining_too(make_config, bases):
+    config = fit(make_config(init_from=bases / "moe", use_moe=True, lora_rank=2, learning_rate=0.02))
+    before, after = (load(each)[0].state_dict() for each in (bases / "moe", config.out_dir))
+    changed = {name for name in after if not torch.equal(after[name], before[name])}
+    assert len(changed) == 2 * 7 and all(name.endswith("_proj.weight") for name in changed)
+    assert column(config, "loss")[-1] < column(config, "loss")[0]
+
+
+def test_a_base_that_has_changed_is_noticed(tuning, bases, tokenizer, tmp_path, minilm):
+    base = shutil.copytree(bases / "chat", tmp_path / "base")
+    config = fit(tuning(init_from=base, stop_step=2, **LORA))
+    model, _ = their_model(base)
+    model.model.norm.weight.data[0] += 1e-3
+    model.save_pretrained(base)
+
+    before = snapshot(config.out_dir)
+    with pytest.raises(InputError, match="its weights have changed"):
+        fit(replace(config, stop_step=None))
+    for args in (["chat", "--prompt", "a"], ["export", tmp_path / "out"], ["export", tmp_path / "out", "--adapter"]):
+        status, _, error = minilm(args[0], config.out_dir, *args[1:])
+        assert status == 2 and "its weights have changed" in error and error.count("\n") == 1
+    assert snapshot(config.out_dir) == before and not (tmp_path / "out").exists()
+
+    shutil.rmtree(base)
+    with pytest.raises(InputError, match="needs its base model"):
+        load(config.out_dir)
+    saved_llama(base, with_markers(tokenizer.definition), PLAIN, num_hidden_layers=1)
+    with pytest.raises(InputError, match="its weights have changed"):
+        load(config.out_dir)
+
+
+def test_a_base_may_move(tuning, bases, tmp_path):
+    shutil.copytree(bases / "tied", tmp_path / "here/base")
+    fit(tuning(name="here/run", init_from=tmp_path / "here/base", stop_step=2, **LORA))
+    (tmp_path / "here").rename(tmp_path / "there")
+    load(tmp_path / "there/run")  # it has moved with the run
+    (tmp_path / "there/base").rename(tmp_path / "alone")
+    with pytest.raises(InputError, match="with other weights"):
+        fit(tuning(name="there/run", init_from=fit(tuning(base="tied", name="other")).out_dir, **LORA))
+    moved = fit(tuning(name="there/run", init_from=tmp_path / "alone", **LORA))
+    assert_same_run(moved, fit(tuning(base="tied", **LORA)))
+
+    (tmp_path / "alone").rename(tmp_path / "again")
+    load(fit(replace(moved, init_from=tmp_path / "again")).out_dir)  # though it had nothing left to do
+
+
+def test_one_lora_run_is_the_base_of_the_next(tuning, tmp_path, minilm):
+    first = fit(tuning(base="tied", name="sft", **LORA))
+    second = tuning("dpo", init_from=first.out_dir, **LORA)
+    tokens, ours = trained_logits(second)
+    assert "markers" not in "".join(dict(Trainer(second).model.named_parameters()))
+    minilm("export", second.out_dir, tmp_path / "merged")
+    torch.testing.assert_close(their_model(tmp_path / "merged")[0](tokens).logits, ours, rtol=0, atol=1e-4)
+
+
+def test_an_export_has_the_template_and_stops_at_the_end_of_a_turn(tuning, tmp_path, minilm):
+    config = fit(tuning(base="tied"))
+    minilm("export", config.out_dir, tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    asked = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True, tokenize=False)
+    assert asked == "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
+    for name in ("config.json", "generation_config.json"):
+        stops = json.loads((tmp_path / "out" / name).read_text())["eos_token_id"]
+        assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
+    status, _, error = minilm("export", config.out_dir, tmp_path / "adapter", "--adapter")
+    assert status == 2 and "has no adapter" in error
