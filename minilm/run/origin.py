@@ -37,7 +37,9 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
                 f"{run.path} holds a different run: init_from was {stored.init_from}. "
                 "Use another --out_dir, or --overwrite"
             )
-        return _adopt(replace(config, init_from=source if is_another else stored.init_from), asdict(model_config(stored)))
+        return _adopt(
+            replace(config, init_from=source if is_another else stored.init_from), asdict(model_config(stored))
+        )
     with explaining(f"--init_from {source}"):
         origin = SavedModel(source)
         settings, own = origin.settings, origin.tokenizer(config.eos_token)

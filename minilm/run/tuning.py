@@ -39,7 +39,7 @@ def base_of(config: Config, folder: RunFolder, previous: RunRecord | None) -> di
     """See `RunRecord.base`."""
     if not config.lora_rank and config.stage != "dpo":
         return {}
-    source = absolute_unless_hub(config.init_from or "")
+    source = absolute_unless_hub(config.init_from) or ""
     if previous and previous.base.get("init_from") == source:
         return previous.base
     base = describe_base(source, folder) | {"init_from": source}

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from minilm import load
-from minilm.cli import main
 from minilm.data.tokenizer import Tokenizer
 from minilm.model.generate import generate, sample
 from tests.helpers import ROOT, as_flags, checkpoints, documents, fit, free_port, metrics, snapshot, write_jsonl

@@ -190,7 +190,9 @@ def test_an_export_has_the_template_and_stops_at_the_end_of_a_turn(tuning, tmp_p
     config = fit(tuning(base="tied"))
     minilm("export", config.out_dir, tmp_path / "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    asked = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True, tokenize=False)
+    asked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "a"}], add_generation_prompt=True, tokenize=False
+    )
     assert asked == "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
     for name in ("config.json", "generation_config.json"):
         stops = json.loads((tmp_path / "out" / name).read_text())["eos_token_id"]

@@ -70,7 +70,9 @@ def test_dpo_is_the_sigmoid_loss_against_the_first_model(tuning, bases, data, tm
     loss, margins = their_dpo(model, reference, tokenizer, records, 0.3)
     loss.backward()
     first, second, *_ = metrics(config)
-    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6) and first["reward_margin"] == pytest.approx(0, abs=1e-5)
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6) and first["reward_margin"] == pytest.approx(
+        0, abs=1e-5
+    )
     assert second["loss"] == pytest.approx(loss.item(), rel=1e-4) and second["loss"] < 0.6
     assert second["reward_margin"] == pytest.approx(margins.mean().item(), rel=1e-4)
     assert second["reward_accuracy"] == pytest.approx((margins > 0).float().mean().item())
