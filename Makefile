@@ -9,7 +9,7 @@ RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 endif
 
-.PHONY: demo test test-slow lint install soak profile baselines dry-run bench gpu-check gpu-stub
+.PHONY: demo demo-chat test test-slow lint install soak profile baselines dry-run bench gpu-check gpu-stub
 
 install: $(DEV)
 
@@ -17,6 +17,13 @@ demo: $(RUNTIME)
 	$(PYTHON) -m minilm pretrain --config train/demo.yaml --out_dir out-demo --overwrite $(ARGS)
 	$(PYTHON) -m minilm generate out-demo --prompt 'def read(self,' --seed 0 --temperature 0.7
 	$(PYTHON) -m minilm generate out-demo --prompt 'class Parser:' --seed 1 --temperature 0.7
+
+demo-chat: $(RUNTIME)
+	@test -d out-demo/checkpoints || $(MAKE) demo ARGS=
+	$(PYTHON) train/docstring_chats.py out-demo-chats.jsonl
+	$(PYTHON) -m minilm sft --config train/demo-chat.yaml --out_dir out-demo-chat --overwrite $(ARGS)
+	$(PYTHON) -m minilm chat out-demo-chat --temperature 0 --prompt 'What does shutil.rmtree do?'
+	$(PYTHON) -m minilm chat out-demo-chat --temperature 0 --prompt 'What is statistics.median?'
 
 test: $(DEV)
 	$(PYTHON) -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)

@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 
 from bench.peer import Peer, Style, fast_styles
-from bench.timing import batches_of, endless_run, seconds, show, spread
+from bench.timing import batches_of, endless_run, peak_bytes, seconds, show, spread
 from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError
 from minilm.batch import Batch
@@ -28,7 +28,6 @@ from minilm.model.foreign import optimizer_groups
 from minilm.optim.optimizer import default_optimizers
 from minilm.runtime import gauges
 from minilm.runtime.devices import tune_process
-from minilm.runtime.gauges import host_allocations, storage_sizes
 from minilm.runtime.group import Runtime
 from minilm.trainer.step import TrainState, held_tensors
 
@@ -81,7 +80,7 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
             "best": best.held_tensors,
             "stock": stock.held_tensors,
         }
-        peaks = {label: _peak_bytes(work[label], held[label](), runtime) for label in reversed(held)}
+        peaks = {label: peak_bytes(work[label], held[label](), runtime) for label in reversed(held)}
         muon = _muon_seconds(state)
 
     tokens, ours = config.batch_size * config.max_seq_len, statistics.median(times["minilm"])
@@ -139,22 +138,6 @@ def _time_spent_in(owner: object, name: str, device: torch.device) -> list[float
 
     setattr(owner, name, timed)
     return spent
-
-
-def _peak_bytes(step: Callable[[], object], held: Iterable[Tensor], runtime: Runtime) -> int | None:
-    """Of tensors, in one step, and without those of the other contestants."""
-    own = sum(storage_sizes(held).values())
-    if runtime.hardware.is_host:
-        with host_allocations() as rise:
-            step()
-        return own + rise[0]
-    if not runtime.hardware.has_caching_allocator:
-        return None
-    module = torch.get_device_module(runtime.device)
-    module.reset_peak_memory_stats()
-    before = module.memory_allocated()
-    step()
-    return own + module.max_memory_allocated() - before
 
 
 def _muon_seconds(state: TrainState) -> float:

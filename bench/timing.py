@@ -3,7 +3,7 @@
 import io
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from itertools import islice
@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from minilm import Config
 from minilm.batch import Batch
@@ -18,6 +19,8 @@ from minilm.data.stream import Position
 from minilm.run.metrics import StepStats
 from minilm.run.setup import Setup
 from minilm.runtime import gauges
+from minilm.runtime.gauges import host_allocations, storage_sizes
+from minilm.runtime.group import Runtime
 from minilm.simulate.fit import largest_micro_batch
 from minilm.trainer.build import Hooks
 from minilm.trainer.loop import TrainingLoop
@@ -29,6 +32,22 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
     gauges.marker(device)().synchronize()
     return time.perf_counter() - began
+
+
+def peak_bytes(step: Callable[[], object], held: Iterable[Tensor], runtime: Runtime) -> int | None:
+    """Of tensors, in one step, and without those of the other contestants."""
+    own = sum(storage_sizes(held).values())
+    if runtime.hardware.is_host:
+        with host_allocations() as rise:
+            step()
+        return own + rise[0]
+    if not runtime.hardware.has_caching_allocator:
+        return None
+    module = torch.get_device_module(runtime.device)
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()
+    step()
+    return own + module.max_memory_allocated() - before
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

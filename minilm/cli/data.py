@@ -17,7 +17,7 @@ from minilm.config.flags import Parser
 from minilm.config.model import DEFAULT_VOCAB_SIZE
 from minilm.config.settings import SETTINGS, Config
 from minilm.errors import InputError
-from minilm.files import RUN_FILE, user_path, write_json, write_text, writing
+from minilm.files import DATASET_INFO, RUN_FILE, user_path, write_json, write_text, writing
 
 if TYPE_CHECKING:
     from minilm.data.sources import Source
@@ -163,6 +163,8 @@ def open_any_stage(config: Config, may_change: bool = True) -> tuple[Config, lis
     from minilm.data.formats.records import NoTextField
     from minilm.data.sources import open_sources
 
+    if may_change and any(f"{DATASET_INFO}:" in path for path in config.data_path):
+        config = replace(config, stage="sft")
     try:
         return config, open_sources(config, "data_path")
     except NoTextField as refusal:

@@ -136,6 +136,7 @@ def test_answers_that_both_sides_share_belong_to_the_prompt():
     [
         ("sft", "text", "not an object"),
         ("sft", {"instruction": "Q"}, "neither messages nor an answer"),
+        ("sft", {"instruction": "", "input": None, "output": "A"}, "no question"),
         ("sft", {"messages": "[{"}, "broken JSON"),
         ("sft", {"messages": ["Q", "A"]}, "a message is not an object"),
         ("sft", {"messages": [{"role": "narrator", "content": "Q"}]}, "no known role"),

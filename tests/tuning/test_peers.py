@@ -8,7 +8,7 @@ from minilm import Config, InputError
 from minilm.config.flags import read_settings
 from minilm.data.chat.conversations import Conversation
 from tests.helpers import metrics
-from tests.tuning.parts import conversations, turns, write_records
+from tests.tuning.parts import conversations, pairs, turns, write_records
 from tests.tuning.test_conversations import read_all
 
 RECIPE = """
@@ -105,6 +105,14 @@ def test_a_data_sets_own_tags(tmp_path):
     tags = {"role_tag": "who", "content_tag": "said", "user_tag": "me", "assistant_tag": "it"}
     info = describe(tmp_path, own={"file_name": "a.jsonl", "columns": {"messages": "talk"}, "tags": tags})
     assert read_all(f"{info}:own") == [[Conversation(turns("Q", "A"), None, [1])]] * 2
+
+
+@pytest.mark.parametrize(("stage", "make"), [("sft", conversations), ("dpo", pairs)])
+def test_inspect_takes_a_data_sets_name(minilm, tmp_path, stage, make):
+    write_records(tmp_path / "a.jsonl", make(5))
+    info = describe(tmp_path, own={"file_name": "a.jsonl", "ranking": stage == "dpo"})
+    found = json.loads(minilm("inspect", "--data_path", f"{info}:own", "--json")[1])
+    assert (found["stage"], found["examples"]) == (stage, 5)
 
 
 @pytest.mark.parametrize(

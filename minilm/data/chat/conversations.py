@@ -111,6 +111,8 @@ class Shape:
             return [_conversation(prompt, parts, first=0)]
         if parts["response"] is None:
             raise _Unusable("has neither messages nor an answer")
+        if not prompt and not parts["system"]:
+            raise _Unusable("has an answer and no question")
         # The earlier answers of Alpaca's history are learnt, as in LLaMA-Factory. Those within a prompt are not.
         first = len(prompt) if isinstance(parts["prompt"], list) else 0
         return [_conversation(prompt + self._messages(parts["response"], "assistant"), parts, first)]

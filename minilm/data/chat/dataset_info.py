@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minilm.data.chat.conversations import Shape
-from minilm.data.formats.records import Field
+from minilm.data.formats.records import Field, NoTextField
 from minilm.errors import InputError, brief, suggestion
 from minilm.files import DATASET_INFO, reading, user_path
 
@@ -55,9 +55,10 @@ def _look_up(file: Path, name: str, stage: str) -> tuple[str, Shape]:
     if "kto_tag" in columns:
         raise InputError(f"{file}: {name} is data for KTO, which minilm lacks; it holds bad answers too")
     if bool(entry.get("ranking")) != (stage == "dpo"):
-        raise InputError(
-            f"{file}: {name} is data for `minilm {'dpo' if entry.get('ranking') else 'sft'}`, by its ranking"
-        )
+        other = "dpo" if entry.get("ranking") else "sft"
+        refusal = NoTextField(f"{file}: {name} is data for `minilm {other}`, by its ranking")
+        refusal.stage = other
+        raise refusal
 
     if entry.get("hf_hub_url"):
         path = f"hf:{entry['hf_hub_url']}:{entry.get('subset') or ''}:{entry.get('split') or 'train'}"
