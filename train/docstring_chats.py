@@ -5,6 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 MODULES = ["base64", "functools", "glob", "heapq", "json", "math", "random", "re", "shutil", "statistics", "textwrap"]
 QUESTIONS = ["What does {} do?", "What is {}?", "Explain {}.", "Tell me about {}."]
@@ -21,5 +22,5 @@ def conversations() -> Iterator[list[dict[str, str]]]:
 
 
 if __name__ == "__main__":
-    with open(sys.argv[1], "w", encoding="utf-8") as file:
+    with Path(sys.argv[1]).open("w", encoding="utf-8") as file:
         file.writelines(json.dumps({"messages": messages}) + "\n" for messages in conversations())

@@ -1,12 +1,17 @@
 """What must hold on every card, in every dtype and under every layout, as far as counts can show it."""
 
+import json
+import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from bench.stub.environment import CARDS, Crashed, prepare, run_ranks
+from bench.stub.environment import CARDS, PYTHON, ROOT, Crashed, prepare, run_ranks
 
 Counts = dict[str, Any]
 
@@ -44,6 +49,12 @@ def cases() -> Iterator[Case]:
         yield Case(card, f"--compile true {flags}".strip())
     for flags in ("", "--parallel fsdp", "--tp 2"):
         yield Case("h100", f"--compile true {flags}".strip(), ranks=2)
+    qlora = "--lora_rank 16 --quantize nf4"
+    for card, flags in (("h100", "sft"), ("t4", f"sft {qlora}"), ("h100", "dpo"), ("h100", "dpo --lora_rank 16")):
+        yield Case(card, f"--stage {flags}")
+    for flags in ("--lora_rank 16", f"{qlora} --parallel fsdp"):
+        yield Case("h100", f"--stage sft {flags}", ranks=2)
+    yield Case("h100", f"--compile true --stage sft {qlora}")
 
 
 def problems(case: Case, ranks: Sequence[Counts]) -> Iterator[str]:
@@ -100,9 +111,22 @@ def unmatched_collectives(by_rank: Sequence[Sequence[Sequence[str]]]) -> Iterato
             yield f"what rank {sender} of a group sends is not what rank {receiver} receives"
 
 
-def _check(case: Case) -> tuple[bool, str]:
+def _prepare_tuning(folder: Path) -> None:
+    """A base model from one step on the CPU, and records that are both conversations and pairs."""
+    base = f"{_SHAPE} --batch_size 1 --optimizer adamw --max_steps 1 --eval_tokens 1 --device cpu --compile false"
+    command = [PYTHON, "-m", "minilm", "pretrain", *base.split(), "--out_dir", folder / "base"]
+    subprocess.run(list(map(str, command)), cwd=ROOT, check=True, capture_output=True)
+    with (folder / "records.jsonl").open("w") as file:
+        for number in range(2000):
+            answers = {name: f"{name} " * (10 + number % 30) for name in ("completion", "chosen", "rejected")}
+            print(json.dumps({"prompt": f"question {number}", **answers}), file=file)
+
+
+def _check(case: Case, folder: Path) -> tuple[bool, str]:
     began = time.monotonic()
     flags = f"{_SHAPE} --compile false {case.flags}".split()
+    if "--stage" in flags:
+        flags += ["--init_from", str(folder / "base"), "--data_path", str(folder / "records.jsonl")]
     try:
         ranks = run_ranks(case.card, case.ranks, flags)
     except Crashed as crash:
@@ -120,8 +144,10 @@ def run(words: Sequence[str]) -> int:
     prepare()
     print(f"{len(chosen)} checks, by counts on a stub that computes nothing; none is a run on a GPU", flush=True)
     failures = 0
-    with ThreadPoolExecutor(2) as pool:
-        for passed, report in pool.map(_check, chosen):
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        if any("--stage" in case.flags for case in chosen):
+            _prepare_tuning(Path(folder))
+        for passed, report in pool.map(partial(_check, folder=Path(folder)), chosen):
             print(report, flush=True)
             failures += not passed
     print(f"{failures} failed")

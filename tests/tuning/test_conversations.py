@@ -160,6 +160,8 @@ def test_fields_can_be_named(tmp_path):
     assert read(record, text_field="problem+solution") == [Conversation(turns("Q", "A"), None, [1])]
     with pytest.raises(InputError, match=r"\['problem', 'solution'\].*--text_field PROMPT\+RESPONSE"):
         read_all(write_records(tmp_path / "own.jsonl", [{"problem": "Q", "solution": "A"}] * 2))
+    with pytest.raises(InputError, match="no field 'instructon'"):  # though `input` alone would make a question
+        read_all(write_records(tmp_path / "alpaca.jsonl", ALPACA), text_field="instructon+output")
 
 
 def save(path, records):

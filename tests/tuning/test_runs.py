@@ -12,7 +12,8 @@ import torch
 
 from minilm import Config, InputError, Trainer, dry_run
 from minilm.tools.replay import replay
-from tests.helpers import as_flags, assert_same_run, at_steps, column, fit, metrics, snapshot, spawn
+from tests.helpers import as_flags, assert_same_run, at_steps, column, fit, metrics, snapshot, spawn, succeed
+from tests.simulate.test_accuracy import real_peak, slow
 from tests.tuning.parts import TOOLS, TRIMS, conversations, pairs, write_records
 
 LORA = {"lora_rank": 2}
@@ -145,3 +146,21 @@ def test_the_dry_run_fits_qlora_of_llama_2_in_8_gib():
     assert rank.peak_reserved_bytes < 8 * 2**30
     assert rank.breakdown["optimizer"] == pytest.approx(8 * adapters, rel=0.01)
     assert rank.breakdown["gradients"] <= 4 * adapters
+
+
+@pytest.mark.parametrize(
+    ("stage", "world_size", "changes"),
+    [
+        ("sft", 1, LORA | {"quantize": "nf4", "dtype": "bfloat16"}),
+        slow("sft", 1, {}),
+        slow("sft", 2, LORA | {"parallel": "fsdp"}),
+        slow("dpo", 1, {}),
+        slow("dpo", 2, LORA),
+    ],
+    ids=str,
+)
+def test_the_dry_runs_peak_is_a_real_runs(tuning, stage, world_size, changes):
+    config = tuning(stage, max_steps=10, num_workers=0, **changes)
+    (real,) = succeed(world_size, real_peak, config, {})[0]
+    simulated = dry_run(config, world_size=world_size, target="cpu").ranks[0].peak_allocated_bytes
+    assert real * 0.995 <= simulated <= real * 1.05  # it takes every token for a target

@@ -69,6 +69,8 @@ class Shape:
         is_listed = self.stage == "sft" and not records and any(isinstance(value, list) for value in values)
         if self.stage not in _stages(found) and not is_listed and not all(isinstance(v, Broken) for v in values):
             raise _refusal(self.stage, source, keys, is_lone=len(values) == 1)
+        for part in self.columns.keys() & {"messages", "prompt", "response"} - found if records else ():
+            raise InputError(f"{source} has no field {brief(self.columns[part])}, only {keys[:20]}")
         return Field(tuple((key,) for part in _COLUMNS for key in self._keys(part, keys)), convert=self.to_item)
 
     def _keys(self, part: str, present: Any) -> list[str]:
@@ -76,7 +78,7 @@ class Shape:
         is_replaced = part == "messages" and "prompt" in self.columns
         usual = [] if is_replaced else [key for key in _COLUMNS[part] if key not in self.columns.values()]
         wanted = [self.columns[part]] if part in self.columns else usual
-        return [key for name in wanted for key in present if str(key).strip().lower() == name.lower()]
+        return [key for name in wanted for key in present if str(key).strip().lower() == name.strip().lower()]
 
     def to_item(self, record: Record, source: Path | str, unit: str) -> Item:
         place, value, size = record
