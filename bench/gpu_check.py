@@ -154,6 +154,29 @@ class Checks:
         resumed = self._train(replace(config, stop_step=STEPS // 2)) + self._train(config)
         return self._agree(resumed, self._run(), 0.01)
 
+    def tuning(self) -> Figures:
+        """QLoRA on conversations and DPO in full, each against float32 with plain attention."""
+        base, data = self._config("dense"), self._folder / "answers.jsonl"
+        self._train(base)
+        short = [line.strip() for line in self._lines if 0 < len(line.strip()) < 30][:2000]
+        records = [{"prompt": line, "completion": "yes", "chosen": "yes", "rejected": "no"} for line in short]
+        data.write_text("".join(json.dumps(each) + "\n" for each in records))
+        common = self._common | {"init_from": base.out_dir, "data_path": str(data), "max_seq_len": 256}
+        common |= {"max_steps": STEPS, "batch_size": 2, "accumulation_steps": 1}
+        half = "bfloat16" if self._runtime.hardware.is_host else "auto"
+
+        def compare(**kind: Any) -> Figures:
+            fast, plain = (
+                self._train(Config(**common | kind, dtype=dtype, use_flash_attn=fused, out_dir=str(self._new_folder())))
+                for dtype, fused in ((half, True), ("float32", False))
+            )
+            return self._agree(fast, plain, 0.1)
+
+        return {
+            "sft": compare(stage="sft", lora_rank=8, quantize="nf4", learning_rate=2e-3),
+            "dpo": compare(stage="dpo"),
+        }
+
     def dry_run(self) -> Figures:
         """Each real run has a process of its own, and so a fresh allocator."""
         cases: dict[str, tuple[int, dict[str, Any]]] = {

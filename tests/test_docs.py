@@ -18,6 +18,7 @@ from minilm.cli import COMMANDS, find_command, main
 from minilm.config.spec import resolve
 from minilm.trainer.step import train_step
 from tests.helpers import ROOT, documents, write_jsonl
+from tests.tuning.parts import conversations, pairs, write_records
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -89,6 +90,8 @@ def test_the_flags_that_newcomers_are_sent_to_exist():
 def test_a_newcomer_can_follow(page, tmp_path):
     """As written, but that the 8B model's dry run and plan get one layer."""
     write_jsonl(tmp_path / "corpus.jsonl", documents(500))
+    write_records(tmp_path / "chats.jsonl", conversations(100))
+    write_records(tmp_path / "pairs.jsonl", pairs(100))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     lines = [line for block in blocks(ROOT / page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True) for line in lines if not line.startswith(("make", "source"))]
