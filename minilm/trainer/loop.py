@@ -199,7 +199,8 @@ class TrainingLoop:
             raise InputError(f"another job has used {self.folder.path} since this one began; start it again")
         if not setup.previous:
             self.folder.clear()
-        if not self._limit_reached():
+        has_new_base = setup.previous and setup.previous.base != setup.record.base  # it has moved
+        if has_new_base or not self._limit_reached():
             self.folder.begin(setup.first_step, setup.record, self.spec, setup.tokenizer)
 
     def _limit_reached(self) -> str | None:

@@ -15,7 +15,7 @@ from minilm import Attention, Config, Decoder, Muon, Trainer
 from minilm.batch import Batch, counted
 from minilm.config.hardware import Hardware
 from minilm.config.spec import NEW_RUNS
-from minilm.model.attention import document_mask, document_offsets
+from minilm.model.attention import document_mask, document_offsets, variable_length_attention
 from minilm.model.layers import Kernels, use_kernels
 from minilm.optim.compiled import compiled_stages
 from tests.helpers import TINY, column, fit
@@ -136,6 +136,7 @@ def varlen_calls(monkeypatch):
         return torch.cat(outs, dim=1).transpose(0, 1)
 
     monkeypatch.setattr("minilm.model.attention.varlen_attn", one_by_one)
+    monkeypatch.setattr("minilm.model.attention.attention_by_document", lambda *a: variable_length_attention(*a[:4]))
     monkeypatch.setattr(Hardware, "has_flash_attention", lambda *_: True)
     return calls
 
