@@ -161,7 +161,7 @@ class Checks:
         short = [line.strip() for line in self._lines if 0 < len(line.strip()) < 30][:2000]
         records = [{"prompt": line, "completion": "yes", "chosen": "yes", "rejected": "no"} for line in short]
         data.write_text("".join(json.dumps(each) + "\n" for each in records))
-        common = self._common | {"init_from": base.out_dir, "data_path": str(data), "max_seq_len": 256}
+        common: dict[str, Any] = self._common | {"init_from": base.out_dir, "data_path": str(data), "max_seq_len": 256}
         common |= {"max_steps": STEPS, "batch_size": 2, "accumulation_steps": 1}
         half = "bfloat16" if self._runtime.hardware.is_host else "auto"
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from minilm.optim.muon import Muon
     from minilm.run.metrics import StepStats
     from minilm.simulate.dry_run import dry_run
+    from minilm.tools.inference import evaluate, generate
     from minilm.tools.load import load
     from minilm.trainer import Trainer
 
@@ -34,6 +35,8 @@ __all__ = [
     "StepStats",
     "Trainer",
     "dry_run",
+    "evaluate",
+    "generate",
     "load",
 ]
 
@@ -48,6 +51,8 @@ _LAZY = {
     "StepStats": "run.metrics",
     "Trainer": "trainer",
     "dry_run": "simulate.dry_run",
+    "evaluate": "tools.inference",
+    "generate": "tools.inference",
     "load": "tools.load",
 }
 

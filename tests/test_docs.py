@@ -25,14 +25,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def help_of(command):
     with redirect_stdout(io.StringIO()) as text, patch.dict(os.environ, COLUMNS="200"), suppress(SystemExit):
-        main([command, "--help"])
+        main([command, "--help", "all"])
     return text.getvalue()
 
 
 def flag_reference():
     """In a layout of its own, since that of argparse differs between versions of Python."""
     parts = [
-        "# Flags\n\nAs `minilm COMMAND --help` has them. Each is spelled with `_` or `-`; defaults are in brackets."
+        "# Flags\n\nAs `minilm COMMAND --help all` has them. Each is spelled with `_` or `-`; defaults are in brackets."
     ]
     for name in COMMANDS:
         parts.append(f"## `minilm {name}`\n\n{find_command(name).__doc__}.")

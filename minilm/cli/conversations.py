@@ -84,6 +84,7 @@ def evaluate_examples(
     from minilm.data.chat.batches import ExampleSet, validation_rows
     from minilm.run.base import first_model
     from minilm.run.tuning import example_packer
+    from minilm.tools.inference import figures
     from minilm.tools.load import load_saved
     from minilm.trainer import dpo
     from minilm.trainer.step import evaluate
@@ -103,8 +104,8 @@ def evaluate_examples(
     skipped = {"skipped": sum(data.tally.skipped.values())}
     if config.stage == "sft":
         model, _ = load_saved(saved, str(runtime.device))
-        loss, bpb = evaluate(model, data, replace(model.config, max_seq_len=config.max_seq_len), 1, runtime)
-        return {"loss": loss, "bpb": bpb, "tokens": data.tokens, "bytes": data.bytes} | skipped
+        loss, bpb, _ = evaluate(model, data, replace(model.config, max_seq_len=config.max_seq_len), 1, runtime)
+        return figures(loss, bpb, data.tokens, data.bytes) | skipped
 
     objective = dpo.Preference(config.dpo_beta, 0, runtime)
     reference = first_model(saved).to(runtime.device)

@@ -37,11 +37,10 @@ def evaluate(args: Sequence[str]) -> None:
 
     from minilm.data.notices import warn_about
     from minilm.data.sources import check_samples
-    from minilm.data.validation import ValidationSet
     from minilm.run.saved import open_model
     from minilm.runtime.group import Runtime
+    from minilm.tools.inference import measure
     from minilm.tools.load import load_saved
-    from minilm.trainer.step import evaluate as measure
 
     saved = open_model(options.model)
     config = saved.run.config() if saved.run else Config()
@@ -69,22 +68,15 @@ def evaluate(args: Sequence[str]) -> None:
     model, vocabulary = load_saved(saved, str(runtime.device))
     vocabulary = vocabulary.parsing(config.parse_special_tokens)
     warn_about(sources, vocabulary, config.parse_special_tokens, splits=False, shuffling=False)
-    data = ValidationSet(sources, vocabulary)
-    data.tally.check(config.max_bad_records)
-    data.tally.warn()
-    batch_size = max(1, config.batch_size * config.max_seq_len // length)
-    loss, bpb = measure(model, data, replace(model.config, max_seq_len=length), batch_size, runtime)
-    _print_figures({"loss": loss, "bpb": bpb, "tokens": data.tokens, "bytes": data.bytes}, options.json)
+    _print_figures(measure(model, vocabulary, sources, replace(config, max_seq_len=length)), options.json)
 
 
 def _print_figures(figures: dict[str, float], as_json: bool) -> None:
-    loss = figures["loss"]
     if "pairs" in figures:
         line = "loss {loss:.4f}  reward_accuracy {reward_accuracy:.4f}  reward_margin {reward_margin:.4f}"
         line += "  over {pairs:,} pairs"
     else:
         line = "loss {loss:.4f}  perplexity {perplexity:.2f}  bpb {bpb:.4f}  over {tokens:,} tokens"
-        figures = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)} | figures
     if as_json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
     else:
@@ -144,10 +136,9 @@ def generate(args: Sequence[str]) -> None:
     model, vocabulary = load_saved(saved, device)
     if parse is not None:
         vocabulary = vocabulary.parsing(coerce("parse_special_tokens", parse))
-    ids = vocabulary.encode(prompt)
-    start = [] if vocabulary.bos_id is None or ids[:1] == [vocabulary.bos_id] else [vocabulary.bos_id]
+    ids = vocabulary.encode_prompt(prompt)
     options |= {"context": saved.inherited["context"], "other_stops": saved.stops()}
-    new_ids = continue_prompt(model, start + ids, vocabulary.eos_id, vocabulary.vocab_size, **options)
+    new_ids = continue_prompt(model, ids, vocabulary.eos_id, vocabulary.vocab_size, **options)
     for text in chain([prompt], vocabulary.decode_stream(ids, new_ids)):
         print(text, end="", flush=True)
     print()

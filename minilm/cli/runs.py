@@ -5,32 +5,42 @@ from collections.abc import Sequence
 
 from minilm.cli import between, say
 from minilm.config.flags import Parser
-from minilm.errors import InputError, MinilmError
+from minilm.errors import InputError, MinilmError, printable
 from minilm.files import user_path, write_bytes, write_json
 
 _KEYS = {"loss": "lm loss", "grad_norm": "grad norm", "time": "time info", "memory": "memo info"}
 
 
 def report(args: Sequence[str]) -> None:
-    """Plot one run, or several together, in an HTML file"""
+    """Rank runs by validation loss, with their seeds grouped, and plot them in an HTML file"""
     parser = Parser("report", report.__doc__)
-    parser.add_argument("runs", nargs="+", type=user_path, metavar="run", help="a run folder")
-    parser.flag("out", "the file; by default report.html in the first run's folder", type=user_path)
+    parser.add_argument(
+        "runs", nargs="+", type=user_path, metavar="run", help="a run folder, or a folder with runs in it"
+    )
+    parser.flag("out", "the file; by default report.html in the first folder", type=user_path)
+    parser.flag("json", "print the ranking as one JSON object", action="store_true")
     options = parser.read(args)
 
-    from minilm.run.folder import RunFolder
+    from minilm.tools import study
     from minilm.tools.report import SIGNATURE, page
 
-    runs = [RunFolder(run).history() for run in options.runs]
+    groups = study.ranked(study.find_runs(options.runs))
     out = options.out or options.runs[0] / "report.html"
     try:
         if out.is_dir() or (out.exists() and not SIGNATURE.encode().startswith(out.read_bytes()[: len(SIGNATURE)])):
             raise InputError(f"{out} exists and is not a report of minilm; remove it, or change --out")
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(out, page(runs).encode(errors="replace"))
+        write_bytes(out, page(groups).encode(errors="replace"))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}; change --out") from None
-    say(f"wrote {out}")
+    if options.json:
+        print(json.dumps({"groups": [group.to_json() for group in groups], "notes": study.cautions(groups)}))
+        return
+    rows = [[printable(cell) for cell in row] for row in study.ranking(groups)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for line in [*lines, *study.cautions(groups), f"wrote {out}"]:
+        say(line)
 
 
 def baseline(args: Sequence[str]) -> None:
@@ -63,7 +73,7 @@ def baseline(args: Sequence[str]) -> None:
 
 
 def compare(args: Sequence[str]) -> None:
-    """Judge run or baseline B against A, and exit 1 on a regression"""
+    """A regression check: exit 1 if run or baseline B departs from A. To rank runs, use `report`"""
     parser = Parser("compare", compare.__doc__)
     parser.add_argument("a", type=user_path, metavar="A", help="the reference: a run folder or a baseline")
     parser.add_argument("b", type=user_path, metavar="B", help="what is judged: a run folder or a baseline")
@@ -82,6 +92,7 @@ def compare(args: Sequence[str]) -> None:
     print(rules.table(findings))
     failed = [each.key for each in findings if each.passed is False]
     if failed:
-        raise MinilmError(f"regression in {', '.join(failed)}")
+        advice = "this is a regression check, which expects the same curve; `minilm report A B` tells which is better"
+        raise MinilmError(f"regression in {', '.join(failed)} ({advice})")
     if not any(each.passed for each in findings):
         raise MinilmError("there was nothing to compare")

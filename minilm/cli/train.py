@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from minilm.config.flags import read_settings, settings_parser
+from minilm.config.flags import read_settings
 from minilm.config.hardware import Hardware
 from minilm.config.layout import layout_of
 from minilm.config.settings import Config, has_no_batch_flag, is_tuning
@@ -71,7 +71,9 @@ def profile(args: Sequence[str]) -> None:
 def read_config(command: str, args: Sequence[str]) -> Config | None:
     """None if only help was asked for."""
     if "--help" in args or "-h" in args:
-        print(settings_parser(command).format_help(), end="")
+        from minilm.config.help import settings_help
+
+        print(settings_help(command, everything="all" in args))
         return None
     launcher.end_with_torchrun()
     return Config(**read_settings(args, command if command in ("sft", "dpo") else None))
@@ -79,7 +81,7 @@ def read_config(command: str, args: Sequence[str]) -> Config | None:
 
 def _prepare_process(config: Config) -> None:
     # A bad layout or batch is refused without waiting for torch, unless the origin or the device has a say in it.
-    if not config.init_from and not is_tuning(config):
+    if not (config.init_from or config.branch_from or is_tuning(config)):
         check = layout_of if has_no_batch_flag(config) else resolve
         check(config, launcher.world_size())
     from minilm.runtime.devices import tune_process

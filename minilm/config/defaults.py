@@ -7,6 +7,7 @@ from typing import Any
 from minilm.config.hardware import Hardware
 from minilm.config.model import model_config
 from minilm.config.settings import Config, has_no_batch_flag, is_left_out
+from minilm.config.spec import epoch_limit
 
 _INTERVALS = {"eval_interval": "5m", "save_interval": "10m"}  # a step may take a millisecond, or a minute
 _ENOUGH_STEPS = 1000
@@ -38,8 +39,8 @@ def _global_batch_size(config: Config, epoch_tokens: int | None) -> int:
     """
     length = config.max_seq_len
     sequences = 2 ** max(0, round(math.log2(model_config(config).parameters ** (2 / 3) / length)))
-    if epoch_tokens is not None and (config.epochs or not config.max_steps):  # otherwise the data repeats as needed
-        tokens, steps = epoch_tokens * (config.epochs or 1), min(_ENOUGH_STEPS, config.max_steps or _ENOUGH_STEPS)
-        while sequences > 1 and sequences * length > max(tokens / steps, 2 * _SMALLEST_BATCH - 1):
-            sequences //= 2
+    tokens = min((epoch_tokens or 0) * (epoch_limit(config) or 0) or math.inf, config.max_tokens or math.inf)
+    steps = min(_ENOUGH_STEPS, config.max_steps or _ENOUGH_STEPS)
+    while sequences > 1 and sequences * length > max(tokens / steps, 2 * _SMALLEST_BATCH - 1):
+        sequences //= 2
     return min(sequences, 1 << 20)

@@ -1,18 +1,18 @@
 """Reading the command line, and the presets and YAML files that it names."""
 
 import argparse
+import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
-from minilm.config.settings import SETTINGS, coerce, kind_of
-from minilm.errors import InputError, brief, suggestion
+from minilm.config.settings import HOOKS, SETTINGS, Config, coerce, kind_of
+from minilm.errors import InputError, brief, log, suggestion
 from minilm.files import RUN_FILE, reading, user_path
 
 _SHAPE = ("n_layers", "dim", "n_heads", "n_kv_heads", "ffn_dim", "max_seq_len", "rope_theta")
@@ -73,9 +73,9 @@ class Parser(argparse.ArgumentParser):
         return options
 
     def refuse(self, unknown: Sequence[str]) -> None:
-        if unknown and unknown[0].startswith("--"):
-            flag = unknown[0].partition("=")[0]
-            self.error(f"unknown flag {flag}" + suggestion(flag[2:], self.flags, "--"))
+        flags = list(dict.fromkeys(word.partition("=")[0] for word in unknown if word.startswith("--")))
+        if flags:
+            self.error(_unknown("flag", [flag[2:] for flag in flags], self.flags, "--"))
         if unknown:
             self.error(
                 f"unexpected argument {brief(unknown[0])}; give settings as flags, of which each takes one value"
@@ -88,34 +88,48 @@ class Parser(argparse.ArgumentParser):
         raise InputError(re.sub(r"argument (\S+): expected (at least )?one argument", r"\1 needs a value", message))
 
 
+def _unknown(kind: str, names: Sequence[str], known: Sequence[str], prefix: str = "") -> str:
+    """All at once. Other tools' names are explained only where ours are a run's settings."""
+    from minilm.config.counterparts import counterpart
+
+    parts = []
+    for name in names[:50]:
+        advice, typo = "preset" in known and counterpart(name), suggestion(name, known, prefix)
+        hint = f" ({advice or typo.removeprefix('; ')})" if advice or (typo and names[1:]) else typo
+        parts.append((prefix + name[:80] if prefix else brief(name)) + hint)
+    return f"unknown {kind}{'s' * (len(names) > 1)} {'; '.join(parts)}"
+
+
 def _with_underscores(arg: str) -> str:
     return re.sub(r"(?<=^--)[\w-]+(?=$|=)", lambda name: name[0].replace("-", "_"), arg)
 
 
-def settings_parser(command: str = "pretrain") -> Parser:
+def setting_help(name: str, command: str = "pretrain") -> str:
+    if name not in SETTINGS:
+        return {"preset": f"one of {', '.join(PRESETS)} [tiny]", "config": "YAML file with these keys"}[name]
+    choices, help, default = SETTINGS[name].metadata["choices"], SETTINGS[name].metadata["help"], SETTINGS[name].default
+    if command in ("sft", "dpo"):
+        from minilm.config.tuning import stage_defaults
+
+        default = (stage_defaults(Config(stage=command)) | {"stage": command}).get(name, default)
+    return f"{', '.join(choices)}: " * bool(choices) + help + f" [{str(default).lower()}]" * (default not in (None, ()))
+
+
+def settings_parser() -> Parser:
     """Values stay text here, for `coerce`. A flag that is not given is left out of the result."""
-    layout = partial(argparse.HelpFormatter, max_help_position=32, width=160)
-    usage = "%(prog)s [--FLAG VALUE]..."
-    parser = Parser(
-        command, None, usage=usage, add_help=False, argument_default=argparse.SUPPRESS, formatter_class=layout
-    )
-    parser.flag("preset", f"one of {', '.join(PRESETS)} [tiny]", metavar="X")
-    parser.flag("config", "YAML file with these keys", metavar="X")
+    parser = Parser("pretrain", None, add_help=False, argument_default=argparse.SUPPRESS)
+    for name in ("preset", "config"):
+        parser.flag(name, setting_help(name))
     for name, declared in SETTINGS.items():
-        choices, help = declared.metadata["choices"], declared.metadata["help"]
-        if choices:
-            help = f"{', '.join(choices)}: {help}"
-        if declared.default not in (None, ()):
-            help += f" [{str(declared.default).lower()}]"
-        if kind_of(name) is bool or "true" in choices:
-            parser.flag(name, help, metavar="X", nargs="?", const="true")
-            parser.add_argument(f"--no_{name}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+        if kind_of(name) is bool or "true" in declared.metadata["choices"]:
+            parser.flag(name, nargs="?", const="true")
+            parser.add_argument(f"--no_{name}", dest=name, action="store_const", const="false")
         elif kind_of(name) is Sequence:
-            parser.flag(name, help, metavar="X", nargs="+", action="extend")
+            parser.flag(name, nargs="+", action="extend")
         else:
-            parser.flag(name, help, metavar="X")
+            parser.flag(name)
     for name in IGNORED:
-        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+        parser.add_argument(f"--{name}", nargs="*")
     return parser
 
 
@@ -137,14 +151,34 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
     preset = flags.pop("preset", file.pop("preset", "tiny"))
     if preset not in PRESETS:
         raise InputError(f"unknown preset {brief(preset)}; choose one of {', '.join(PRESETS)}")
-    batch_spellings = {"accumulation_steps", "global_batch_size"}
-    if flags.keys() & batch_spellings:  # two ways to say one thing, so either flag replaces both keys
-        file = {name: value for name, value in file.items() if name not in batch_spellings}
+    # Each of these is two ways to say one thing, so either flag replaces both keys.
+    for spellings in ({"accumulation_steps", "global_batch_size"}, {"max_steps", "max_tokens"}):
+        if flags.keys() & spellings:
+            file = {name: value for name, value in file.items() if name not in spellings}
+    if path:
+        _warn_of_another_width(path, file, flags)
     may_shrink = "batch_size" in file and "batch_size" not in flags
     settings = PRESETS[preset] | file | flags
     unasked = None if "batch_size" in file | flags else settings.get("batch_size", SETTINGS["batch_size"].default)
     origins = {"_given": (*file, *flags), "_keywords": (), "_unasked_batch_size": unasked}
     return settings | origins | {"_batch_size_may_shrink": may_shrink}
+
+
+def _warn_of_another_width(path: Path, file: dict[str, Any], flags: dict[str, Any]) -> None:
+    """A run's config.yaml has these written out, so they no longer follow the width."""
+    names = ("ffn_dim", "n_heads", "n_kv_heads", "head_dim", "learning_rate", "min_lr")
+    kept = [f"{name} {file[name]}" for name in names if file.get(name) is not None and name not in flags]
+    if (
+        kept
+        and "dim" in flags.keys() & file
+        and coerce("dim", flags["dim"]) != file["dim"]
+        and os.environ.get("RANK", "0") == "0"
+    ):
+        log.warning(
+            "--dim is %s, but %s still come from %s, where dim is %s. "
+            "Give them too; or remove them there, to have them follow the width",
+            *(flags["dim"], ", ".join(kept), path, file["dim"]),
+        )
 
 
 def _spelled_out(arg: str) -> list[str]:
@@ -191,10 +225,16 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     # A run's own config.yaml belongs to the folder it lies in, wherever that has been moved.
     is_a_runs = path.name == "config.yaml" and path.with_name(RUN_FILE).exists()
     place = {"out_dir": str(path.parent)} if is_a_runs else {}
-    return place | {_canonical(str(key)): value for key, value in content.items()}
+    if isinstance(content.get("optimizer_fn"), dict):  # a run's record: under this key is what that function was given
+        made = ("optimizer", "learning_rate", "min_lr")
+        content = {key: value for key, value in content.items() if key not in made} | content["optimizer_fn"]
+    return place | {_canonical(str(key)): value for key, value in content.items() if key not in HOOKS}
 
 
 def _checked(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    unknown = [name for name in content if name not in (*SETTINGS, *IGNORED, "preset")]
+    if unknown:
+        raise InputError(f"{path}: {_unknown('key', unknown, [*SETTINGS, 'preset'])}")
     settings: dict[str, Any] = {}
     for name, value in content.items():
         try:
@@ -204,8 +244,6 @@ def _checked(content: dict[str, Any], path: Path) -> dict[str, Any]:
                 settings[name] = coerce(name, value)
             elif name == "preset":
                 settings[name] = value if isinstance(value, str) else brief(value)
-            elif name not in IGNORED:
-                raise InputError(f"unknown key {brief(name)}" + suggestion(name, [*SETTINGS, "preset"]))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     return settings

@@ -96,7 +96,7 @@ def model_config(config: "Config") -> ModelConfig:
 
 def _rope_details(config: "Config") -> dict[str, Any]:
     factor, length, kind = config.rope_factor, config.rope_original_len, config.rope_scaling
-    if config.init_from and not (length and kind != "none"):  # the origin is yet to be read
+    if (config.init_from or config.branch_from) and not (length and kind != "none"):  # that is yet to be read
         return {}
     if kind == "none":
         for name in ROPE_DETAILS:

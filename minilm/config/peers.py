@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from minilm.config.counterparts import counterpart
 from minilm.config.settings import SETTINGS, to_boolean
 from minilm.errors import InputError, brief, log, suggestion
 from minilm.files import DATASET_INFO, is_hub_name, user_path
@@ -53,6 +54,8 @@ _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {
     "lr_scheduler_type": {
         **{"cosine": {"lr_schedule": "cosine", "min_lr": 0}, "linear": {"lr_schedule": "linear", "min_lr": 0}},
         "warmup_stable_decay": {"lr_schedule": "wsd", "min_lr": 0},
+        "constant": {"lr_schedule": "constant", "warmup_iters": 0},
+        "constant_with_warmup": {"lr_schedule": "constant"},
     },
     "optim": {name: {"optimizer": "adamw"} for name in ("adamw_torch", "adamw_torch_fused")},
     "use_muon": {True: {"optimizer": "muon"}, False: {}},
@@ -69,14 +72,12 @@ _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {
 
 # These would change the result, unless they are off.
 REFUSED = {
-    "save_weight": "a run is named by --out_dir",
-    "lora_name": "a run is named by --out_dir",
     "from_weight": "give --init_from a run, or a transformers folder or hub name",
     "adapter_name_or_path": "give --init_from the LoRA run, or the merged model",
-    "resume_from_checkpoint": "the run in --out_dir resumes by itself",
+    "resume_from_checkpoint": "the run in --out_dir resumes by itself, and --branch_from takes a checkpoint",
     "ref_model": "the reference is the model of --init_from",
     "finetuning_type": "use lora or full",
-    "lr_scheduler_type": "use cosine, linear or warmup_stable_decay",
+    "lr_scheduler_type": "use cosine, linear, constant or warmup_stable_decay",
     "optim": "use --optimizer adamw or muon",
     "quantization_bit": "use 4, which is --quantize nf4",
     "quantization_type": "use nf4",
@@ -101,11 +102,10 @@ REFUSED = {
     **dict.fromkeys(
         ("use_galore", "use_apollo", "use_badam", "use_adam_mini"), "use --optimizer, or --lora_rank to save memory"
     ),
-    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), "omit it, for betas of 0.9 and 0.95"),
     **dict.fromkeys(("do_predict", "predict_with_generate"), "use `minilm chat --prompt`"),
     "neftune_noise_alpha": "omit it, for plain embeddings",
 }
-_SPECIAL = ("dataset", "eval_dataset", "dataset_dir")
+_SPECIAL = ("dataset", "eval_dataset", "dataset_dir", "adam_beta1", "adam_beta2")
 
 
 def translate(
@@ -126,6 +126,8 @@ def translate(
             idle.append(name)
         elif name in ("dataset", "eval_dataset") and value:
             return {"data_path" if name == "dataset" else "val_path": _data_sets(folder, value)}
+        elif name in ("adam_beta1", "adam_beta2"):
+            return {"adam_betas": [everything.get("adam_beta1", 0.9), everything.get("adam_beta2", 0.999)]}
         elif name in SAME:
             return {} if value is None or (name == "warmup_steps" and is_off) else {SAME[name]: value}
         elif name == "from_weight" and _is_a_model(str(value)):
@@ -138,7 +140,8 @@ def translate(
         elif name in REFUSED and not is_off:
             refusals.append(f"--{name} ({REFUSED[name]})")
         elif name not in (*REFUSED, *_BY_VALUE, *_SPECIAL):
-            refusals.append(f"--{name[:80]} (unknown{suggestion(name, [*SETTINGS, *SAME], '--')})")
+            advice = counterpart(name) or "unknown" + suggestion(name, [*SETTINGS, *SAME], "--")
+            refusals.append(f"--{name[:80]} ({advice})")
         return {}
 
     def translated(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
+from fractions import Fraction
 from types import NoneType, UnionType
-from typing import Any, Self, get_args, get_origin
+from typing import Any, NamedTuple, Self, get_args, get_origin
 
 from minilm.config.hardware import TARGETS, find_target
 from minilm.config.model import ModelConfig, model_config
@@ -15,6 +16,7 @@ from minilm.errors import InputError, brief
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
@@ -31,6 +33,14 @@ def setting(
 ) -> Any:
     metadata = {"help": help, "least": least, "above": above, "most": most, "choices": choices.split()}
     return field(default=default, metadata=metadata)
+
+
+class Start(NamedTuple):
+    """Where a run begins to count. Only a branch does not begin at 0."""
+
+    step: int = 0
+    tokens: int = 0
+    read: int = 0  # of the tokens in its `epochs`, those that are gone
 
 
 @dataclass(kw_only=True)
@@ -107,8 +117,9 @@ class Config:
     num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0, most=1024)
 
     # Length
-    epochs: int | None = setting(None, "passes over the data; 1 unless max_steps is given", least=1, most=10**18)
+    epochs: int | None = setting(None, "passes over the data; 1 unless another length is given", least=1, most=10**18)
     max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=10**18)
+    max_tokens: int | None = setting(None, "the same in tokens, such as 2e9, 2B or 300M", least=1, most=10**18)
     stop_step: int | None = setting(None, "save and stop at this step, on the same schedule", least=1)
     max_minutes: float | None = setting(None, "save and stop after this long, on the same schedule", above=0)
 
@@ -126,12 +137,16 @@ class Config:
 
     # Optimizer
     optimizer: str = setting("muon", "muon leaves embeddings and norms to AdamW", choices="muon adamw")
-    lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine")
+    lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine constant")
     learning_rate: float | None = setting(
         None, "peak rate, in AdamW's units; by default from dim, batch, length and init_from", least=0, most=1e30
     )
     min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0, most=1e30)
     warmup_iters: float = setting(0.02, "warm-up steps or, below 1, a fraction of the run", least=0)
+    decay_iters: float | None = setting(
+        None, "likewise: wsd's last steps, which decay; or the step at which the others reach min_lr", least=0
+    )
+    adam_betas: Sequence[float] = setting((), "AdamW's two; by default 0.9 0.95, or 0.5 0.99 beside Muon")
     weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0, most=1e6)
     grad_clip: float = setting(1.0, "largest global gradient norm; 0 means no clipping", least=0)
     seed: int = setting(0, "decides the initial weights and the order of the data", least=0)
@@ -167,6 +182,7 @@ class Config:
     )
     keep_checkpoints: int = setting(2, "newest checkpoints to keep; 0 means all", least=0)
     init_from: str | None = setting(None, "run, checkpoint, or Llama or Qwen folder or hub name, to start from")
+    branch_from: str | None = setting(None, "run or checkpoint to go on from, with its optimizer, data and settings")
     pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")
 
     # Fine-tuning
@@ -185,6 +201,7 @@ class Config:
     dpo_beta: float = setting(0.1, "how firmly DPO keeps to the model that it starts from", above=0, most=1e6)
 
     # Tracking
+    sample_prompt: Sequence[str] = setting((), "texts that the model continues at each evaluation")
     use_wandb: bool = setting(False, "log to Weights & Biases; offline where nobody is logged in")
     wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
     report_to: Sequence[str] = setting((), "trackers to log to", choices="wandb tensorboard swanlab mlflow")
@@ -197,6 +214,7 @@ class Config:
         None, "processes to simulate; by default the launcher's, or 1", least=1, most=1 << 20
     )
     target: str | None = setting(None, f"device to simulate: {', '.join(TARGETS)}, or a size such as 24GiB")
+    price_per_hour: float | None = setting(None, "of one device, for the cost of the run", least=0, most=1e9)
     json: bool = setting(False, "print a dry run's answer as one JSON object")
 
     # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
@@ -207,6 +225,7 @@ class Config:
     _unasked_batch_size: int | None = field(default=None, repr=False, compare=False)  # of a command that gave none
     _batch_may_be_padded: bool = field(default=False, repr=False, compare=False)  # to divide among the ranks
     _reads_as_release_1: bool = field(default=False, repr=False, compare=False)  # for a run that began that way
+    _start: Start = field(default=Start(), repr=False, compare=False)
     _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # ChatML's, in a model that is new to it
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
@@ -244,14 +263,16 @@ class Config:
 SETTINGS: dict[str, Field[Any]] = {each.name: each for each in fields(Config) if each.metadata}
 
 DEGREES = {name: SETTINGS[name].default for name in ("shard_size", "tp", "cp", "ep", "pp")}
-DRY_RUN_SETTINGS = ("dry_run", "world_size", "target", "json")
+DRY_RUN_SETTINGS = ("dry_run", "world_size", "target", "price_per_hour", "json")
+HOOKS = ("model_fn", "optimizer_fn", "loss_fn")  # no settings, but a run's config.yaml tells of them
+LENGTHS = ("epochs", "max_steps", "max_tokens")
 # A run's config.yaml holds nothing that ties it to a place, a number of processes or one invocation.
 _NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps", *DRY_RUN_SETTINGS, *DEGREES)
 
 
 def is_given(config: Config, name: str) -> bool:
     """A keyword that equals the default cannot be told from one that was left out."""
-    return name in config._given or getattr(config, name) != SETTINGS[name].default
+    return name in config._given or getattr(config, name) not in (SETTINGS[name].default, [])
 
 
 def is_left_out(config: Config, name: str) -> bool:
@@ -322,6 +343,10 @@ def coerce(name: str, value: Any) -> Any:
     kind, rules = kind_of(name), SETTINGS[name].metadata
     if value is None and NoneType in get_args(SETTINGS[name].type):
         return None
+    if name == "adam_betas":
+        return _betas(value)
+    if name == "max_tokens" and (amount := re.fullmatch(r"(\d{1,18}\.?\d{0,18}) ?([kmbgt])", str(value).lower())):
+        value = math.ceil(Fraction(amount[1]) * _MULTIPLES[amount[2]])
     takes_time = SETTINGS[name].type == int | str
     if takes_time and isinstance(value, str) and seconds_of(value) is not None:
         return value.strip().lower() if seconds_of(value) else 0
@@ -331,8 +356,11 @@ def coerce(name: str, value: Any) -> Any:
         expected = _EXPECTED.get(kind, "non-empty text")
         if takes_time:
             expected += " of steps, or a time such as 90s, 10m or 2h"
+        if name == "max_tokens":
+            expected += ", such as 2e9, 2B or 300M"
         raise InputError(f"{name} must be {expected}, not {brief(value)}") from None
-    if name in ("eos_token", "bos_token") and result.encode(errors="replace").decode() != result:
+    text = "".join(result) if name in ("eos_token", "bos_token", "sample_prompt") else ""
+    if text.encode(errors="replace").decode() != text:
         raise InputError(f"{name} is not valid text in this terminal's encoding")
     if rules["choices"] and kind is Sequence:
         words = " ".join(result).replace(",", " ").split()
@@ -347,6 +375,15 @@ def coerce(name: str, value: Any) -> Any:
         if result > rules["most"]:
             raise InputError(f"{name} must be at most {rules['most']:,}, not {result:g}")
     return result
+
+
+def _betas(value: Any) -> list[float]:
+    """As `0.9 0.95`, `0.9,0.95` or `(0.9, 0.95)`."""
+    with suppress(TypeError, ValueError):
+        betas = [float(word) for word in re.findall(r"[^\s,()\[\]]+", " ".join(_convert(Sequence, value)))]
+        if len(betas) in (0, 2) and all(0 <= beta < 1 for beta in betas):
+            return betas
+    raise InputError(f"adam_betas must be two numbers from 0 up to but not 1, such as 0.9 0.95, not {brief(value)}")
 
 
 def to_boolean(value: Any) -> bool | None:

@@ -10,7 +10,7 @@ import yaml
 from minilm.config.hardware import Hardware
 from minilm.config.layout import Layout, batch_sizes, layout_of
 from minilm.config.model import ModelConfig, model_config
-from minilm.config.settings import SETTINGS, Config, check_rates
+from minilm.config.settings import SETTINGS, Config, Start, check_rates
 from minilm.errors import InputError
 
 _ENDLESS = 10**18
@@ -33,6 +33,7 @@ class Recipe:
     init_from_divisor: float = 30  # the rate for random weights would undo what trained ones know
     min_lr_divisor: float = 100
     wsd_decay_fraction: float = 0.65
+    warms_up_again: bool = False  # when a run is extended after its rate has fallen
 
     # Standard deviations at the start.
     embedding_std: float = 0.02
@@ -72,6 +73,7 @@ class Recipe:
 NEW_RUNS = Recipe(
     batch_exponent=0.25,
     length_exponent=0.25,
+    warms_up_again=True,
     widest_embedding=1024,
     alternate_last_gain=True,
     drawn_together=1 << 20,
@@ -126,14 +128,18 @@ class Spec:
     global_batch_size: int
     steps: int  # of the schedule; an estimate unless `max_steps` sets it
     epochs: int | None  # None if the data repeats for as long as `max_steps` needs
-    max_steps: int | None
+    max_steps: int | None  # `max_tokens` counts here too
     stop_step: int | None
+    start: Start
 
     optimizer: str
     lr_schedule: str
     learning_rate: float
     min_lr: float
     warmup_iters: float
+    decay_iters: float | None
+    second_warmup: Sequence[float] = ()  # of a run that was extended: the step and the rate that it climbs from
+    adam_betas: Sequence[float]
     weight_decay: float
     grad_clip: float
     aux_loss_weight: float
@@ -164,6 +170,7 @@ class Spec:
     keep_checkpoints: int
     profile: bool
     profile_interval: int
+    sample_prompt: Sequence[str]
     trackers: tuple[str, ...]
 
     _request: Config = field(repr=False)
@@ -181,9 +188,12 @@ class Spec:
     def tokens_per_step(self) -> int:
         return self.global_batch_size * self.model.max_seq_len
 
+    def tokens_at(self, step: int) -> int:
+        return self.start.tokens + (step - self.start.step) * self.tokens_per_step
+
     def as_config(self) -> Config:
         """A new `Config` with nothing left to derive, for config.yaml and for a researcher's hooks."""
-        chosen = {name: value for name, value in vars(self).items() if name in SETTINGS}
+        chosen = {name: value for name, value in vars(self).items() if name in SETTINGS and name != "max_steps"}
         return replace(self._request, **asdict(self.model) | chosen, accumulation_steps=None)
 
 
@@ -211,6 +221,8 @@ def resolve(
         "batch_size": batch_size,
         "global_batch_size": global_batch_size,
         "epochs": config.epochs if epoch_tokens is None else epoch_limit(config),
+        "max_steps": step_limit(config, global_batch_size),
+        "start": config._start,
         "learning_rate": peak_rate,
         "min_lr": final_rate,
         "dtype": auto["dtype"] if config.dtype == "auto" else config.dtype,
@@ -229,12 +241,22 @@ def with_micro_batch(spec: Spec, at_most: int) -> Spec:
 
 
 def epoch_limit(config: Config) -> int | None:
-    return config.epochs or (None if config.max_steps else 1)
+    return config.epochs or (None if config.max_steps or config.max_tokens else 1)
+
+
+def step_limit(config: Config, global_batch_size: int) -> int | None:
+    """`max_tokens` ends with the first step that reaches it."""
+    if not config.max_tokens:
+        return config.max_steps
+    start, step_tokens = config._start, global_batch_size * config.max_seq_len
+    by_tokens = start.step + (max(0, config.max_tokens - start.tokens) + step_tokens - 1) // step_tokens
+    return min(by_tokens, config.max_steps or by_tokens)
 
 
 def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int) -> int:
+    max_steps, start = step_limit(config, global_batch_size), config._start
     if epoch_tokens is None:
-        return config.max_steps or 1000  # any length will do for a dry run, and a real one insists on --max_steps
+        return max_steps or 1000  # any length will do for a dry run, and a real one insists on --max_steps
     step_tokens, rounding = global_batch_size * config.max_seq_len, 0
     if config.stage != "pretrain":  # the last batch is filled up, so that no example is lost
         rounding = step_tokens - 1
@@ -244,7 +266,7 @@ def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int) -> 
             f"{config.max_seq_len} = {step_tokens:,}; add data, or lower --batch_size or --max_seq_len"
         )
     epochs = epoch_limit(config)
-    limits = [config.max_steps, epochs and (epochs * epoch_tokens + rounding) // step_tokens]
+    limits = [max_steps, epochs and start.step + max(1, (epochs * epoch_tokens - start.read + rounding) // step_tokens)]
     return min(limit for limit in limits if limit)
 
 

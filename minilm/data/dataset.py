@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from minilm.batch import Batch
 from minilm.config.layout import Layout, batch_sizes
 from minilm.config.settings import Config
-from minilm.config.spec import epoch_limit
+from minilm.config.spec import epoch_limit, step_limit
 from minilm.data.notices import warn_about
 from minilm.data.packing import Packer
 from minilm.data.sources import check_samples, open_data, tokenizer_for
@@ -23,7 +23,7 @@ from minilm.errors import InputError
 class PackedDataset(IterableDataset[Batch]):
     """A rank's part of each global batch that a `Trainer` with this `config` and `data` would get.
 
-    Iterating goes on from the last batch taken, and ends with `epochs` or `max_steps`. After that it starts again.
+    Iterating goes on from the last batch taken, and ends with the run's length. After that it starts again.
     """
 
     def __init__(self, config: Config, *, data: Any = None, rank: int = 0, world_size: int = 1) -> None:
@@ -31,6 +31,8 @@ class PackedDataset(IterableDataset[Batch]):
             raise InputError(f"rank {rank} is not one of {world_size}")
         if config.init_from and not config.tokenizer:
             raise InputError("only a Trainer follows init_from; give that model's tokenizer as `tokenizer`")
+        if config.branch_from:
+            raise InputError("only a Trainer follows branch_from; omit it")
         self._config, self._rank, self._world_size = config, rank, world_size
         self._sources, self._held_out = open_data(config, data)
         check_samples(self._sources, "data_path", config.max_bad_records, held_out=self._held_out)
@@ -55,7 +57,7 @@ class PackedDataset(IterableDataset[Batch]):
             raise InputError("PackedDataset reads on threads of its own; give its DataLoader num_workers=0")
         if self._ended:
             self._step, self._position, self._ended = 0, Position(), False
-        max_steps = self._config.max_steps
+        max_steps = step_limit(self._config, self._stream.global_batch_size)
         remaining = max(0, max_steps - self._step) if max_steps else None
         with closing(replace(self._stream).batches(self._position)) as batches:
             for batch, position in islice(batches, remaining):

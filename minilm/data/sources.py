@@ -18,10 +18,12 @@ from minilm.data.items import Item, Part, Piece, RangeReader, Reading, Tally, in
 from minilm.data.order import BlockCorpus, StreamedCorpus
 from minilm.data.tokenizer import EOS_TOKENS, Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import absolute_path, reading
+from minilm.files import absolute_path, reading, user_path
 
 if TYPE_CHECKING:
     from minilm.data.formats.hub import Rows
+
+_MOST_NAMED = 32  # paths of validation data that get a loss each
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Source:
     watch: FileWatch = field(default_factory=FileWatch)
     notices: dict[str, str] = field(default_factory=dict)  # what its readers have to tell the user
     by_file: list[list[Part]] = field(default_factory=list)  # of validation data, in which each is to have a share
+    paths_by_file: list[str] = field(default_factory=list)  # for each of those, the path that the user gave
 
     @property
     def omissions(self) -> str:
@@ -64,16 +67,20 @@ def open_sources(config: Config, flag: str, without: Collection[Path] = ()) -> l
     return sources
 
 
+def open_given(config: Config, rows: Any) -> Source:
+    from minilm.data.formats.hub import open_rows
+
+    _, how, _ = _reading(config, [])
+    return _of_rows("the given data", open_rows(rows, how), how)
+
+
 def open_data(config: Config, data: Any = None) -> tuple[list[Source], list[Source]]:
     """The training and the validation data, which share no byte. `data` stands in for `data_path`."""
     validation = open_sources(config, "val_path") if config.val_path else []
     if data is None:
         training = open_sources(config, "data_path", {file.resolve() for source in validation for file in source.files})
     else:
-        from minilm.data.formats.hub import open_rows
-
-        _, how, _ = _reading(config, [])
-        training = [_of_rows("the given data", open_rows(data, how), how)]
+        training = [open_given(config, data)]
     if {source.fingerprint for source in training if not source.files} & {source.fingerprint for source in validation}:
         raise InputError("--val_path is the same data set as --data_path; name another split, or leave it out")
 
@@ -138,7 +145,14 @@ def _open(paths: list[str], config: Config, flag: str, without: Collection[Path]
         watch=watch,
         notices=how.notices,
         by_file=[_as_parts(each) for each in opened.values()] if shares_by_file else [],
+        paths_by_file=[_given_for(file, paths) or name for file in files] if shares_by_file else [],
     )
+
+
+def _given_for(file: Path, paths: list[str]) -> str | None:
+    """None for a glob's, and where the shell has spelt out the many shards of one data set."""
+    few = paths if len(paths) <= _MOST_NAMED else []
+    return next((path for path in few if file.absolute().is_relative_to(user_path(path).absolute())), None)
 
 
 def _reading(config: Config, paths: list[str]) -> tuple[list[str], Reading, str]:

@@ -20,7 +20,7 @@ import numpy as np
 from minilm.batch import Batch
 from minilm.data.items import Tally
 from minilm.data.order import BlockCorpus, Window, permutation
-from minilm.data.packing import Packer
+from minilm.data.packing import Packer, cut_rows
 from minilm.data.sources import Source
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class SourcePosition:
     tally: Tally = field(default_factory=Tally)  # of the windows before it
     cursor: Any = None  # the window's own, in data that cannot seek
     taken: int = 0  # rows used in all
+    # Where a branch has changed the context within this window: each earlier length, and the rows used at it.
+    earlier_cuts: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Position:
 
     def to_json(self) -> Any:
         entries = [vars(each) | {"tally": asdict(each.tally)} for each in self.sources]
+        for entry in entries:
+            if not entry["earlier_cuts"]:
+                del entry["earlier_cuts"]
         return entries[0] if len(entries) == 1 else entries
 
     @classmethod
@@ -153,7 +158,8 @@ class _RowReader:
         number, window = next(self._windows, (0, None))
         if window is None:
             return False
-        self._window_start = SourcePosition(number, carry=self.carry, tally=self.tally, cursor=window.cursor)
+        cuts = self._window_start.earlier_cuts if self._rows is None else []
+        self._window_start = SourcePosition(number, 0, self.carry, self.tally, window.cursor, earlier_cuts=cuts)
         if window.progress is not None:  # later epochs meet the same records again
             reported = len(self.tally.examples)
             self.tally += window.tally
@@ -162,9 +168,15 @@ class _RowReader:
                 self.tally.warn(already=reported)
         if self._rows is not None:  # a resume goes on from the middle of its first window
             self._used = 0
-        rows, self.carry = stream.packer.cut(self.carry, window.encoded)
-        order = permutation(len(rows), stream.seed, number, -1)  # -1 tells this key from those that shuffle documents
-        self._rows = [rows[index] for index in order.tolist()]
+        encoded = window.encoded
+        key = stream.seed, number, -1  # -1 tells this key from those that shuffle documents
+        for seq_len, used in cuts:  # the rows that were not used are joined again, to be cut anew
+            old, rest = cut_rows(np.concatenate([np.array(self.carry, np.int32), encoded]), seq_len)
+            unused = old[np.sort(permutation(len(old), *key)[used:])]
+            self.carry = [int(unused[0, 0] if len(unused) else rest[0])]
+            encoded = np.concatenate([unused[:, 1:].ravel(), rest[1:]])
+        rows, self.carry = stream.packer.cut(self.carry, encoded)
+        self._rows = [rows[index] for index in permutation(len(rows), *key).tolist()]
         return True
 
     def _encoded_windows(self, start: SourcePosition, threads: "_Threads") -> Iterator[tuple[int, _EncodedWindow]]:

@@ -102,6 +102,12 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """As a document began in training: with the start token, or if it is empty after the end of another."""
+        ids = self.encode(text)
+        start = [] if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id]
+        return start + ids or [self.eos_id]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
 

@@ -1,9 +1,12 @@
 """The validation data: packed in file order, with every token a target once."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,23 +24,53 @@ _Items = Callable[[], Iterator[Item]]
 
 
 class ValidationSet:
-    def __init__(self, sources: Sequence[Source], tokenizer: Tokenizer, max_tokens: int = 0) -> None:
-        """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that."""
+    def __init__(
+        self, sources: Sequence[Source], tokenizer: Tokenizer, max_tokens: int = 0, joined: bool = False
+    ) -> None:
+        """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that.
+
+        Each is packed by itself, so its loss does not depend on the others. Release 1 packed them `joined`.
+        """
         taken: list[_Taken] = []
         for source in sources:
             room = max(1, round(max_tokens * source.weight)) if max_tokens else _ALL
             files: list[_Items] = [partial(_items, parts) for parts in source.by_file]
             taken += _share_out(files or [source.corpus.items], room, tokenizer)
         # An end-of-document token goes first, as it does before any document in training.
-        first = np.array([tokenizer.eos_id], dtype=np.int32)
-        self._packed = np.concatenate([first, *(packed for each in taken for packed in each.packed)])
-        self.tokens = len(self._packed) - 1
+        packed: dict[str, list[np.ndarray]] = {}
+        for name, each in zip(short_names(sources), taken, strict=True):
+            if each.tokens:
+                packed.setdefault("" if joined else name, [np.array([tokenizer.eos_id], np.int32)]).extend(each.packed)
+        self.parts = {name: _Packed(np.concatenate(arrays)) for name, arrays in packed.items()}
+        self.tokens = sum(each.tokens for each in taken)
         self.bytes, self.lost_bytes = sum(each.bytes for each in taken), sum(each.lost_bytes for each in taken)
         self.tally = sum((each.tally for each in taken), Tally())
 
     def bits_per_byte(self, total_loss: float) -> float:
         """The model is never asked for what the tokenizer loses, so those bytes cost all of their bits."""
         return (total_loss / math.log(2) + 8 * self.lost_bytes) / max(self.bytes, 1)
+
+    def batches(self, *how: Any) -> Iterator[Batch]:
+        return (batch for part in self.parts.values() for batch in part.batches(*how))
+
+
+def short_names(sources: Sequence[Source]) -> list[str]:
+    """For each file that has its own share, and each other source: the end of the path that the user gave for it."""
+    paths = [each for source in sources for each in source.paths_by_file or [source.name]]
+    parts = {
+        path: Path(re.sub(r"(\.(jsonl?|txt|csv|tsv|parquet|arrow|bin|idx|gz|zst|xz|bz2))+$", "", path)).parts
+        for path in paths
+    }
+    for depth in range(1, max(map(len, parts.values())) + 1):
+        names = {path: re.sub(r"[^\w.-]+", "_", "_".join(each[-depth:])) for path, each in parts.items()}
+        if len(set(names.values())) == len(names):
+            return [names[path] for path in paths]
+    return [f"source_{list(parts).index(path) + 1}" for path in paths]
+
+
+class _Packed:
+    def __init__(self, packed: np.ndarray) -> None:
+        self._packed, self.tokens = packed, len(packed) - 1
 
     def batches(
         self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1

@@ -149,20 +149,30 @@ def variable_length_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets)
 
 @dataclass
 class KVCache:
-    """One layer's keys and values so far, each [batch, kv heads, time, head size]."""
+    """One layer's keys and values so far, each [batch, kv heads, time, head size], with room for `capacity` tokens."""
 
-    keys: Tensor | None = None
-    values: Tensor | None = None
-
-    @property
-    def length(self) -> int:
-        return 0 if self.keys is None else self.keys.shape[2]
+    capacity: int = 0
+    starts: Tensor | None = None  # [batch]: where each row begins, if some have padding before them
+    length: int = 0
+    _both: Tensor | None = None
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if self.keys is not None and self.values is not None:
-            keys, values = torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
-        self.keys, self.values = keys, values
-        return keys, values
+        (batch, heads, time, size), before, seen = keys.shape, self._both, self.length
+        self.length += time
+        if self._both is None or self.length > self._both.shape[3]:
+            self._both = keys.new_empty(2, batch, heads, max(self.capacity, self.length + seen), size)
+            if before is not None:
+                self._both[..., :seen, :] = before[..., :seen, :]
+        self._both[0, :, :, seen : self.length], self._both[1, :, :, seen : self.length] = keys, values
+        return self._both[0, :, :, : self.length], self._both[1, :, :, : self.length]
+
+    def mask(self, queries: int, device: torch.device) -> Tensor | None:
+        """For the next tokens. RoPE knows only distances, so padding needs no other positions."""
+        if self.starts is None:
+            return causal_mask(queries, self.length + queries, device) if self.length else None
+        is_token = torch.arange(self.length + queries, device=device) >= self.starts[:, None]
+        same = is_token[:, None, -queries:, None] == is_token[:, None, None, :]  # padding sees only padding
+        return same & causal_mask(queries, self.length + queries, device)
 
 
 class Rotary(nn.Module):

@@ -13,7 +13,7 @@ from minilm.batch import Batch
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import Config
 from minilm.errors import InputError
-from minilm.model.attention import Attention, KVCache, Mask, Rotary, causal_mask, document_mask, document_offsets
+from minilm.model.attention import Attention, KVCache, Mask, Rotary, document_mask, document_offsets
 from minilm.model.layers import LAST_GAIN, VOCABULARY, Embedding, Kernels, Linear, RMSNorm, SwiGLU, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
@@ -61,8 +61,8 @@ class Decoder(nn.Module):
         if block and attention is not Attention:
             raise InputError("a block of your own builds its own attention; give Decoder one of the two")
         settings = config if isinstance(config, Config) else Config()
-        if settings.init_from and not settings.n_heads:  # a Trainer would have filled that in
-            raise InputError("only a Trainer follows init_from; for a run's model, use minilm.load")
+        if (settings.init_from or settings.branch_from) and not settings.n_heads:  # a Trainer would have filled that in
+            raise InputError("only a Trainer follows init_from or branch_from; for a run's model, use minilm.load")
         self.config = config = model_config(config) if isinstance(config, Config) else config
         block = block or partial(Block, attention=attention)
 
@@ -107,7 +107,9 @@ class Decoder(nn.Module):
             from minilm.model.foreign import Losses
 
             return Losses.of(self.sums(Batch(tokens, targets, positions)))
-        x, _ = self.run_blocks(self.embed(tokens), tokens, positions, cache)
+        return self._logits(self.run_blocks(self.embed(tokens), tokens, positions, cache)[0])
+
+    def _logits(self, x: Tensor) -> Tensor:
         hidden, head = self._into_head(x)
         return F.linear(hidden, head.to(x.dtype))
 
@@ -146,7 +148,7 @@ class Decoder(nn.Module):
         mask: Mask
         if positions is None:
             positions = torch.arange(seen, seen + time, device=tokens.device)[None]
-            mask = causal_mask(time, seen + time, tokens.device) if seen else None
+            mask = cache[0].mask(time, tokens.device) if cache else None
         elif self.kernels.variable_length and cache is None and self.config.head_dim in _FLASH_HEAD_SIZES:
             mask = document_offsets(positions, documents)
         else:

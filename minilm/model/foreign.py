@@ -4,14 +4,17 @@ Their layers declare no `Role`, so names decide. These are release 1's rules, wh
 """
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from inspect import signature
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch
+from minilm.config.settings import Config
 from minilm.config.spec import NEW_RUNS
 from minilm.errors import InputError
 from minilm.model.decoder import Decoder, Sums
@@ -97,7 +100,28 @@ def adapt(model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> nn.Mo
     model.autocast_blocks = has_foreign_layers and dtype != torch.float32
     if loss_fn:
         model.loss = _WholeLogits(loss_fn)
-    return model if getattr(model.forward, "__func__", None) is Decoder.forward else _FromLosses(model)
+    if getattr(model.forward, "__func__", None) is Decoder.forward:
+        return model
+    if _takes_targets(model):
+        return _FromLosses(model, loss_fn)
+    if model.config.document_mask:
+        raise InputError("your forward takes only tokens, so it cannot mask documents; give it targets and positions")
+    return _FromLogits(model, dtype, loss_fn)
+
+
+def _takes_targets(model: nn.Module) -> bool:
+    parameters = signature(model.forward).parameters.values()
+    return any(each.name == "targets" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def logits_in(output: Any) -> Tensor:
+    """They may come alone, first in a tuple, or as `.logits`."""
+    logits = (
+        output[0] if isinstance(output, tuple) and not hasattr(output, "logits") else getattr(output, "logits", output)
+    )
+    if not isinstance(logits, Tensor) or logits.ndim != 3:
+        raise InputError("the model must give logits of shape [sequences, time, vocabulary]")
+    return logits
 
 
 def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
@@ -105,7 +129,7 @@ def cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
 
 
 def _summed(loss_fn: LossFn, logits: Tensor, batch: Batch) -> Tensor:
-    if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.tokens.shape:
+    if logits.shape[:-1] != batch.tokens.shape:
         raise InputError("the model must give logits of shape [sequences, time, vocabulary]")
     loss = loss_fn(logits, Batch(**batch.tensors()))
     if not isinstance(loss, Tensor) or loss.ndim:
@@ -139,27 +163,86 @@ class _FromLogits(nn.Module):
     def forward(self, batch: Batch) -> Sums:
         with torch.autocast(batch.tokens.device.type, self.dtype, enabled=self.autocast):
             output = self.model(batch.tokens)
-        logits = output[0] if type(output) is tuple else getattr(output, "logits", output)
-        loss = _summed(self.loss_fn if self.model.training else cross_entropy, logits, batch)
+        loss = _summed(self.loss_fn if self.model.training else cross_entropy, logits_in(output), batch)
         return {"cross_entropy": loss, "imbalance": loss.new_zeros(())}
 
 
 class _FromLosses(nn.Module):
     """Around a `Decoder` with a `forward` of its own, which expects tensors and gives `Losses`."""
 
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: Decoder, loss_fn: LossFn | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.loss_fn = model, loss_fn
 
     def forward(self, batch: Batch) -> Sums:
-        return call_with_tensors(self.model, batch)
+        return call_with_tensors(self.model, batch, self.loss_fn)
 
 
-def call_with_tensors(model: nn.Module, batch: Batch) -> Sums:
-    """As release 1 called a `Decoder`, which is what a researcher's `forward`, or hook on the whole model, expects."""
-    losses = model(**batch.tensors())
+def call_with_tensors(model: nn.Module, batch: Batch, loss_fn: LossFn | None = None) -> Sums:
+    """As release 1 called a `Decoder`, which is what a researcher's `forward`, or hook on the whole model, expects.
+
+    It may give `Losses` or logits, alone or first in a tuple.
+    """
+    output = model(**batch.tensors())
+    first = output[0] if type(output) is tuple else output
+    losses = Losses(*output) if isinstance(first, Tensor) and not first.ndim and _has_three(output) else first
+    if not hasattr(losses, "language"):
+        if isinstance(first, Tensor) and not first.ndim:
+            raise InputError("a Decoder's forward must give logits or what Decoder.forward gives, and not a bare loss")
+        loss = _summed(loss_fn if loss_fn and model.training else cross_entropy, logits_in(output), batch)
+        return {"cross_entropy": loss, "imbalance": loss.new_zeros(())}
     sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
     return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
+
+
+def _has_three(output: Any) -> bool:
+    return type(output) is tuple and len(output) == 3
+
+
+def class_of(module: nn.Module) -> type:
+    """FSDP gives a module that it shards a new class."""
+    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
+
+
+def is_all_ours(model: nn.Module) -> bool:
+    """And whole, and without hooks."""
+    modules = [each for each in model.modules() if not isinstance(each, nn.Identity | nn.ModuleDict)]
+    return all(type(each).__module__.startswith("minilm.model.") and not has_foreign_hooks(each) for each in modules)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards it is as it was."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.compiler.set_stance("force_eager"):  # compiling a second graph would cost more than it saves
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+            if class_of(module) is not type(module):  # with no backward pass, FSDP would keep some weights gathered
+                cast(Any, module).reshard()
+
+
+class Habits(NamedTuple):
+    """What `generate` and `evaluate` cannot see in a model. `load` and the trainer leave them with it."""
+
+    max_seq_len: int  # at which it is measured
+    context: int
+    stops: Sequence[int] = ()  # beside the tokenizer's end token
+
+    def leave_with(self, model: nn.Module) -> None:
+        vars(model)["_minilm_habits"] = tuple(self)
+
+
+def habits_of(model: nn.Module) -> Habits:
+    if "_minilm_habits" in vars(model):
+        return Habits(*vars(model)["_minilm_habits"])
+    if isinstance(model, Decoder):
+        return Habits(model.config.max_seq_len, model.config.max_seq_len)
+    context = getattr(getattr(model, "config", None), "max_position_embeddings", Config.max_seq_len)
+    return Habits(min(context, Config.max_seq_len), context)
 
 
 def has_foreign_hooks(model: nn.Module) -> bool:

@@ -18,18 +18,45 @@ from minilm.runtime.group import Runtime
 
 def learning_rate(spec: Spec, step: int) -> float:
     """A function of the step alone, which counts from 1, so that there is no state to save."""
-    peak, final, steps = spec.learning_rate, spec.min_lr, spec.steps
-    warmup = round(spec.warmup_iters * steps if spec.warmup_iters < 1 else spec.warmup_iters)
+    rate = _scheduled(spec, step)
+    if not spec.second_warmup or step <= spec.second_warmup[0]:
+        return rate
+    since, low = spec.second_warmup
+    length = max(_in_steps(spec.warmup_iters, spec), min(10, math.ceil((spec.steps - since) / 3)), 1)
+    return rate if step - since >= length else min(rate, low + (rate - low) * (step - since) / length)
+
+
+def _scheduled(spec: Spec, step: int) -> float:
+    peak, final, warmup = spec.learning_rate, spec.min_lr, _in_steps(spec.warmup_iters, spec)
     if step <= warmup:
         return peak * step / warmup
-    hold_until = steps * (1 - spec.recipe.wsd_decay_fraction) if spec.lr_schedule == "wsd" else 0
+    decay = None if spec.decay_iters is None else _in_steps(spec.decay_iters, spec)
+    hold_until, end = 0.0, spec.steps if decay is None else decay
+    if spec.lr_schedule == "wsd":
+        end = spec.steps
+        hold_until = end * (1 - spec.recipe.wsd_decay_fraction) if decay is None else end - decay
     start = max(warmup, 1, hold_until)
-    if step <= start:
+    if step <= start or spec.lr_schedule == "constant":
         return peak
-    left = max(0.0, steps - step) / max(steps - start, 1e-9)  # `steps` may be an estimate, and be passed
+    left = max(0.0, end - step) / max(end - start, 1e-9)  # `steps` may be an estimate, and be passed
     if spec.lr_schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     return final + (peak - final) * left
+
+
+def _in_steps(length: float, spec: Spec) -> int:
+    return round(length * spec.steps if length < 1 else length)
+
+
+def second_warmup(before: Spec, now: Spec, step: int) -> Sequence[float]:
+    """For a run that goes on from `step`. A longer schedule would make a rate that has decayed jump."""
+    low = learning_rate(before, step)
+    has_decayed = low < before.learning_rate and step > _in_steps(before.warmup_iters, before)
+    is_wanted = now.recipe.warms_up_again and now.warmup_iters
+    if is_wanted and now.steps > before.steps and has_decayed and low < _scheduled(now, step + 1):
+        return [step, low]
+    is_yet_to_come = before.second_warmup and before.second_warmup[0] > step  # for a branch from an earlier step
+    return () if is_yet_to_come and now.steps != before.steps else before.second_warmup
 
 
 def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Runtime) -> list[Optimizer]:
@@ -46,13 +73,15 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
     adamw = partial(
         torch.optim.AdamW, lr=lr, eps=recipe.adamw_eps, weight_decay=0, fused=runtime.hardware.has_fused_adamw or None
     )
+    betas: Any = tuple(spec.adam_betas)
     if spec.optimizer == "muon" and not projections:
         log.warning(
             "Muon found no blocks in this model, so AdamW trains all of it; keep its layers in an nn.ModuleList"
         )
     if spec.optimizer == "adamw" or not projections:
         groups: list[dict[str, Any]] = [{"params": params} for params in by_group.values()]
-        return [adamw([*groups, {"params": projections, "weight_decay": spec.weight_decay}], betas=recipe.adamw_betas)]
+        groups.append({"params": projections, "weight_decay": spec.weight_decay})
+        return [adamw(groups, betas=betas or recipe.adamw_betas)]
 
     ratios = {"routers": 1, "embeddings": recipe.embedding_rate_ratio, "vectors": recipe.vector_rate_ratio}
     groups = [{"params": params, "lr": ratios[name] * lr} for name, params in by_group.items()]
@@ -65,7 +94,7 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
         from minilm.optim.compiled import compiled_stages
 
         muon._stages = compiled_stages()
-    return [muon, adamw(groups, betas=recipe.betas_beside_muon)]
+    return [muon, adamw(groups, betas=betas or recipe.betas_beside_muon)]
 
 
 class Optimizers(list[Optimizer]):
@@ -73,11 +102,19 @@ class Optimizers(list[Optimizer]):
 
     def __init__(self, optimizers: Sequence[Optimizer], spec: Spec) -> None:
         super().__init__(optimizers)
+        self.shown_ratio: float = 1  # of the `lr` in the run's records to the schedule's
         if spec.layout.axes:  # a fused update cannot span device meshes
             for optimizer in self:
                 optimizer.param_groups = [part for group in optimizer.param_groups for part in _split_by_mesh(group)]
         groups = [group for optimizer in self for group in optimizer.param_groups if group.get("lr") is not None]
         self._rate_ratios = [(group, float(group["lr"]) / (spec.learning_rate or 1)) for group in groups]
+
+    def show_the_main_rate(self) -> None:
+        """A researcher's optimizers may have any. The records get the one that the most parameters have."""
+        sizes: dict[float, int] = defaultdict(int)
+        for group, ratio in self._rate_ratios:
+            sizes[ratio] += sum(parameter.numel() for parameter in group["params"])
+        self.shown_ratio = max(sizes, key=lambda ratio: sizes[ratio], default=1)
 
     def step(self, lr: float) -> None:
         for group, ratio in self._rate_ratios:

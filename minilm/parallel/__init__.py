@@ -12,14 +12,13 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from minilm.batch import Batch
 from minilm.config.spec import Spec
 from minilm.errors import InputError
 from minilm.model.decoder import Decoder, Sums
-from minilm.model.foreign import LossFn, adapt, call_with_tensors, has_foreign_hooks
+from minilm.model.foreign import LossFn, adapt, call_with_tensors, evaluating, has_foreign_hooks
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.runtime.gauges import Timer
@@ -207,17 +206,8 @@ class ParallelModel:
     @contextmanager
     def evaluating(self) -> Iterator[Callable[[Batch], Sums]]:
         """Gives the function from a batch to its sums."""
-        modes = {module: module.training for module in self.module.modules()}
-        self.module.eval()
-        try:
-            with torch.compiler.set_stance("force_eager"):  # compiling a second graph would cost more than it saves
-                yield self.evaluate
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-        for module in self.module.modules():  # with no backward pass, FSDP would keep some weights gathered
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        with evaluating(self.module):
+            yield self.evaluate
 
     def evaluate(self, batch: Batch) -> Sums:
         is_ddp = isinstance(self.wrapped, DistributedDataParallel)

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
-from minilm.config.settings import SETTINGS, Config, coerce, stored_settings, stored_shape
+from minilm.config.settings import HOOKS, SETTINGS, Config, Start, coerce, stored_settings, stored_shape
 from minilm.config.spec import RELEASE_1_DEFAULTS, Spec, stored_recipe
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
@@ -29,9 +29,29 @@ _SIGNATURES = {
     "config.yaml": rb"(?ms)\A(?=.*^max_seq_len:)(?=.*^experts_per_token:)(?=.*^use_flash_attn:)",
     # A step's line; or all that a crash left of the first one.
     "metrics.jsonl": rb'"grad_norm": [^,]+, "lr": [^,]+, "tokens": \d+, "step_time_ms"|\A(\{"step"[^}\n]*|\0*)\Z',
+    "samples.jsonl": rb'\A\{"step": \d+, "prompt": ',
     "usage.json": rb'\A\{\s*"step": \d+,\s*"memory"',
     "loss.png": rb"IHDR\0\0\x02\xd0\0\0\x01\x98",  # 720 x 408 pixels
 }
+
+
+class Branch(NamedTuple):
+    """What a run has taken over by `--branch_from`."""
+
+    trunk: str  # its folder
+    trunk_id: str
+    step: int  # this and the next two are its `Start`
+    tokens: int
+    read: int
+    ended_epochs: int
+    settings: dict[str, Any]  # the trunk's
+    # For each source that stays: its `index` in the trunk's mix, the `seq_len` it was cut for, and if it `holds_out`.
+    sources: list[dict[str, Any] | None]
+    is_same_mix: bool = False
+
+    @property
+    def start(self) -> Start:
+        return Start(self.step, self.tokens, self.read)
 
 
 @dataclass(kw_only=True)
@@ -51,13 +71,18 @@ class RunRecord:
     # and after fine-tuning `chat`, with the token that ends a turn.
     inherited: dict[str, Any] = field(default_factory=dict)
     base: dict[str, str] = field(default_factory=dict)  # under LoRA or DPO, the origin's `source` and `checksum`
+    branch: dict[str, Any] = field(default_factory=dict)  # a Branch's fields
+    second_warmup: list[float] = field(default_factory=list)  # see `Spec`
+    # What a researcher's hooks made: by each one's name, a description; and `optimizer_fn`'s real `rate_ratio`.
+    own: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
 
     def __post_init__(self) -> None:
         """Raises a TypeError, KeyError or ValueError for what minilm would not have written."""
         stored_shape(self.fixed)
         stored_recipe(self.recipe)
-        for name, value in self.defaults.items():
+        branch = Branch(**self.branch) if self.branch else Branch("", "", 0, 0, 0, 0, {}, [])
+        for name, value in [*self.defaults.items(), *branch.settings.items()]:
             if name in SETTINGS:
                 coerce(name, value)
         needs_base = self.fixed.get("lora_rank")
@@ -68,7 +93,10 @@ class RunRecord:
             (self.steps, int),
             (self.tokenizer_source, str | None),
             (self.owns_tokenizer, bool),
-            (self.id, str),
+            *((each, str) for each in (self.id, branch.trunk, branch.trunk_id)),
+            *((each, int) for each in (*branch.start, branch.ended_epochs)),
+            *((each[name], int) for each in branch.sources if each for name in ("index", "seq_len", "holds_out")),
+            *((each, int | float) for each in (*self.second_warmup, self.own.get("rate_ratio", 1))),
             (self.reading, int),
             (self.fixed.get("bos_token"), str | None),
             (self.inherited.get("context", 0), int),
@@ -77,7 +105,11 @@ class RunRecord:
         ]
         if not all(isinstance(value, kind) for value, kind in kinds):
             raise TypeError
-        if not 0 < self.steps < 1e30 or not 0 <= (self.epoch_tokens or 0) < 1e30:
+        if (
+            len(self.second_warmup) not in (0, 2)
+            or not 0 < self.steps < 1e30
+            or not 0 <= (self.epoch_tokens or 0) < 1e30
+        ):
             raise ValueError
         for chosen in self.auto.values():
             if chosen["dtype"] not in ("float32", "bfloat16", "float16") or chosen["compile"] not in ("true", "false"):
@@ -90,6 +122,7 @@ class RunFolder:
         self.record_file, self.config_file = self.path / RUN_FILE, self.path / "config.yaml"
         self.tokenizer_file, self.lock_file = self.path / "tokenizer.json", self.path / ".lock"
         self.usage_file, self.picture_file = self.path / "usage.json", self.path / "loss.png"
+        self.samples_file = self.path / "samples.jsonl"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.checkpoints, self.incidents = (
             CheckpointManager(self.path / "checkpoints"),
@@ -148,10 +181,14 @@ class RunFolder:
 
     def history(self) -> History:
         """The run may still be going on."""
-        record, settings, series = self.record(), stored_settings(self.config()), self.metrics.columns()
+        record, series = self.record(), self.metrics.columns()
+        settings = true_settings(self.config(), record)
         if "loss" not in series:
             raise InputError(f"{self.metrics.path} has no step yet, or has been removed")
-        return History(self.path, settings, record.steps, series, _read_usage(self.usage_file))
+        lineage = {"data": record.fixed["data_path"], "tokenizer": record.fixed["tokenizer"]}
+        if record.branch:
+            lineage |= {"step": record.branch["step"], "trunk": record.branch["settings"] | {"seed": None}}
+        return History(self.path, settings, record.steps, series, _read_usage(self.usage_file), lineage)
 
     def require_shared(self) -> None:
         """For every rank to call, once the main one has seen or written run.json."""
@@ -239,14 +276,33 @@ class RunFolder:
             write_json(self.record_file, {"format": VERSION} | asdict(record))
             if record.owns_tokenizer:
                 write_text(self.tokenizer_file, tokenizer.definition)
-            write_text(
-                self.config_file, yaml.safe_dump(stored_settings(spec.as_config()), sort_keys=False, allow_unicode=True)
-            )
+            settings = true_settings(spec.as_config(), record)
+            write_text(self.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     def write_usage(self, step: int, memory: list[dict[str, int]], expert_load: list[list[float]]) -> None:
         """The figures that come by rank or by expert, and so do not fit in a line of metrics."""
         with writing(self.usage_file):
             write_json(self.usage_file, {"step": step, "memory": memory, "expert_load": expert_load})
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Each has its `step`, `prompt` and `text`."""
+        if not self.samples_file.exists() or not self.is_ours(self.samples_file):
+            return []
+        try:
+            lines = map(json.loads, self.samples_file.read_bytes().splitlines())
+            return [
+                {"step": int(each["step"]), "prompt": str(each["prompt"]), "text": str(each["text"])} for each in lines
+            ]
+        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            raise InputError(f"{self.samples_file} is damaged; restore or remove it") from None
+
+    def add_samples(self, samples: list[dict[str, Any]]) -> None:
+        """In the place of any that a killed job wrote at that step or later."""
+        earlier = [each for each in self.samples() if each["step"] < samples[0]["step"]]
+        with writing(self.samples_file):
+            write_text(
+                self.samples_file, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in earlier + samples)
+            )
 
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else. `begin` replaces its other files."""
@@ -256,10 +312,30 @@ class RunFolder:
             self.checkpoints.clear()
             self.incidents.clear()
             self.reference_file(self.record().id).unlink(missing_ok=True)
-            for file in filter(self.is_ours, (self.metrics.path, self.usage_file, self.picture_file)):
+            for file in filter(
+                self.is_ours, (self.metrics.path, self.usage_file, self.picture_file, self.samples_file)
+            ):
                 file.unlink(missing_ok=True)
             if self._wrote_the_tokenizer():  # once run.json is replaced, nothing would show that
                 self.tokenizer_file.unlink()
+
+
+def stops_of(inherited: dict[str, Any]) -> list[int]:
+    """The tokens that end what a model says, beside the tokenizer's end token."""
+    stops = inherited.get("generation", {}).get("eos_token_id")
+    stops = [*(stops if isinstance(stops, list) else [stops]), inherited.get("chat", {}).get("end_of_turn")]
+    return [each for each in stops if each is not None]
+
+
+def true_settings(config: Config, record: RunRecord) -> dict[str, Any]:
+    """With what a researcher's hooks did in the place of the settings that they replace."""
+    settings = stored_settings(config) | {name: record.own[name] for name in HOOKS if name in record.own}
+    if "optimizer_fn" in record.own:
+        rates = {name: settings[name] for name in ("learning_rate", "min_lr")}
+        handed = rates | ({"optimizer": config.optimizer} if config.optimizer != Config.optimizer else {})
+        settings |= {name: float(f"{(rate or 0) * record.own['rate_ratio']:.6g}") for name, rate in rates.items()}
+        settings |= {"optimizer": record.own["optimizer_fn"], "optimizer_fn": handed}
+    return settings
 
 
 def _in_the_way(path: Path | None) -> InputError:

@@ -144,6 +144,7 @@ class History:
     planned_steps: int
     series: dict[str, Series]
     usage: dict[str, Any]  # empty until the first evaluation
+    lineage: dict[str, Any]  # what the settings do not tell: the `data`'s and `tokenizer`'s content, and a trunk's
 
     def __getitem__(self, name: str) -> Series:
         return self.series.get(name, Series(np.empty(0), np.empty(0)))
@@ -151,6 +152,12 @@ class History:
     @property
     def last_step(self) -> int:
         return int(self["loss"].steps[-1])
+
+    @property
+    def is_finished(self) -> bool:
+        """The length of `epochs` is only an estimate, but the last step is always evaluated."""
+        is_evaluated = self.last_step in self["val_loss"].steps[-1:]
+        return is_evaluated and self.last_step >= self.planned_steps * (0.9 if self.settings["epochs"] else 1)
 
     @property
     def skipped(self) -> np.ndarray:

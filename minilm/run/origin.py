@@ -28,7 +28,8 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
     """With the origin's shape and tokenizer. A run with a checkpoint has them `stored`, and needs no origin."""
     run, source = RunFolder(config.out_dir), config.init_from or ""
     place = user_path(source).resolve()
-    if source and run.path.resolve() in (place, *([place.parent.parent] if place.parent.name == "checkpoints" else [])):
+    folders = [place, place.parent.parent] if place.parent.name == "checkpoints" else [place]
+    if source and not config.dry_run and run.path.resolve() in folders:
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
     if stored:
         is_another = source and stored.init_from not in (source, absolute_path(source))
@@ -46,7 +47,7 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
         if own is None and not config.tokenizer and not config.dry_run:
             raise InputError("it has no tokenizer.json; give --tokenizer")
         rows = max(settings["vocab_size"], config.vocab_size or 0, _extended_size(config, own))
-        config = _adopt(config, settings | {"vocab_size": rows} | _rope_scaling(config, origin))
+        config = _adopt(config, settings | {"vocab_size": rows} | stretched_rope(config, origin))
     if own is None:
         return config
     return replace(
@@ -69,7 +70,7 @@ def _extended_size(config: Config, own: Tokenizer | None) -> int:
     return given.vocab_size
 
 
-def _rope_scaling(config: Config, origin: SavedModel) -> dict[str, Any]:
+def stretched_rope(config: Config, origin: SavedModel) -> dict[str, Any]:
     """Where the user asks for a scaling, the origin's context is what it stretches."""
     own, context = origin.settings, origin.inherited["context"] if is_given(config, "rope_scaling") else 0
     if not context:

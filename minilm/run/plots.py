@@ -1,35 +1,41 @@
-"""A run's curves, for its loss.png and for the report. They hold no text of the user's, and leave pyplot alone."""
+"""Curves, for a run's loss.png and for the report. They leave pyplot alone."""
 
 import io
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
+from minilm.errors import printable
 from minilm.files import write_bytes
 from minilm.run.metrics import History, Series
 from minilm.runtime.gauges import PHASES
 
 BUCKETS = 500
+X_AXES = ("step", "tokens", "minutes")
+COLOURED, FEW_RUNS = 10, 6  # groups that can be told apart; runs whose raw curves can
 _DASHES = ("-", "--", ":", "-.")
+_SMOOTH_POINTS = 150
 
 
 class Panel(NamedTuple):
     title: str
     lines: dict[str, str]  # a metric, and its name in the legend if it shares the panel
     logarithmic: bool = False
+    noisy: bool = True
 
 
 PANELS = [
+    Panel("Validation loss", {"val_loss": ""}, noisy=False),
     Panel("Training loss", {"loss": ""}),
-    Panel("Validation loss", {"val_loss": ""}),
-    Panel("Learning rate", {"lr": ""}),
+    Panel("Learning rate", {"lr": ""}, noisy=False),
     Panel("Gradient norm", {"grad_norm": ""}, logarithmic=True),
     Panel("Tokens per second", {"tokens_per_s": ""}),
     Panel("Time per phase, ms", {f"{phase}_time_ms": phase for phase in PHASES}, logarithmic=True),
@@ -39,7 +45,7 @@ PANELS = [
 
 
 def colour(index: int) -> str:
-    return to_hex(colormaps["tab10"](index % 10))
+    return to_hex(colormaps["tab10"](index)) if index < COLOURED else "#d0d0d0"
 
 
 def envelope(series: Series) -> Series:
@@ -55,44 +61,108 @@ def envelope(series: Series) -> Series:
     return Series(steps[kept], values[kept])
 
 
-def draw(panel: Panel, runs: Sequence[History]) -> Figure | None:
-    """None if no run has the metric. A colour is a run; but a lone run's colours are the panel's lines."""
+def smoothed(series: Series) -> Series:
+    """The mean over 4% of the steps around each point. The window is centred, so the curve does not lag."""
+    steps, values = (each[np.isfinite(series.values)] for each in series)
+    places = np.unique(np.linspace(0, len(values) - 1, min(len(values), _SMOOTH_POINTS), dtype=int))
+    reach = np.minimum(len(values) // 50, places)
+    first, last, sums = places - reach, np.minimum(places + reach + 1, len(values)), np.r_[0, values.cumsum()]
+    return Series(steps[places], (sums[last] - sums[first]) / (last - first))
+
+
+def over_seeds(curves: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
+    """The steps of the longest, and each one's values there: [runs, steps], with NaN where a run has not been."""
+    steps = max(curves, key=lambda curve: curve.steps[-1]).steps
+    return steps, np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
+
+
+def _along(run: History, steps: np.ndarray, x_axis: str) -> np.ndarray:
+    """Minutes are those of the steps themselves, without evaluations and restarts."""
+    known, values = run["tokens" if x_axis == "tokens" else "step_time_ms"]
+    if x_axis == "step" or not len(known):
+        return steps
+    return np.interp(steps, known, values if x_axis == "tokens" else np.nancumsum(values) / 60_000)
+
+
+def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "step") -> Figure | None:
+    """None if no run has the metric. A colour is a group of seeds; but a lone group's are the panel's lines."""
+    runs = [run for group in groups.values() for run in group]
     if not any(name in run.series for run in runs for name in panel.lines):
         return None
-    figure = Figure(figsize=(6, 3.4), layout="constrained")
+    named = sum(map(bool, list(groups)[: COLOURED + 1]))
+    figure = Figure(figsize=(6, 3.4 + 0.11 * named), layout="constrained")
     axes = figure.subplots()
-    for index, run in enumerate(runs):
-        for kind, (name, label) in enumerate(panel.lines.items()):
-            steps, values = envelope(run[name])
-            style = {"c": colour(kind), "ls": "-"} if len(runs) == 1 else {"c": colour(index), "ls": _DASHES[kind]}
-            axes.plot(steps, values, lw=1, alpha=0.85, marker="." if len(steps) < 40 else "", **style)  # type: ignore[arg-type]
-            if label and not index:
-                axes.plot([], [], label=label, **style | ({"c": "grey"} if runs[1:] else {}))  # type: ignore[arg-type]
-        if panel.lines.keys() & {"loss", "grad_norm"}:
-            _mark_skipped(axes, run, colour(index) if runs[1:] else "red")
+    legend: dict[str, Any] = {}
+    for index, (label, group) in enumerate(groups.items()):
+        for kind, (name, kind_label) in enumerate(panel.lines.items()):
+            shade, dashes = (colour(index), _DASHES[kind]) if len(groups) > 1 else (colour(kind), "-")
+            style = {"color": shade, "zorder": 2 + 1 / (1 + index)}  # the best on top
+            if _draw_group(axes, group, name, panel, x_axis, len(runs) <= FEW_RUNS, style | {"ls": dashes}):
+                entry = label if index < COLOURED else f"the other {len(groups) - COLOURED}"
+                legend.setdefault(entry, axes.lines[-1])
+                legend.setdefault(kind_label, axes.plot([], [], c="grey" if len(groups) > 1 else shade, ls=dashes)[0])
+        for run in group if panel.lines.keys() & {"loss", "grad_norm"} else ():
+            if len(run.skipped):
+                _mark_skipped(axes, run, x_axis, colour(index) if len(groups) > 1 else "red")
+                legend.setdefault("skipped step", axes.lines[-1])
     if panel.logarithmic and any((run[name].values > 0).any() for run in runs for name in panel.lines):
         axes.set_yscale("log")
         axes.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())
-    if axes.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    axes.set(title=panel.title, xlabel="step")
-    axes.xaxis.set(
-        major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep="")
-    )
+    elif len(groups) > 1 and "loss" in next(iter(panel.lines)):
+        _leave_out_the_first_fall(axes, [run[name].values for run in runs for name in panel.lines])
+
+    legend.pop("", None)
+    with rc_context({"text.parse_math": False}):  # a name is the user's text
+        labels = [_short(each) for each in legend]
+        figure.legend(legend.values(), labels, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    axes.set_title(_short(panel.title), parse_math=False)
+    axes.set_xlabel(x_axis)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=x_axis != "minutes", steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:g}" if x_axis == "minutes" else EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     return figure
 
 
-def _mark_skipped(axes: Axes, run: History, shade: str) -> None:
-    if len(run.skipped):
-        _, first_of_each_bucket = np.unique(run.skipped * BUCKETS // run.last_step, return_index=True)
-        steps, along_the_top = run.skipped[first_of_each_bucket], axes.get_xaxis_transform()
-        axes.plot(steps, np.full(len(steps), 0.97), "x", c=shade, transform=along_the_top)
-        if not any(line.get_label() == "skipped step" for line in axes.lines):
-            axes.lines[-1].set_label("skipped step")
+def _draw_group(
+    axes: Axes, runs: Sequence[History], name: str, panel: Panel, x_axis: str, shows_raw: bool, style: dict[str, Any]
+) -> bool:
+    """A line for the mean, and a band from the lowest seed to the highest. Says whether there was anything to draw."""
+    runs = [run for run in runs if np.isfinite(run[name].values).any()]
+    if not runs:
+        return False
+    is_smoothed = panel.noisy and max(len(run[name].steps) for run in runs) >= 50
+    for run in runs if is_smoothed and shows_raw else ():
+        steps, values = envelope(run[name])
+        axes.plot(_along(run, steps, x_axis), values, lw=0.6, alpha=0.25, **style)
+    steps, seeds = over_seeds([(smoothed if is_smoothed else envelope)(run[name]) for run in runs])
+    x = _along(max(runs, key=lambda run: run.last_step), steps, x_axis)
+    if runs[1:]:
+        axes.fill_between(x, np.nanmin(seeds, axis=0), np.nanmax(seeds, axis=0), color=style["color"], alpha=0.2, lw=0)
+    axes.plot(x, np.nanmean(seeds, axis=0), lw=1.2, marker="." if len(x) < 40 else "", **style)
+    return True
 
 
-def draw_experts(run: History, index: int) -> Figure | None:
+def _leave_out_the_first_fall(axes: Axes, losses: Sequence[np.ndarray]) -> None:
+    """Or it would squeeze the differences between runs into a few pixels."""
+    later = np.concatenate([each[len(each) // 10 :] for each in losses])
+    later = later[np.isfinite(later)]
+    if len(later) and later.max() > later.min():
+        margin = (later.max() - later.min()) / 20
+        axes.set_ylim(max(axes.get_ylim()[0], later.min() - margin), min(axes.get_ylim()[1], later.max() + margin))
+
+
+def _short(text: str) -> str:
+    text = printable(text).encode(errors="replace").decode()
+    return text if len(text) <= 40 else f"{text[:20]}…{text[-19:]}"
+
+
+def _mark_skipped(axes: Axes, run: History, x_axis: str, shade: str) -> None:
+    _, first_of_each_bucket = np.unique(run.skipped * BUCKETS // run.last_step, return_index=True)
+    x, along_the_top = _along(run, run.skipped[first_of_each_bucket], x_axis), axes.get_xaxis_transform()
+    axes.plot(x, np.full(len(x), 0.97), "x", c=shade, transform=along_the_top)
+
+
+def draw_experts(run: History, name: str) -> Figure | None:
     load = run.usage.get("expert_load", np.empty(0))
     if not load.size:
         return None
@@ -100,20 +170,23 @@ def draw_experts(run: History, index: int) -> Figure | None:
     axes = figure.subplots()
     scale = TwoSlopeNorm(1, 0, max(2, load.max()))
     figure.colorbar(axes.imshow(load, cmap="RdBu_r", norm=scale, aspect="auto", interpolation="none"))
-    axes.set(xlabel="expert", ylabel="layer")
-    axes.set_title(f"Expert load at step {run.usage['step']:,}", color=colour(index))
+    axes.set(ylabel="layer", title=f"Expert load at step {run.usage['step']:,}")
+    axes.set_xlabel(f"expert, in {_short(name)}", parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
 
 
 def encoded(figure: Figure, kind: str) -> bytes:
+    """In an SVG the browser draws the text, since its fonts have every script."""
     content = io.BytesIO()
-    figure.savefig(content, format=kind, dpi=120)
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(content, format=kind, dpi=120)
     return content.getvalue()
 
 
 def save_loss(run: History, path: Path) -> None:
-    figure = draw(Panel("Loss", {"loss": "training", "val_loss": "validation"}), [run])
+    figure = draw(Panel("Loss", {"loss": "training", "val_loss": "validation"}, noisy=False), {"": [run]})
     assert figure is not None
     write_bytes(path, encoded(figure, "png"))

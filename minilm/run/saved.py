@@ -18,7 +18,7 @@ from minilm.data.tokenizer import FILES, Tokenizer
 from minilm.errors import InputError, first_line
 from minilm.files import RUN_FILE, download, is_hub_name, locked, user_path
 from minilm.run import checkpoint, huggingface
-from minilm.run.folder import RunFolder
+from minilm.run.folder import RunFolder, stops_of
 from minilm.run.state import STATE_FILE, saved_model_config, weight_shapes, weight_tensors
 from minilm.runtime.shards import local_part, own_slices
 
@@ -32,14 +32,14 @@ class SavedModel:
     def __init__(self, source: str) -> None:
         self.source, self.folder = source, user_path(source)
         self.run: RunFolder | None = None
-        self._checkpoint: Path | None = None
+        self.checkpoint: Path | None = None
         if "/" in source and is_hub_name(source):
             self.folder = download(source, "config.json", "generation_config.json", *FILES)
         elif (self.folder / RUN_FILE).exists():
             self.run = RunFolder(source)
         elif (self.folder / checkpoint.MANIFEST).exists() and (self.folder / STATE_FILE).exists():
-            self._checkpoint = self.folder.resolve()
-            self.run = RunFolder(self._checkpoint.parent.parent)
+            self.checkpoint = self.folder.resolve()
+            self.run = RunFolder(self.checkpoint.parent.parent)
             if not self.run.record_file.exists():
                 raise InputError("it is a checkpoint without its run, which has the tokenizer; put it back")
         elif not (self.folder / "config.json").is_file():
@@ -85,10 +85,7 @@ class SavedModel:
         return find_base(self.run.record().base, self.run)
 
     def stops(self) -> list[int]:
-        """The tokens that end what it says, beside the tokenizer's end token."""
-        stops = self.inherited.get("generation", {}).get("eos_token_id")
-        stops = [*(stops if isinstance(stops, list) else [stops]), self.inherited.get("chat", {}).get("end_of_turn")]
-        return [each for each in stops if each is not None]
+        return stops_of(self.inherited)
 
     def tokenizer(self, eos_token: str | None = None) -> Tokenizer | None:
         """With the start token that its documents had."""
@@ -117,14 +114,14 @@ class SavedModel:
     def held(self) -> Iterator[Path]:
         """The folder with its weights, which a job that is training will not prune meanwhile."""
         with ExitStack() as stack:
-            if self._checkpoint:
+            if self.checkpoint:
                 with suppress(OSError):  # what is wrong is found next
-                    manifest = self._checkpoint / checkpoint.MANIFEST
+                    manifest = self.checkpoint / checkpoint.MANIFEST
                     stack.enter_context(locked(manifest, f"{self.source} is being removed by its run", shared=True))
-                problem = checkpoint.find_damage(self._checkpoint)
+                problem = checkpoint.find_damage(self.checkpoint)
                 if problem:
                     raise InputError(f"{self.source} is damaged: {problem}; restore it, or give another checkpoint")
-                yield self._checkpoint
+                yield self.checkpoint
             elif self.run:
                 yield stack.enter_context(self.run.newest_checkpoint())
             else:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,8 +38,9 @@ from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, absolute_unless_hub, user_path
+from minilm.optim.optimizer import second_warmup
 from minilm.run import checkpoint
-from minilm.run.folder import RunFolder, RunRecord
+from minilm.run.folder import Branch, RunFolder, RunRecord
 from minilm.runtime import launcher
 from minilm.runtime.devices import compiler_problem
 from minilm.runtime.group import Runtime, job_size
@@ -63,10 +65,15 @@ class Setup:
     record: RunRecord
     previous: RunRecord | None  # of the run that is resumed
     first_step: int  # of the checkpoint to start from, or 0
+    branch: Branch | None
+
+    @property
+    def starts_from_trunk(self) -> bool:
+        return self.branch is not None and self.first_step == self.branch.step
 
     def base(self) -> str | None:
         """Collective. Under LoRA or DPO, the very weights that the run began with."""
-        if not self.record.base or not self.previous:
+        if not self.record.base or not (self.previous or self.branch):
             return self.record.base.get("source")
         from minilm.run.base import find_base
 
@@ -120,38 +127,60 @@ def set_up(
     previous, progress_found = runtime.on_rank(0, lambda: (folder.run_to_resume(overwrite), folder.state_of_progress()))
     if folder.path.resolve() in (user_path(path).resolve() for path in [*config.data_path, *config.val_path]):
         raise InputError(f"{folder.path} is a data folder, so the run's files would become data; change --out_dir")
+    if config.sample_prompt:
+        runtime.on_rank(0, lambda: folder.require_ours(folder.samples_file))
+
+    # A new branch goes on from its trunk as a resumed run does from itself: both have an `earlier` record.
+    branch, earlier, earlier_folder = None, previous, folder
+    if config.branch_from or (previous and previous.branch):
+        from minilm.run import branch as branching
+
+        branch, earlier = runtime.on_rank(0, lambda: branching.find(config, previous))
+        earlier_folder = folder if previous else RunFolder(branch.trunk)
     sources, val_sources = _open_data(config, runtime, data)
-    tokenizer = runtime.on_rank(0, lambda: _find_tokenizer(config, sources, folder, previous))
-    vocab_size = config.vocab_size or max(tokenizer.vocab_size, previous.fixed["vocab_size"] if previous else 0)
+    if branch and earlier:
+        branch = branch if previous else branching.match_sources(branch, earlier, sources, config)
+        runtime.on_all(partial(branching.cut_as_the_trunk_did, branch, config, data, sources, val_sources))
+
+    tokenizer = runtime.on_rank(0, lambda: _find_tokenizer(config, sources, earlier_folder, earlier))
+    vocab_size = config.vocab_size or max(tokenizer.vocab_size, earlier.fixed["vocab_size"] if earlier else 0)
     config = replace(config, vocab_size=vocab_size, eos_token=tokenizer.eos_token, device=runtime.device.type)
     config = replace(config, bos_token=tokenizer.bos_token or ("none" if config.init_from else None))
-    inherited = previous.inherited if previous else runtime.on_rank(0, lambda: _inherited(config, tokenizer))
+    inherited = earlier.inherited if earlier else runtime.on_rank(0, lambda: _inherited(config, tokenizer))
     if config.stage != "pretrain":
-        settled = runtime.on_rank(0, lambda: tuning.settle_template(config, tokenizer, inherited, previous))
+        settled = runtime.on_rank(0, lambda: tuning.settle_template(config, tokenizer, inherited, earlier))
         changes, tokenizer, inherited = settled
         config = replace(config, **changes)
 
-    if previous:
-        _refuse_differences(folder, previous, _fixed_settings(config, layout, tokenizer, sources))
+    if earlier:
+        now = _fixed_settings(config, layout, tokenizer, sources)
+        _refuse_differences(earlier_folder, earlier, now, is_trunk=not previous)
     if (config.vocab_size or 0) < tokenizer.vocab_size:
         raise InputError(f"vocab_size {vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
     look_at_data: Callable[..., Any] = _look_at_text if config.stage == "pretrain" else tuning.look_at_examples
     packer, validation, epoch_tokens = look_at_data(config, sources, val_sources, tokenizer, inherited, runtime)
     epoch_tokens = previous.epoch_tokens if previous else epoch_tokens
-    if epoch_tokens is None and config.max_steps is None:
-        raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps")
+    if epoch_tokens is None and not (config.max_steps or config.max_tokens):
+        raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
+    if branch and not previous:
+        branch = runtime.on_rank(
+            0, partial(branching.with_tokens_read, branch, config, sources, tokenizer, epoch_tokens)
+        )
+    if branch:
+        config = replace(config, branch_from=str(branching.checkpoint_of(branch)), _start=branch.start)
 
     config, chosen = (config, {}) if previous else _with_device_defaults(config, hardware, epoch_tokens)
     fixed = _fixed_settings(config, layout, tokenizer, sources)
     config = _with_absolute_paths(config)
-    auto = previous.auto if previous else {}
+    auto = earlier.auto if earlier else {}
+    recipe = stored_recipe(earlier.recipe) if earlier else None
     spec = resolve(
         config,
         runtime.world_size,
         hardware,
         epoch_tokens=epoch_tokens,
-        recipe=stored_recipe(previous.recipe) if previous else None,
+        recipe=replace(recipe, warms_up_again=True) if recipe and branch else recipe,
         auto=auto.get(config.device),
     )
     if spec.dtype == "float16" and hardware.hides_overflow and runtime.is_main:
@@ -161,6 +190,12 @@ def set_up(
 
     if config._batch_may_be_padded and has_open_micro_batch(config):
         spec = _fill_the_device(spec, runtime, folder if previous else None, choose_micro_batch)
+
+    first_step = (_newest_sound_step(folder, runtime) if previous else 0) or spec.start.step
+    if branch and not previous:
+        branching.require_steps(branch, spec)
+    if earlier and first_step:
+        spec = runtime.on_rank(0, partial(_with_second_warmup, spec, earlier_folder, earlier, first_step))
 
     if config.learning_rate is None:  # it follows from the length, which a later job may extend
         chosen["learning_rate"] = spec.learning_rate
@@ -176,7 +211,10 @@ def set_up(
         defaults=defaults | chosen,
         reading=1 if config._reads_as_release_1 else 2,
         inherited=inherited,
-        base=runtime.on_rank(0, lambda: tuning.base_of(config, folder, previous)) if is_tuning(config) else {},
+        base=runtime.on_rank(0, lambda: tuning.base_of(config, folder, earlier)) if is_tuning(config) else {},
+        branch=branch._asdict() if branch else {},
+        second_warmup=list(spec.second_warmup),
+        own=earlier.own if earlier else {},
     )
     return Setup(
         spec=spec,
@@ -189,18 +227,25 @@ def set_up(
         progress_found=progress_found,
         record=replace(record, defaults=previous.defaults, id=previous.id) if previous else record,
         previous=previous,
-        first_step=_newest_sound_step(folder, runtime) if previous else 0,
+        first_step=first_step,
+        branch=branch,
     )
 
 
 def with_earlier_choices(config: Config) -> Config:
-    """Fills in what the run in `out_dir` chose for itself, or else what the model of `--init_from` decides."""
+    """Fills in what the run in `out_dir` chose for itself, or else what its origin or its trunk decides."""
     folder = RunFolder(config.out_dir)
     record, last_config = None, None
-    if os.path.exists(folder.record_file) and (not config.overwrite or launcher.restarts()):  # noqa: PTH110 (pathlib's may raise)
+    may_resume = not config.dry_run and (not config.overwrite or launcher.restarts())
+    if may_resume and os.path.exists(folder.record_file):  # noqa: PTH110 (pathlib's may raise)
         record = folder.record() if any(folder.state_of_progress()) else None
         with suppress(InputError):  # flags alone can resume a run whose config.yaml is lost
             last_config = folder.config()
+    is_branch = bool(config.branch_from or (record and record.branch))
+    if is_branch:
+        from minilm.run.branch import inherit
+
+        config = inherit(config, record)
     if record:
         bos_token = config.bos_token or record.fixed.get("bos_token") or "none"
         config = replace(config, bos_token=bos_token, _reads_as_release_1=record.reading == 1)
@@ -211,7 +256,7 @@ def with_earlier_choices(config: Config) -> Config:
         config = with_stage_defaults(config, record.defaults if record else {})
 
     has_checkpoint = record is not None and bool(folder.checkpoints.steps())
-    if config.init_from or (has_checkpoint and last_config and last_config.init_from):
+    if not is_branch and (config.init_from or (has_checkpoint and last_config and last_config.init_from)):
         from minilm.run.origin import follow_origin
 
         config = follow_origin(config, folder.config() if has_checkpoint else None)
@@ -301,7 +346,9 @@ def _look_at_text(
 ) -> tuple[Packer, ValidationSet, int | None]:
     """Collective. The last is an estimate of the tokens in an epoch."""
     epoch_tokens = runtime.on_rank(0, lambda: estimate_tokens(training, tokenizer))
-    held_out = runtime.on_rank(0, lambda: ValidationSet(validation, tokenizer, config.eval_tokens))
+    held_out = runtime.on_rank(
+        0, lambda: ValidationSet(validation, tokenizer, config.eval_tokens, config._reads_as_release_1)
+    )
     runtime.on_rank(0, lambda: _warn_about_data(config, training, validation, tokenizer))
     return Packer(tokenizer, config.max_seq_len, config.document_mask), held_out, epoch_tokens
 
@@ -351,19 +398,41 @@ def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, source
     }
 
 
-def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any]) -> None:
+def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any], is_trunk: bool) -> None:
     before = asdict(stored_shape(previous.fixed)) | {"bos_token": None, "parse_special_tokens": False} | previous.fixed
     plain = {"stage": "pretrain", "lora_rank": 0, "lora_targets": [], "quantize": "none"}  # which is not recorded
     before, now = plain | before, plain | now
     names = ["stage"] if before["stage"] != now["stage"] else now
-    changes = [
-        f"{name} was {before.get(name)} and is now {now[name]}" for name in names if before.get(name) != now[name]
-    ]
-    if changes:
+    changed = [name for name in names if before.get(name) != now[name]]
+    if not changed:
+        return
+    from minilm.run.branch import may_change
+
+    refused = [name for name in changed if name not in may_change(str(now["stage"]))]
+    changes = "; ".join(
+        f"{name} was {before.get(name)} and is now {now[name]}" for name in (refused if is_trunk else changed)
+    )
+    if is_trunk and refused:
+        raise InputError(f"a branch of {folder.path} cannot change this: {changes}. --init_from takes only the weights")
+    if not is_trunk:
+        other = "" if refused else f". To go on from it with this change, add --branch_from {folder.path} as well"
         raise InputError(
-            f"{folder.path} holds a different run: {'; '.join(changes)}. "
-            "Go back to those settings to resume it, or use another --out_dir, or --overwrite"
+            f"{folder.path} holds a different run: {changes}. "
+            f"Go back to those settings to resume it, or --overwrite it, or use another --out_dir{other}"
         )
+
+
+def _with_second_warmup(spec: Spec, folder: RunFolder, record: RunRecord, step: int) -> Spec:
+    """`folder` and `record` are of the run that took the steps up to `step`."""
+    before = replace(spec, steps=record.steps, second_warmup=record.second_warmup)
+    with suppress(InputError):  # its config.yaml is lost
+        last = folder.config()
+        names = ("lr_schedule", "learning_rate", "min_lr", "warmup_iters", "decay_iters")
+        before = replace(
+            before,
+            **{name: getattr(last, name) for name in names if getattr(last, name) is not None or name == "decay_iters"},
+        )
+    return replace(spec, second_warmup=second_warmup(before, spec, step))
 
 
 def _with_absolute_paths(config: Config) -> Config:

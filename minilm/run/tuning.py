@@ -161,7 +161,7 @@ def _left_out(source: Source, items: Sequence[Any], packer: ExamplePacker, is_al
 
 def _validation(
     config: Config, training: Sequence[Source], validation: Sequence[Source], packer: ExamplePacker
-) -> tuple[list[Row], Tally]:
+) -> tuple[dict[str, list[Row]], Tally]:
     rows, tally = validation_rows(validation, packer, config.eval_tokens)
     if config.val_path:
         tally.require_documents(f"--val_path {validation[0].name}")

@@ -11,6 +11,7 @@ from minilm.config.settings import Config
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.model.decoder import Decoder
+from minilm.model.foreign import Habits
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.run.saved import SavedModel, open_model
 from minilm.run.state import check_fit
@@ -47,4 +48,6 @@ def load_saved(
             check_fit(held, shapes)
         saved.read_all(held, shapes, weights)
     use_kernels(model, Kernels.fastest(describe(target), "float32"))
+    length = saved.run.record().fixed["max_seq_len"] if saved.run else Config.max_seq_len
+    Habits(length, saved.inherited["context"], saved.stops()).leave_with(model)
     return model.eval(), tokenizer

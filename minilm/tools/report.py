@@ -1,16 +1,18 @@
 """`minilm report`: one HTML file, with no script and nothing to fetch."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from itertools import count
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from minilm.run import plots
-from minilm.run.metrics import History
+from minilm.run.folder import RunFolder
+from minilm.run.metrics import History, StepStats
+from minilm.tools.study import Group, cautions, ranking, settings_of, short_names
 
+_MOST_OWN_PANELS, _MOST_SAMPLED_STEPS = 24, 8
 SIGNATURE = '<!doctype html>\n<meta name="generator" content="minilm">'
 _HEAD = """
 <html lang="en">
@@ -25,53 +27,97 @@ _HEAD = """
   th, td { text-align: left; padding: .3em 1.2em .3em 0; border-bottom: 1px solid #ddd }
   .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: 1em }
   img { width: 100% }
-  summary { cursor: pointer }
+  summary, label { cursor: pointer }
+  td { vertical-align: top }
+  .figures td { white-space: nowrap }
+  .samples td { white-space: pre-wrap; overflow-wrap: anywhere }
+  .samples td:first-child { white-space: nowrap }
+  label { margin-right: 1em }
+  .along { display: none; margin-top: 1em }
+  #step:checked ~ .step, #tokens:checked ~ .tokens, #minutes:checked ~ .minutes { display: grid }
 </style>"""
 
 
-def page(runs: Sequence[History]) -> str:
-    figures = [plots.draw(panel, runs) for panel in plots.PANELS]
-    figures += [plots.draw_experts(run, index) for index, run in enumerate(runs)]
-    images = [_image(figure) for figure in figures if figure is not None]
-    names = list(map(escape, _names(runs)))
-    labels = [f'<span style="color: {plots.colour(index)}">■</span> {name}' for index, name in enumerate(names)]
-    settings = {name: [_shown(run.settings[name]) for run in runs] for name in runs[0].settings}
-    differing = [[name, *values] for name, values in settings.items() if len(set(values)) > 1]
-
-    heads = ["run", "steps", "tokens", "loss", "validation loss", "bits per byte", "median tokens/s", "skipped steps"]
-    parts = [SIGNATURE + _HEAD, f"<title>{', '.join(names)}</title>", f"<h1>{', '.join(names)}</h1>"]
-    parts.append(_table(heads, ([label, *_figures(run)] for label, run in zip(labels, runs, strict=True))))
-    parts += ['<div class="plots">', *images, "</div>"]
-    if any(run.last_step > 2 * plots.BUCKETS for run in runs):
-        parts.append(f"<p>A long curve shows the lowest and highest point of each of {plots.BUCKETS} stretches.</p>")
-    if not any("forward_time_ms" in run.series for run in runs):
-        parts.append("<p>Train with <code>--profile</code> to see the time per phase.</p>")
-    if runs[1:]:
-        parts += ["<h2>Settings that differ</h2>", _table(["", *labels], differing) if differing else "<p>None.</p>"]
-    common = [[name, values[0]] for name, values in settings.items() if len(set(values)) == 1]
-    parts.append(
-        f"<details><summary>Settings{' in common' if runs[1:] else ''}</summary>{_table([], common)}</details>"
+def page(groups: Sequence[Group]) -> str:
+    runs = [run for group in groups for run in group.runs]
+    names = {path: escape(name) for path, name in short_names(runs).items()}
+    title = (
+        ", ".join(names[run.path] for run in runs) if len(runs) <= 3 else f"{len(runs)} runs in {len(groups)} groups"
     )
+    parts = [SIGNATURE + _HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>"]
+    if runs[1:]:
+        heads, *rows = ([escape(cell) for cell in row] for row in ranking(groups))
+        for index, row in enumerate(rows):
+            row[:2] = f'<span style="color: {plots.colour(index)}">■</span> {row[0]}', row[1].replace("+-", "±")
+        parts += [_table(heads, rows, "figures"), *(f"<p>{note}</p>" for note in cautions(groups))]
+
+    heads = ["run", "seed", "steps", "tokens", "loss", "validation loss", "bits per byte", "median tokens/s"]
+    each_run = _table(
+        [*heads, "skipped steps"],
+        ([names[run.path], str(run.settings["seed"]), *_figures(run)] for run in runs),
+        "figures",
+    )
+    parts.append(_folded("Each run", each_run) if runs[1:] else each_run)
+    parts += _plots(groups)
+
+    sampled = [_folded(names[run.path], table, is_open=run is runs[0]) for run in runs if (table := _samples(run))]
+    parts += ["<h2>Samples</h2>", *sampled] if sampled else []
+    common = [[name, escape(value)] for name, value in settings_of(runs[0]).items() if name not in groups[0].differing]
+    parts += ["<h2>Settings</h2>", _folded("In common" if groups[1:] else "All", _table([], common))]
     return "\n".join(parts) + "\n</html>\n"
 
 
-def _image(figure: Figure) -> str:
-    content = b64encode(plots.encoded(figure, "svg")).decode()
-    return f'<img alt="{figure.axes[0].get_title()}" src="data:image/svg+xml;base64,{content}">'
+def _plots(groups: Sequence[Group]) -> list[str]:
+    """Drawn for each x axis, so that choosing one takes no script."""
+    runs = [run for group in groups for run in group.runs]
+    labelled = {
+        f"{place}. {group.name}" if groups[1:] else group.name: group.runs for place, group in enumerate(groups, 1)
+    }
+    own = sorted({name for run in runs for name in run.series} - StepStats.__dataclass_fields__.keys())
+    panels = [*plots.PANELS, *(plots.Panel(name, {name: ""}) for name in own[:_MOST_OWN_PANELS])]
+    parts = ["<h2>Curves</h2>", "Along"]
+    for axis in plots.X_AXES:
+        checked = " checked" * (axis == "step")
+        parts.append(f'<input type="radio" name="x" id="{axis}"{checked}><label for="{axis}">{axis}</label>')
+    for axis in plots.X_AXES:
+        parts += [f'<div class="plots along {axis}">', *_images(plots.draw(each, labelled, axis) for each in panels)]
+        parts.append("</div>")
+    experts = (plots.draw_experts(group.runs[0], group.name) for group in groups[: plots.COLOURED])
+    parts += ['<div class="plots">', *_images(experts), "</div>"]
+
+    notes = ["Noisy curves are smoothed over 4% of their steps."]
+    notes += ["The faint lines are the raw values."] * (len(runs) <= plots.FEW_RUNS)
+    notes += ["A line is the mean over the seeds, and its band their range."] * (len(runs) > len(groups))
+    notes += [f"{len(own) - _MOST_OWN_PANELS} more metrics are only in metrics.jsonl."] * (len(own) > _MOST_OWN_PANELS)
+    if not any("forward_time_ms" in run.series for run in runs):
+        notes.append("Train with <code>--profile</code> to see the time per phase.")
+    return [*parts, f"<p>{' '.join(notes)}</p>"]
 
 
-def _names(runs: Sequence[History]) -> list[str]:
-    """As short as tells them apart."""
-    paths = {run.path for run in runs}
-    depth = next(depth for depth in count(1) if len({path.parts[-depth:] for path in paths}) == len(paths))
-    return ["/".join(run.path.parts[-depth:]) for run in runs]
+def _images(figures: Iterable[Figure | None]) -> Iterator[str]:
+    for figure in filter(None, figures):
+        content = b64encode(plots.encoded(figure, "svg")).decode()
+        yield f'<img alt="{escape(figure.axes[0].get_title())}" src="data:image/svg+xml;base64,{content}">'
+
+
+def _samples(run: History) -> str:
+    """Of a few evaluations, from the first to the last."""
+    samples = [each for each in RunFolder(run.path).samples() if each["step"] <= run.last_step]
+    steps = sorted({each["step"] for each in samples})
+    shown = {steps[place] for place in np.linspace(0, len(steps) - 1, _MOST_SAMPLED_STEPS, dtype=int) if steps}
+    rows = [
+        [f"{each['step']:,}", f"<b>{escape(each['prompt'])}</b>{escape(each['text'])}"]
+        for each in samples
+        if each["step"] in shown
+    ]
+    return _table(["step", "prompt and continuation"], rows, "samples") if rows else ""
 
 
 def _figures(run: History) -> list[str]:
     def last(name: str, layout: str) -> str:
         return format(run[name].values[-1], layout) if name in run.series else ""
 
-    steps = f"{run.last_step:,} of {run.planned_steps:,}" if run.last_step < run.planned_steps else f"{run.last_step:,}"
+    steps = f"{run.last_step:,}" if run.is_finished else f"{run.last_step:,} of {run.planned_steps:,}"
     speed = f"{np.median(run['tokens_per_s'].values):,.0f}" if "tokens_per_s" in run.series else ""
     skipped = ", ".join(f"{step:.0f}" for step in run.skipped[:5]) or "none"
     if len(run.skipped) > 5:
@@ -85,14 +131,18 @@ def _figures(run: History) -> list[str]:
     ]
 
 
-def _shown(value: object) -> str:
-    return escape("" if value is None else " ".join(value) if isinstance(value, list) else str(value))
+def _folded(summary: str, content: str, is_open: bool = False) -> str:
+    return f"<details{' open' * is_open}><summary>{summary}</summary>{content}</details>"
 
 
-def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
+def _table(heads: list[str], rows: Iterable[list[str]], kind: str = "") -> str:
     """The cells are HTML already."""
     lines = [
         "".join(f"<th>{cell}</th>" for cell in heads),
         *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
     ]
-    return '<div class="table"><table>' + "\n".join(f"<tr>{line}</tr>" for line in lines if line) + "</table></div>"
+    return (
+        f'<div class="table {kind}"><table>'
+        + "\n".join(f"<tr>{line}</tr>" for line in lines if line)
+        + "</table></div>"
+    )

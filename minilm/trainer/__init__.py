@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from minilm.config.settings import Config
 from minilm.data.tokenizer import Tokenizer
-from minilm.model.foreign import LossFn
+from minilm.model.foreign import Habits, LossFn
+from minilm.run.folder import stops_of
 from minilm.run.metrics import StepStats
 from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
 from minilm.trainer.loop import TrainingLoop
@@ -32,6 +33,8 @@ class Trainer:
         data: Any = None,
     ) -> None:
         self._loop = TrainingLoop(config, Hooks(model_fn, optimizer_fn, loss_fn), data)
+        length, inherited = self._loop.spec.model.max_seq_len, self._loop.setup.record.inherited
+        Habits(length, max(length, inherited.get("context", 0)), stops_of(inherited)).leave_with(self.model)
 
     @property
     def model(self) -> nn.Module:
@@ -51,10 +54,12 @@ class Trainer:
         """
         self._loop.logger.add_own_metrics({**(metrics or {}), **named}, self.model.training)
 
-    def fit(self) -> None:
-        """Train to the end."""
+    def fit(self) -> StepStats:
+        """Train to the end. Gives the last step, also if an earlier job took it."""
         for _ in self.steps():
             pass
+        assert self._loop.progress.stats is not None
+        return self._loop.progress.stats
 
     def steps(self) -> Generator[StepStats, None, None]:
         """Train, and yield after each optimizer step. Leaving early saves the last one."""

@@ -79,7 +79,10 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = Hooks(), timer: Tim
         from minilm.trainer.dpo import Preference
 
         objective = Preference(spec.dpo_beta, spec.aux_loss_weight, runtime)
-    return TrainState(spec, runtime, model, objective, Optimizers(optimizers, spec), Guard.for_dtype(spec.dtype), timer)
+    together = Optimizers(optimizers, spec)
+    if hooks.optimizer_fn:
+        together.show_the_main_rate()
+    return TrainState(spec, runtime, model, objective, together, Guard.for_dtype(spec.dtype), timer)
 
 
 def initialise(state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks(), base: str | None = None) -> None:

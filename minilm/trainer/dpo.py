@@ -21,12 +21,12 @@ from tqdm import tqdm
 
 from minilm.batch import Batch, CountedBatch
 from minilm.data.chat.batches import ExamplePacker, pair_keys
-from minilm.data.stream import Position
 from minilm.files import write_bytes, writing
 from minilm.model.decoder import Sums
 from minilm.run.setup import Setup
 from minilm.runtime.group import Runtime
 from minilm.trainer.objective import Metrics
+from minilm.trainer.progress import Progress
 from minilm.trainer.step import TrainState
 from minilm.trainer.stopping import StopRequests
 
@@ -124,7 +124,9 @@ def score_missing(setup: Setup, state: TrainState, batches: Iterable[Any], be_th
     return has_begun
 
 
-def find_reference(setup: Setup, state: TrainState, stop: StopRequests, be_the_origin: Callable[[], None]) -> bool:
+def find_reference(
+    setup: Setup, state: TrainState, progress: Progress, stop: StopRequests, be_the_origin: Callable[[], None]
+) -> bool:
     """Collective. For every pair that the run will meet. Says whether `be_the_origin` was called for that."""
     assert isinstance(setup.packer, ExamplePacker)
     spec, runtime, reference = setup.spec, setup.runtime, setup.packer.reference
@@ -142,12 +144,15 @@ def find_reference(setup: Setup, state: TrainState, stop: StopRequests, be_the_o
         if covered == length:
             return
         # One source has all its pairs in the first epoch. In a mix some are reached only later.
-        stream = replace(setup.batch_stream(), epochs=spec.epochs if setup.sources[1:] else 1, warns=False)
+        stream = replace(
+            setup.batch_stream(), epochs=spec.epochs if setup.sources[1:] or setup.branch else 1, warns=False
+        )
+        start = progress if setup.branch else Progress()  # a branch cannot read its batches again from the beginning
         epoch = -(-(setup.record.epoch_tokens or 0) // spec.tokens_per_step) if not setup.sources[1:] else 0
         total = min(spec.steps, epoch or spec.steps)
-        with closing(stream.batches(Position())) as steps:
+        with closing(stream.batches(start.position)) as steps:
             for batch, _ in tqdm(
-                islice(steps, spec.max_steps),
+                islice(steps, spec.max_steps and max(0, spec.max_steps - start.step)),
                 "reference",
                 total,
                 disable=None if runtime.is_main else True,

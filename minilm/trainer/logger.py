@@ -16,7 +16,7 @@ from minilm.run.metrics import StepStats, to_record
 from minilm.run.setup import Setup
 from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
-from minilm.trainer.terminal import DataWatch, ProgressBar, header, say
+from minilm.trainer.terminal import DataWatch, ProgressBar, header, say, unused_changes
 
 if TYPE_CHECKING:
     from minilm.trainer.trackers import Tracker
@@ -43,6 +43,7 @@ class Logger:
         self._unsent: StepStats | None = None  # the trackers get the last line once nothing can be added to it
         self._provisional: StepStats | None = None  # the next job will add its evaluation
         self._yielded: StepStats | None = None  # the caller of `Trainer.steps` has its turn
+        self._samples: dict[int, list[dict[str, Any]]] = {}  # by step, until the trackers have them
         self._own_metrics: list[tuple[str, Any]] = []  # from within a step, where reading a tensor would mean waiting
 
     @contextmanager
@@ -92,15 +93,28 @@ class Logger:
             if not source.corpus.resumes_at_once:
                 remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
                 self.say(f"{source.name} cannot seek, so a resume reads up to its place; {remedy} avoids that")
-        if setup.previous:
+        if self._spec.sample_prompt and self._spec.layout.axes.keys() - {"ep"}:
+            self.say("there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints")
+        if setup.branch and setup.starts_from_trunk:
+            self.say(f"branching from step {setup.first_step} of {setup.branch.trunk}")
+            for source, kept in zip(setup.sources, setup.branch.sources, strict=True):
+                self.say(
+                    f"{source.name} {'goes on from where it was' if kept else 'is new, and starts at its beginning'}"
+                )
+        elif setup.previous:
             self.say(f"resuming from step {setup.first_step}" if setup.first_step else "no checkpoint; starting again")
             before = setup.previous.steps
             if before != steps:
                 verb = "extending" if steps > before else "shortening"
                 self.say(f"{verb} the run from {before:,} to {steps:,} steps, on the new length's schedule")
+        if list(self._spec.second_warmup[:1]) == [setup.first_step]:
+            self.say("the rate had decayed, so it warms up again")
         if self._runtime.is_main:
             setup.validation.tally.warn()
             self._bar = ProgressBar(self._spec, setup.first_step)
+
+    def say_nothing_to_do(self, step: int, limit: str) -> None:
+        self.say(f"nothing to do: at step {step} the run has reached {limit}", *unused_changes(self._setup))
 
     def end(self, stream: BatchStream, position: Position) -> None:
         """What was read."""
@@ -145,6 +159,10 @@ class Logger:
         self._unwritten.append(stats)
         self._write_whole_lines(wait=False)
 
+    def add_samples(self, samples: list[dict[str, Any]]) -> None:
+        if self._runtime.is_main:
+            self._samples[samples[0]["step"]] = samples
+
     def report_usage(self, stats: StepStats, expert_load: list[list[float]], stopping: bool) -> None:
         """Collective. The memory's peak, the profile's table and usage.json, each when it is due."""
         runtime, folder = self._runtime, self._setup.folder
@@ -175,16 +193,20 @@ class Logger:
                     total = max(stats.step, self._spec.steps)
                     figures = vars(stats) | stats.own
                     names = ("val_reward_accuracy", "val_reward_margin") if stats.val_bpb is None else ("val_bpb",)
-                    shown = "  ".join(f"{name} {figures[name]:.4f}" for name in ("val_loss", *names))
+                    by_source = [name for name in stats.own if name.startswith("val_loss/")]
+                    shown = "  ".join(f"{name} {figures[name]:.4f}" for name in ("val_loss", *names, *by_source))
                     self.say(f"step {stats.step}/{total}  {shown}")
+                    for sample in self._samples.get(stats.step, []):
+                        self.say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
                 self._send_last_line()
                 self._unsent = stats
 
     def _send_last_line(self) -> None:
         stats, self._unsent = self._unsent, None
         if stats and stats is not self._provisional:
+            samples = self._samples.pop(stats.step, [])
             for tracker in self._trackers:
-                tracker.log(to_record(stats))
+                tracker.log(to_record(stats), samples)
 
     # A researcher's own metrics, from `Trainer.log`
 

@@ -15,7 +15,7 @@ from minilm.config.settings import Config
 from minilm.data.stream import Position
 from minilm.errors import Diverged, InputError, Interrupted, log
 from minilm.run.manager import AsyncSaver
-from minilm.run.metrics import StepStats
+from minilm.run.metrics import StepStats, from_record, to_record
 from minilm.run.setup import set_up
 from minilm.runtime import launcher
 from minilm.trainer.build import Hooks, build_state, initialise
@@ -44,13 +44,17 @@ class TrainingLoop:
             if not setup.first_step or self.spec.lora_rank:  # LoRA's checkpoints lack the base
                 self._initialise()
             self.progress = self._restore() if setup.first_step else Progress()
+        if hooks.names or setup.record.own:
+            from minilm.trainer.own_parts import record_own_parts
+
+            record_own_parts(setup, self.state, hooks)
         self.stream = setup.batch_stream()
         self.stop_requests = StopRequests(setup.sources, deadline)
         self.saver = AsyncSaver(
             self.folder.checkpoints,
             self.runtime,
             self.spec.keep_checkpoints,
-            setup.first_step,
+            0 if setup.starts_from_trunk else setup.first_step,
             before_write=self.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
         )
         self._saves, self._evaluations = Interval(self.spec.save_interval), Interval(self.spec.eval_interval)
@@ -79,7 +83,7 @@ class TrainingLoop:
             limit = self._limit_reached()
             self.logger.start_trackers(more_to_come=not limit)
             if limit:
-                self.logger.say(f"nothing to do: at step {self.progress.step} the run has reached {limit}")
+                self.logger.say_nothing_to_do(self.progress.step, limit)
                 return
             self.runtime.on_all(self.folder.require_shared)
             trained = sum(shape.numel() for shape in self.state.model.shapes.values())
@@ -125,7 +129,7 @@ class TrainingLoop:
                 yield stats
             if stopping:
                 return
-        logger.say(f"nothing to do: at step {self.progress.step} the run has reached --epochs {spec.epochs}")
+        logger.say_nothing_to_do(self.progress.step, f"--epochs {spec.epochs}")
 
     def _poll_events(self) -> dict[str, bool]:
         own = {"save_failed": self.saver.failed, "has_own_metrics": self.logger.has_own_metrics}
@@ -150,7 +154,8 @@ class TrainingLoop:
 
     def _save_is_due(self, stats: StepStats, totals: dict[str, Any]) -> bool:
         """A save that falls on a skipped step waits for the next that passes."""
-        return not stats.skipped and (totals["time_to_save"] or self._saves.falls_within(self.saver.saved, stats.step))
+        since = max(self.saver.saved, self.setup.first_step)
+        return not stats.skipped and (totals["time_to_save"] or self._saves.falls_within(since, stats.step))
 
     def _evaluation_is_due(self) -> bool:
         """By the step's number, which a resumed run can tell too."""
@@ -167,7 +172,14 @@ class TrainingLoop:
                 stats.val_loss = figures.pop("loss")
                 stats.own |= {f"val_{name}": value for name, value in figures.items()}
             else:
-                stats.val_loss, stats.val_bpb = evaluate(forward, data, spec.model, spec.batch_size, self.runtime)
+                stats.val_loss, stats.val_bpb, parts = evaluate(
+                    forward, data, spec.model, spec.batch_size, self.runtime
+                )
+                stats.own |= {f"val_loss/{name}": loss for name, loss in parts.items()}
+        if spec.sample_prompt and not spec.layout.axes.keys() - {"ep"}:
+            from minilm.trainer.samples import write_samples
+
+            self.logger.add_samples(write_samples(self.setup, self.state))
         self._evaluations.restart()
         if self.progress.finished(self.spec) and not math.isfinite(stats.val_loss):
             self._give_up("the final validation loss is not finite")  # no later step will tell
@@ -178,7 +190,14 @@ class TrainingLoop:
         initialise(self.state, self.setup.tokenizer, self.hooks, self.setup.base())
 
     def _restore(self) -> Progress:
-        return self.checkpointer.restore(self.folder.checkpoints.path(self.setup.first_step))
+        branch = self.setup.branch
+        if not (branch and self.setup.starts_from_trunk):
+            return self.checkpointer.restore(self.folder.checkpoints.path(self.setup.first_step))
+        from minilm.run.branch import first_position, holding_checkpoint
+
+        with holding_checkpoint(branch, self.runtime) as path:
+            stats, position, _ = self.checkpointer.restore(path)
+        return Progress(stats, first_position(branch, position, self.spec.model.max_seq_len))
 
     def _find_reference(self) -> None:
         """A resumed run has it stored, unless it has been extended to pairs that are new."""
@@ -189,7 +208,10 @@ class TrainingLoop:
             if self.setup.first_step:
                 self._initialise()
 
-        if find_reference(self.setup, self.state, self.stop_requests, be_the_origin) and self.setup.first_step:
+        if (
+            find_reference(self.setup, self.state, self.progress, self.stop_requests, be_the_origin)
+            and self.setup.first_step
+        ):
             self._restore()
 
     def _open_folder(self, stack: ExitStack) -> None:
@@ -212,7 +234,11 @@ class TrainingLoop:
         """A step is saved before it is evaluated and logged, so the last job may have ended in between."""
         metrics, stats, step = self.folder.metrics, self.progress.stats, self.progress.step
         logged = self.runtime.on_rank(0, lambda: metrics.rewind(step))
-        if stats and (logged.get("step") != step or ("val_loss" not in logged and self._evaluation_is_due())):
+        if not stats or self.setup.starts_from_trunk:  # that step is the trunk's
+            return
+        if logged.get("step") == step and ("val_loss" in logged or not self._evaluation_is_due()):
+            vars(stats).update(vars(from_record(to_record(stats) | logged)))
+        else:
             if self._evaluation_is_due():
                 self._evaluate(stats)
             self.runtime.on_rank(0, lambda: metrics.rewind(step - 1))

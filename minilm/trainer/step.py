@@ -150,8 +150,8 @@ def _stats(state: TrainState, result: StepResult, seconds: float) -> StepStats:
         step=state.step,
         loss=result.totals["loss"],
         grad_norm=result.grad_norm,
-        lr=result.lr,
-        tokens=state.step * tokens,
+        lr=result.lr * state.optimizers.shown_ratio,
+        tokens=state.spec.tokens_at(state.step),
         step_time_ms=1000 * seconds,
         tokens_per_s=tokens / seconds,
         skipped=result.verdict is not Verdict.PASSED,
@@ -183,6 +183,7 @@ def held_tensors(state: TrainState, batch: Batch | None = None) -> list[Tensor]:
 class Evaluation(NamedTuple):
     loss: float  # nats per token, end-of-document tokens included
     bpb: float  # the same total in bits, per UTF-8 byte of text
+    by_source: dict[str, float]  # the loss, where there are several
 
 
 @torch.no_grad()
@@ -194,7 +195,11 @@ def evaluate(
     runtime: Runtime,
 ) -> Evaluation:
     """The mean loss on the validation data. Every rank must call this."""
-    batches = data.batches(shape.max_seq_len, batch_size, shape.document_mask, runtime.dp_rank, runtime.layout.dp)
-    losses = [forward(batch.map(runtime.to_device))["cross_entropy"] for batch in batches]
-    total = runtime.sum_over_ranks({"loss": torch.stack(losses).sum()})["loss"]
-    return Evaluation(total / data.tokens, data.bits_per_byte(total))
+    how, sums = (shape.max_seq_len, batch_size, shape.document_mask, runtime.dp_rank, runtime.layout.dp), {}
+    for name, part in data.parts.items():
+        losses = [forward(batch.map(runtime.to_device))["cross_entropy"] for batch in part.batches(*how)]
+        sums[name] = torch.stack(losses).sum()
+    totals = runtime.sum_over_ranks(sums)
+    by_source = {name: totals[name] / part.tokens for name, part in data.parts.items() if len(sums) > 1}
+    total = sum(totals.values())
+    return Evaluation(total / data.tokens, data.bits_per_byte(total), by_source)

@@ -1,16 +1,22 @@
 """What a run prints: the lines that it starts with, its progress, and a word if the data holds it up."""
 
 import shutil
+import statistics
 import sys
+from collections import deque
 from contextlib import suppress
 
 from tqdm import tqdm
 
 from minilm.config.spec import Spec
-from minilm.errors import printable
+from minilm.errors import InputError, printable
 from minilm.run.metrics import StepStats
 from minilm.run.setup import Setup
 
+_TRAINING = (
+    *("learning_rate", "min_lr", "lr_schedule", "warmup_iters", "decay_iters", "adam_betas"),
+    *("weight_decay", "grad_clip", "aux_loss_weight", "dpo_beta"),
+)
 _LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # of waiting for data, in all and of the steps' time
 
 
@@ -21,7 +27,10 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
     model += f", ffn {shape.ffn_dim}"
     if shape.use_moe:
         model += f", top {shape.experts_per_token} of {shape.n_experts} experts"
-    model = f"{parameters:,} parameters: {'from model_fn' if own_model else model}, vocabulary {shape.vocab_size:,}"
+    own = setup.record.own
+    if own_model:
+        model = f"from model_fn, {own['model_fn']}"
+    model = f"{parameters:,} parameters: {model}, vocabulary {shape.vocab_size:,}"
     if spec.init_from:
         model += f", started from {spec.init_from}"
     if spec.lora_rank:
@@ -39,7 +48,10 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
     validation = f"validation on {setup.validation.tokens:,}" + ("" if spec.as_config().val_path else " held out")
     steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
     if epoch:
-        steps += f" ({spec.steps * spec.tokens_per_step / epoch:.2f} epochs)"
+        steps += f" ({(spec.start.read + spec.tokens_at(spec.steps) - spec.start.tokens) / epoch:.2f} epochs)"
+    peak, final = (rate * own.get("rate_ratio", 1) for rate in (spec.learning_rate, spec.min_lr))
+    rates = f"at {peak:.3g}" if spec.lr_schedule == "constant" else f"from {peak:.3g} to {final:.3g}"
+    optimizer = f"{own['optimizer_fn']} from optimizer_fn" if "optimizer_fn" in own else spec.optimizer
     precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
     padding = f", of which {spec.padding} sequence(s) are padding" if spec.padding else ""
     return [
@@ -47,10 +59,21 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
         f"data     {' + '.join(names)}, {size}; {validation}",
         f"batch    {spec.tokens_per_step:,} tokens per step: {layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
         f"{spec.batch_size} sequences x {shape.max_seq_len}{padding}",
-        f"schedule {steps} of {spec.optimizer}, {spec.lr_schedule} from {spec.learning_rate:.3g} to {spec.min_lr:.3g}",
+        f"schedule {steps} of {optimizer}, {spec.lr_schedule} {rates}",
         f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
         f"folder   {setup.folder.path}",
     ]
+
+
+def unused_changes(setup: Setup) -> list[str]:
+    """For a run that has nothing left to do: the settings of training that differ from those it had."""
+    with suppress(InputError):  # its config.yaml is lost
+        before, now = vars(setup.folder.config()), vars(setup.spec.as_config())
+        changes = [f"{name} was {before[name]}, not {now[name]}" for name in _TRAINING if before[name] != now[name]]
+        if changes:
+            advice = "use another --out_dir or --overwrite; to go on from it, add --branch_from and a greater length"
+            return [f"{', and '.join(changes)}. That changes nothing now: to train anew, {advice}"]
+    return []
 
 
 class ProgressBar:
@@ -58,7 +81,7 @@ class ProgressBar:
 
     def __init__(self, spec: Spec, first_step: int) -> None:
         self._spec, self._first_step = spec, first_step
-        self._seconds_per_step: float | None = None
+        self._recent_ms: deque[float] = deque(maxlen=30)
         self._bar = None
         if sys.stdout.isatty():
             columns, lines = shutil.get_terminal_size()  # tqdm shows nothing where the size is unknown
@@ -69,13 +92,13 @@ class ProgressBar:
 
     def show(self, stats: StepStats) -> None:
         steps, interval = max(stats.step, self._spec.steps), self._spec.log_interval
-        seconds = stats.step_time_ms / 1000
-        if self._seconds_per_step is not None:
-            seconds = 0.95 * self._seconds_per_step + 0.05 * seconds
-        if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says little about the rest
-            self._seconds_per_step = seconds
-        left = tqdm.format_interval((steps - stats.step) * seconds)
-        status = f"loss {stats.loss:.4f}  {self._spec.tokens_per_step / seconds:,.0f} tokens/s  {left} left"
+        if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says nothing about the rest
+            self._recent_ms.append(stats.step_time_ms)
+        status = f"loss {stats.loss:.4f}  lr {stats.lr:.3g}  grad_norm {stats.grad_norm:.3g}"
+        if len(self._recent_ms) > 1:
+            seconds = statistics.median_low(self._recent_ms) / 1000  # which one slow step does not move
+            left = tqdm.format_interval((steps - stats.step) * seconds)
+            status += f"  {self._spec.tokens_per_step / seconds:,.0f} tokens/s  {left} left"
         if self._bar is not None:
             self._bar.total = steps
             self._bar.set_postfix_str(status, refresh=False)

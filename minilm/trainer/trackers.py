@@ -8,22 +8,24 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from html import escape
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.config.settings import stored_settings
 from minilm.errors import first_line, log
 from minilm.files import write_json
+from minilm.run.folder import true_settings
 from minilm.run.setup import Setup
 
 _SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
 _BATCH = 500
 
 
-Send = Callable[[list[dict[str, float]]], None]
+Send = Callable[[list[dict[str, float]], list[dict[str, Any]]], None]  # some steps' metrics, and their samples
 
 
 class TrackedRun(NamedTuple):
@@ -38,14 +40,14 @@ class TrackedRun(NamedTuple):
 def start_trackers(setup: Setup, more_to_come: bool) -> list["Tracker"]:
     """Those that have something to send, now or later."""
     config, done = setup.spec.as_config(), setup.first_step
-    run = TrackedRun(
-        setup.record.id, config.wandb_project, setup.folder.path, stored_settings(config), done + 1, threading.Event()
-    )
+    settings = true_settings(config, setup.record)
+    run = TrackedRun(setup.record.id, config.wandb_project, setup.folder.path, settings, done + 1, threading.Event())
     trackers = [Tracker(name, run) for name in setup.spec.trackers]
     trackers = [tracker for tracker in trackers if more_to_come or tracker.run.first_step <= done]
     for tracker in trackers:
         first = tracker.run.first_step
-        tracker.start(setup.folder.metrics.read(first, done) if first <= done else [])
+        samples = [each for each in setup.folder.samples() if first <= each["step"] <= done] if first <= done else []
+        tracker.start(setup.folder.metrics.read(first, done) if first <= done else [], samples)
     return trackers
 
 
@@ -61,12 +63,14 @@ class Tracker:
         self._records: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._closing = threading.Event()
 
-    def start(self, backlog: Iterable[dict[str, Any]]) -> None:
+    def start(self, backlog: Iterable[dict[str, Any]], samples: Sequence[dict[str, Any]] = ()) -> None:
+        self._samples = deque(samples)
         self._thread = threading.Thread(target=self._work, args=[backlog], name=f"minilm-{self._name}", daemon=True)
         self._thread.start()
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: dict[str, Any], samples: Sequence[dict[str, Any]] = ()) -> None:
         if self._thread.is_alive():
+            self._samples.extend(samples)
             self._records.put(record)
 
     @staticmethod
@@ -96,8 +100,18 @@ class Tracker:
 
     def _send(self, send: Send, records: Iterator[dict[str, Any]]) -> None:
         for batch in iter(lambda: list(islice(records, _BATCH)), []):
-            send([{name: math.nan if value is None else +value for name, value in each.items()} for each in batch])
+            samples = []
+            while self._samples and self._samples[0]["step"] <= batch[-1]["step"]:
+                samples.append(self._samples.popleft())
+            send(
+                [{name: math.nan if value is None else +value for name, value in each.items()} for each in batch],
+                samples,
+            )
             write_json(self._note, {self.run.id: batch[-1]["step"]})
+
+
+def _text_at(step: float, samples: list[dict[str, Any]]) -> str:
+    return "\n\n".join(f"⟦{each['prompt']}⟧{each['text']}" for each in samples if each["step"] == step)
 
 
 @contextmanager
@@ -125,10 +139,12 @@ def _wandb(run: TrackedRun) -> Iterator[Send]:
     client.config.update(run.settings, allow_val_change=True)
     known = client.step  # the server takes no step twice
 
-    def send(records: list[dict[str, float]]) -> None:
+    def send(records: list[dict[str, float]], samples: list[dict[str, Any]]) -> None:
         for record in records:
             if record["step"] >= known:
-                client.log(record, step=int(record["step"]), commit=True)
+                text = _text_at(record["step"], samples)
+                shown = {"samples": wandb.Html(f"<pre>{escape(text)}</pre>")} if text else {}
+                client.log(record | shown, step=int(record["step"]), commit=True)
 
     try:
         yield send
@@ -140,10 +156,12 @@ def _wandb(run: TrackedRun) -> Iterator[Send]:
 def _tensorboard(run: TrackedRun) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
-    def send(records: list[dict[str, float]]) -> None:
+    def send(records: list[dict[str, float]], samples: list[dict[str, Any]]) -> None:
         for record in records:
             for name, value in record.items():
                 writer.add_scalar(name, value, record["step"])
+            if text := _text_at(record["step"], samples):  # indented, or it would be read as Markdown
+                writer.add_text("samples", "\n".join(f"    {line}" for line in text.splitlines()), record["step"])
         writer.flush()
 
     with SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step) as writer:
@@ -157,9 +175,10 @@ def _tensorboard(run: TrackedRun) -> Iterator[Send]:
 def _swanlab(run: TrackedRun) -> Iterator[Send]:
     import swanlab
 
-    def send(records: list[dict[str, float]]) -> None:
+    def send(records: list[dict[str, float]], samples: list[dict[str, Any]]) -> None:
         for record in records:
-            client.log(record, step=int(record["step"]))
+            text = _text_at(record["step"], samples)
+            client.log(record | ({"samples": swanlab.Text(text)} if text else {}), step=int(record["step"]))
 
     settings = swanlab.Settings(interactive=False, terminal=swanlab.Settings.Terminal(proxy_type="none"))
     if settings.mode == "online" and not settings.api_key:
@@ -181,7 +200,8 @@ def _mlflow(run: TrackedRun) -> Iterator[Send]:
 
     client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{run.folder / 'mlflow.db'}"))
     experiment = client.get_experiment_by_name(run.project)
-    experiment_id = experiment.experiment_id if experiment else client.create_experiment(run.project)
+    files = None if "MLFLOW_TRACKING_URI" in os.environ else (run.folder / "mlflow").as_uri()  # not in ./mlruns
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(run.project, files)
     earlier = client.search_runs([experiment_id], f"tags.minilm_run = '{run.id}'")
     if earlier:
         run_id = earlier[0].info.run_id
@@ -190,9 +210,11 @@ def _mlflow(run: TrackedRun) -> Iterator[Send]:
         run_id = client.create_run(experiment_id, tags={"minilm_run": run.id}, run_name=run.folder.name).info.run_id
         client.log_batch(run_id, params=[Param(name, str(value)) for name, value in run.settings.items()])
 
-    def send(records: list[dict[str, float]]) -> None:
+    def send(records: list[dict[str, float]], samples: list[dict[str, Any]]) -> None:
         now = int(1000 * time.time())
         client.log_batch(run_id, [Metric(*item, now, int(each["step"])) for each in records for item in each.items()])
+        for step in {each["step"] for each in samples}:
+            client.log_text(run_id, _text_at(step, samples), f"samples/step-{step:08d}.txt")
 
     yield send
     client.set_terminated(run_id, "FAILED" if run.failed.is_set() else "FINISHED")

@@ -15,6 +15,7 @@ from minilm.data import order
 from minilm.data.chat.examples import Encoder, Example, Row, length, pack, usable
 from minilm.data.items import Item, Tally, in_chunks
 from minilm.data.sources import Source
+from minilm.data.validation import short_names
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,16 @@ def pair_keys(tokens: np.ndarray, targets: np.ndarray, pairs: np.ndarray) -> dic
     return keys
 
 
-def validation_rows(sources: Sequence[Source], packer: ExamplePacker, max_tokens: int) -> tuple[list[Row], Tally]:
+def validation_rows(
+    sources: Sequence[Source], packer: ExamplePacker, max_tokens: int
+) -> tuple[dict[str, list[Row]], Tally]:
     """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that."""
-    examples, tally = [], Tally()
+    named: dict[str, list[Example]] = {}
+    names, tally = iter(short_names(sources)), Tally()
     for source in sources:
         files: list[Iterator[Item]] = [(item for part in parts for item in part.read()) for parts in source.by_file]
         for items in files or [source.corpus.items()]:
+            examples = named.setdefault(next(names), [])
             room = max_tokens * source.weight / max(1, len(files)) or math.inf
             for chunk in in_chunks(items, int(min(order.WINDOW_BYTES, 4 * room))):
                 screened = packer.screen(chunk)
@@ -104,13 +109,17 @@ def validation_rows(sources: Sequence[Source], packer: ExamplePacker, max_tokens
                         room -= length(example)
                 if room <= 0:
                     break
-    return pack(examples, packer.seq_len), tally
+    return {name: pack(examples, packer.seq_len) for name, examples in named.items() if examples}, tally
 
 
 class ExampleSet:
     """In the place of pretraining's `ValidationSet`. Its `tokens` and `bytes` are those of the targets."""
 
-    def __init__(self, packer: ExamplePacker, rows: list[Row], tally: Tally) -> None:
+    def __init__(self, packer: ExamplePacker, by_name: dict[str, list[Row]], tally: Tally) -> None:
+        rows = [row for each in by_name.values() for row in each]
+        self.parts = {
+            name: ExampleSet(packer, {name: own}, tally) if len(by_name) > 1 else self for name, own in by_name.items()
+        }
         self._packer, self._rows, self.tally = packer, rows, tally
         texts = [text for row in rows for example in row for text in example]
         self.examples, self.tokens = sum(map(len, rows)), count_targets(texts)

@@ -1,0 +1,34 @@
+"""`--help` for the commands that take all of a run's settings: the usual ones, or with `all` every one."""
+
+from minilm.config.flags import setting_help
+from minilm.config.settings import SETTINGS
+
+# Each group by the first of its settings, in the order in which they are declared.
+_GROUPS = {
+    **{"preset": "Settings", "dim": "Model", "data_path": "Data", "epochs": "Length and batch"},
+    **{"optimizer": "Optimizer", "device": "Devices", "out_dir": "Run", "stage": "Fine-tuning"},
+    **{"sample_prompt": "Tracking", "dry_run": "Dry run"},
+}
+_EVERYWHERE = "config data_path val_path epochs max_steps batch_size learning_rate device parallel out_dir init_from"
+_PRETRAINING = f"{_EVERYWHERE} preset dim n_layers max_seq_len use_moe tokenizer max_tokens seed branch_from"
+_TUNING = f"{_EVERYWHERE} max_seq_len text_field chat_template lora_rank quantize sample_prompt dry_run target"
+_USUAL = {
+    "pretrain": f"{_PRETRAINING} sample_prompt report_to dry_run target",
+    "sft": _TUNING,
+    "dpo": f"{_TUNING} dpo_beta",
+    "plan": "preset config dim n_layers max_seq_len max_tokens global_batch_size tp world_size target price_per_hour",
+    "profile": "preset config dim n_layers max_seq_len data_path batch_size device dtype compile profile_interval",
+}
+
+
+def settings_help(command: str, everything: bool) -> str:
+    lines, heading = [f"usage: minilm {command} [--FLAG VALUE]...\n"], ""
+    for name in ("preset", "config", *SETTINGS):
+        heading = _GROUPS.get(name, heading)
+        if everything or name in _USUAL[command].split():
+            lines += [heading] if heading else []
+            lines.append(f"  --{name:{27 if everything else 19}}{setting_help(name, command)}")
+            heading = ""
+    if not everything:
+        lines.append(f"\n`minilm {command} --help all` lists all {len(SETTINGS) + 2} flags.")
+    return "\n".join(lines)

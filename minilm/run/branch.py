@@ -1,0 +1,212 @@
+"""`--branch_from`: a new run that goes on from another's checkpoint. That other run is its trunk.
+
+A branch stores what it has taken over, so once it has a checkpoint of its own it needs the trunk no more.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from minilm.config.model import ROPE_DETAILS, model_config
+from minilm.config.settings import LENGTHS, Config, Start, is_left_out, stored_settings
+from minilm.config.spec import Spec, epoch_limit, stored_recipe
+from minilm.data import order
+from minilm.data.packing import estimate_tokens
+from minilm.data.sources import Source, identity, open_data, weighted
+from minilm.data.stream import Position, SourcePosition
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError, log
+from minilm.run.folder import Branch, RunFolder, RunRecord
+from minilm.run.origin import stretched_rope
+from minilm.run.saved import SavedModel, explaining
+from minilm.run.state import STATE_FILE
+from minilm.runtime.group import Runtime
+
+# Of what a resume may not change.
+_DATA = {"data_path", "text_field", "parse_special_tokens", "global_batch_size"}
+_CONTEXT = {"max_seq_len", "document_mask", "rope_theta", "rope_scaling", *ROPE_DETAILS}
+
+
+def may_change(stage: str) -> set[str]:
+    return _DATA | _CONTEXT if stage == "pretrain" else _DATA  # examples would be packed into other rows
+
+
+def _open_trunk(source: str) -> tuple[SavedModel, RunFolder]:
+    with explaining(f"--branch_from {source}"):
+        saved = SavedModel(source)
+        if not saved.run:
+            raise InputError("it is no run of minilm, so it has no optimizer state; use --init_from")
+    return saved, saved.run
+
+
+def _trunks_settings(config: Config) -> dict[str, Any]:
+    saved, trunk = _open_trunk(config.branch_from or "")
+    if not config.dry_run and trunk.path.resolve() == RunFolder(config.out_dir).path.resolve():
+        raise InputError(
+            f"--branch_from {config.branch_from} is the run's own folder; give the branch another --out_dir"
+        )
+    with explaining(f"--branch_from {config.branch_from}"):
+        record, settings = trunk.record(), stored_settings(trunk.config()) | stretched_rope(config, saved)
+    if settings["min_lr"] == float(f"{settings['learning_rate'] / stored_recipe(record.recipe).min_lr_divisor:.6g}"):
+        settings["min_lr"] = None  # so that it follows a new rate
+    if config.init_from and not settings["init_from"]:
+        raise InputError("a branch has its trunk's weights; omit --init_from")
+    return settings | {"branch_from": None}
+
+
+def inherit(config: Config, record: RunRecord | None) -> Config:
+    """With each setting that was left out as the trunk has it. `record` is that of the run in `out_dir`."""
+    if record and not record.branch:
+        raise InputError(f"{config.out_dir} holds a run that is no branch; use another --out_dir, or --overwrite")
+    settings = Branch(**record.branch).settings if record else _trunks_settings(config)
+    if not record:
+        reading = _open_trunk(config.branch_from or "")[1].record().reading
+        config = replace(config, _reads_as_release_1=reading == 1)
+
+    taken = {name: value for name, value in settings.items() if is_left_out(config, name) and name != "branch_from"}
+    if any(getattr(config, name) for name in LENGTHS):  # the trunk's would end the branch first
+        taken = {name: value for name, value in taken.items() if name not in LENGTHS}
+    outgrows = "batch_size" not in taken and config.batch_size > settings["global_batch_size"]
+    if config.accumulation_steps or outgrows:
+        taken.pop("global_batch_size", None)
+    config = replace(
+        config,
+        **taken,
+        _given=(*config._given, *taken),
+        _unasked_batch_size=None,
+        _batch_size_may_shrink=config._batch_size_may_shrink or "batch_size" in taken,
+        _batch_may_be_padded="global_batch_size" in taken,  # it has to work at any number of processes
+    )
+    model_config(replace(config, init_from=None, branch_from=None))  # now that nothing is left to fill in
+    return config
+
+
+def find(config: Config, previous: RunRecord | None) -> tuple[Branch, RunRecord]:
+    """And the record to go on from. A new branch does not yet know how its data follows the trunk's."""
+    if previous:
+        return _resumed(config, previous), previous
+    saved, trunk = _open_trunk(config.branch_from or "")
+    with explaining(f"--branch_from {config.branch_from}"), saved.held() as held:
+        state, record = json.loads((held / STATE_FILE).read_bytes()), trunk.record()
+    settings = _trunks_settings(config) | {name: getattr(config, name) for name in ("rope_scaling", *ROPE_DETAILS)}
+    step, tokens = state["step"], state["metrics"]["tokens"]
+    before = Branch(**record.branch).start if record.branch else Start()
+    start = Start(step, tokens, before.read + tokens - before.tokens)
+    return Branch(str(trunk.path), record.id, *start, state["ended_epochs"], settings, []), record
+
+
+def _resumed(config: Config, record: RunRecord) -> Branch:
+    """A trunk that is gone is no matter, and one that has moved is known by its id."""
+    branch, found = Branch(**record.branch), None
+    with suppress(InputError):
+        saved, trunk = _open_trunk(config.branch_from or branch.trunk)
+        found = trunk.record().id, saved.checkpoint and int(saved.checkpoint.name.rpartition("-")[2])
+    if found and found[0] == branch.trunk_id and found[1] in (None, branch.step):
+        return branch._replace(trunk=str(trunk.path))
+    is_its_own_place = found and str(trunk.path) == branch.trunk and found[1] in (None, branch.step)
+    if found and not is_its_own_place:
+        raise InputError(
+            f"{config.out_dir} holds a different run: it is a branch from {checkpoint_of(branch)}. "
+            "Use another --out_dir, or --overwrite"
+        )
+    return branch
+
+
+def checkpoint_of(branch: Branch) -> Path:
+    return RunFolder(branch.trunk).checkpoints.path(branch.step)
+
+
+@contextmanager
+def holding_checkpoint(branch: Branch, runtime: Runtime) -> Iterator[Path]:
+    """Collective. A trunk that is still training will not prune it meanwhile."""
+    path = checkpoint_of(branch)
+
+    def hold() -> None:
+        with explaining(f"the branch starts from {path}, and"):
+            if RunFolder(branch.trunk).record().id != branch.trunk_id:
+                raise InputError("another run has taken that one's place; add --overwrite to start from the new one")
+            stack.enter_context(SavedModel(str(path)).held())
+
+    with ExitStack() as stack:
+        runtime.on_rank(0, hold)
+        yield path
+        runtime.on_all(lambda: None)  # until every rank has read it
+
+
+def match_sources(branch: Branch, trunk: RunRecord, sources: Sequence[Source], config: Config) -> Branch:
+    """A source stays if it has the same content and is read in the same way. Its weight may change."""
+    before, earlier = trunk.fixed["data_path"], Branch(**trunk.branch).sources if trunk.branch else []
+    is_read_alike = trunk.fixed["text_field"] == (config.text_field or "text") and all(
+        branch.settings[name] == getattr(config, name)
+        for name in ("encoding", "quoting", "split", "parse_special_tokens")
+    )
+    usual = {"seq_len": trunk.fixed["max_seq_len"], "holds_out": not before.endswith(", all")}
+    kept: list[dict[str, Any] | None] = []
+    for source in sources:
+        start, found, _ = before.partition(source.fingerprint)
+        index = start.count(" and ")
+        how = (earlier[index] if found and earlier else None) or usual
+        kept.append(how | {"index": index} if found and is_read_alike else None)
+    is_same = all(kept) and identity(sources, config).rpartition(", ")[0] == before.rpartition(", ")[0]
+    return branch._replace(sources=kept, is_same_mix=is_same, ended_epochs=branch.ended_epochs if is_same else 0)
+
+
+def cut_as_the_trunk_did(
+    branch: Branch, config: Config, data: Any, training: list[Source], validation: list[Source]
+) -> None:
+    """In place. A source's order depends on the size of its pieces and on what is held out, so those stay."""
+    groups = weighted(config.data_path, "data_path")
+    for place, (source, (_, paths), kept) in enumerate(zip(training, groups, branch.sources, strict=False)):
+        if kept and (kept["seq_len"] != config.max_seq_len or (kept["holds_out"] and config.val_path)):
+            val_path = [] if kept["holds_out"] else config.val_path
+            (again,), held_out = open_data(
+                replace(config, data_path=paths, val_path=val_path, max_seq_len=kept["seq_len"]), data
+            )
+            if again.fingerprint == source.fingerprint:
+                training[place] = replace(again, weight=source.weight)
+                if not config.val_path:
+                    validation[place] = replace(held_out[0], weight=source.weight)
+
+
+def with_tokens_read(
+    branch: Branch, config: Config, sources: Sequence[Source], tokenizer: Tokenizer, epoch_tokens: int | None
+) -> Branch:
+    """Under another mix, how much of the epochs' tokens is gone decides how many steps are left."""
+    for source, kept in zip(sources, branch.sources, strict=True):
+        size = source.corpus.size or 0
+        if kept and order.piece_size(size, kept["seq_len"]) < order.piece_size(size, config.max_seq_len):
+            piece = order.piece_size(size, kept["seq_len"])
+            log.warning("%s keeps its order, in which long documents are cut every %s bytes", source.name, f"{piece:,}")
+    epochs = epoch_limit(config)
+    if branch.is_same_mix:
+        return branch
+    if not epochs or not epoch_tokens or config.stage != "pretrain":
+        return branch._replace(read=0)
+    places = Position.from_json(json.loads((checkpoint_of(branch) / STATE_FILE).read_bytes())["data"]).sources
+    left = []
+    for source, kept in zip(sources, branch.sources, strict=True):
+        taken = places[kept["index"]].taken * branch.settings["max_seq_len"] if kept else 0
+        left.append(epochs * (estimate_tokens([source], tokenizer) or 0) - taken / source.weight)
+    return branch._replace(read=epochs * epoch_tokens - round(min(left)))
+
+
+def require_steps(branch: Branch, spec: Spec) -> None:
+    if spec.steps <= branch.step or (spec.epochs and branch.ended_epochs >= spec.epochs):
+        raise InputError(
+            f"the trunk is at step {branch.step:,} and {branch.tokens:,} tokens already, and a branch counts on from "
+            "there; give a larger --max_steps, --max_tokens or --epochs, or an earlier checkpoint"
+        )
+
+
+def first_position(branch: Branch, trunks: Position, seq_len: int) -> Position:
+    places, old_len = [], branch.settings["max_seq_len"]
+    for kept in branch.sources:
+        place = trunks.sources[kept["index"]] if kept else SourcePosition()
+        if seq_len != old_len and place.row:
+            place = replace(place, row=0, earlier_cuts=[*place.earlier_cuts, [old_len, place.row]])
+        # A mix is kept by the rows taken so far, and a new one must not make up for the past.
+        places.append(place if branch.is_same_mix else replace(place, taken=0))
+    return Position(tuple(places))

@@ -1,0 +1,126 @@
+"""`minilm.generate` and `minilm.evaluate`: the commands of those names, for a model that is in memory."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+
+from minilm.batch import Batch
+from minilm.config.settings import Config, coerce
+from minilm.data.sources import Source, check_samples, open_given, open_sources
+from minilm.data.tokenizer import Tokenizer
+from minilm.data.validation import ValidationSet
+from minilm.errors import InputError, brief
+from minilm.model.decoder import Decoder
+from minilm.model.foreign import Habits, cross_entropy, evaluating, habits_of, logits_in
+from minilm.model.generate import generate_rows
+
+_TOKENS_AT_ONCE = 2048  # in evaluation, which may need their whole logits
+
+
+@overload
+def generate(model: nn.Module, tokenizer: Tokenizer, prompts: str, **flags: Any) -> str: ...
+@overload
+def generate(model: nn.Module, tokenizer: Tokenizer, prompts: Sequence[str], **flags: Any) -> list[str]: ...
+def generate(  # type: ignore[misc]
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    prompts: str | Sequence[str],
+    *,
+    max_new_tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 0,
+    top_p: float = 0.95,
+    seed: int | None = None,
+    parse_special_tokens: bool | None = None,
+    max_seq_len: int | None = None,
+) -> str | list[str]:
+    """Each prompt with its continuation, as `minilm generate` prints it. They are computed in one batch."""
+    texts, habits = [prompts] if isinstance(prompts, str) else list(prompts), _habits(model, tokenizer)
+    if not all(isinstance(text, str) and text.encode(errors="replace").decode() == text for text in texts):
+        raise InputError(f"prompts must be valid text, or a list of texts, not {brief(prompts)}")
+    if not (max_new_tokens >= 0 and temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1 and 0 <= (seed or 0) <= 2**63):
+        raise InputError("max_new_tokens, temperature, top_k and seed must be at least 0, and top_p from 0 to 1")
+    tokenizer = tokenizer if parse_special_tokens is None else tokenizer.parsing(parse_special_tokens)
+    ids, stops = list(map(tokenizer.encode_prompt, texts)), {tokenizer.eos_id, *habits.stops}
+    context = coerce("max_seq_len", max_seq_len or habits.context)
+
+    new: list[list[int]] = [[] for _ in texts]
+    unfinished = set(range(len(texts)))
+    sampling = max_new_tokens if texts else 0, temperature, top_k, top_p, seed
+    with closing(generate_rows(model, ids, tokenizer.vocab_size, *sampling, context=context)) as steps:
+        for tokens in steps:
+            unfinished -= {row for row, token in enumerate(tokens) if token in stops}
+            if not unfinished:
+                break
+            for row in unfinished:
+                new[row].append(tokens[row])
+    results = [text + "".join(tokenizer.decode_stream(*both)) for text, *both in zip(texts, ids, new, strict=True)]
+    return results[0] if isinstance(prompts, str) else results
+
+
+def evaluate(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    data: Any,
+    *,
+    max_seq_len: int | None = None,
+    text_field: str | None = None,
+    encoding: str | None = None,
+    quoting: str = "auto",
+) -> dict[str, float]:
+    """The figures of `minilm eval --json`. `data` is what `data_path` takes, or rows as for a `Trainer`."""
+    habits = _habits(model, tokenizer)
+    config = Config(
+        data_path=data if _is_paths(data) else (),
+        max_seq_len=max_seq_len or habits.max_seq_len,
+        text_field=text_field,
+        encoding=encoding,
+        quoting=quoting,
+        parse_special_tokens=tokenizer.parses_special_tokens,
+    )
+    sources = open_sources(config, "data_path") if config.data_path else [open_given(config, data)]
+    check_samples(sources, "data_path", config.max_bad_records)
+    return measure(model, tokenizer, sources, config)
+
+
+@torch.no_grad()
+def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], config: Config) -> dict[str, float]:
+    data, length = ValidationSet(sources, tokenizer, joined=config._reads_as_release_1), config.max_seq_len
+    data.tally.check(config.max_bad_records)
+    data.tally.warn()
+    device, masks = next(model.parameters()).device, isinstance(model, Decoder) and model.config.document_mask
+
+    def summed_loss(batch: Batch) -> Tensor:
+        if getattr(model.forward, "__func__", None) is Decoder.forward and not model._forward_hooks:
+            return model(batch)["cross_entropy"]
+        output = model(batch.tokens, positions=batch.positions) if masks else model(batch.tokens)
+        return cross_entropy(logits_in(output), batch)
+
+    with evaluating(model):
+        batches = data.batches(length, max(1, _TOKENS_AT_ONCE // length), masks)
+        total = sum(float(summed_loss(batch.map(lambda each: each.to(device)))) for batch in batches)
+    return figures(total / data.tokens, data.bits_per_byte(total), data.tokens, data.bytes)
+
+
+def figures(loss: float, bpb: float, tokens: int, size: int) -> dict[str, float]:
+    perplexity = math.inf if loss > 700 else math.exp(loss)
+    return {"loss": loss, "perplexity": perplexity, "bpb": bpb, "tokens": tokens, "bytes": size}
+
+
+def _is_paths(data: Any) -> bool:
+    """A list of strings may be texts too. In a mix, a weight comes before the first path."""
+    names = [each for each in data[:2] if isinstance(each, str | os.PathLike)] if isinstance(data, list | tuple) else []
+    return isinstance(data, str | os.PathLike) or any(map(os.path.exists, names))
+
+
+def _habits(model: nn.Module, tokenizer: Tokenizer) -> Habits:
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise InputError(f"the model must be an nn.Module from tokens to logits, not this {type(model).__name__}")
+    if not isinstance(tokenizer, Tokenizer):
+        raise InputError(f"the tokenizer must be that of `load` or of a Trainer, not this {type(tokenizer).__name__}")
+    return habits_of(model)

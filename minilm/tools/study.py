@@ -1,0 +1,144 @@
+"""The runs of a study: found in folders, grouped where they differ only in their seed, and ranked."""
+
+import math
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from minilm.errors import InputError, log
+from minilm.files import RUN_FILE
+from minilm.run.folder import RunFolder
+from minilm.run.metrics import History
+
+
+@dataclass
+class Group:
+    runs: list[History]
+    name: str = ""
+    differing: dict[str, str] = field(default_factory=dict)  # the settings that are not the same in all groups
+
+    @property
+    def step(self) -> int | None:
+        """The last that all its runs have evaluated. A mean over runs of unequal length would say nothing."""
+        common = set.intersection(*(set(run["val_loss"].steps.tolist()) for run in self.runs))
+        return int(max(common)) if common else None
+
+    def figure(self, name: str) -> tuple[float | None, float | None]:
+        """The mean over the seeds, and their standard deviation. None if there is none, or it is not finite."""
+        step, values = self.step, []
+        for steps, each in (run[name] for run in self.runs):
+            values += (each[-1:] if step is None else each[steps == step]).tolist()
+        if not values or not all(map(math.isfinite, values)):
+            return None, None
+        return statistics.fmean(values), statistics.stdev(values) if values[1:] else None
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not run.is_finished for run in self.runs)
+
+    def to_json(self) -> dict[str, Any]:
+        mean, deviation = self.figure("val_loss")
+        return {
+            "name": self.name,
+            "runs": [str(run.path) for run in self.runs],
+            "val_loss": mean,
+            "val_loss_std": deviation,
+            "val_bpb": self.figure("val_bpb")[0],
+            "step": self.step,
+            "unfinished": self.unfinished,
+            "settings": {name: self.runs[0].settings.get(name) for name in self.differing},
+        }
+
+
+def find_runs(paths: Sequence[Path]) -> list[History]:
+    """Within a folder, a run that cannot be read is named and left out. It may just have begun."""
+    runs: dict[Path, History] = {}
+    for path in paths:
+        inner = [] if (path / RUN_FILE).exists() else _run_folders(path)
+        if not inner:
+            runs[path.resolve()] = RunFolder(path).history()
+        for folder in inner:
+            try:
+                runs[folder.resolve()] = RunFolder(folder).history()
+            except InputError as error:
+                log.warning("left out: %s", error)
+    if not runs:
+        raise InputError(f"no run in {paths[0]} has a step yet")
+    return list(runs.values())
+
+
+def _run_folders(root: Path) -> list[Path]:
+    found = []
+    for folder, inner, files in os.walk(root):
+        inner[:] = sorted(name for name in inner if not (RUN_FILE in files and name in ("checkpoints", "incidents")))
+        linked = [Path(folder, name) for name in inner if Path(folder, name).is_symlink()]  # which are not walked
+        found += [Path(folder)] * (RUN_FILE in files) + [each for each in linked if (each / RUN_FILE).exists()]
+    return found
+
+
+def ranked(runs: Sequence[History]) -> list[Group]:
+    """The best first, and those without a validation loss last."""
+    alike = defaultdict(list)
+    for run in runs:
+        alike[repr([sorted(settings_of(run).items()), run.lineage])].append(run)
+    groups = [Group(each) for each in alike.values()]
+    settings, names = [settings_of(group.runs[0]) for group in groups], short_names(runs)
+    keys = dict.fromkeys(key for each in settings for key in each)
+    differing = [key for key in keys if len({each.get(key, "") for each in settings}) > 1]
+    for group, own in zip(groups, settings, strict=True):
+        group.differing = {key: own.get(key, "") for key in differing}
+        first, *others = (names[run.path] for run in group.runs)
+        shared = os.path.commonprefix([first, *others])  # noqa: RUF071 (seed-0 and seed-1 share more than a folder)
+        group.name = first if not others else f"{shared}*" if shared else f"{first} and {len(others)} more"
+
+    def loss(group: Group) -> float:
+        mean = group.figure("val_loss")[0]
+        return math.inf if mean is None else mean
+
+    return sorted(groups, key=loss)
+
+
+def settings_of(run: History) -> dict[str, str]:
+    """As text, less what differs between seeds: the seed, and the place of a branch's trunk."""
+    settings = run.settings | {"branch_from": run.lineage.get("step") and f"step {run.lineage['step']}"}
+    return {
+        name: "" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        for name, value in settings.items()
+        if name not in ("seed", "optimizer_fn")
+    }
+
+
+def short_names(runs: Sequence[History]) -> dict[Path, str]:
+    """As short as tells them apart."""
+    paths = {run.path for run in runs}
+    depth = next(depth for depth in count(1) if len({path.parts[-depth:] for path in paths}) == len(paths))
+    return {path: "/".join(path.parts[-depth:]) for path in paths}
+
+
+def cautions(groups: Sequence[Group]) -> list[str]:
+    """What makes the ranking less than fair."""
+    runs, notes = [run for group in groups for run in group.runs], []
+    if len({run.lineage["tokenizer"] for run in runs}) > 1:
+        notes.append("The tokenizers differ, so compare bits per byte, and not the loss.")
+    if len({str(run.settings["val_path"] or run.lineage["data"]) for run in runs}) > 1:
+        notes.append("The runs are validated on different data; give them one --val_path to compare them.")
+    if runs[1:] and any(group.unfinished for group in groups):
+        notes.append("Some runs are unfinished. A group is measured at the last step that all its runs have evaluated.")
+    return notes
+
+
+def ranking(groups: Sequence[Group]) -> list[list[str]]:
+    """A table, with its heads."""
+    rows = [["", "validation loss", "bits per byte", "step", "runs", "name", *groups[0].differing]]
+    for place, group in enumerate(groups, 1):
+        (mean, deviation), bpb = group.figure("val_loss"), group.figure("val_bpb")[0]
+        loss = "none" if mean is None else f"{mean:.4f}" + ("" if deviation is None else f" +- {deviation:.4f}")
+        runs = str(len(group.runs)) + (f", {group.unfinished} unfinished" if group.unfinished else "")
+        figures = [loss, f"{bpb:.4f}" if bpb else "", f"{group.step:,}" if group.step else "", runs]
+        rows.append([str(place), *figures, group.name, *group.differing.values()])
+    return rows

@@ -1,0 +1,50 @@
+"""What a researcher's hooks have made, in words, so that the run's records are true and a resume notices a change."""
+
+import zlib
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from minilm.errors import log
+from minilm.model.foreign import class_of
+from minilm.run.setup import Setup
+from minilm.trainer.build import Hooks
+from minilm.trainer.step import TrainState
+
+
+def record_own_parts(setup: Setup, state: TrainState, hooks: Hooks) -> None:
+    """See `RunRecord.own`."""
+    own: dict[str, Any] = {}
+    if hooks.model_fn:
+        own["model_fn"] = _classes(state.model.module)
+    if hooks.optimizer_fn:
+        own["optimizer_fn"] = " and ".join(dict.fromkeys(type(each).__name__ for each in state.optimizers))
+        own["rate_ratio"] = state.optimizers.shown_ratio
+    if hooks.loss_fn:
+        own["loss_fn"] = getattr(hooks.loss_fn, "__name__", type(hooks.loss_fn).__name__)
+    before, setup.record.own = setup.record.own, own
+    for name in ("model_fn", "optimizer_fn"):
+        if (
+            setup.first_step
+            and setup.runtime.is_main
+            and before.get(name, own.get(name)) != own.get(name, before.get(name))
+        ):
+            log.warning(
+                "%s gave %s until step %d, and now gives %s; for a new run, use another out_dir",
+                *(name, before[name], setup.first_step, own[name]),
+            )
+
+
+def _classes(model: nn.Module) -> str:
+    """Less our own layers. The digest tells where each one is."""
+    found = {
+        name: class_of(module).__name__
+        for name, module in model.named_modules()
+        if name and not class_of(module).__module__.startswith("minilm.")
+        if not isinstance(module, nn.Identity | nn.ModuleDict | nn.ModuleList | nn.Sequential)
+    }
+    if not found:
+        return class_of(model).__name__
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.values()).items())
+    return f"{class_of(model).__name__} with {counts} ({zlib.crc32(repr(found).encode()):08x})"
