@@ -4,6 +4,7 @@ import json
 import shlex
 import textwrap
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from minilm.cli.train import read_config
@@ -11,6 +12,7 @@ from minilm.config.flags import without
 from minilm.config.hardware import TARGETS, show_bytes
 from minilm.config.settings import DRY_RUN_SETTINGS, Config
 from minilm.errors import InputError, MinilmError, printable
+from minilm.simulate.budget import Budget
 from minilm.simulate.estimates import NODE
 from minilm.simulate.plan import SEARCHED, Option, search
 from minilm.simulate.request import expandable_segments
@@ -34,9 +36,12 @@ def plan(args: Sequence[str]) -> None:
     options = [_describe(option, kept) for option in found.options]
     more = _describe(found.on_more_devices, kept) if found.on_more_devices else None
     if config.json:
-        print(json.dumps({"fits": bool(options), "options": options, "on_more_devices": more, "notes": found.notes}))
-    elif options or more:
+        quickest = {name: (options[0] if options else more or {}).get(name) for name in Budget.__dataclass_fields__}
+        answer = {"fits": bool(options), "options": options, "on_more_devices": more, "notes": found.notes}
+        print(json.dumps(answer | quickest))
+    elif shown := [found.on_more_devices] if found.on_more_devices else found.options:
         blocks = [_show(number, option) for number, option in enumerate([more] if more else options, 1)]
+        blocks.append("with the first:\n" + "\n".join(shown[0].report.budget.lines()))
         print("\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in found.notes)]))
     if more:
         raise MinilmError(
@@ -52,7 +57,7 @@ def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
     settings |= {"parallel": spec.as_config().parallel} if ranks > 1 else {}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
     environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" if expandable_segments() else ""
-    words = [environment, _launcher(ranks), shlex.join(["minilm", "pretrain", *kept, *flags])]
+    words = [environment, _launcher(ranks), shlex.join(["minilm", spec.stage, *kept, *flags])]
     return settings | {
         "accumulation_steps": spec.micro_steps,
         "data_parallel_ranks": spec.layout.dp,
@@ -62,6 +67,7 @@ def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
         "peak_reserved_bytes": max(rank.peak_reserved_bytes for rank in report.ranks),
         "headroom_bytes": report.headroom_bytes,
         "verdict": report.verdict,
+        **asdict(report.budget),
         "command": " ".join(filter(None, words)),
     }
 
@@ -75,8 +81,10 @@ def _launcher(ranks: int) -> str:
 
 
 def _show(number: int, option: dict[str, Any]) -> str:
+    hours = "" if option["hours"] is None else f", {option['hours']:.3g} hours in all"
     return (
-        f"{number}. about {option['estimated_step_seconds']:.3g} s a step: {option['data_parallel_ranks']} rank(s) x "
+        f"{number}. about {option['estimated_step_seconds']:.3g} s a step{hours}: "
+        f"{option['data_parallel_ranks']} rank(s) x "
         f"{option['accumulation_steps']} micro-step(s) x {option['batch_size']} sequences\n"
         f"   the dry run reserves {show_bytes(option['peak_reserved_bytes'])}, and {option['verdict']}\n"
         f"   {printable(option['command'])}"

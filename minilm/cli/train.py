@@ -1,6 +1,7 @@
 """The commands that train."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def profile(args: Sequence[str]) -> None:
     """Time and trace a few steps with pretrain's flags, and say what bounds them"""
     config = read_config("profile", args)
     if config:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would print a line as it starts and stops
         _prepare_process(config)
         from minilm.tools.profile import profile_steps
 

@@ -23,9 +23,11 @@ _PEAK_TFLOPS = {
     "L4": 121,
     "V100-SXM2": 125,
     "T4": 65,
+    "RTX 5090$": 209.5,
     "RTX 4090$": 165,
     "RTX 3090$": 71,
     "Ascend 910B": 313,
+    "Ascend 910C": 353.9,  # of one of its two dies, which is a device to PyTorch
 }
 
 
@@ -111,6 +113,11 @@ class Target:
     flops: float  # a second, in half precision
     link: float  # bytes a second in each direction between the devices of a node
 
+    @property
+    def has_published_speed(self) -> bool:
+        """The others' `flops` are round figures, which only serve to rank settings."""
+        return self.name in TARGETS and not self.hardware.is_host
+
     def driver_bytes(self, world_size: int) -> int:
         """What a process takes outside PyTorch's allocator. These are round allowances, and were not measured."""
         has_communicators = world_size > 1 and self.hardware.has_caching_allocator
@@ -128,13 +135,18 @@ TARGETS = {
     target.name: target
     for target in (
         Target("cpu", Hardware("cpu"), None, 0.1e12, 1e9),  # the memory and the dtype are this machine's
+        _card("t4", Hardware("cuda", False, 7, threads=40 * 1024), 14.6, "T4", 16e9),
         _card("rtx3090", replace(_A100, threads=82 * 1536), 23.6, "RTX 3090", 16e9),
         _card("rtx4090", replace(_A100, threads=128 * 1536), 23.6, "RTX 4090", 16e9),
+        _card("rtx5090", Hardware("cuda", True, 12, threads=170 * 1536), 31.4, "RTX 5090", 64e9),
+        _card("l40s", replace(_A100, threads=142 * 1536), 44.5, "L40S", 32e9),
         _card("a100-40", _A100, 39.4, "A100", 300e9),
         _card("a100-80", _A100, 79.1, "A100", 300e9),
         _card("h100", _HOPPER, 79.1, "H100", 450e9),
         _card("h200", _HOPPER, 139.8, "H200", 450e9),
+        _card("b200", Hardware("cuda", True, 10, threads=148 * 2048), 178.3, "B200", 900e9),
         _card("ascend910b", Hardware("npu", True), 60.9, "Ascend 910B", 196e9),
+        _card("ascend910c", Hardware("npu", True), 61.2, "Ascend 910C", 196e9),
     )
 }
 

@@ -8,8 +8,9 @@ from typing import Any
 from minilm.config.settings import PROJECTIONS, Config, is_given, is_left_out
 from minilm.errors import InputError, log
 
-# The default peak rate is this over the model's width. By stage: in full, and with LoRA.
-_RATES = {"pretrain": (None, 0.8), "sft": (0.1, 0.8), "dpo": (0.005, 0.08)}
+# The default peak rate is this over the model's width and the root of its depth. By stage: in full, and with LoRA.
+_RATES = {"pretrain": (None, 4.4), "sft": (0.55, 4.4), "dpo": (0.0275, 0.44)}
+_HIGHEST_RATE = 0.005
 _ENOUGH_STEPS, _LARGEST_BATCH = 200, 1 << 15  # the latter in tokens
 
 
@@ -81,7 +82,8 @@ def check_targets(config: Config) -> None:
 
 def default_rate(config: Config) -> float:
     in_full, with_lora = _RATES[config.stage]
-    return float(f"{(with_lora if config.lora_rank or not in_full else in_full) / config.dim:.2g}")
+    rate = (with_lora if config.lora_rank or not in_full else in_full) / (config.dim * config.n_layers**0.5)
+    return float(f"{min(rate, _HIGHEST_RATE):.2g}")
 
 
 def default_batch(config: Config, epoch_tokens: int | None) -> int:

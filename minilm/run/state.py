@@ -108,22 +108,23 @@ class OptimizerState:
             if not slot.is_tensor
         }
 
-    def collect(self, wanted: Parameters) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
-        """The arrays of the `wanted` parameters; and the numbers, such as step counts, of all."""
-        arrays: dict[str, Tensor] = {}
+    def arrays(self, wanted: Parameters) -> dict[str, Tensor]:
+        slots = ((name, slot) for name, _, own, _ in self._parameters() for slot in own)
+        return {f"optimizer.{name}.{slot.name}": slot.value for name, slot in slots if slot.is_array and name in wanted}
+
+    def numbers(self) -> dict[str, dict[str, float]]:
+        """Such as step counts."""
         numbers: dict[str, dict[str, float]] = defaultdict(dict)
         for name, _, own, common in self._parameters():
             for slot in own:
                 if not slot.is_array:
                     numbers[name][slot.name] = float(slot.value)
-                elif name in wanted:
-                    arrays[f"optimizer.{name}.{slot.name}"] = slot.value
             for slot in common:
                 if slot.is_array:
                     _warn_unsaved(slot.name)
                 elif slot.is_tensor or slot.value != self._fresh.get((name, slot.name)):
                     numbers[name][slot.name] = float(slot.value)
-        return arrays, numbers
+        return numbers
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:

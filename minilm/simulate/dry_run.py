@@ -15,6 +15,7 @@ from minilm.config.spec import Spec, resolve, with_micro_batch
 from minilm.config.tuning import with_stage_defaults
 from minilm.errors import InputError
 from minilm.runtime import launcher
+from minilm.simulate.budget import budget
 from minilm.simulate.fit import fit
 from minilm.simulate.report import RankMemory, Report
 from minilm.simulate.request import Hooks, simulate_job
@@ -49,7 +50,12 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
     if may_fit and had_no_batch_flag and config.global_batch_size and usable:
         spec, answers = fit(with_micro_batch(spec, spec.global_batch_size), device.hardware, usable)
     answers = answers or simulate_job(spec, device.hardware, usable, hooks)
-    layout = spec.layout
+    layout, saved = spec.layout, {name: size for answer in answers for name, size in answer.saved.items()}
+    spent = budget(spec, device if config.target else None, sum(saved.values()))
+    if spent.hours is None:
+        notes.append(
+            "For the hours and the cost, give --max_tokens or --max_steps, and an accelerator by name as --target."
+        )
     return Report(
         parameters=answers[0].parameters,
         world_size=ranks,
@@ -61,15 +67,19 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
         setup=f"{spec.micro_steps} micro-step(s) x {spec.batch_size} sequences x {spec.model.max_seq_len}, "
         f"{spec.dtype}, {spec.optimizer}, recompute {spec.recompute}, {layout}",
         notes=notes + _notes(config, layout, device.hardware, is_foreign=hooks[0] is not None),
+        budget=spent,
     )
 
 
 def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
     """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
-    if config.init_from:
+    if config.init_from or config.branch_from:
+        from minilm.run.branch import find
         from minilm.run.setup import with_earlier_choices
 
         config = with_earlier_choices(replace(config, dry_run=True))
+        if config.branch_from:
+            config = replace(config, _start=find(config, None)[0].start, branch_from=None, init_from=None)
     elif is_tuning(config):
         config = with_stage_defaults(config, {})
     if config.init_from and config.lora_rank and config.stage != "pretrain" and not config.chat_template:
@@ -91,6 +101,9 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
             )
     world_size = config.world_size or launcher.world_size()
     config = replace(config, vocab_size=vocab_size, world_size=world_size)
+    if config.target:  # the times between saves
+        chosen = device_defaults(config, target.hardware)
+        config = replace(config, **{name: value for name, value in chosen.items() if name != "global_batch_size"})
     if has_no_batch_flag(config) and target.hardware.has_caching_allocator:
         if config.target:
             config = with_defaults(config, device_defaults(config, target.hardware))

@@ -7,15 +7,16 @@ from minilm.config.model import ModelConfig
 from minilm.config.spec import Spec
 
 NODE = 8  # devices
-_BETWEEN_NODES = 50e9  # bytes a second for each device
+_BETWEEN_NODES = NODE * 50e9  # bytes a second. Rings leave a node side by side, each by one device's own adapter
 _BEST_MFU, _HALF_SPEED_TOKENS = 0.5, 1024
 _RECOMPUTING = {"none": 0, "selective": 0.12, "full": 0.3}
 _HIDDEN = 0.5
+_IN_FLOAT32 = 0.5  # TF32 has half the rate
 
 
 def assumptions(target: Target) -> str:
     return (
-        f"Step times are estimates, for ranking. They assume {_BEST_MFU:.0%} of {target.flops / 1e12:g} TFLOP/s, and "
+        f"Step times are estimates. They assume {_BEST_MFU:.0%} of {target.flops / 1e12:g} TFLOP/s, and "
         f"half that at {_HALF_SPEED_TOKENS:,} tokens a micro-batch; {_RECOMPUTING['selective']:.0%} and "
         f"{_RECOMPUTING['full']:.0%} more work for selective and full recomputation; links of {target.link / 1e9:g} "
         f"GB/s within a node of {NODE} and {min(target.link, _BETWEEN_NODES) / 1e9:g} between nodes; and "
@@ -28,6 +29,7 @@ def step_seconds(spec: Spec, target: Target) -> float:
     micro_steps, tokens = spec.micro_steps, spec.batch_size * shape.max_seq_len // layout.cp
     work = tokens * shape.flops_per_token * (1 + _RECOMPUTING[spec.recompute]) / (layout.tp * layout.pp)
     rate = target.flops * _BEST_MFU * tokens / (tokens + _HALF_SPEED_TOKENS)
+    rate *= _IN_FLOAT32 if spec.dtype == "float32" and not target.hardware.is_host else 1
     link = target.link if layout.world_size <= NODE else min(target.link, _BETWEEN_NODES)
     return (micro_steps + layout.pp - 1) * work / rate + (1 - _HIDDEN) * bytes_sent(spec) / link
 

@@ -11,7 +11,7 @@ from minilm.config.hardware import Target
 from minilm.config.model import divisors
 from minilm.config.settings import SETTINGS, Config
 from minilm.config.spec import Spec, resolve
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.simulate.dry_run import dry_run, usable_bytes, without_a_job
 from minilm.simulate.estimates import assumptions, least_bytes, step_seconds
 from minilm.simulate.report import Report
@@ -53,6 +53,10 @@ def _varied(spec: Spec, **changes: Any) -> Spec:
     return resolve(config, config.world_size or 1)
 
 
+def _in_words(spec: Spec) -> str:
+    return f"--batch_size {spec.batch_size} --recompute {spec.recompute} --parallel {spec.as_config().parallel}"
+
+
 def _best(spec: Spec, target: Target) -> list[Option]:
     """For each way to shard and recompute, the largest micro-batch that fits; and of those the quickest."""
     layout, given_shard_size = spec.layout, spec.as_config().shard_size
@@ -76,6 +80,8 @@ def _best(spec: Spec, target: Target) -> list[Option]:
             untried = [index for index in leaders if index not in reports]
             if not untried:
                 return [Option(families[index][-1], times[index], reports[index]) for index in leaders]
+            for each in (families[index][-1] for index in untried):
+                log.warning("trying %s", _in_words(each))
             configs = [families[index][-1].as_config() for index in untried]
             for index, report in zip(untried, pool.map(dry_run, configs), strict=True):
                 stalls = any(rank.cache_flushes for rank in report.ranks)
@@ -101,6 +107,7 @@ def _on_more_devices(spec: Spec, target: Target) -> Option | None:
         except InputError:  # the degrees that the user gave do not divide so many
             continue
         if least_bytes(candidate) + missed <= usable_bytes(target, ranks):
+            log.warning("trying %s on %d devices", _in_words(candidate), ranks)
             report = dry_run(candidate.as_config())
             if report.fits:
                 return Option(candidate, step_seconds(candidate, target), report)

@@ -5,6 +5,7 @@ from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from minilm.config.hardware import show_bytes
+from minilm.simulate.budget import Budget
 
 # With the character that draws each, from the bottom up.
 KINDS = {
@@ -48,6 +49,7 @@ class Report:
     global_batch_size: int
     setup: str
     notes: list[str]
+    budget: Budget
 
     @property
     def headroom_bytes(self) -> int | None:
@@ -75,6 +77,7 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         content: dict[str, Any] = asdict(self) | {"fits": self.fits, "headroom_bytes": self.headroom_bytes}
+        content |= content.pop("budget")
         for rank in content["ranks"]:
             rank["timeline"] = [{"phase": phase, "allocated_bytes": sum(sizes)} for phase, sizes in rank["timeline"]]
         return content
@@ -86,7 +89,7 @@ class Report:
             _describe(rank, end - 1, self.ranks[-1].stage > 0) for rank, end in zip(self.ranks, ends, strict=True)
         ]
         blocks.append(_picture(max(self.ranks, key=lambda rank: rank.peak_allocated_bytes)))
-        return "\n\n".join([*blocks, "\n".join(self.notes), self.verdict])
+        return "\n\n".join([*blocks, "\n".join(self.budget.lines()), "\n".join(self.notes), self.verdict])
 
 
 def _describe(rank: RankMemory, last: int, has_stages: bool) -> str:

@@ -49,6 +49,7 @@ class Answer(NamedTuple):
     memory: RankMemory
     parameters: int
     sharded: list[tuple[int, ...]]  # the whole shapes of the parameters that FSDP cuts
+    saved: dict[str, int]  # the whole bytes of each tensor that this rank's stage puts in a checkpoint
 
 
 def simulate_job(spec: Spec, hardware: Hardware, capacity: int | None, hooks: Hooks = ()) -> list[Answer]:

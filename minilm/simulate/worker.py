@@ -15,6 +15,7 @@ from minilm.batch import Batch, CountedBatch, Counts
 from minilm.config.spec import Spec
 from minilm.errors import InputError
 from minilm.optim.optimizer import Optimizers
+from minilm.run.state import OptimizerState, weight_tensors
 from minilm.runtime.gauges import MEASURED_STEP
 from minilm.runtime.shards import local_part
 from minilm.simulate.fakes import KEEPS_RECEIVE_BUFFERS, FakeRuntime, Unsimulated, assure_transformers, faking, is_fake
@@ -66,8 +67,11 @@ def _simulate(request: Request) -> Answer:
             pass
         ledger = replace(tracker.ledger, entries=list(tracker.ledger.entries))
         del buffers
+        weights = state.model.weights()
+        tensors = weight_tensors(weights) | OptimizerState(state.model.parameters, state.optimizers).arrays(weights)
+        saved = {name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()}
     memory = ledger.read(request.rank, hardware, request.capacity, request.expandable)
-    return Answer(memory, state.model.size, [tuple(p.shape) for p in parameters if isinstance(p, DTensor)])
+    return Answer(memory, state.model.size, [tuple(p.shape) for p in parameters if isinstance(p, DTensor)], saved)
 
 
 def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:

@@ -2,17 +2,21 @@
 
 import time
 import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from tqdm import tqdm
+
 from minilm.config.hardware import Hardware
 from minilm.config.settings import Config
 from minilm.config.spec import Spec
 from minilm.data.stream import BatchStream, Position
-from minilm.errors import printable
+from minilm.errors import log, printable
 from minilm.files import writing
+from minilm.run.metrics import StepStats
 from minilm.run.setup import ChooseMicroBatch, set_up
 from minilm.runtime.tracing import Operator, tracing
 from minilm.trainer.build import build_state, initialise
@@ -49,13 +53,15 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
                 needed = islice(ahead, _WARM_UP_STEPS + spec.profile_interval + _TRACED_STEPS + 1)
                 score_missing(setup, state, (batch for batch, _ in needed), lambda: None)
         steps = (step.stats for step in train_steps(state, batches))
-        timed = list(islice(steps, _WARM_UP_STEPS + spec.profile_interval))
+        timed = list(_announced(steps, _WARM_UP_STEPS + spec.profile_interval, "timing", runtime.is_main))
         for stats, ms in zip(timed, state.timer.read(wait=True), strict=True):
             profile.fill_in(stats, ms, is_warm=stats.step > _WARM_UP_STEPS)
         summary = profile.take()
         state.timer.labelling = True
         with writing(trace), tracing(runtime.device, trace, snapshot) as operators:
-            list(islice(steps, _TRACED_STEPS))
+            list(_announced(steps, _TRACED_STEPS, "tracing", runtime.is_main))
+    if runtime.is_main:
+        log.warning("reading data alone")
     supply = _supply(stream)
     if not runtime.is_main or summary is None:
         return None
@@ -72,6 +78,11 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
         verdict(summary, supply, spec, runtime.hardware, all(source.tokenised for source in stream.sources)),
     ]
     return "\n\n".join(blocks)
+
+
+def _announced(steps: Iterator[StepStats], count: int, work: str, speaks: bool) -> Iterable[StepStats]:
+    """On standard error, where a log gets it too. The first step may compile for minutes."""
+    return tqdm(islice(steps, count), work, count, leave=False, disable=not speaks, mininterval=1, unit="step")
 
 
 def _costliest(operators: list[Operator]) -> str:

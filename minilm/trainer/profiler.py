@@ -50,10 +50,11 @@ class Summary:
         largest = {name: max(rank[name] for rank in self.memory) for name in self.memory[0] if name.startswith("peak")}
         memory = ", ".join(f"{size / 2**20:,.0f} MiB {name.split('_')[1]}" for name, size in largest.items())
         data = max(1e-6, *(rank["data"] for rank in self.ranks))
+        peak = f"{self.peak / 1e12:.3g} TFLOP/s a device, {self.peak_source}"
         rows = {
             "compute to data": f"{(self.step_ms - data) / data:,.1f} to 1",
             "throughput": f"{self.tokens_per_s:,.0f} tokens/s",
-            "MFU": f"{self.mfu:.1%} of {self.peak / 1e12:.3g} TFLOP/s a device, {self.peak_source}",
+            "MFU": f"{self.mfu:.1%} of {peak}" if self.mfu <= 1 else f"not known: the steps beat a peak of {peak}",
             "peak memory": memory or "not known on this system",
         }
         return "\n".join(lines + [f"  {name:18}{text}" for name, text in rows.items()])
@@ -85,6 +86,10 @@ class Profile:
         ranks = self._runtime.on_all(lambda: (means, gauges.memory(self._runtime.device)))
         if not all(ms for ms, _ in ranks):
             return None
+        if (
+            self._runtime.hardware.is_host
+        ):  # other programs may have slowed the last measurement, and never speed one up
+            self._peak = max(self._peak, gauges.peak_flops(self._runtime.device, getattr(torch, self._spec.dtype)))
         tokens = self._spec.tokens_per_step
         flops = tokens * self.flops_per_token
         return Summary(

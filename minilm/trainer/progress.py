@@ -74,8 +74,10 @@ class Checkpointer:
         assert progress.stats is not None
         state, runtime = self._state, self._state.runtime
         weights = state.model.weights_to_save()
-        tensors, numbers = self._optimizer_state.collect(weights)
-        tensors |= weight_tensors(weights)
+        tensors, numbers = (
+            self._optimizer_state.arrays(weights) | weight_tensors(weights),
+            self._optimizer_state.numbers(),
+        )
         stage, rank_in_stage = divmod(runtime.rank, runtime.layout.stage_ranks)
         if rank_in_stage > 0 and runtime.writers > 1:
             return tensors, {}

@@ -1,0 +1,64 @@
+"""What a run takes beside the devices' memory: time, money, disk, and the host's memory while it saves."""
+
+from dataclasses import dataclass
+
+from minilm.config.hardware import Target, show_bytes
+from minilm.config.spec import Spec
+from minilm.simulate.estimates import NODE, step_seconds
+
+# The least and the greatest error of `step_seconds` over the runs in bench/published_speed.py, and their number.
+PUBLISHED_ERRORS, PUBLISHED_RUNS = (-0.23, 0.43), 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    hours: float | None  # on the clock; None without a length, or a device whose speed is known
+    device_hours: float | None
+    cost: float | None
+    checkpoint_bytes: int
+    disk_bytes: int | None  # of the checkpoints that exist at one time; None if that depends on an unknown length
+    save_host_bytes: int  # on the fullest machine
+
+    def lines(self) -> list[str]:
+        disk = "and all are kept" if self.disk_bytes is None else f"and at most {show_bytes(self.disk_bytes)} at a time"
+        lines = [
+            f"a checkpoint takes {show_bytes(self.checkpoint_bytes)} of disk, {disk}",
+            f"a save takes {show_bytes(self.save_host_bytes)} of a machine's host memory",
+        ]
+        if self.hours is None:
+            return lines
+        cost = "" if self.cost is None else f", which cost {self.cost:,.2f}"
+        errors = "{:+.0%} to {:+.0%}".format(*PUBLISHED_ERRORS)
+        return [
+            f"about {_rounded(self.hours)} hours: {_rounded(self.device_hours or 0)} device-hours{cost}",
+            f"  this estimate is off by {errors} for {PUBLISHED_RUNS} published runs of other trainers",
+            *lines,
+        ]
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def budget(spec: Spec, target: Target | None, checkpoint_bytes: int) -> Budget:
+    """The hours are those of the steps alone. Only a named accelerator has a published speed."""
+    layout, price, hours = spec.layout, spec.as_config().price_per_hour, None
+    if target and target.has_published_speed and spec.max_steps:
+        hours = max(0, spec.max_steps - spec.start.step) * step_seconds(spec, target) / 3600
+    device_hours = None if hours is None else hours * layout.world_size
+
+    # The oldest goes only once the newest is whole.
+    saves = None
+    if spec.max_steps and isinstance(spec.save_interval, int):
+        saves = -(-(spec.max_steps - spec.start.step) // (spec.save_interval or spec.max_steps))
+    limits = [limit for limit in (saves, spec.keep_checkpoints and spec.keep_checkpoints + 1) if limit]
+    # Each part is copied by one of the ranks that hold it, and those of the first copy lie on the first machines.
+    holders = layout.shard_size * layout.tp * layout.pp if layout.shard_size > 1 else layout.tp * layout.pp * layout.ep
+    return Budget(
+        hours=hours,
+        device_hours=device_hours,
+        cost=None if device_hours is None or price is None else device_hours * price,
+        checkpoint_bytes=checkpoint_bytes,
+        disk_bytes=checkpoint_bytes * min(limits) if limits else None,
+        save_host_bytes=checkpoint_bytes * min(holders, NODE) // holders,
+    )
