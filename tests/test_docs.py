@@ -1,4 +1,4 @@
-"""The manual against the product. `python -m tests.test_docs` writes docs/flags.md and the tour's step again."""
+"""The manual against the product. `python -m tests.test_docs` writes again the parts that come from it."""
 
 import inspect
 import io
@@ -15,6 +15,7 @@ import pytest
 
 from minilm import Config
 from minilm.cli import COMMANDS, find_command, main
+from minilm.config.counterparts import COUNTERPARTS
 from minilm.config.spec import resolve
 from minilm.trainer.step import train_step
 from tests.helpers import ROOT, documents, write_jsonl
@@ -43,6 +44,17 @@ def flag_reference():
     return "\n\n".join(parts) + "\n"
 
 
+def with_counterparts(page):
+    for tool, rows in COUNTERPARTS.items():
+        table = "".join(
+            f"| {', '.join(f'`{flag}`' for flag in row.split())} | {ours} |\n" for row, ours in rows.items()
+        )
+        head = f"| {tool} | Here |\n|---|---|\n"
+        page, count = re.subn(re.escape(head) + r"(\|.*\n)*", head + table, page)
+        assert count == 1, tool
+    return page
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
@@ -65,7 +77,7 @@ def test_links_lead_somewhere_and_commands_have_real_flags(page):
         words = shlex.split(line, comments=True)
         if words[:1] == ["make"]:
             assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
-        elif "minilm" in words:
+        elif "minilm" in words and "--train-iters" not in words:  # which is there to be refused
             command, *args = words[words.index("minilm") + 1 :]
             assert set(re.findall(r"--\w+", " ".join(args))) <= set(re.findall(r"--\w+", help_of(command))), line
             if "--world_size" in args and command == "pretrain":
@@ -80,7 +92,9 @@ def test_the_tour_shows_the_step_as_it_is_and_names_real_files():
 
 
 def test_the_flags_that_newcomers_are_sent_to_exist():
-    rows = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+    assert page == with_counterparts(page), "run python -m tests.test_docs"
+    rows = re.findall(r"^\|.*\|(.*)\|$", page, re.MULTILINE)
     ours = {flag.removeprefix("no_") for flag in re.findall(r"--(\w+)", " ".join(rows))}
     assert len(ours) > 40 and ours <= set(vars(Config()))
 
@@ -103,7 +117,24 @@ def test_a_newcomer_can_follow(page, tmp_path):
         )
 
 
+@pytest.mark.slow
+def test_a_researcher_can_follow_the_study(tmp_path):
+    for seed, name in enumerate(["corpus", "better"]):
+        write_jsonl(tmp_path / f"{name}.jsonl", documents(500, seed))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = "".join(blocks(ROOT / "docs/studies.md", "sh"))
+    done = subprocess.run(
+        ["sh", "-ec", script], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True
+    )
+    assert (
+        len(re.findall(r"^[12] .* \+- .* 3 +rate-", done.stdout, re.MULTILINE)) == 2 and "device-hours" in done.stdout
+    )
+    assert "val_loss/better" in (tmp_path / "stages/report.html").read_text(encoding="utf-8")
+
+
 if __name__ == "__main__":
+    page = ROOT / "docs/migrating.md"
+    page.write_text(with_counterparts(page.read_text(encoding="utf-8")), encoding="utf-8")
     (ROOT / "docs/flags.md").write_text(flag_reference(), encoding="utf-8")
     tour = ROOT / "docs/architecture.md"
     text = tour.read_text(encoding="utf-8").replace(blocks(tour, "python")[0], inspect.getsource(train_step))

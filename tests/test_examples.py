@@ -3,8 +3,10 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.helpers import ROOT, as_flags, column, metrics
+from minilm import load
+from tests.helpers import ROOT, as_flags, column, fit, metrics
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +40,18 @@ def test_the_memory_comparison_falls_from_row_to_row(make_config):
     output = run("memory_comparison", make_config(dim=512, max_seq_len=1024, n_layers=3, batch_size=2))
     sizes = [float(line[24:].split()[0]) for line in output.splitlines()[1:]]
     assert sizes[0] > sizes[1] > sizes[2]
+
+
+@pytest.mark.parametrize("settings", [{}, {"recompute": "full"}])
+def test_the_hidden_loss_is_added_and_shrinks_the_hidden_states(make_config, settings):
+    run("hidden_loss", config := make_config(accumulation_steps=2, **settings))
+    for line in metrics(config):
+        assert line["loss"] == pytest.approx(line["cross_entropy"] + 0.1 * line["penalty"]) and line["penalty"] > 0
+
+    def size(run):
+        model, found = load(run.out_dir)[0], []
+        model.layers["1"].register_forward_hook(lambda _block, _inputs, output: found.append(output[0].square().mean()))
+        model(torch.arange(32)[None])
+        return found[0]
+
+    assert size(config) < size(fit(make_config("plain", accumulation_steps=2)))

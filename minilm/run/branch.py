@@ -162,9 +162,9 @@ def cut_as_the_trunk_did(
     for place, (source, (_, paths), kept) in enumerate(zip(training, groups, branch.sources, strict=False)):
         if kept and (kept["seq_len"] != config.max_seq_len or (kept["holds_out"] and config.val_path)):
             val_path = [] if kept["holds_out"] else config.val_path
-            (again,), held_out = open_data(
-                replace(config, data_path=paths, val_path=val_path, max_seq_len=kept["seq_len"]), data
-            )
+            unstretched: dict[str, Any] = {"rope_scaling": "none", **dict.fromkeys(ROPE_DETAILS)}
+            as_before = replace(config, data_path=paths, val_path=val_path, max_seq_len=kept["seq_len"], **unstretched)
+            (again,), held_out = open_data(as_before, data)
             if again.fingerprint == source.fingerprint:
                 training[place] = replace(again, weight=source.weight)
                 if not config.val_path:

@@ -4,19 +4,22 @@ import shutil
 from base64 import b64decode
 from dataclasses import replace
 from html.parser import HTMLParser
+from itertools import product
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 from matplotlib.image import imread
 
-from minilm import Config, Trainer
+from minilm import Config, Decoder, Trainer
 from minilm.cli import main
 from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import Series
-from tests.helpers import TINY, at_steps, column, fit, succeed
+from tests.helpers import TINY, at_steps, column, fit, metrics, succeed
+from tests.study.test_seeing import windowed
 
 HOSTILE = "<img src=x onerror=alert(1)> & $\\frac{ 语料"
 
@@ -58,15 +61,90 @@ def test_the_page_has_every_plot_and_users_text_as_text(runs, tmp_path):
     page = Page(tmp_path / "new/page.html")
     assert list(page.images) == [*(panel.title for panel in plots.PANELS), "Expert load at step 12"]
     assert not page.tags & {"script", "link", "a"} and HOSTILE in page.text
-    differing = page.text[page.text.index("Settings that differ") : page.text.index("Settings in common")]
-    assert {"use_moe", "eval_interval", "</td><script>"} <= set(differing) and "dim" not in differing
+    assert not any(ElementTree.fromstring(image).findall(".//{*}img") for image in page.images.values())
+    ranking = page.text[: page.text.index("Each run")]
+    assert {"use_moe", "eval_interval", "</td><script>"} <= set(ranking) and "dim" not in ranking
 
 
 def test_a_plot_has_the_runs_values_and_marks_its_skipped_step(runs):
-    curve, marks = plots.draw(plots.PANELS[0], [RunFolder(runs[1]).history()]).axes[0].lines
+    curve, _, marks = plots.draw(plots.PANELS[1], {"run": [RunFolder(runs[1]).history()]}).axes[0].lines
     lines = [json.loads(line) for line in (runs[1] / "metrics.jsonl").read_text().splitlines()]
     assert curve.get_xydata().tolist() == [[line["step"], line["loss"]] for line in lines if line["step"] != 5]
     assert marks.get_xdata().tolist() == [5]
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory, corpus, tokenizer_file):
+    folder, base = tmp_path_factory.mktemp("sweep"), TINY | {"data_path": corpus, "tokenizer": tokenizer_file}
+    for rate, seed in product([0.0001, 0.01], range(3)):
+        settings = {"learning_rate": rate, "seed": seed, "sample_prompt": "<b>the", "eval_interval": 6}
+        trainer = Trainer(Config(**base | settings, out_dir=folder / f"rate-{rate}/seed-{seed}"))
+        for stats in trainer.steps():
+            trainer.log({"mine <i> $^": stats.step * seed})
+    return folder
+
+
+def groups_in(minilm, *paths):
+    status, out, _ = minilm("report", *paths, "--json")
+    assert status == 0
+    return json.loads(out)["groups"]
+
+
+def test_a_sweep_is_ranked_with_its_seeds_grouped(minilm, sweep):
+    for group, rate in zip(groups_in(minilm, sweep), [0.01, 0.0001], strict=True):
+        assert group["runs"] == [str(sweep / f"rate-{rate}/seed-{seed}") for seed in range(3)]
+        losses = [metrics(Config(out_dir=run))[-1]["val_loss"] for run in group["runs"]]
+        assert (group["val_loss"], group["val_loss_std"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
+        assert group["settings"]["learning_rate"] == rate
+
+    page = Page(sweep / "report.html")
+    assert "mine <i> $^" in page.images and page.text.count("<b>the") > 6 and "i" not in page.tags
+    assert all(b"1. rate-0.01/seed-*" in image for image in page.images.values())
+    assert {"step", "tokens", "minutes"} <= set(page.text)
+
+
+def test_a_line_is_the_mean_of_the_seeds_and_its_band_their_range(sweep):
+    seeds = [RunFolder(run).history() for run in sorted(sweep.glob("rate-0.01/*"))]
+    losses = np.array([run["loss"].values for run in seeds])
+    axes = plots.draw(plots.PANELS[1], {"all": seeds}, "tokens").axes[0]
+    assert axes.lines[0].get_xydata() == pytest.approx(np.c_[128 * np.arange(1, 13), losses.mean(axis=0)])
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {*losses.min(axis=0), *losses.max(axis=0)}
+
+
+def test_smoothing_removes_noise_and_does_not_lag():
+    steps = np.arange(1.0, 5001)
+    at, values = plots.smoothed(Series(steps, steps / 1000 + np.random.RandomState(0).randn(5000)))
+    assert abs(values - at / 1000)[5:-5].max() < 0.25
+
+
+def test_branches_group_and_unequal_runs_are_not_mixed(minilm, sweep, tmp_path, caplog):
+    for seed in range(2):
+        fit(
+            Config(
+                branch_from=sweep / f"rate-0.01/seed-{seed}",
+                max_steps=24,
+                stop_step=20 + 4 * seed,
+                out_dir=tmp_path / f"on/{seed}",
+            )
+        )
+    fit(Config(branch_from=sweep / "rate-0.0001/seed-0", max_steps=24, learning_rate=0.01, out_dir=tmp_path / "other"))
+    (tmp_path / "other/inner").mkdir()
+    (tmp_path / "other/inner/run.json").write_text("{}")
+    alone, both = sorted(groups_in(minilm, tmp_path), key=lambda group: len(group["runs"]))
+    assert (alone["step"], alone["val_loss_std"]) == (24, None) and (both["step"], both["unfinished"]) == (18, 1)
+    assert "left out" in caplog.text
+
+
+def test_models_of_other_classes_are_told_apart(minilm, make_config, tmp_path):
+    for name, model_fn in [("a", windowed), ("b", Decoder)]:
+        Trainer(make_config(name), model_fn=model_fn).fit()
+    assert len(groups_in(minilm, tmp_path)) == 2
+    assert "Decoder with 2 Windowed" in minilm("report", tmp_path)[1]
+
+
+def test_compare_points_to_the_report(minilm, sweep):
+    status, _, error = minilm("compare", sweep / "rate-0.0001/seed-0", sweep / "rate-0.01/seed-0")
+    assert status == 1 and "regression check" in error and "minilm report" in error
 
 
 def test_a_million_steps_stay_light_and_keep_their_spikes(runs):
@@ -74,7 +152,7 @@ def test_a_million_steps_stay_light_and_keep_their_spikes(runs):
     values = 3 + np.random.RandomState(0).rand(len(steps))
     values[[17, 654_321, 654_322]] = 1, 50, math.nan
     history.series = {"loss": Series(steps, values), "skipped": Series(steps, steps % 2)}
-    figure = plots.draw(plots.PANELS[0], [history])
+    figure = plots.draw(plots.PANELS[1], {"run": [history]})
     points = figure.axes[0].lines[0].get_xydata().tolist()
     assert [18, 1] in points and [654_322, 50] in points
     assert len(plots.encoded(figure, "svg")) < 150_000
