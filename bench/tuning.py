@@ -41,7 +41,7 @@ class Peer(Tally):
 
     def __init__(self, options: argparse.Namespace, spec: Spec, on_cpu: bool, packing: bool, examples: int) -> None:
         super().__init__()
-        lines = options.data.read_text(encoding="utf-8").splitlines()
+        lines = options.data.read_bytes().splitlines()
         talks = [json.loads(line)["messages"] for line in lines]
         rows = datasets.Dataset.from_list([{"prompt": each[:-1], "completion": each[-1:]} for each in talks])
         adapters = peft.LoraConfig(r=spec.lora_rank or 1, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -19,6 +19,7 @@ from minilm.data.sources import Source, identity, open_data, weighted
 from minilm.data.stream import Position, SourcePosition
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
+from minilm.files import absolute_path
 from minilm.run.folder import Branch, RunFolder, RunRecord
 from minilm.run.origin import stretched_rope
 from minilm.run.saved import SavedModel, explaining
@@ -52,7 +53,7 @@ def _trunks_settings(config: Config) -> dict[str, Any]:
         record, settings = trunk.record(), stored_settings(trunk.config()) | stretched_rope(config, saved)
     if settings["min_lr"] == float(f"{settings['learning_rate'] / stored_recipe(record.recipe).min_lr_divisor:.6g}"):
         settings["min_lr"] = None  # so that it follows a new rate
-    if config.init_from and not settings["init_from"]:
+    if config.init_from and settings["init_from"] not in (config.init_from, absolute_path(config.init_from)):
         raise InputError("a branch has its trunk's weights; omit --init_from")
     return settings | {"branch_from": None}
 

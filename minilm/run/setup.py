@@ -1,7 +1,7 @@
 """From a `Config` to all that a run needs. Bad input is found here, and nothing is written."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -109,7 +109,8 @@ def set_up(
     _refuse_dry_run_settings(config)
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
-    config = with_earlier_choices(config if data is None else replace(config, data_path=[]))
+    config = with_earlier_choices(config)
+    config = config if data is None else replace(config, data_path=[])
     if is_tuning(config):
         from minilm.run import tuning
 
@@ -195,7 +196,8 @@ def set_up(
     if branch and not previous:
         branching.require_steps(branch, spec)
     if earlier and first_step:
-        spec = runtime.on_rank(0, partial(_with_second_warmup, spec, earlier_folder, earlier, first_step))
+        warmup = runtime.on_rank(0, partial(_second_warmup, spec, earlier_folder, earlier, first_step))
+        spec = replace(spec, second_warmup=warmup)
 
     if config.learning_rate is None:  # it follows from the length, which a later job may extend
         chosen["learning_rate"] = spec.learning_rate
@@ -422,17 +424,16 @@ def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, A
         )
 
 
-def _with_second_warmup(spec: Spec, folder: RunFolder, record: RunRecord, step: int) -> Spec:
+def _second_warmup(spec: Spec, folder: RunFolder, record: RunRecord, step: int) -> Sequence[float]:
     """`folder` and `record` are of the run that took the steps up to `step`."""
     before = replace(spec, steps=record.steps, second_warmup=record.second_warmup)
     with suppress(InputError):  # its config.yaml is lost
         last = folder.config()
-        names = ("lr_schedule", "learning_rate", "min_lr", "warmup_iters", "decay_iters")
         before = replace(
-            before,
-            **{name: getattr(last, name) for name in names if getattr(last, name) is not None or name == "decay_iters"},
+            before, lr_schedule=last.lr_schedule, warmup_iters=last.warmup_iters, decay_iters=last.decay_iters
         )
-    return replace(spec, second_warmup=second_warmup(before, spec, step))
+        before = replace(before, learning_rate=last.learning_rate or 0, min_lr=last.min_lr or 0)
+    return second_warmup(before, spec, step)
 
 
 def _with_absolute_paths(config: Config) -> Config:

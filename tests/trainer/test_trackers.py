@@ -113,6 +113,16 @@ def test_every_metric_arrives_once_across_a_resume(make_config, name, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["wandb", "tensorboard", "swanlab", "mlflow"])
+def test_samples_arrive(make_config, name, caplog, tmp_path):
+    folder = Path(fit(make_config(max_steps=2, report_to=name, sample_prompt="once upon")).out_dir)
+    its_files = [file for file in folder.glob("*/**/*") if file.is_file()]
+    assert "going on without" not in caplog.text and list(tmp_path.glob("mlruns")) == []
+    assert any("⟦once upon⟧".encode() in file.read_bytes() for file in its_files)
+
+
+@pytest.mark.slow
 def test_wandb_goes_offline_where_its_server_cannot_be_reached(make_config):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -129,19 +139,19 @@ def test_wandb_goes_offline_where_its_server_cannot_be_reached(make_config):
 
 @pytest.mark.parametrize("stop", [3, 4, 6])
 def test_a_resume_sends_what_a_tracker_lacks_and_nothing_twice(make_config, monkeypatch, stop):
-    got = []
+    got, sampled = [], []
 
     @contextmanager
     def recording(_run):
-        yield got.extend
+        yield lambda records, samples: (got.extend(records), sampled.extend(samples))
 
     monkeypatch.setitem(trackers.OPENERS, "wandb", recording)
-    config = make_config(max_steps=6, eval_interval=3, use_wandb=True)
+    config = make_config(max_steps=6, eval_interval=3, use_wandb=True, sample_prompt="a")
     fit(replace(config, stop_step=2, use_wandb=False))  # as if it was killed before the tracker had started
     with pytest.raises(Interrupted):
         at_steps(Trainer(config), [stop], "norm", lambda _: signal.raise_signal(signal.SIGTERM)).fit()
     fit(fit(config))
-    assert got == metrics(config) and "val_loss" in got[-1]
+    assert got == metrics(config) and "val_loss" in got[-1] and [each["step"] for each in sampled] == [3, 6]
 
 
 def test_only_the_first_rank_tracks(make_config):
@@ -161,7 +171,7 @@ def test_a_trackers_failure_does_not_stop_training(make_config, monkeypatch, cap
     def broken(_run):
         if fault == "start":
             raise ConnectionError("no route")
-        yield (lambda _: over.wait()) if fault == "hang" else (lambda _: 1 / 0)
+        yield (lambda *_: over.wait()) if fault == "hang" else (lambda *_: 1 / 0)
 
     monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.1 if fault == "hang" else 60)
     if fault == "missing":
