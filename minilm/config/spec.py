@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -116,6 +116,14 @@ def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
+class Extension(NamedTuple):
+    """A change of a run's length, after `step`."""
+
+    step: int
+    steps_before: int
+    rate: float | None  # from which it warms up again, if it does
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     """A run with every choice made. A field named like a setting of `Config` means the same."""
@@ -138,7 +146,7 @@ class Spec:
     min_lr: float
     warmup_iters: float
     decay_iters: float | None
-    second_warmup: Sequence[float] = ()  # of a run that was extended: the step and the rate that it climbs from
+    extensions: Sequence[Extension] = ()
     adam_betas: Sequence[float]
     weight_decay: float
     grad_clip: float
@@ -190,6 +198,12 @@ class Spec:
 
     def tokens_at(self, step: int) -> int:
         return self.start.tokens + (step - self.start.step) * self.tokens_per_step
+
+    def place_of(self, step: int) -> float:
+        """On the schedule. It is the step itself, unless a branch has changed the tokens in a step."""
+        if step < self.start.step:
+            return step * self.start.tokens / (self.start.step * self.tokens_per_step)
+        return self.tokens_at(step) / self.tokens_per_step
 
     def as_config(self) -> Config:
         """A new `Config` with nothing left to derive, for config.yaml and for a researcher's hooks."""

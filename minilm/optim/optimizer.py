@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from minilm.config.spec import Spec
+from minilm.config.spec import Extension, Spec
 from minilm.errors import log
 from minilm.optim.muon import Muon
 from minilm.runtime.group import Runtime
@@ -18,45 +18,50 @@ from minilm.runtime.group import Runtime
 
 def learning_rate(spec: Spec, step: int) -> float:
     """A function of the step alone, which counts from 1, so that there is no state to save."""
-    rate = _scheduled(spec, step)
-    if not spec.second_warmup or step <= spec.second_warmup[0]:
+    steps = next((each.steps_before for each in spec.extensions if step <= each.step), spec.steps)
+    rate = _scheduled(spec, step, steps)
+    last = next((each for each in reversed(spec.extensions) if each.step < step), None)
+    if last is None or last.rate is None:
         return rate
-    since, low = spec.second_warmup
-    length = max(_in_steps(spec.warmup_iters, spec), min(10, math.ceil((spec.steps - since) / 3)), 1)
-    return rate if step - since >= length else min(rate, low + (rate - low) * (step - since) / length)
+    warmup = max(_in_steps(spec.warmup_iters, steps), min(10, math.ceil((steps - last.step) / 3)), 1)
+    return (
+        rate if step - last.step >= warmup else min(rate, last.rate + (rate - last.rate) * (step - last.step) / warmup)
+    )
 
 
-def _scheduled(spec: Spec, step: int) -> float:
-    peak, final, warmup = spec.learning_rate, spec.min_lr, _in_steps(spec.warmup_iters, spec)
-    if step <= warmup:
-        return peak * step / warmup
-    decay = None if spec.decay_iters is None else _in_steps(spec.decay_iters, spec)
-    hold_until, end = 0.0, spec.steps if decay is None else decay
+def _scheduled(spec: Spec, step: int, steps: int) -> float:
+    peak, final, now, end = spec.learning_rate, spec.min_lr, spec.place_of(step), spec.place_of(steps)
+    warmup = round(spec.warmup_iters * end) if spec.warmup_iters < 1 else spec.place_of(round(spec.warmup_iters))
+    if now <= warmup:
+        return peak * now / warmup
+    hold_until, decay = 0.0, spec.decay_iters
     if spec.lr_schedule == "wsd":
-        end = spec.steps
-        hold_until = end * (1 - spec.recipe.wsd_decay_fraction) if decay is None else end - decay
-    start = max(warmup, 1, hold_until)
-    if step <= start or spec.lr_schedule == "constant":
+        hold_until = end * (1 - spec.recipe.wsd_decay_fraction) if decay is None else end - _in_steps(decay, end)
+    elif decay is not None:
+        end = round(decay * end) if decay < 1 else spec.place_of(round(decay))
+    start = max(warmup, spec.place_of(1), hold_until)
+    if now <= start or spec.lr_schedule == "constant":
         return peak
-    left = max(0.0, end - step) / max(end - start, 1e-9)  # `steps` may be an estimate, and be passed
+    left = max(0.0, end - now) / max(end - start, 1e-9)  # `steps` may be an estimate, and be passed
     if spec.lr_schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     return final + (peak - final) * left
 
 
-def _in_steps(length: float, spec: Spec) -> int:
-    return round(length * spec.steps if length < 1 else length)
+def _in_steps(length: float, steps: float) -> int:
+    return round(length * steps if length < 1 else length)
 
 
-def second_warmup(before: Spec, now: Spec, step: int) -> Sequence[float]:
-    """For a run that goes on from `step`. A longer schedule would make a rate that has decayed jump."""
-    low = learning_rate(before, step)
-    has_decayed = low < before.learning_rate and step > _in_steps(before.warmup_iters, before)
-    is_wanted = now.recipe.warms_up_again and now.warmup_iters
-    if is_wanted and now.steps > before.steps and has_decayed and low < _scheduled(now, step + 1):
-        return [step, low]
-    is_yet_to_come = before.second_warmup and before.second_warmup[0] > step  # for a branch from an earlier step
-    return () if is_yet_to_come and now.steps != before.steps else before.second_warmup
+def extensions(before: Spec, now: Spec, step: int) -> list[Extension]:
+    """Of a run that goes on from `step`. A longer schedule would make a rate that has decayed jump."""
+    added = now.tokens_at(now.steps) - before.tokens_at(before.steps)
+    if not now.recipe.warms_up_again or (not added and now.steps == before.steps):
+        return list(before.extensions)
+    rate = learning_rate(before, step)
+    has_decayed = rate < before.learning_rate and step > _in_steps(before.warmup_iters, before.steps)
+    would_jump = added > 0 and has_decayed and rate < _scheduled(now, step + 1, now.steps)
+    earlier = [each for each in before.extensions if each.step <= step]
+    return [*earlier, Extension(step, before.steps, rate if would_jump and now.warmup_iters else None)]
 
 
 def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Runtime) -> list[Optimizer]:

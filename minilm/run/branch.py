@@ -4,6 +4,7 @@ A branch stores what it has taken over, so once it has a checkpoint of its own i
 """
 
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -17,7 +18,6 @@ from minilm.data import order
 from minilm.data.packing import estimate_tokens
 from minilm.data.sources import Source, identity, open_data, weighted
 from minilm.data.stream import Position, SourcePosition
-from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_path
 from minilm.run.folder import Branch, RunFolder, RunRecord
@@ -70,6 +70,8 @@ def inherit(config: Config, record: RunRecord | None) -> Config:
     taken = {name: value for name, value in settings.items() if is_left_out(config, name) and name != "branch_from"}
     if any(getattr(config, name) for name in LENGTHS):  # the trunk's would end the branch first
         taken = {name: value for name, value in taken.items() if name not in LENGTHS}
+    if config.lr_schedule != settings["lr_schedule"] and "lr_schedule" not in taken:  # it would mean something else
+        taken.pop("decay_iters", None)
     outgrows = "batch_size" not in taken and config.batch_size > settings["global_batch_size"]
     if config.accumulation_steps or outgrows:
         taken.pop("global_batch_size", None)
@@ -95,8 +97,9 @@ def find(config: Config, previous: RunRecord | None) -> tuple[Branch, RunRecord]
     settings = _trunks_settings(config) | {name: getattr(config, name) for name in ("rope_scaling", *ROPE_DETAILS)}
     step, tokens = state["step"], state["metrics"]["tokens"]
     before = Branch(**record.branch).start if record.branch else Start()
+    ancestry = f"{zlib.crc32(repr(record.lineage()).encode()):08x}"
     start = Start(step, tokens, before.read + tokens - before.tokens)
-    return Branch(str(trunk.path), record.id, *start, state["ended_epochs"], settings, []), record
+    return Branch(str(trunk.path), record.id, *start, state["ended_epochs"], settings, [], ancestry=ancestry), record
 
 
 def _resumed(config: Config, record: RunRecord) -> Branch:
@@ -144,15 +147,26 @@ def match_sources(branch: Branch, trunk: RunRecord, sources: Sequence[Source], c
         branch.settings[name] == getattr(config, name)
         for name in ("encoding", "quoting", "split", "parse_special_tokens")
     )
-    usual = {"seq_len": trunk.fixed["max_seq_len"], "holds_out": not before.endswith(", all")}
-    kept: list[dict[str, Any] | None] = []
-    for source in sources:
+    if not config.data_path and sources[0].files and " rows that begin " in before:
+        raise InputError("the trunk was given its data from Python; give the branch `data` or --data_path")
+    with explaining(f"--branch_from {config.branch_from}"):
+        places = Position.from_json(json.loads((checkpoint_of(branch) / STATE_FILE).read_bytes())["data"]).sources
+    seq_len = trunk.fixed["max_seq_len"]
+    fresh = {"seq_len": seq_len, "holds_out": not before.endswith(", all"), "read": 0, "taken": 0}
+    is_same = is_read_alike and identity(sources, config).rpartition(", ")[0] == before.rpartition(", ")[0]
+
+    def kept(source: Source) -> dict[str, Any] | None:
         start, found, _ = before.partition(source.fingerprint)
+        if not (found and is_read_alike):
+            return None
         index = start.count(" and ")
-        how = (earlier[index] if found and earlier else None) or usual
-        kept.append(how | {"index": index} if found and is_read_alike else None)
-    is_same = all(kept) and identity(sources, config).rpartition(", ")[0] == before.rpartition(", ")[0]
-    return branch._replace(sources=kept, is_same_mix=is_same, ended_epochs=branch.ended_epochs if is_same else 0)
+        how, taken = (earlier and earlier[index]) or fresh, places[index].taken
+        # A mix is kept by the rows taken so far, and a new one must not make up for the past.
+        return how | {"index": index, "read": how["read"] + (taken - how["taken"]) * seq_len, "taken": taken * is_same}
+
+    matched = list(map(kept, sources))
+    keeps_all = len(list(filter(None, matched))) == len(places)  # and so the one that has run out
+    return branch._replace(sources=matched, is_same_mix=is_same, ended_epochs=branch.ended_epochs * keeps_all)
 
 
 def cut_as_the_trunk_did(
@@ -173,7 +187,7 @@ def cut_as_the_trunk_did(
 
 
 def with_tokens_read(
-    branch: Branch, config: Config, sources: Sequence[Source], tokenizer: Tokenizer, epoch_tokens: int | None
+    branch: Branch, config: Config, sources: Sequence[Source], packer: Any, epoch_tokens: int | None
 ) -> Branch:
     """Under another mix, how much of the epochs' tokens is gone decides how many steps are left."""
     for source, kept in zip(sources, branch.sources, strict=True):
@@ -181,24 +195,36 @@ def with_tokens_read(
         if kept and order.piece_size(size, kept["seq_len"]) < order.piece_size(size, config.max_seq_len):
             piece = order.piece_size(size, kept["seq_len"])
             log.warning("%s keeps its order, in which long documents are cut every %s bytes", source.name, f"{piece:,}")
-    epochs = epoch_limit(config)
+    epochs = epoch_limit(config) or 1
     if branch.is_same_mix:
         return branch
-    if not epochs or not epoch_tokens or config.stage != "pretrain":
+    if not epoch_tokens:
         return branch._replace(read=0)
-    places = Position.from_json(json.loads((checkpoint_of(branch) / STATE_FILE).read_bytes())["data"]).sources
-    left = []
-    for source, kept in zip(sources, branch.sources, strict=True):
-        taken = places[kept["index"]].taken * branch.settings["max_seq_len"] if kept else 0
-        left.append(epochs * (estimate_tokens([source], tokenizer) or 0) - taken / source.weight)
-    return branch._replace(read=epochs * epoch_tokens - round(min(left)))
+
+    def epoch_of(source: Source) -> int:
+        if config.stage == "pretrain":
+            return estimate_tokens([source], packer.tokenizer) or 0
+        from minilm.run import tuning
+
+        return tuning.epoch_tokens(source, packer, packer.screen(source.usual_sample))
+
+    pairs = zip(sources, branch.sources, strict=True)
+    left = min(epochs * epoch_of(source) - (kept["read"] if kept else 0) / source.weight for source, kept in pairs)
+    return branch._replace(read=epochs * epoch_tokens - round(left))
 
 
-def require_steps(branch: Branch, spec: Spec) -> None:
-    if spec.steps <= branch.step or (spec.epochs and branch.ended_epochs >= spec.epochs):
+def require_steps(branch: Branch, spec: Spec, epoch_tokens: int | None = None) -> None:
+    needed = spec.tokens_per_step if spec.stage == "pretrain" else 1
+    is_used_up = spec.epochs and epoch_tokens and spec.epochs * epoch_tokens - branch.read < needed
+    if is_used_up or (spec.epochs and branch.ended_epochs >= spec.epochs):
+        raise InputError(
+            f"the trunk has used up {spec.epochs} epoch(s) of a source that stays, and a branch counts on from there; "
+            "give more --epochs, or --max_tokens or --max_steps, or an earlier checkpoint"
+        )
+    if spec.steps <= branch.step:
         raise InputError(
             f"the trunk is at step {branch.step:,} and {branch.tokens:,} tokens already, and a branch counts on from "
-            "there; give a larger --max_steps, --max_tokens or --epochs, or an earlier checkpoint"
+            "there; give a larger --max_steps or --max_tokens, or an earlier checkpoint"
         )
 
 
@@ -208,6 +234,5 @@ def first_position(branch: Branch, trunks: Position, seq_len: int) -> Position:
         place = trunks.sources[kept["index"]] if kept else SourcePosition()
         if seq_len != old_len and place.row:
             place = replace(place, row=0, earlier_cuts=[*place.earlier_cuts, [old_len, place.row]])
-        # A mix is kept by the rows taken so far, and a new one must not make up for the past.
-        places.append(place if branch.is_same_mix else replace(place, taken=0))
+        places.append(replace(place, taken=kept["taken"] if kept else 0))
     return Position(tuple(places))

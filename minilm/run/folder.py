@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 from minilm.config.settings import HOOKS, SETTINGS, Config, Start, coerce, stored_settings, stored_shape
-from minilm.config.spec import RELEASE_1_DEFAULTS, Spec, stored_recipe
+from minilm.config.spec import RELEASE_1_DEFAULTS, Extension, Spec, stored_recipe
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.files import RUN_FILE, locked, reading, user_path, write_json, write_text, writing
@@ -45,9 +45,11 @@ class Branch(NamedTuple):
     read: int
     ended_epochs: int
     settings: dict[str, Any]  # the trunk's
-    # For each source that stays: its `index` in the trunk's mix, the `seq_len` it was cut for, and if it `holds_out`.
+    # For each source that stays: its `index` in the trunk's mix, the `seq_len` it was cut for, and if it `holds_out`;
+    # the tokens `read` of it so far, and the rows that its position counts as `taken`.
     sources: list[dict[str, Any] | None]
     is_same_mix: bool = False
+    ancestry: str = ""  # a digest of the trunk's `lineage`
 
     @property
     def start(self) -> Start:
@@ -72,7 +74,7 @@ class RunRecord:
     inherited: dict[str, Any] = field(default_factory=dict)
     base: dict[str, str] = field(default_factory=dict)  # under LoRA or DPO, the origin's `source` and `checksum`
     branch: dict[str, Any] = field(default_factory=dict)  # a Branch's fields
-    second_warmup: list[float] = field(default_factory=list)  # see `Spec`
+    extensions: list[Any] = field(default_factory=list)  # each an Extension's fields
     # What a researcher's hooks made: by each one's name, a description; and `optimizer_fn`'s real `rate_ratio`.
     own: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
@@ -85,6 +87,7 @@ class RunRecord:
         for name, value in [*self.defaults.items(), *branch.settings.items()]:
             if name in SETTINGS:
                 coerce(name, value)
+        numbers = [number or 0 for each in self.extensions for number in Extension(*each)]
         needs_base = self.fixed.get("lora_rank")
         kinds: list[tuple[Any, Any]] = [
             *((self.fixed[name], str) for name in ("tokenizer", "eos_token", "data_path", "text_field", "optimizer")),
@@ -95,8 +98,13 @@ class RunRecord:
             (self.owns_tokenizer, bool),
             *((each, str) for each in (self.id, branch.trunk, branch.trunk_id)),
             *((each, int) for each in (*branch.start, branch.ended_epochs)),
-            *((each[name], int) for each in branch.sources if each for name in ("index", "seq_len", "holds_out")),
-            *((each, int | float) for each in (*self.second_warmup, self.own.get("rate_ratio", 1))),
+            *(
+                (each[name], int)
+                for each in branch.sources
+                if each
+                for name in ("index", "seq_len", "holds_out", "read", "taken")
+            ),
+            *((each, int | float) for each in (*numbers, self.own.get("rate_ratio", 1))),
             (self.reading, int),
             (self.fixed.get("bos_token"), str | None),
             (self.inherited.get("context", 0), int),
@@ -105,15 +113,20 @@ class RunRecord:
         ]
         if not all(isinstance(value, kind) for value, kind in kinds):
             raise TypeError
-        if (
-            len(self.second_warmup) not in (0, 2)
-            or not 0 < self.steps < 1e30
-            or not 0 <= (self.epoch_tokens or 0) < 1e30
-        ):
+        if not 0 < self.steps < 1e30 or not 0 <= (self.epoch_tokens or 0) < 1e30:
             raise ValueError
         for chosen in self.auto.values():
             if chosen["dtype"] not in ("float32", "bfloat16", "float16") or chosen["compile"] not in ("true", "false"):
                 raise ValueError
+
+    def lineage(self) -> dict[str, Any]:
+        """What shapes a run beside its settings, and is the same for any seed."""
+        found = {name: self.fixed[name] for name in ("data_path", "tokenizer")} | {"own": self.own}
+        found["extensions"] = [each[0] for each in self.extensions]
+        if self.branch:
+            found |= {name: self.branch[name] for name in ("step", "ancestry")}
+            found["trunk"] = self.branch["settings"] | {"seed": None}
+        return found
 
 
 class RunFolder:
@@ -185,10 +198,7 @@ class RunFolder:
         settings = true_settings(self.config(), record)
         if "loss" not in series:
             raise InputError(f"{self.metrics.path} has no step yet, or has been removed")
-        lineage = {"data": record.fixed["data_path"], "tokenizer": record.fixed["tokenizer"]}
-        if record.branch:
-            lineage |= {"step": record.branch["step"], "trunk": record.branch["settings"] | {"seed": None}}
-        return History(self.path, settings, record.steps, series, _read_usage(self.usage_file), lineage)
+        return History(self.path, settings, record.steps, series, _read_usage(self.usage_file), record.lineage())
 
     def require_shared(self) -> None:
         """For every rank to call, once the main one has seen or written run.json."""

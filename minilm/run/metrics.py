@@ -144,7 +144,7 @@ class History:
     planned_steps: int
     series: dict[str, Series]
     usage: dict[str, Any]  # empty until the first evaluation
-    lineage: dict[str, Any]  # what the settings do not tell: the `data`'s and `tokenizer`'s content, and a trunk's
+    lineage: dict[str, Any]  # see `RunRecord.lineage`
 
     def __getitem__(self, name: str) -> Series:
         return self.series.get(name, Series(np.empty(0), np.empty(0)))

@@ -1,7 +1,7 @@
 """From a `Config` to all that a run needs. Bad input is found here, and nothing is written."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -15,6 +15,7 @@ from minilm.config.settings import (
     DRY_RUN_SETTINGS,
     SETTINGS,
     Config,
+    Start,
     has_no_batch_flag,
     has_open_micro_batch,
     is_left_out,
@@ -22,7 +23,7 @@ from minilm.config.settings import (
     stored_settings,
     stored_shape,
 )
-from minilm.config.spec import Spec, resolve, stored_recipe, with_micro_batch
+from minilm.config.spec import Extension, Spec, resolve, stored_recipe, with_micro_batch
 from minilm.data.notices import warn_about
 from minilm.data.packing import Packer, estimate_tokens
 from minilm.data.sources import (
@@ -38,7 +39,7 @@ from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, absolute_unless_hub, user_path
-from minilm.optim.optimizer import second_warmup
+from minilm.optim.optimizer import extensions
 from minilm.run import checkpoint
 from minilm.run.folder import Branch, RunFolder, RunRecord
 from minilm.runtime import launcher
@@ -165,9 +166,7 @@ def set_up(
     if epoch_tokens is None and not (config.max_steps or config.max_tokens):
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
     if branch and not previous:
-        branch = runtime.on_rank(
-            0, partial(branching.with_tokens_read, branch, config, sources, tokenizer, epoch_tokens)
-        )
+        branch = runtime.on_rank(0, partial(branching.with_tokens_read, branch, config, sources, packer, epoch_tokens))
     if branch:
         config = replace(config, branch_from=str(branching.checkpoint_of(branch)), _start=branch.start)
 
@@ -194,10 +193,11 @@ def set_up(
 
     first_step = (_newest_sound_step(folder, runtime) if previous else 0) or spec.start.step
     if branch and not previous:
-        branching.require_steps(branch, spec)
+        branching.require_steps(branch, spec, epoch_tokens)
     if earlier and first_step:
-        warmup = runtime.on_rank(0, partial(_second_warmup, spec, earlier_folder, earlier, first_step))
-        spec = replace(spec, second_warmup=warmup)
+        before = runtime.on_rank(0, partial(_earlier_schedule, earlier_folder, earlier))
+        model = replace(spec.model, max_seq_len=earlier.fixed["max_seq_len"])
+        spec = replace(spec, extensions=extensions(replace(spec, model=model, **before), spec, first_step))
 
     if config.learning_rate is None:  # it follows from the length, which a later job may extend
         chosen["learning_rate"] = spec.learning_rate
@@ -215,7 +215,7 @@ def set_up(
         inherited=inherited,
         base=runtime.on_rank(0, lambda: tuning.base_of(config, folder, earlier)) if is_tuning(config) else {},
         branch=branch._asdict() if branch else {},
-        second_warmup=list(spec.second_warmup),
+        extensions=list(map(list, spec.extensions)),
         own=earlier.own if earlier else {},
     )
     return Setup(
@@ -424,16 +424,16 @@ def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, A
         )
 
 
-def _second_warmup(spec: Spec, folder: RunFolder, record: RunRecord, step: int) -> Sequence[float]:
-    """`folder` and `record` are of the run that took the steps up to `step`."""
-    before = replace(spec, steps=record.steps, second_warmup=record.second_warmup)
+def _earlier_schedule(folder: RunFolder, record: RunRecord) -> dict[str, Any]:
+    """The fields of `Spec` that made the rates of the run in `folder`."""
+    found = {"steps": record.steps, "global_batch_size": record.fixed["global_batch_size"]}
+    found["start"] = Branch(**record.branch).start if record.branch else Start()
+    found["extensions"] = [Extension(*each) for each in record.extensions]
     with suppress(InputError):  # its config.yaml is lost
-        last = folder.config()
-        before = replace(
-            before, lr_schedule=last.lr_schedule, warmup_iters=last.warmup_iters, decay_iters=last.decay_iters
-        )
-        before = replace(before, learning_rate=last.learning_rate or 0, min_lr=last.min_lr or 0)
-    return second_warmup(before, spec, step)
+        last = vars(folder.config())
+        found |= {name: last[name] for name in ("lr_schedule", "warmup_iters", "decay_iters")}
+        found |= {name: last[name] or 0 for name in ("learning_rate", "min_lr")}
+    return found
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -116,27 +116,35 @@ def look_at_examples(
 ) -> tuple[ExamplePacker, ExampleSet, int | None]:
     """Collective. The last is an estimate of the tokens in an epoch's rows."""
     packer = example_packer(config, tokenizer, inherited)
-    epoch_tokens = runtime.on_rank(0, lambda: _look_at_samples(config, training, packer))
+    tokens = runtime.on_rank(0, lambda: _look_at_samples(config, training, packer))
     held_out = runtime.on_rank(0, lambda: _validation(config, training, validation, packer))
-    return packer, ExampleSet(packer, *held_out), epoch_tokens
+    return packer, ExampleSet(packer, *held_out), tokens
 
 
 def _look_at_samples(config: Config, sources: Sequence[Source], packer: ExamplePacker) -> int | None:
     """Says what a sample shows will be left out. Gives the tokens in an epoch's rows, or None if a size is unknown."""
     totals = []
     for source in sources:
-        sample = source.usual_sample
-        items, size = packer.screen(sample), sum(item.size for item in sample)
-        is_all = size < order.SAMPLE_BYTES and (isinstance(source.corpus, BlockCorpus) or size == source.corpus.size)
-        for notice in [*source.notices.values(), *_left_out(source, items, packer, is_all)]:
+        items = packer.screen(source.usual_sample)
+        for notice in [*source.notices.values(), *_left_out(source, items, packer, _sample_is_all(source))]:
             log.warning("%s", notice)
         tally = Tally.of(items, examples=2)
         tally.require_documents(f"--data_path {source.name}")
         tally.check(config.max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
         if source.corpus.size is not None:
-            rows = len(pack(usable(items), packer.seq_len)) * (1 if is_all else source.corpus.size / size)
-            totals.append(round(rows / source.weight) * packer.seq_len)
+            totals.append(epoch_tokens(source, packer, items))
     return min(totals) if len(totals) == len(sources) else None
+
+
+def epoch_tokens(source: Source, packer: ExamplePacker, screened_sample: Sequence[Any]) -> int:
+    """In the rows of the whole mix, until this source ends."""
+    scale = 1 if _sample_is_all(source) else (source.corpus.size or 0) / sum(item.size for item in source.usual_sample)
+    return round(len(pack(usable(screened_sample), packer.seq_len)) * scale / source.weight) * packer.seq_len
+
+
+def _sample_is_all(source: Source) -> bool:
+    size = sum(item.size for item in source.usual_sample)
+    return size < order.SAMPLE_BYTES and (isinstance(source.corpus, BlockCorpus) or size == source.corpus.size)
 
 
 def _left_out(source: Source, items: Sequence[Any], packer: ExamplePacker, is_all: bool) -> list[str]:

@@ -46,6 +46,8 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
     config, device, notes = without_a_job(config)
     ranks = config.world_size or 1
     spec = resolve(replace(config, compile="false", profile=False), ranks, device.hardware)
+    if spec.max_steps and spec.max_steps <= spec.start.step:
+        raise InputError(f"the trunk is at step {spec.start.step:,} already; give a larger --max_steps or --max_tokens")
     usable, answers = usable_bytes(device, ranks) if config.target else None, None
     if may_fit and had_no_batch_flag and config.global_batch_size and usable:
         spec, answers = fit(with_micro_batch(spec, spec.global_batch_size), device.hardware, usable)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, overload
@@ -113,9 +114,14 @@ def figures(loss: float, bpb: float, tokens: int, size: int) -> dict[str, float]
 
 
 def _is_paths(data: Any) -> bool:
-    """A list of strings may be texts too. In a mix, a weight comes before the first path."""
-    names = [each for each in data[:2] if isinstance(each, str | os.PathLike)] if isinstance(data, list | tuple) else []
-    return isinstance(data, str | os.PathLike) or any(map(os.path.exists, names))
+    """A list of strings may be texts too. One that looks like a file's name is taken for it, even if it is mistyped."""
+    if not isinstance(data, list | tuple):
+        return isinstance(data, str | os.PathLike)
+    words = [each for each in data[:2] if isinstance(each, str)]  # in a mix, a weight comes before the first path
+    return any(isinstance(each, os.PathLike) for each in data[:2]) or any(
+        os.path.exists(word) or re.fullmatch(r"hf:\S+|\S+\.(jsonl?|txt|csv|tsv|parquet|arrow|bin|gz|zst)", word)  # noqa: PTH110 (pathlib's may raise)
+        for word in words
+    )
 
 
 def _habits(model: nn.Module, tokenizer: Tokenizer) -> Habits:

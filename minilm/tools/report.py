@@ -49,7 +49,7 @@ def page(groups: Sequence[Group]) -> str:
         heads, *rows = ([escape(cell) for cell in row] for row in ranking(groups))
         for index, row in enumerate(rows):
             row[:2] = f'<span style="color: {plots.colour(index)}">■</span> {row[0]}', row[1].replace("+-", "±")
-        parts += [_table(heads, rows, "figures"), *(f"<p>{note}</p>" for note in cautions(groups))]
+        parts += [_table(heads, rows, "figures"), *(f"<p>{escape(note)}</p>" for note in cautions(groups))]
 
     heads = ["run", "seed", "steps", "tokens", "loss", "validation loss", "bits per byte", "median tokens/s"]
     each_run = _table(

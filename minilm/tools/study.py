@@ -106,6 +106,7 @@ def ranked(runs: Sequence[History]) -> list[Group]:
 def settings_of(run: History) -> dict[str, str]:
     """As text, less what differs between seeds: the seed, and the place of a branch's trunk."""
     settings = run.settings | {"branch_from": run.lineage.get("step") and f"step {run.lineage['step']}"}
+    settings |= {"extended after step": run.lineage["extensions"]} if run.lineage["extensions"] else {}
     return {
         name: "" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)
         for name, value in settings.items()
@@ -125,8 +126,11 @@ def cautions(groups: Sequence[Group]) -> list[str]:
     runs, notes = [run for group in groups for run in group.runs], []
     if len({run.lineage["tokenizer"] for run in runs}) > 1:
         notes.append("The tokenizers differ, so compare bits per byte, and not the loss.")
-    if len({str(run.settings["val_path"] or run.lineage["data"]) for run in runs}) > 1:
+    if len({str(run.settings["val_path"] or run.lineage["data_path"]) for run in runs}) > 1:
         notes.append("The runs are validated on different data; give them one --val_path to compare them.")
+    for group in groups:
+        if len({run.settings["seed"] for run in group.runs}) < len(group.runs):
+            notes.append(f"A seed repeats in {group.name}; its runs may differ in something that they do not record.")
     if runs[1:] and any(group.unfinished for group in groups):
         notes.append("Some runs are unfinished. A group is measured at the last step that all its runs have evaluated.")
     return notes

@@ -107,8 +107,11 @@ class Logger:
             if before != steps:
                 verb = "extending" if steps > before else "shortening"
                 self.say(f"{verb} the run from {before:,} to {steps:,} steps, on the new length's schedule")
-        if list(self._spec.second_warmup[:1]) == [setup.first_step]:
+        if any(each.step == setup.first_step and each.rate is not None for each in self._spec.extensions[-1:]):
             self.say("the rate had decayed, so it warms up again")
+        decay = self._spec.decay_iters if self._spec.lr_schedule in ("linear", "cosine") else None
+        if decay is not None and (decay * steps if decay < 1 else decay) <= max(1, self._spec.start.step):
+            self.say(f"the rate is min_lr throughout, since decay_iters {decay:g} names the step that reaches it")
         if self._runtime.is_main:
             setup.validation.tally.warn()
             self._bar = ProgressBar(self._spec, setup.first_step)

@@ -20,6 +20,10 @@ def record_own_parts(setup: Setup, state: TrainState, hooks: Hooks) -> None:
         own["model_fn"] = _classes(state.model.module)
     if hooks.optimizer_fn:
         own["optimizer_fn"] = " and ".join(dict.fromkeys(type(each).__name__ for each in state.optimizers))
+        numbers = [item for each in state.optimizers for item in each.defaults.items() if item[0] != "lr"]
+        own["optimizer_settings"] = [
+            f"{key} {value}" for key, value in numbers if isinstance(value, int | float | tuple)
+        ]
         own["rate_ratio"] = state.optimizers.shown_ratio
     if hooks.loss_fn:
         own["loss_fn"] = getattr(hooks.loss_fn, "__name__", type(hooks.loss_fn).__name__)

@@ -10,6 +10,7 @@ import pytest
 
 from minilm import Config, InputError, Trainer, dry_run, load
 from minilm.model.foreign import cross_entropy
+from minilm.run.folder import RunFolder
 from tests.helpers import (
     assert_same_run,
     assert_same_weights,
@@ -23,6 +24,7 @@ from tests.helpers import (
     write_jsonl,
 )
 from tests.tuning.conftest import bases, data, tuning  # noqa: F401 (fixtures)
+from tests.tuning.parts import conversations, write_records
 
 KEEP = {"save_interval": 3, "keep_checkpoints": 0}
 
@@ -159,6 +161,55 @@ def test_a_second_stage_from_a_finished_run_warms_up(finished_run, other):
     assert column(branch, "step")[0] == 13 and rates[0] < peak / 4 and max(rates) > peak * 0.9 and rates[-1] < peak / 10
 
 
+def test_it_is_its_trunk_across_an_extension(make_config):
+    trunk = fit(replace(fit(make_config(**KEEP)), max_steps=24))
+    assert column(branch := fit(branch_of(trunk, 9)), "lr") == column(trunk, "lr")[9:]
+    assert_same_weights(branch, trunk)
+
+
+@pytest.mark.parametrize("change", [{"global_batch_size": 16}, {"max_seq_len": 128}], ids=str)
+def test_with_larger_steps_the_schedule_goes_on_by_tokens(make_config, change):
+    trunk = fit(make_config(max_steps=None, max_tokens=40 * 128, **KEEP))
+    assert column(fit(branch_of(trunk, 12, **change)), "lr") == pytest.approx(column(trunk, "lr")[15::4])
+    longer = column(fit(branch_of(trunk, 36, "longer", max_tokens=100 * 128, **change)), "lr")
+    assert longer[0] < longer[1] < longer[2]
+
+
+def assert_ends_as_planned(config):
+    planned, last = RunFolder(config.out_dir).record().steps, column(config, "step")[-1]
+    assert abs(planned - last) <= 1
+
+
+def test_epochs_count_what_every_ancestor_has_read(make_config, tmp_path):
+    a, b = (write_jsonl(tmp_path / f"{seed}.jsonl", documents(60, seed)) for seed in range(2))
+    trunk = fit(make_config(data_path=a, max_steps=None, batch_size=2, **KEEP))
+    for name, change in [("mix", {"data_path": [1, a, 1, b]}), ("long", {"max_seq_len": 64})]:
+        assert_ends_as_planned(branch := fit(branch_of(trunk, 6, name, **change)))
+        assert_ends_as_planned(fit(branch_of(branch, 12, f"{name}-2", data_path=[4, a, 1, b])))
+
+
+def test_so_they_do_in_fine_tuning(tuning, data):  # noqa: F811
+    trunk = fit(tuning(max_steps=None, global_batch_size=2, **KEEP))
+    mix = [1, data / "sft.jsonl", 1, write_records(Path(trunk.out_dir).with_name("b.jsonl"), conversations(200, 4))]
+    assert_ends_as_planned(fit(branch_of(trunk, 9, data_path=mix)))
+    with pytest.raises(InputError, match="used up 1 epoch"):
+        fit(Config(branch_from=trunk.out_dir, data_path=mix, out_dir=f"{trunk.out_dir}-2"))
+
+
+def test_another_schedule_does_not_inherit_decay_iters(make_config):
+    rates = column(fit(branch_of(fit(make_config(decay_iters=4, **KEEP)), lr_schedule="cosine")), "lr")
+    assert rates == sorted(set(rates), reverse=True)
+
+
+def test_data_from_python_must_be_given_again(make_config):
+    trunk, rows = make_config(data_path=(), **KEEP), documents(100)
+    Trainer(trunk, data=rows).fit()
+    with pytest.raises(InputError, match="given its data from Python"):
+        fit(branch_of(trunk))
+    Trainer(branch := branch_of(trunk), data=rows).fit()
+    assert curve(branch) == curve(trunk)[6:]
+
+
 def test_it_takes_another_layout(make_config):
     trunk = fit(make_config(**KEEP))
     branch = succeed(2, fit, branch_of(trunk, parallel="fsdp"))[0]
@@ -208,3 +259,5 @@ def test_a_dry_run_counts_from_the_branch(reference_run):
     config = Config(branch_from=reference_run.out_dir)
     short, long = (dry_run(replace(config, max_steps=steps), target="h100") for steps in (22, 32))
     assert long.budget.hours == pytest.approx(2 * short.budget.hours)
+    with pytest.raises(InputError, match="at step 12 already"):
+        dry_run(replace(config, max_steps=5))

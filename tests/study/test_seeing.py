@@ -182,6 +182,7 @@ def test_evaluate_is_the_command_on_files_and_rows(minilm, reference_run, two_fi
         lambda model, tokenizer: generate(model, tokenizer, "a", top_p=2),
         lambda model, tokenizer: generate(tokenizer, model, "a"),
         lambda model, tokenizer: evaluate(model, tokenizer, "absent.jsonl"),
+        lambda model, tokenizer: evaluate(model, tokenizer, ["1", "absent.jsonl", "1", "other.jsonl"]),
         lambda model, tokenizer: evaluate(model, tokenizer, []),
     ],
 )

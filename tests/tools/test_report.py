@@ -135,6 +135,19 @@ def test_branches_group_and_unequal_runs_are_not_mixed(minilm, sweep, tmp_path, 
     assert "left out" in caplog.text
 
 
+def test_runs_with_another_past_are_no_seeds_of_one(minilm, make_config, tmp_path):
+    fit(replace(fit(make_config("all/extended", max_steps=2)), max_steps=4))
+    fit(make_config("all/straight", max_steps=4))
+    for momentum in (0, 0.9):
+        config = make_config(f"all/sgd-{momentum}", max_steps=4)
+        Trainer(config, optimizer_fn=lambda model, _, m=momentum: torch.optim.SGD(model.parameters(), 0.1, m)).fit()
+    for rate in (0.001, 0.03):
+        run = fit(make_config(f"{rate}", learning_rate=rate, max_steps=1))
+        for steps, name in [(2, f"{rate}-2"), (3, f"all/{rate}-3")]:
+            run = fit(Config(branch_from=run.out_dir, learning_rate=0.005, max_steps=steps, out_dir=tmp_path / name))
+    assert len(groups_in(minilm, tmp_path / "all")) == 6
+
+
 def test_models_of_other_classes_are_told_apart(minilm, make_config, tmp_path):
     for name, model_fn in [("a", windowed), ("b", Decoder)]:
         Trainer(make_config(name), model_fn=model_fn).fit()
