@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +28,7 @@ class ValidationSet:
     ) -> None:
         """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that.
 
-        Each is packed by itself, so its loss does not depend on the others. Release 1 packed them `joined`.
+        In `parts` each is packed by itself, so its loss does not depend on the others. Release 1 had them `joined`.
         """
         taken: list[_Taken] = []
         for source in sources:
@@ -37,11 +36,14 @@ class ValidationSet:
             files: list[_Items] = [partial(_items, parts) for parts in source.by_file]
             taken += _share_out(files or [source.corpus.items], room, tokenizer)
         # An end-of-document token goes first, as it does before any document in training.
-        packed: dict[str, list[np.ndarray]] = {}
-        for name, each in zip(short_names(sources), taken, strict=True):
-            if each.tokens:
-                packed.setdefault("" if joined else name, [np.array([tokenizer.eos_id], np.int32)]).extend(each.packed)
-        self.parts = {name: _Packed(np.concatenate(arrays)) for name, arrays in packed.items()}
+        first, named = np.array([tokenizer.eos_id], np.int32), list(zip(short_names(sources), taken, strict=True))
+
+        def packed(wanted: Collection[str]) -> _Packed:
+            return _Packed([first, *(array for name, each in named if name in wanted for array in each.packed)])
+
+        names = list(dict.fromkeys(name for name, each in named if each.tokens))
+        self.batches = packed(names).batches
+        self.parts = {"": packed(names)} if joined else {name: packed([name]) for name in names}
         self.tokens = sum(each.tokens for each in taken)
         self.bytes, self.lost_bytes = sum(each.bytes for each in taken), sum(each.lost_bytes for each in taken)
         self.tally = sum((each.tally for each in taken), Tally())
@@ -49,9 +51,6 @@ class ValidationSet:
     def bits_per_byte(self, total_loss: float) -> float:
         """The model is never asked for what the tokenizer loses, so those bytes cost all of their bits."""
         return (total_loss / math.log(2) + 8 * self.lost_bytes) / max(self.bytes, 1)
-
-    def batches(self, *how: Any) -> Iterator[Batch]:
-        return (batch for part in self.parts.values() for batch in part.batches(*how))
 
 
 def short_names(sources: Sequence[Source]) -> list[str]:
@@ -69,17 +68,17 @@ def short_names(sources: Sequence[Source]) -> list[str]:
 
 
 class _Packed:
-    def __init__(self, packed: np.ndarray) -> None:
-        self._packed, self.tokens = packed, len(packed) - 1
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        self._arrays, self.tokens = arrays, sum(map(len, arrays)) - 1
 
     def batches(
         self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
         """Equally many for every rank, as FSDP needs. The last are filled up with ignored targets."""
         batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size)))
-        size = batch_size * seq_len
+        size, whole = batch_size * seq_len, np.concatenate(self._arrays)
         for first in range(0, self.tokens, size * world_size):
-            packed = self._packed[first + rank * size :][: size + 1]
+            packed = whole[first + rank * size :][: size + 1]
             rows, _ = cut_rows(np.pad(packed, (0, size + 1 - len(packed))), seq_len)
             batch = to_batch(rows, document_mask)
             batch.targets[torch.arange(size).view(batch_size, seq_len) >= len(packed) - 1] = IGNORE

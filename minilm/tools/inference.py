@@ -103,7 +103,8 @@ def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], c
         return cross_entropy(logits_in(output), batch)
 
     with evaluating(model):
-        batches = data.batches(length, max(1, _TOKENS_AT_ONCE // length), masks)
+        size = max(1, _TOKENS_AT_ONCE // length)
+        batches = (batch for part in data.parts.values() for batch in part.batches(length, size, masks))
         total = sum(float(summed_loss(batch.map(lambda each: each.to(device)))) for batch in batches)
     return figures(total / data.tokens, data.bits_per_byte(total), data.tokens, data.bytes)
 

@@ -50,6 +50,8 @@ def test_each_constant_of_the_recipe_is_in_use(make_config, reference_run, monke
     before = fit(make_config("before", **changes))
     monkeypatch.setattr("minilm.config.spec.NEW_RUNS", replace(NEW_RUNS, **{name: scaled(getattr(NEW_RUNS, name))}))
     after = fit(make_config("after", **changes))
+    if name == "warms_up_again":
+        before, after = (fit(replace(each, max_steps=12)) for each in (before, after))
     assert column(after, "grad_norm") + column(after, "lr") != column(before, "grad_norm") + column(before, "lr")
 
 

@@ -52,3 +52,14 @@ def test_a_run_with_an_incident_opens_replays_and_resumes(tmp_path, capsys):
 
     config = fit(Config.from_args(["--config", stored / "run/config.yaml", "--data_path", stored / "corpus.jsonl"]))
     assert column(config, "loss")[6:] == pytest.approx(expected["later_losses"], rel=1e-4)
+
+
+def test_an_extended_run_does_not_warm_up_again_and_a_branch_is_its_trunk(tmp_path):
+    stored = Path(shutil.copytree(HERE / "incident", tmp_path / "stored"))
+    flags = ["--config", stored / "run/config.yaml", "--data_path", stored / "corpus.jsonl"]
+    branch = fit(Config(branch_from=stored / "run", data_path=stored / "corpus.jsonl", out_dir=tmp_path / "branch"))
+    trunk = fit(Config.from_args(flags))
+    assert curve(branch) == curve(trunk)[6:]
+    done = len(curve(trunk))
+    rates = column(fit(Config.from_args([*flags, "--max_steps", 4 * done])), "lr")
+    assert rates[done] == max(rates) > 10 * rates[done - 1]

@@ -145,7 +145,7 @@ def test_each_stage_of_a_pipeline_gets_its_own_entry(minilm):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("pretrain --dry_run --target h1000", "rtx3090, rtx4090, a100-40, a100-80, h100, h200, ascend910b, or a size"),
+        ("pretrain --dry_run --target h1000", "h100, h200, b200, ascend910b, ascend910c, or a size"),
         ("pretrain --dry_run --target 24", "such as 24GiB"),
         ("pretrain --dry_run --world_size 0", "at least 1"),
         (

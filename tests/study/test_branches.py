@@ -163,7 +163,8 @@ def test_a_second_stage_from_a_finished_run_warms_up(finished_run, other):
 
 def test_it_is_its_trunk_across_an_extension(make_config):
     trunk = fit(replace(fit(make_config(**KEEP)), max_steps=24))
-    assert column(branch := fit(branch_of(trunk, 9)), "lr") == column(trunk, "lr")[9:]
+    branch = fit(branch_of(trunk, 9))
+    assert column(branch, "lr") == column(trunk, "lr")[9:]
     assert_same_weights(branch, trunk)
 
 
