@@ -129,7 +129,7 @@ def holding_checkpoint(branch: Branch, runtime: Runtime) -> Iterator[Path]:
     path = checkpoint_of(branch)
 
     def hold() -> None:
-        with explaining(f"the branch starts from {path}, and"):
+        with explaining(f"the branch starts from {path}"):
             if RunFolder(branch.trunk).record().id != branch.trunk_id:
                 raise InputError("another run has taken that one's place; add --overwrite to start from the new one")
             stack.enter_context(SavedModel(str(path)).held())

@@ -1,5 +1,6 @@
 """The files of a run folder. Only those that minilm can show that it wrote are ever replaced or removed."""
 
+import hashlib
 import json
 import os
 import re
@@ -152,6 +153,7 @@ class RunFolder:
             version = content.pop("format")
             if version == 1:
                 content |= {"recipe": {}, "defaults": RELEASE_1_DEFAULTS}
+                content.setdefault("id", hashlib.sha256(stored).hexdigest()[:21])  # the same at each reading
             is_newer = version > VERSION and "fixed" in content
             record = None if is_newer else RunRecord(**content)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
