@@ -3,10 +3,8 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
-from minilm import load
-from tests.helpers import ROOT, as_flags, column, fit, metrics
+from tests.helpers import ROOT, as_flags, column, metrics
 
 pytestmark = pytest.mark.slow
 
@@ -42,16 +40,7 @@ def test_the_memory_comparison_falls_from_row_to_row(make_config):
     assert sizes[0] > sizes[1] > sizes[2]
 
 
-@pytest.mark.parametrize("settings", [{}, {"recompute": "full"}])
-def test_the_hidden_loss_is_added_and_shrinks_the_hidden_states(make_config, settings):
-    run("hidden_loss", config := make_config(accumulation_steps=2, **settings))
+def test_the_hidden_loss_is_the_sum_of_its_logged_terms(make_config):
+    run("hidden_loss", config := make_config(accumulation_steps=2))
     for line in metrics(config):
         assert line["loss"] == pytest.approx(line["cross_entropy"] + 0.1 * line["penalty"]) and line["penalty"] > 0
-
-    def size(run):
-        model, found = load(run.out_dir)[0], []
-        model.layers["1"].register_forward_hook(lambda _block, _inputs, output: found.append(output[0].square().mean()))
-        model(torch.arange(32)[None])
-        return found[0]
-
-    assert size(config) < size(fit(make_config("plain", accumulation_steps=2)))

@@ -9,13 +9,25 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minilm import Attention, Decoder, InputError, Trainer, evaluate, generate, load
+from minilm import Attention, Decoder, InputError, PackedDataset, Trainer, evaluate, generate, load
 from minilm.model.attention import KVCache
+from minilm.model.foreign import cross_entropy
 from minilm.run.folder import RunFolder
-from tests.helpers import WORDS, assert_same_run, documents, fit, fit_from_random_weights, metrics, succeed, write_jsonl
+from tests.helpers import (
+    WORDS,
+    assert_same_run,
+    documents,
+    fit,
+    fit_from_random_weights,
+    metrics,
+    randomise,
+    succeed,
+    whole,
+    write_jsonl,
+)
 from tests.simulate.test_accuracy import Mixer, transformers_model
 from tests.tuning.conftest import bases, data, tuning  # noqa: F401 (fixtures)
-from tests.tuning.parts import conversations, their_model, write_records
+from tests.tuning.parts import assert_close, conversations, their_model, write_records
 
 PROMPTS = ["the cat", "", "a small red house and 猫 sees"]
 
@@ -189,3 +201,25 @@ def test_evaluate_is_the_command_on_files_and_rows(minilm, reference_run, two_fi
 def test_bad_calls_get_a_message(reference_run, call):
     with pytest.raises(InputError):
         call(*load(reference_run.out_dir))
+
+
+def with_a_hidden_loss(model, kept):
+    model.layers["0"].register_forward_hook(lambda _block, _inputs, output: kept.update(hidden=output[0]))
+    return randomise(model)
+
+
+def trainers_gradients(config):
+    kept = {}
+    trainer = Trainer(config, loss_fn=lambda *args: cross_entropy(*args) + kept.pop("hidden").square().sum())
+    with_a_hidden_loss(trainer.model, kept)
+    trainer.fit()
+    return {name: whole(each.grad) for name, each in trainer.model.named_parameters()}
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [(1, {"recompute": "full"}), (2, {"parallel": "fsdp"})], ids=str)
+def test_a_loss_on_hidden_states_has_a_plain_loops_gradients(make_config, ranks, changes):
+    config, kept = make_config(max_steps=1, grad_clip=0, global_batch_size=8, vocab_size=300, **changes), {}
+    model, (batch,) = with_a_hidden_loss(Decoder(config), kept), PackedDataset(config)
+    ((cross_entropy(model(batch.tokens), batch) + kept["hidden"].square().sum()) / batch.targets.numel()).backward()
+    expected = {name: each.grad for name, each in model.named_parameters()}
+    assert_close(succeed(ranks, trainers_gradients, config)[0], expected, 1e-4)

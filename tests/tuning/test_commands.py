@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -119,7 +120,8 @@ def test_in_a_terminal_it_streams_and_ctrl_c_ends_only_the_answer(tuning):
     endless = fit(replace(tuning(max_steps=1), max_seq_len=8192)).out_dir  # random weights, which hardly ever stop
     terminal, its_side = pty.openpty()
     command = [sys.executable, "-m", "minilm", "chat", endless, "--temperature", "0", "--max_new_tokens", "8000"]
-    with subprocess.Popen(command, stdin=its_side, stdout=its_side, stderr=its_side) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background inherits that it is ignored
+    with subprocess.Popen(command, stdin=its_side, stdout=its_side, stderr=its_side, preexec_fn=heed) as process:
         os.close(its_side)
 
         def read_until(is_done):
