@@ -11,6 +11,8 @@ from minilm.runtime import gauges
 from minilm.runtime.gauges import PHASES
 from minilm.runtime.group import Runtime
 
+_SUSPECT_MFU = 0.9
+
 
 @dataclass
 class Summary:
@@ -86,12 +88,11 @@ class Profile:
         ranks = self._runtime.on_all(lambda: (means, gauges.memory(self._runtime.device)))
         if not all(ms for ms, _ in ranks):
             return None
-        if (
-            self._runtime.hardware.is_host
-        ):  # other programs may have slowed the last measurement, and never speed one up
-            self._peak = max(self._peak, gauges.peak_flops(self._runtime.device, getattr(torch, self._spec.dtype)))
-        tokens = self._spec.tokens_per_step
+        tokens, (times, uses) = self._spec.tokens_per_step, zip(*ranks, strict=True)
         flops = tokens * self.flops_per_token
-        return Summary(
-            (steps[0], steps[-1]), [ms for ms, _ in ranks], [use for _, use in ranks], tokens, flops, *self._peak
-        )
+        summary = Summary((steps[0], steps[-1]), list(times), list(uses), tokens, flops, *self._peak)
+        if self._runtime.hardware.is_host and summary.mfu > _SUSPECT_MFU:
+            # Other programs may have slowed the matmul that measured the peak. They never speed one up.
+            self._peak = max(self._peak, gauges.peak_flops(self._runtime.device, getattr(torch, self._spec.dtype)))
+            summary.peak, summary.peak_source = self._peak
+        return summary

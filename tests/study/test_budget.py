@@ -92,3 +92,10 @@ def test_no_mfu_is_above_all_of_the_peak():
     phases = {"data": 0, "forward": 400, "backward": 600, "optimizer": 0, "waiting": 0}
     fast, slow = (str(Summary((1, 2), [phases], [{}], 10, 103, peak, "measured")) for peak in (100, 206))
     assert "103" not in fast and "not known" in fast and "50.0% of" in slow
+
+
+def test_a_peak_that_the_steps_beat_is_measured_again_and_no_other(make_config, monkeypatch, capsys):
+    peaks = [(1e15, "undisturbed"), (1.0, "disturbed")]
+    monkeypatch.setattr("minilm.runtime.gauges.peak_flops", lambda *_: peaks.pop())
+    fit(make_config(profile=True, profile_interval=4))
+    assert capsys.readouterr().out.count("% of 1e+03 TFLOP/s a device, undisturbed") == 3
