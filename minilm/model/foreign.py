@@ -201,7 +201,12 @@ def _has_three(output: Any) -> bool:
 
 def class_of(module: nn.Module) -> type:
     """FSDP gives a module that it shards a new class."""
-    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    return next(kind for kind in type(module).__mro__ if not _is_fsdps(kind))
+
+
+def _is_fsdps(kind: type) -> bool:
+    """By name, since a model imports nothing of `torch.distributed`."""
+    return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
 
 
 def is_all_ours(model: nn.Module) -> bool:
@@ -221,7 +226,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-            if class_of(module) is not type(module):  # with no backward pass, FSDP would keep some weights gathered
+            if _is_fsdps(type(module)):  # with no backward pass, FSDP would keep some weights gathered
                 cast(Any, module).reshard()
 
 

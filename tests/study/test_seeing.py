@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from minilm import Attention, Decoder, InputError, PackedDataset, Trainer, evaluate, generate, load
 from minilm.model.attention import KVCache
@@ -223,3 +224,13 @@ def test_a_loss_on_hidden_states_has_a_plain_loops_gradients(make_config, ranks,
     ((cross_entropy(model(batch.tokens), batch) + kept["hidden"].square().sum()) / batch.targets.numel()).backward()
     expected = {name: each.grad for name, each in model.named_parameters()}
     assert_close(succeed(ranks, trainers_gradients, config)[0], expected, 1e-4)
+
+
+def test_a_layer_in_another_wrapper_of_torch_distributed_is_not_taken_for_sharded(make_config):
+    def wrapped(config):
+        model = Mixer(config)
+        model.layers[0] = checkpoint_wrapper(model.layers[0])
+        return model
+
+    config = make_config(max_steps=2)
+    assert Trainer(config, model_fn=wrapped).fit().val_loss == metrics(config)[-1]["val_loss"] > 0
