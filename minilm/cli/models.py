@@ -51,7 +51,7 @@ def evaluate(args: Sequence[str]) -> None:
         given = {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")}
         own_stage = config.stage
         config, sources = open_any_stage(replace(config, **given, stage="pretrain"))
-        if config.stage != "pretrain" == own_stage and not options.max_seq_len:
+        if own_stage == "pretrain" and config.stage != "pretrain" and not options.max_seq_len:
             length = 1024  # a row must hold whole examples
         check_samples(sources, "data_path", config.max_bad_records)
     elif saved.run:

@@ -196,6 +196,11 @@ class Spec:
     def tokens_per_step(self) -> int:
         return self.global_batch_size * self.model.max_seq_len
 
+    @property
+    def writes_samples(self) -> bool:
+        """Under tp, cp and pp a rank's model gives no logits."""
+        return bool(self.sample_prompt) and self.layout.axes.keys() <= {"ep"}
+
     def tokens_at(self, step: int) -> int:
         return self.start.tokens + (step - self.start.step) * self.tokens_per_step
 

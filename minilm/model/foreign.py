@@ -184,19 +184,16 @@ def call_with_tensors(model: nn.Module, batch: Batch, loss_fn: LossFn | None = N
     It may give `Losses` or logits, alone or first in a tuple.
     """
     output = model(**batch.tensors())
-    first = output[0] if type(output) is tuple else output
-    losses = Losses(*output) if isinstance(first, Tensor) and not first.ndim and _has_three(output) else first
-    if not hasattr(losses, "language"):
-        if isinstance(first, Tensor) and not first.ndim:
+    losses = output[0] if type(output) is tuple else output
+    if isinstance(losses, Tensor) and not losses.ndim:  # the first of `Losses`, in a plain tuple
+        if type(output) is not tuple or len(output) != len(Losses._fields):
             raise InputError("a Decoder's forward must give logits or what Decoder.forward gives, and not a bare loss")
+        losses = Losses(*output)
+    if not hasattr(losses, "language"):
         loss = _summed(loss_fn if loss_fn and model.training else cross_entropy, logits_in(output), batch)
         return {"cross_entropy": loss, "imbalance": loss.new_zeros(())}
     sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
     return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
-
-
-def _has_three(output: Any) -> bool:
-    return type(output) is tuple and len(output) == 3
 
 
 def class_of(module: nn.Module) -> type:

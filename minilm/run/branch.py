@@ -96,9 +96,8 @@ def find(config: Config, previous: RunRecord | None) -> tuple[Branch, RunRecord]
         state, record = json.loads((held / STATE_FILE).read_bytes()), trunk.record()
     settings = _trunks_settings(config) | {name: getattr(config, name) for name in ("rope_scaling", *ROPE_DETAILS)}
     step, tokens = state["step"], state["metrics"]["tokens"]
-    before = Branch(**record.branch).start if record.branch else Start()
     ancestry = f"{zlib.crc32(repr(record.lineage()).encode()):08x}"
-    start = Start(step, tokens, before.read + tokens - before.tokens)
+    start = Start(step, tokens, record.start.read + tokens - record.start.tokens)
     return Branch(str(trunk.path), record.id, *start, state["ended_epochs"], settings, [], ancestry=ancestry), record
 
 

@@ -120,6 +120,10 @@ class RunRecord:
             if chosen["dtype"] not in ("float32", "bfloat16", "float16") or chosen["compile"] not in ("true", "false"):
                 raise ValueError
 
+    @property
+    def start(self) -> Start:
+        return Branch(**self.branch).start if self.branch else Start()
+
     def lineage(self) -> dict[str, Any]:
         """What shapes a run beside its settings, and is the same for any seed."""
         found = {name: self.fixed[name] for name in ("data_path", "tokenizer")} | {"own": self.own}

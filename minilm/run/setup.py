@@ -15,7 +15,6 @@ from minilm.config.settings import (
     DRY_RUN_SETTINGS,
     SETTINGS,
     Config,
-    Start,
     has_no_batch_flag,
     has_open_micro_batch,
     is_left_out,
@@ -160,9 +159,17 @@ def set_up(
     if (config.vocab_size or 0) < tokenizer.vocab_size:
         raise InputError(f"vocab_size {vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
-    look_at_data: Callable[..., Any] = _look_at_text if config.stage == "pretrain" else tuning.look_at_examples
-    packer, validation, epoch_tokens = look_at_data(config, sources, val_sources, tokenizer, inherited, runtime)
-    epoch_tokens = previous.epoch_tokens if previous else epoch_tokens
+    packer: Packer | ExamplePacker
+    validation: ValidationSet | ExampleSet
+    if config.stage == "pretrain":
+        packer = Packer(tokenizer, config.max_seq_len, config.document_mask)
+        estimate = None if previous else runtime.on_rank(0, lambda: estimate_tokens(sources, tokenizer))
+        validation = runtime.on_rank(0, lambda: _look_at_text(config, sources, val_sources, tokenizer))
+    else:
+        packer, validation, estimate = tuning.look_at_examples(
+            config, sources, val_sources, tokenizer, inherited, runtime
+        )
+    epoch_tokens = previous.epoch_tokens if previous else estimate
     if epoch_tokens is None and not (config.max_steps or config.max_tokens):
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
     if branch and not previous:
@@ -344,21 +351,14 @@ def _open_data(config: Config, runtime: Runtime, data: Any) -> tuple[list[Source
 
 
 def _look_at_text(
-    config: Config, training: list[Source], validation: list[Source], tokenizer: Tokenizer, _: Any, runtime: Runtime
-) -> tuple[Packer, ValidationSet, int | None]:
-    """Collective. The last is an estimate of the tokens in an epoch."""
-    epoch_tokens = runtime.on_rank(0, lambda: estimate_tokens(training, tokenizer))
-    held_out = runtime.on_rank(
-        0, lambda: ValidationSet(validation, tokenizer, config.eval_tokens, config._reads_as_release_1)
-    )
-    runtime.on_rank(0, lambda: _warn_about_data(config, training, validation, tokenizer))
-    return Packer(tokenizer, config.max_seq_len, config.document_mask), held_out, epoch_tokens
-
-
-def _warn_about_data(config: Config, training: list[Source], validation: list[Source], tokenizer: Tokenizer) -> None:
+    config: Config, training: list[Source], validation: list[Source], tokenizer: Tokenizer
+) -> ValidationSet:
+    """Also warns of what a sample of the data shows."""
+    held_out = ValidationSet(validation, tokenizer, config.eval_tokens, config._reads_as_release_1)
     warn_about(training, tokenizer, config.parse_special_tokens)
     if config.val_path:
         warn_about(validation, tokenizer, config.parse_special_tokens, splits=False, shuffling=False)
+    return held_out
 
 
 def _find_tokenizer(config: Config, sources: list[Source], folder: RunFolder, previous: RunRecord | None) -> Tokenizer:
@@ -426,8 +426,7 @@ def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, A
 
 def _earlier_schedule(folder: RunFolder, record: RunRecord) -> dict[str, Any]:
     """The fields of `Spec` that made the rates of the run in `folder`."""
-    found = {"steps": record.steps, "global_batch_size": record.fixed["global_batch_size"]}
-    found["start"] = Branch(**record.branch).start if record.branch else Start()
+    found = {"steps": record.steps, "start": record.start, "global_batch_size": record.fixed["global_batch_size"]}
     found["extensions"] = [Extension(*each) for each in record.extensions]
     with suppress(InputError):  # its config.yaml is lost
         last = vars(folder.config())

@@ -93,7 +93,7 @@ class Logger:
             if not source.corpus.resumes_at_once:
                 remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
                 self.say(f"{source.name} cannot seek, so a resume reads up to its place; {remedy} avoids that")
-        if self._spec.sample_prompt and self._spec.layout.axes.keys() - {"ep"}:
+        if self._spec.sample_prompt and not self._spec.writes_samples:
             self.say("there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints")
         if setup.branch and setup.starts_from_trunk:
             self.say(f"branching from step {setup.first_step} of {setup.branch.trunk}")

@@ -176,7 +176,7 @@ class TrainingLoop:
                     forward, data, spec.model, spec.batch_size, self.runtime
                 )
                 stats.own |= {f"val_loss/{name}": loss for name, loss in parts.items()}
-        if spec.sample_prompt and not spec.layout.axes.keys() - {"ep"}:
+        if spec.writes_samples:
             from minilm.trainer.samples import write_samples
 
             self.logger.add_samples(write_samples(self.setup, self.state))

@@ -74,14 +74,11 @@ class Checkpointer:
         assert progress.stats is not None
         state, runtime = self._state, self._state.runtime
         weights = state.model.weights_to_save()
-        tensors, numbers = (
-            self._optimizer_state.arrays(weights) | weight_tensors(weights),
-            self._optimizer_state.numbers(),
-        )
+        tensors = self._optimizer_state.arrays(weights) | weight_tensors(weights)
         stage, rank_in_stage = divmod(runtime.rank, runtime.layout.stage_ranks)
         if rank_in_stage > 0 and runtime.writers > 1:
             return tensors, {}
-        document: dict[str, Any] = {"optimizer": numbers}
+        document: dict[str, Any] = {"optimizer": self._optimizer_state.numbers()}
         if stage == 0:
             document |= {
                 "step": progress.step,
