@@ -104,7 +104,7 @@ def main() -> None:
             ours.targets.append(batch.counts.targets)
             ours.positions += batch.tokens.numel()
             ours.padding += int(ends.sum())
-            lengths.append(sum(batch.documents) - int((ends > 0).sum()))
+            lengths.append(sum(map(len, batch.documents)) - int((ends > 0).sum()))
             forward_backward(micro_batches, *others)
 
         loop.state.model.forward_backward = counted  # type: ignore[assignment]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 IGNORE = -100  # a target that counts for nothing, such as padding
+Lengths = tuple[tuple[int, ...], ...]  # of the documents in each sequence
 
 
 class Counts(NamedTuple):
@@ -24,10 +25,10 @@ class Batch:
     targets: Tensor  # [sequences, time], the next tokens
     positions: Tensor | None = None  # [sequences, time], back to 0 at each document; None without masking
 
-    @property
-    def document_count(self) -> int | None:
-        """Where that is known without reading `positions`."""
-        return None
+    def document_lengths(self) -> Lengths:
+        """Empty without masking."""
+        starts = [] if self.positions is None else document_starts(self.positions).cpu()
+        return tuple(tuple(row.nonzero()[:, 0].diff(append=torch.tensor([len(row)])).tolist()) for row in starts)
 
     def split(self, size: int) -> list["Batch"]:
         return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.tokens), size)]
@@ -44,16 +45,15 @@ class CountedBatch(Batch):
     """What a step trains on. Users' code gets a plain `Batch`, all of whose fields are tensors."""
 
     counts: Counts  # of the global batch that this is a part of
-    documents: tuple[int, ...] = ()  # in each sequence. They stay on the host, where asking costs no wait
+    documents: Lengths = ()  # they stay on the host, where asking costs no wait
 
     # Only in fine-tuning.
     answers: tuple[int, ...] = ()  # how many targets each sequence has
     pairs: Tensor | None = None  # [sequences, time]: n within the chosen side of a row's nth pair, and -n the rejected
     reference: Tensor | None = None  # [sequences, time]: at n - 1, how much the origin prefers that pair's chosen side
 
-    @property
-    def document_count(self) -> int | None:
-        return sum(self.documents) or None
+    def document_lengths(self) -> Lengths:
+        return self.documents or super().document_lengths()
 
     def split(self, size: int) -> list[Batch]:
         parts: list[Any] = super().split(size)
@@ -72,6 +72,5 @@ def document_starts(positions: Tensor) -> Tensor:
 def counted(batch: Batch, counts: Counts | None = None) -> CountedBatch:
     """Without `counts`, it is taken for a whole global batch."""
     counts = counts or Counts(int((batch.targets != IGNORE).sum()), len(batch.targets))
-    documents = [] if batch.positions is None else document_starts(batch.positions).sum(dim=1).tolist()
     tensors: dict[str, Any] = batch.tensors()
-    return CountedBatch(**tensors, counts=counts, documents=tuple(documents))
+    return CountedBatch(**tensors, counts=counts, documents=batch.document_lengths())

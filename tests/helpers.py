@@ -21,6 +21,11 @@ TINY = {
     **{"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 48, "max_seq_len": 32},
     **{"batch_size": 4, "max_steps": 12, "device": "cpu", "dtype": "float32", "compile": "false"},
 }
+DEEPSEEK = {
+    **{"kv_lora_rank": 12, "q_lora_rank": 20, "n_layers": 3, "first_k_dense_replace": 1, "ffn_dim": 16},
+    **{"use_moe": True, "n_experts": 8, "n_shared_experts": 1, "scoring_func": "sigmoid", "n_group": 4},
+    **{"topk_group": 2, "routed_scaling_factor": 2.5},
+}
 WORDS = ["the", "a", "cat", "dog", "sees", "likes", "finds", "red", "small", "house", "tree", "and", "猫", "naïve"]
 
 

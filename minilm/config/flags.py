@@ -36,6 +36,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama2-7b": _preset(32, 4096, 32, 32, 11008, 4096, 1e4, vocab_size=32000, norm_eps=1e-5, **_LARGE),
     "qwen2.5-7b": _preset(28, 3584, 28, 4, 18944, 4096, 1e6, vocab_size=152064, qkv_bias=True, **_LARGE),
     "llama3-8b": _preset(32, 4096, 32, 8, 14336, 8192, 5e5, vocab_size=128256, **_LARGE),
+    "mixtral-8x7b": _preset(32, 4096, 32, 8, 14336, 32768, 1e6, vocab_size=32000, norm_eps=1e-5, **_LARGE)
+    | {"use_moe": True, "n_experts": 8, "experts_per_token": 2, "aux_loss_weight": 0.02, "model_type": "mixtral"},
+    # As it was pretrained, before YaRN stretched its context.
+    "deepseek-v3": _preset(61, 7168, 128, 128, 2048, 4096, 1e4, vocab_size=129280, **_LARGE)
+    | {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"use_moe": True, "n_experts": 256, "experts_per_token": 8, "n_shared_experts": 1, "aux_loss_weight": 1e-4}
+    | {"scoring_func": "sigmoid", "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
+    | {"first_k_dense_replace": 3, "intermediate_size": 18432, "learning_rate": 2.2e-4},
 }
 
 

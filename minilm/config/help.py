@@ -5,7 +5,13 @@ from minilm.config.settings import SETTINGS
 
 # Each group by the first of its settings, in the order in which they are declared.
 _GROUPS = {
-    **{"preset": "Settings", "dim": "Model", "data_path": "Data", "epochs": "Length and batch"},
+    **{
+        "preset": "Settings",
+        "dim": "Model",
+        "kv_lora_rank": "DeepSeek-V3",
+        "data_path": "Data",
+        "epochs": "Length and batch",
+    },
     **{"optimizer": "Optimizer", "device": "Devices", "out_dir": "Run", "stage": "Fine-tuning"},
     **{"sample_prompt": "Tracking", "dry_run": "Dry run"},
 }

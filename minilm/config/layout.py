@@ -18,10 +18,12 @@ class Layout:
     world_size: int = 1
     tp: int = 1
     cp: int = 1
-    ep: int = 1  # takes no ranks of its own: it divides the experts among the `dp_cp` ranks
+    ep: int = 1  # takes no ranks of its own: it divides the experts among a pipeline stage's
     pp: int = 1
     shard_size: int = 1  # how many of the `dp_cp` ranks hold one copy of the weights between them
     zero2: bool = False  # sharded weights stay gathered for a whole step
+    cp_method: str = "ulysses"
+    pp_schedule: str = "1f1b"
 
     @property
     def dp(self) -> int:
@@ -50,16 +52,42 @@ class Layout:
     def dp_rank(self, rank: int) -> int:
         return rank % self.stage_ranks // (self.tp * self.cp)
 
-    def stage(self, rank: int) -> int:
+    @property
+    def expert_shards(self) -> int:
+        """How many ranks hold one copy of the experts between them. Under `ep`, those of `tp` have whole experts."""
+        return self.shard_size * self.tp if self.shard_size > 1 or self.ep == 1 else self.ep
+
+    def pp_rank(self, rank: int) -> int:
         return rank // self.stage_ranks
 
-    def layers(self, stage: int, n_layers: int) -> range:
-        """What does not divide goes to the first stages, since the last has the loss to compute."""
-        each, extra = divmod(n_layers, self.pp)
-        return range(stage * each + min(stage, extra), (stage + 1) * each + min(stage + 1, extra))
+    @property
+    def stages(self) -> int:
+        return self.pp if self.pp_schedule == "1f1b" else 2 * self.pp
+
+    def holder(self, stage: int) -> int:
+        """Its `pp_rank`. Under DualPipeV the stages go down the ranks and up again, and otherwise round."""
+        return min(stage, self.stages - 1 - stage) if self.pp_schedule == "dualpipev" else stage % self.pp
+
+    def layers(self, pp_rank: int, n_layers: int) -> dict[int, range]:
+        """By stage. What does not divide goes to the first stages, since the last has the loss to compute."""
+        each, extra = divmod(n_layers, self.stages)
+        own = [stage for stage in range(self.stages) if self.holder(stage) == pp_rank]
+        return {at: range(at * each + min(at, extra), (at + 1) * each + min(at + 1, extra)) for at in own}
+
+    def micro_steps_from(self, least: int) -> int:
+        """The fewest micro-batches, from `least` on, that the pipeline's schedule takes."""
+        if self.pp_schedule == "interleaved":
+            return self.pp * math.ceil(least / self.pp)
+        return max(least, self.stages)
+
+    def micro_batch_sizes(self, sequences: int) -> list[int]:
+        """Those into which a rank's sequences can be cut."""
+        return [size for size in divisors(sequences) if self.micro_steps_from(sequences // size) * size == sequences]
 
     def __str__(self) -> str:
-        parts = [f"{axis} {size}" for axis, size in self.axes.items()]
+        ways = {"cp": self.cp_method, "pp": self.pp_schedule}
+        parts = [f"{axis} {size} {ways.get(axis, '')}" for axis, size in self.axes.items()]
+        parts = [part.removesuffix(Layout.cp_method).removesuffix(Layout.pp_schedule).strip() for part in parts]
         if self.dp_cp > 1:
             name = "ddp" if self.shard_size == 1 else "zero2" if self.zero2 else "fsdp"
             groups = f" in groups of {self.shard_size}" if 1 < self.shard_size < self.dp_cp else ""
@@ -78,7 +106,8 @@ def layout_of(config: Config, world_size: int) -> Layout:
 
 def _layout(config: Config, world_size: int, shard_size: int | None, tp: int, cp: int, ep: int, pp: int) -> Layout:
     shard_size = shard_size or (1 if config.parallel == "ddp" else world_size // (tp * pp))
-    return Layout(world_size, tp, cp, ep, pp, shard_size, zero2=config.parallel == "zero2")
+    ways = config.cp_method if cp > 1 else Layout.cp_method, config.pp_schedule if pp > 1 else Layout.pp_schedule
+    return Layout(world_size, tp, cp, ep, pp, shard_size, config.parallel == "zero2", *ways)
 
 
 def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[str, Any]) -> str | None:
@@ -88,19 +117,24 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
         return f"{flags} takes a multiple of {tp * cp * pp} processes, not {world_size}"
     layout = _layout(config, world_size, **degrees)
     shards, dp_cp = layout.shard_size, layout.dp_cp
-    holders = shards if shards > 1 else dp_cp
+    holders = tp * (shards if shards > 1 else dp_cp)
+    is_ring, length, heads = layout.cp_method == "ring", shape.max_seq_len, shape.n_heads // tp
+    split_width = shape.ffn_dim * (shape.n_shared_experts if ep > 1 else 1)
+    dense_width = shape.intermediate_size or 0
+    two_each = f" with two stages for each rank under {layout.pp_schedule}" if layout.stages > pp else ""
     rules = [
         (dp_cp % shards, f"--shard_size {shards} does not divide the {dp_cp} data-parallel rank(s)"),
         (shape.n_kv_heads % tp, f"--tp {tp} does not divide n_kv_heads {shape.n_kv_heads}"),
-        (shape.ffn_dim % tp, f"--tp {tp} does not divide ffn_dim {shape.ffn_dim}"),
+        (split_width % tp, f"--tp {tp} does not divide ffn_dim {shape.ffn_dim}"),
+        (dense_width % tp, f"--tp {tp} does not divide intermediate_size {dense_width}"),
         (shape.vocab_size < tp * tp, f"--tp {tp} is too many for vocab_size {shape.vocab_size}"),
-        (shape.n_heads // tp % cp, f"--cp {cp} does not divide a rank's {shape.n_heads // tp} head(s)"),
-        (shape.max_seq_len % (tp * cp), f"tp x cp = {tp * cp} does not divide max_seq_len {shape.max_seq_len}"),
+        (heads % cp and not is_ring, f"--cp {cp} does not divide a rank's {heads} head(s) (--cp_method ring need not)"),
+        (length % (tp * cp), f"tp x cp = {tp * cp} does not divide max_seq_len {length}"),
+        (length % (2 * cp) and is_ring, f"a ring's 2 x cp = {2 * cp} chunks do not divide max_seq_len {length}"),
         (ep > 1 and not shape.use_moe, f"--ep {ep} needs --use_moe"),
-        (ep > 1 and tp > 1, "--ep together with --tp is not supported"),
         (shape.n_experts % ep, f"--ep {ep} does not divide n_experts {shape.n_experts}"),
-        (holders % ep, f"--ep {ep} does not divide the {holders} data-parallel rank(s) that it spreads experts over"),
-        (pp > shape.n_layers, f"--pp {pp} exceeds n_layers {shape.n_layers}"),
+        (holders % ep, f"--ep {ep} does not divide the {holders} rank(s) that it spreads experts over"),
+        (layout.stages > shape.n_layers, f"--pp {pp}{two_each} exceeds n_layers {shape.n_layers}"),
     ]
     return next((message for broken, message in rules if broken), None)
 
@@ -137,21 +171,28 @@ def batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
         return _padded_micro_batch(config.batch_size, config.global_batch_size, layout), config.global_batch_size
     micro, total = _sizes_as_given(config, layout.dp)
     per_rank = total // layout.dp
-    if per_rank < layout.pp:
-        total = math.ceil(layout.pp / micro) * micro * layout.dp
-        more = f"--global_batch_size {total}" if config.global_batch_size else f"--accumulation_steps {layout.pp}"
-        raise InputError(f"--pp {layout.pp} needs a sequence for each stage, but gets {per_rank} a step; use {more}")
-    # A pipeline needs a micro-batch for each stage, and any cut of a batch gives the same gradient.
-    return max(size for size in divisors(per_rank) if size <= min(micro, per_rank // layout.pp)), total
+    sizes = [size for size in layout.micro_batch_sizes(per_rank) if size <= micro]
+    if not sizes:
+        steps = layout.micro_steps_from(math.ceil(per_rank / micro))
+        total = math.ceil(layout.micro_steps_from(per_rank) / micro) * micro * layout.dp
+        total = total if layout.micro_batch_sizes(total // layout.dp) else steps * micro * layout.dp
+        more = f"--global_batch_size {total}" if config.global_batch_size else f"--accumulation_steps {steps}"
+        needs = "a sequence for each stage"
+        if layout.pp_schedule != "1f1b":
+            needs = f"{layout.stages} sequences" if layout.pp_schedule == "dualpipev" else f"a multiple of {layout.pp}"
+            needs = f"{needs} under {layout.pp_schedule}"
+        raise InputError(f"--pp {layout.pp} needs {needs}, but gets {per_rank} sequence(s) a step; use {more}")
+    return max(sizes), total  # any cut of a batch gives the same gradient
 
 
 def _padded_micro_batch(largest: int, total: int, layout: Layout) -> int:
     """Where `total` does not divide among the ranks, the last are given a few sequences that count for nothing."""
-    per_rank = max(layout.pp, math.ceil(total / layout.dp))
-    largest = min(largest, per_rank // layout.pp)
-    if per_rank * layout.dp == total:
-        return max(size for size in divisors(per_rank) if size <= largest)
-    return math.ceil(per_rank / math.ceil(per_rank / largest))
+    per_rank = math.ceil(total / layout.dp)
+    exact = [size for size in layout.micro_batch_sizes(per_rank) if size <= largest]
+    if exact and per_rank * layout.dp == total:
+        return max(exact)
+    largest = max(1, min(largest, per_rank // layout.micro_steps_from(1)))
+    return math.ceil(per_rank / layout.micro_steps_from(math.ceil(per_rank / largest)))
 
 
 def _sizes_as_given(config: Config, ranks: int) -> tuple[int, int]:

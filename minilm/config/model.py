@@ -1,7 +1,7 @@
 """The model's shape, and the rules that fill in what the user left open."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from minilm.errors import InputError
@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from minilm.config.settings import Config
 
 DEFAULT_VOCAB_SIZE = 6400
-ROPE_DETAILS = ("rope_factor", "rope_original_len", "rope_slow_turns", "rope_fast_turns", "rope_attention_factor")
+ROPE_DETAILS = (
+    *("rope_factor", "rope_original_len", "rope_slow_turns", "rope_fast_turns", "rope_attention_factor"),
+    "mscale_all_dim",
+)
+# What DeepSeek-V3 adds to the plain decoder. While all have their defaults, nothing of it is loaded.
+DEEPSEEK = (
+    *("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "mscale_all_dim"),
+    *("scoring_func", "n_group", "topk_group", "routed_scaling_factor", "first_k_dense_replace", "intermediate_size"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,30 +51,78 @@ class ModelConfig:
     rope_slow_turns: float | None = None
     rope_fast_turns: float | None = None
     rope_attention_factor: float | None = None
+    mscale_all_dim: float | None = None
+    kv_lora_rank: int | None = None  # without which the next four are None
+    q_lora_rank: int | None = None
+    qk_nope_head_dim: int | None = None  # the same as `head_dim`
+    qk_rope_head_dim: int | None = None
+    v_head_dim: int | None = None
+    scoring_func: str = "softmax"
+    n_group: int = 1
+    topk_group: int | None = None
+    routed_scaling_factor: float = 1.0
+    first_k_dense_replace: int = 0
+    intermediate_size: int | None = None
+    model_type: str = "auto"  # matters only to an export
+
+    def of_layer(self, index: int) -> "ModelConfig":
+        """What that layer is built from. The first few of a mixture of experts may be dense."""
+        is_dense = index < self.first_k_dense_replace
+        return replace(self, use_moe=False, ffn_dim=self.intermediate_size or self.ffn_dim) if is_dense else self
 
     @property
-    def mlps_per_token(self) -> int:
-        return self.experts_per_token + self.n_shared_experts if self.use_moe else 1
+    def moe_layers(self) -> range:
+        return range(self.first_k_dense_replace, self.n_layers if self.use_moe else 0)
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.qk_rope_head_dim or self.head_dim
+
+    @property
+    def query_dim(self) -> int:
+        return self.head_dim + (self.qk_rope_head_dim or 0)
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+    @property
+    def attention_dim(self) -> int:
+        """The size of a head as the kernel gets it."""
+        return max(self.query_dim, self.value_dim)
+
+    @property
+    def attention_parameters(self) -> int:
+        """Those of one layer's matrices."""
+        queries, values = self.n_heads * self.query_dim, self.n_heads * self.value_dim
+        if not self.kv_lora_rank:
+            return self.dim * (queries + values + 2 * self.n_kv_heads * self.head_dim)
+        to_queries = self.q_lora_rank * (self.dim + queries) if self.q_lora_rank else self.dim * queries
+        from_latent = self.kv_lora_rank * (self.n_heads * self.head_dim + values)
+        return to_queries + self.dim * (self.kv_lora_rank + self.rotary_dim + values) + from_latent
+
+    def mlp_width(self, routed: int) -> int:
+        """Added up over the layers, with so many of each layer's `routed` experts."""
+        sparse, dense_dim = len(self.moe_layers), self.intermediate_size or self.ffn_dim
+        return sparse * (routed + self.n_shared_experts) * self.ffn_dim + (self.n_layers - sparse) * dense_dim
 
     @property
     def parameters(self) -> int:
         """Those of the matrices, less the routers. The rest are a thousandth."""
-        mlps = self.n_experts + self.n_shared_experts if self.use_moe else 1
-        per_layer = 2 * (self.n_heads + self.n_kv_heads) * self.head_dim + 3 * mlps * self.ffn_dim
-        return self.dim * (self.n_layers * per_layer + self.vocab_size * (1 if self.tie_embeddings else 2))
+        in_blocks = self.n_layers * self.attention_parameters + 3 * self.dim * self.mlp_width(self.n_experts)
+        return in_blocks + self.dim * self.vocab_size * (1 if self.tie_embeddings else 2)
 
     @property
     def flops_per_token(self) -> int:
         """Of forward and backward, counting only the experts visited and the causal half of attention."""
-        attention = self.n_layers * self.n_heads * self.head_dim * self.max_seq_len
-        per_layer = 2 * (self.n_heads + self.n_kv_heads) * self.head_dim
-        per_layer += 3 * self.mlps_per_token * self.ffn_dim
-        per_layer += self.n_experts * self.use_moe  # the router
-        return 6 * (self.dim * (self.n_layers * per_layer + self.vocab_size) + attention)
+        scores = self.n_heads * (self.query_dim + self.value_dim) // 2 * self.max_seq_len
+        mlps = 3 * self.mlp_width(self.experts_per_token) + len(self.moe_layers) * self.n_experts  # with the routers
+        return 6 * (self.n_layers * (self.attention_parameters + scores) + self.dim * (mlps + self.vocab_size))
 
     def __post_init__(self) -> None:
-        if self.head_dim % 2:
-            raise InputError(f"head_dim {self.head_dim} is odd, and RoPE turns pairs of features; make it even")
+        if self.rotary_dim % 2:
+            name = "qk_rope_head_dim" if self.kv_lora_rank else "head_dim"
+            raise InputError(f"{name} {self.rotary_dim} is odd, and RoPE turns pairs of features; make it even")
         if self.n_heads % self.n_kv_heads:
             raise InputError(
                 f"n_kv_heads {self.n_kv_heads} does not divide n_heads {self.n_heads}; "
@@ -78,19 +134,24 @@ class ModelConfig:
 
 def model_config(config: "Config") -> ModelConfig:
     dim = config.dim
-    n_heads = config.n_heads or _default_heads(dim, config.head_dim)
-    if not config.head_dim and dim % (2 * n_heads):  # RoPE turns pairs of features, so a head's size must be even
+    head_dim = config.qk_nope_head_dim or config.head_dim
+    n_heads = config.n_heads or _default_heads(dim, head_dim)
+    if not head_dim and dim % (2 * n_heads):  # RoPE turns pairs of features, so a head's size must be even
         advice = "make dim even" if dim % 2 else f"use one of {divisors(dim // 2)}"
         raise InputError(f"n_heads {n_heads} does not divide dim {dim} into heads of even size; {advice}")
     filled: dict[str, Any] = {
         "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE,
         "n_heads": n_heads,
         "n_kv_heads": config.n_kv_heads or (n_heads if n_heads % 2 else n_heads // 2),
-        "head_dim": config.head_dim or dim // n_heads,
+        "head_dim": head_dim or dim // n_heads,
         "ffn_dim": config.ffn_dim or 64 * math.ceil(dim * 8 / 3 / 64),
         "norm_topk_prob": config.experts_per_token > 1 if config.norm_topk_prob is None else config.norm_topk_prob,
     }
     given = {each.name: getattr(config, each.name) for each in fields(ModelConfig)}
+    if any(given[name] != getattr(ModelConfig, name) for name in DEEPSEEK):
+        from minilm.config.deepseek import details
+
+        filled |= details(config, n_heads, filled["head_dim"], filled["ffn_dim"])
     return ModelConfig(**given | filled | _rope_details(config))
 
 
@@ -115,10 +176,12 @@ def _rope_details(config: "Config") -> dict[str, Any]:
     slow, fast = config.rope_slow_turns or 1.0, config.rope_fast_turns or (32.0 if kind == "yarn" else 4.0)
     if slow >= fast:
         raise InputError(f"rope_slow_turns {slow:g} must be below rope_fast_turns {fast:g}")
-    if kind != "yarn" and config.rope_attention_factor:
-        raise InputError("--rope_attention_factor needs --rope_scaling yarn")
-    attention = (config.rope_attention_factor or yarn_attention_factor(factor)) if kind == "yarn" else None
-    return dict(zip(ROPE_DETAILS, (factor, length, slow, fast, attention), strict=True))
+    for name in ("rope_attention_factor", "mscale_all_dim"):
+        if kind != "yarn" and getattr(config, name):
+            raise InputError(f"--{name} needs --rope_scaling yarn")
+    usual = yarn_attention_factor(factor) / yarn_attention_factor(factor, config.mscale_all_dim or 0)
+    attention = (config.rope_attention_factor or usual) if kind == "yarn" else None
+    return dict(zip(ROPE_DETAILS, (factor, length, slow, fast, attention, config.mscale_all_dim), strict=True))
 
 
 def yarn_attention_factor(factor: float, weight: float = 1) -> float:

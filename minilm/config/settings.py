@@ -93,6 +93,28 @@ class Config:
     shared_expert_gate: bool = setting(False, "scale the shared experts by a learnt gate, as Qwen2 does")
     norm_topk_prob: bool | None = setting(None, "scale a token's routing weights to add up to 1; by default if several")
     aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0, most=1e30)
+    model_type: str = setting("auto", "mixtral is exported as one, if it has that shape", choices="auto mixtral")
+
+    # DeepSeek-V3, by the names in its config.json
+    kv_lora_rank: int | None = setting(
+        None, "latent attention of this rank, in place of KV heads and qk_norm", least=1, most=1 << 17
+    )
+    q_lora_rank: int | None = setting(None, "a latent for its queries too", least=1, most=1 << 17)
+    qk_nope_head_dim: int | None = setting(
+        None, "the part of its queries and keys without RoPE; by default head_dim", least=1, most=1 << 17
+    )
+    qk_rope_head_dim: int | None = setting(None, "the part with RoPE; by default half of that", least=2, most=1 << 17)
+    v_head_dim: int | None = setting(None, "size of its values; by default head_dim", least=1, most=1 << 17)
+    mscale_all_dim: float | None = setting(None, "how much yarn sharpens its softmax, such as 1", above=0, most=1e3)
+    scoring_func: str = setting("softmax", "sigmoid brings a bias that balances the experts", choices="softmax sigmoid")
+    bias_update_speed: float = setting(0.001, "how far that bias moves in a step", least=0, most=1e6)
+    n_group: int = setting(1, "groups that its experts form", least=1, most=1 << 20)
+    topk_group: int | None = setting(None, "groups that a token may visit; by default all", least=1, most=1 << 20)
+    routed_scaling_factor: float = setting(1.0, "factor on its routing weights", above=0, most=1e6)
+    first_k_dense_replace: int = setting(0, "first layers that have no experts", least=0, most=4096)
+    intermediate_size: int | None = setting(
+        None, "width of their MLP; by default that of the experts that a token visits", least=1, most=1 << 24
+    )
 
     # Data
     data_path: Sequence[str] = setting(
@@ -166,8 +188,10 @@ class Config:
     )
     tp: int = setting(1, "tensor parallelism: ranks that divide each layer", least=1, most=1 << 20)
     cp: int = setting(1, "context parallelism: ranks that divide each sequence", least=1, most=1 << 20)
-    ep: int = setting(1, "expert parallelism: data-parallel ranks that divide the experts", least=1, most=1 << 20)
-    pp: int = setting(1, "pipeline parallelism: stages that divide the layers", least=1, most=1 << 20)
+    cp_method: str = setting("ulysses", "ulysses exchanges heads, ring passes keys round", choices="ulysses ring")
+    ep: int = setting(1, "expert parallelism: ranks, of those above, that divide the experts", least=1, most=1 << 20)
+    pp: int = setting(1, "pipeline parallelism: ranks that divide the layers", least=1, most=1 << 20)
+    pp_schedule: str = setting("1f1b", "the other two give each rank two stages", choices="1f1b interleaved dualpipev")
     dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0)
 
     # Run
@@ -181,7 +205,7 @@ class Config:
         250, "steps or time between checkpoints; 0 means only at the end; 10m on an accelerator", least=0
     )
     keep_checkpoints: int = setting(2, "newest checkpoints to keep; 0 means all", least=0)
-    init_from: str | None = setting(None, "run, checkpoint, or Llama or Qwen folder or hub name, to start from")
+    init_from: str | None = setting(None, "run, checkpoint, or transformers folder or hub name, to start from")
     branch_from: str | None = setting(None, "run or checkpoint to go on from, with its optimizer, data and settings")
     pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")
 
@@ -267,7 +291,8 @@ DRY_RUN_SETTINGS = ("dry_run", "world_size", "target", "price_per_hour", "json")
 HOOKS = ("model_fn", "optimizer_fn", "loss_fn")  # no settings, but a run's config.yaml tells of them
 LENGTHS = ("epochs", "max_steps", "max_tokens")
 # A run's config.yaml holds nothing that ties it to a place, a number of processes or one invocation.
-_NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", "accumulation_steps", *DRY_RUN_SETTINGS, *DEGREES)
+_LAYOUT = ("accumulation_steps", "cp_method", "pp_schedule", *DEGREES)
+_NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", *DRY_RUN_SETTINGS, *_LAYOUT)
 
 
 def is_given(config: Config, name: str) -> bool:

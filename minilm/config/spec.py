@@ -151,6 +151,7 @@ class Spec:
     weight_decay: float
     grad_clip: float
     aux_loss_weight: float
+    bias_update_speed: float
     seed: int
     init_from: str | None
     pretrained_embedding_path: str | None
@@ -185,7 +186,7 @@ class Spec:
 
     @property
     def micro_steps(self) -> int:
-        return max(self.layout.pp, math.ceil(self.global_batch_size / (self.batch_size * self.layout.dp)))
+        return self.layout.micro_steps_from(math.ceil(self.global_batch_size / (self.batch_size * self.layout.dp)))
 
     @property
     def padding(self) -> int:

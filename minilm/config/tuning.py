@@ -16,7 +16,7 @@ _ENOUGH_STEPS, _LARGEST_BATCH = 200, 1 << 15  # the latter in tokens
 
 def stage_defaults(config: Config) -> dict[str, Any]:
     """In the place of pretraining's."""
-    defaults: dict[str, Any] = {"optimizer": "adamw"}
+    defaults: dict[str, Any] = {"optimizer": "adamw", "bias_update_speed": 0.0}
     if config.stage != "pretrain":
         defaults |= {"max_seq_len": 1024, "batch_size": 1, "document_mask": True, "aux_loss_weight": 0.0}
         defaults |= {"warmup_iters": 0.05, "eval_tokens": 50_000}
@@ -49,6 +49,10 @@ def _refuse_combinations(config: Config) -> None:
         (config.dpo_beta != Config.dpo_beta and config.stage != "dpo", "--dpo_beta belongs to `minilm dpo`; omit it"),
         ((config.lora_alpha or config.lora_targets) and not lora, "--lora_alpha and --lora_targets need --lora_rank"),
         (config.quantize != "none" and not lora, "--quantize freezes the weights, so it needs --lora_rank, such as 16"),
+        (
+            lora and config.bias_update_speed and is_given(config, "bias_update_speed"),
+            "--lora_rank freezes the routers; omit --bias_update_speed",
+        ),
         (lora and config.tp > 1, "--lora_rank together with --tp is not supported; use --parallel fsdp in its place"),
         (
             config.quantize != "none" and config.ep > 1,
@@ -75,7 +79,7 @@ def _refuse_combinations(config: Config) -> None:
 
 def check_targets(config: Config) -> None:
     """Once the origin has given the shape."""
-    has_mlps = not config.use_moe or config.n_shared_experts
+    has_mlps = not config.use_moe or config.n_shared_experts or config.first_k_dense_replace
     if config.lora_rank and not has_mlps and not set(config.lora_targets) & set(PROJECTIONS[:4]):
         raise InputError("routed experts get no adapters, so --lora_targets names nothing here; add q_proj or v_proj")
 

@@ -11,12 +11,13 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
-from minilm.batch import document_starts
+from minilm.batch import Batch, document_starts
 from minilm.config.model import ModelConfig
 from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, Kernels, Linear, RMSNorm, projections
 
 _CHUNKS, _SHORTEST, _LONGEST = 4, 256, 1024  # of `cpu_attention`, and the sequence lengths at which it gains
 _LONGEST_KEPT = 512  # of a sequence whose attention weights are worth their memory, on a CPU in bfloat16
+FLASH_HEAD_SIZES = range(8, 257, 8)
 _VARLEN_SHARES_HEADS = "enable_gqa" in signature(varlen_attn).parameters  # from PyTorch 2.13
 
 
@@ -154,17 +155,18 @@ class KVCache:
     capacity: int = 0
     starts: Tensor | None = None  # [batch]: where each row begins, if some have padding before them
     length: int = 0
-    _both: Tensor | None = None
+    _held: tuple[Tensor, ...] = ()
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        (batch, heads, time, size), before, seen = keys.shape, self._both, self.length
-        self.length += time
-        if self._both is None or self.length > self._both.shape[3]:
-            self._both = keys.new_empty(2, batch, heads, max(self.capacity, self.length + seen), size)
-            if before is not None:
-                self._both[..., :seen, :] = before[..., :seen, :]
-        self._both[0, :, :, seen : self.length], self._both[1, :, :, seen : self.length] = keys, values
-        return self._both[0, :, :, : self.length], self._both[1, :, :, : self.length]
+        """The two may differ in size."""
+        seen, self.length = self.length, self.length + keys.shape[2]
+        if not self._held or self.length > self._held[0].shape[2]:
+            room = max(self.capacity, self.length + seen) - seen
+            before = [each[:, :, :seen] for each in self._held or (keys, values)]
+            self._held = tuple(F.pad(each, (0, 0, 0, room)) for each in before)
+        all_keys, all_values = (each[:, :, : self.length] for each in self._held)
+        all_keys[:, :, seen:], all_values[:, :, seen:] = keys, values
+        return all_keys, all_values
 
     def mask(self, queries: int, device: torch.device) -> Tensor | None:
         """For the next tokens. RoPE knows only distances, so padding needs no other positions."""
@@ -183,8 +185,8 @@ class Rotary(nn.Module):
     def forward(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """[batch, time] -> the cosines and signed sines, [2, batch, time, 1, head_dim]."""
         config = self.config
-        pairs = torch.arange(0, config.head_dim, 2, device=positions.device).float()
-        frequencies = config.rope_theta ** -(pairs / config.head_dim)
+        pairs = torch.arange(0, config.rotary_dim, 2, device=positions.device).float()
+        frequencies = config.rope_theta ** -(pairs / config.rotary_dim)
         if config.rope_scaling != "none":
             from minilm.model.rope_scaling import scale
 
@@ -203,6 +205,20 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     """True where a query may look. The queries are the last of the keys' positions."""
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+class DocumentMask(nn.Module):
+    """Tells attention where a batch's documents lie, in the form that its kernel takes."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.kernels, self.suits_flash = Kernels(), config.attention_dim in FLASH_HEAD_SIZES
+
+    def forward(self, batch: Batch) -> Mask:
+        assert batch.positions is not None
+        if self.kernels.variable_length and self.suits_flash:
+            return document_offsets(batch.positions, sum(map(len, batch.document_lengths())))
+        return document_mask(batch.positions)
 
 
 def document_mask(positions: Tensor) -> Tensor:

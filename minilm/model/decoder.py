@@ -1,6 +1,6 @@
 """The decoder, with Qwen3's architecture and names. Without QK-norm it is Llama, and with a QKV bias too, Qwen2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilm.batch import Batch
+from minilm.batch import IGNORE, Batch
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import Config
 from minilm.errors import InputError
-from minilm.model.attention import Attention, KVCache, Mask, Rotary, document_mask, document_offsets
+from minilm.model.attention import Attention, DocumentMask, KVCache, Rotary, document_mask
 from minilm.model.layers import LAST_GAIN, VOCABULARY, Embedding, Kernels, Linear, RMSNorm, SwiGLU, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
@@ -21,15 +21,18 @@ from minilm.model.moe import MoE, Routing
 # What the model gives for a batch: losses that are summed and not averaged, so that micro-batches and ranks add up.
 #   cross_entropy      summed over the targets; only for preference pairs each token's, [batch, time]
 #   imbalance          of the experts' load, summed over the sequences; 0 without experts
-#   tokens_per_expert  [layers, experts]; only with experts
+#   tokens_per_expert  [layers with experts, experts]; only if there are any
 Sums = dict[str, Tensor]
 OUTPUT_SUMS = ("cross_entropy",)  # the keys of `Decoder.output_sums`, which are 0 on a pipeline's earlier stages
-_FLASH_HEAD_SIZES = range(8, 257, 8)
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, attention: Callable[[ModelConfig], nn.Module] = Attention) -> None:
         super().__init__()
+        if config.kv_lora_rank and attention is Attention:
+            from minilm.model.latent_attention import LatentAttention
+
+            attention = LatentAttention
         self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.self_attn = attention(config)
         self.post_attention_layernorm = RMSNorm(config.dim, config.norm_eps)
@@ -68,8 +71,9 @@ class Decoder(nn.Module):
 
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
         self.rotary = Rotary(config)
+        self.document_mask: nn.Module = DocumentMask(config)
         # Keyed by number, so that names stay the same when a process holds only some layers.
-        self.layers = nn.ModuleDict({str(index): block(config) for index in range(config.n_layers)})
+        self.layers = nn.ModuleDict({str(index): block(config.of_layer(index)) for index in range(config.n_layers)})
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.norm.roles = {"weight": LAST_GAIN}
         # With tied embeddings `head` is the embedding's weight. There is no second module, which sharding could untie.
@@ -81,7 +85,6 @@ class Decoder(nn.Module):
 
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
-        self.kernels = Kernels()
         use_kernels(self, Kernels(fused_attention=settings.use_flash_attn))
         if not self.embed_tokens.weight.is_meta:
             from minilm.model.foreign import initialise_in_place  # which also knows a researcher's layers
@@ -114,9 +117,7 @@ class Decoder(nn.Module):
         return F.linear(hidden, head.to(x.dtype))
 
     def sums(self, batch: Batch) -> Sums:
-        x, sums = self.run_blocks(
-            self.embed(batch.tokens), batch.tokens, batch.positions, documents=batch.document_count
-        )
+        x, sums = self.run_blocks(self.embed(batch.tokens), batch.tokens, batch.positions, batch=batch)
         return self.output_sums(x, batch) | sums
 
     def output_sums(self, x: Tensor, batch: Batch) -> Sums:
@@ -141,30 +142,37 @@ class Decoder(nn.Module):
         tokens: Tensor,
         positions: Tensor | None,
         cache: list[KVCache] | None = None,
-        documents: int | None = None,
+        batch: Batch | None = None,
+        layers: Iterable[int] | None = None,
     ) -> tuple[Tensor, Sums]:
-        """The last block's output [batch, time, dim], and the sums that come from the blocks."""
-        seen, time = cache[0].length if cache else 0, tokens.shape[1]
-        mask: Mask
+        """The last block's output [batch, time, dim], and the sums that come from the blocks.
+
+        In training the tokens come with their `batch`, and a pipeline runs only some `layers` at a time.
+        """
         if positions is None:
+            seen, time = cache[0].length if cache else 0, tokens.shape[1]
             positions = torch.arange(seen, seen + time, device=tokens.device)[None]
             mask = cache[0].mask(time, tokens.device) if cache else None
-        elif self.kernels.variable_length and cache is None and self.config.head_dim in _FLASH_HEAD_SIZES:
-            mask = document_offsets(positions, documents)
         else:
-            mask = document_mask(positions)
+            mask = document_mask(positions) if cache else self.document_mask(batch or Batch(tokens, tokens, positions))
         rotary = self.rotary(self.context_slice(positions), x.dtype)
 
-        sums = {"imbalance": x.new_zeros((), dtype=torch.float32)}
-        tokens_per_expert = []
+        routings = []
         with torch.autocast(x.device.type, x.dtype) if self.autocast_blocks else nullcontext():
-            for index, block in self.layers.items():
-                out = block(x, rotary, mask, cache[int(index)] if cache else None)
+            for index in self.layers if layers is None else map(str, layers):
+                out = self.layers[index](x, rotary, mask, cache[int(index)] if cache else None)
                 x, routing = out if isinstance(out, tuple) else (out, None)
                 x = x.to(rotary.dtype)  # a researcher's block may have widened it
                 if routing is not None:
-                    sums["imbalance"] = sums["imbalance"] + routing.imbalance().sum() / self.config.n_layers
-                    tokens_per_expert.append(routing.counts.sum(dim=0))
-        if tokens_per_expert:
-            sums["tokens_per_expert"] = torch.stack(tokens_per_expert)
-        return x, sums
+                    routings.append(routing)
+        if not routings:
+            return x, {"imbalance": x.new_zeros((), dtype=torch.float32)}
+        return x, self._routing_sums(routings, batch)
+
+    def _routing_sums(self, routings: list[Routing], batch: Batch | None) -> Sums:
+        counts, probabilities = (torch.stack(each) for each in zip(*routings, strict=True))  # [layers, batch, experts]
+        imbalance = Routing(counts, probabilities).imbalance().sum()
+        if batch and self.config.scoring_func == "sigmoid":  # sequences that only fill a batch up must not move a bias
+            counts = counts * (batch.targets != IGNORE).any(dim=1, keepdim=True)
+        layers = self.config.n_layers - self.config.first_k_dense_replace
+        return {"imbalance": imbalance / layers, "tokens_per_expert": counts.sum(dim=1)}

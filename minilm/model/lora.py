@@ -14,6 +14,11 @@ from minilm.model.layers import Linear, Role
 from minilm.model.moe import MoE
 
 TRAINED = ("lora_A", "lora_B", "markers.rows")  # how the names of what trains end
+# Latent attention's projections, and the targets that stand for each.
+_LATENT = {
+    **{name: {"q_proj"} for name in ("q_a_proj", "q_b_proj")},
+    **{name: {"k_proj", "v_proj"} for name in ("kv_a_proj_with_mqa", "kv_b_proj")},
+}
 _FACTOR = Role(init="zeros", group="vectors")  # which is AdamW's: Muon would give every rank of B A the same size
 
 
@@ -73,13 +78,15 @@ class MarkerRows(nn.Module):
 
 def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
     """To a model on the meta device. Gives the shapes of what trains; the rest is held in the dtype of computation."""
-    model.requires_grad_(False).to(getattr(torch, spec.dtype))
+    for module in model.modules():  # buffers stay as they are: a router's bias needs its precision
+        for name, weight in list(module.named_parameters(recurse=False)):
+            module.register_parameter(name, nn.Parameter(weight.to(getattr(torch, spec.dtype)), requires_grad=False))
     quantized = spec.quantize == "nf4"
     with torch.device("meta"):
         for parent in list(model.layers.modules()):
             for name, layer in parent.named_children():
-                rank = spec.lora_rank if name in spec.lora_targets else 0
-                if isinstance(layer, Linear) and name.endswith("_proj") and (rank or quantized):
+                rank = spec.lora_rank if _LATENT.get(name, {name}) & set(spec.lora_targets) else 0
+                if isinstance(layer, Linear) and "_proj" in name and (rank or quantized):
                     setattr(parent, name, LoraLinear(layer, rank, spec.lora_alpha / spec.lora_rank, quantized))
             if isinstance(parent, MoE) and quantized:
                 parent.experts = nf4.QuantizedExperts(parent.experts)
@@ -90,7 +97,7 @@ def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
 
 def is_quantized(name: str) -> bool:
     """Whether `--quantize` takes the plain model's weight of this name."""
-    return name.removesuffix(".weight").endswith("_proj")
+    return name.removesuffix(".weight").endswith(("_proj", "_proj_with_mqa"))
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:

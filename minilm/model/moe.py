@@ -22,25 +22,40 @@ class Routing(NamedTuple):
     def imbalance(self) -> Tensor:
         """[batch]: 1 where a sequence uses the experts evenly, more otherwise."""
         fractions = self.counts / self.counts.sum(dim=-1, keepdim=True)
-        return self.counts.shape[1] * (fractions * self.probabilities).sum(dim=-1)
+        return self.counts.shape[-1] * (fractions * self.probabilities).sum(dim=-1)
+
+
+class SoftmaxRouter(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.top_k, self.normalise = config.experts_per_token, config.norm_topk_prob
+
+    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights and the numbers of the chosen experts, [batch, time, top k], and all experts' probabilities."""
+        probabilities = logits.softmax(dim=-1)
+        weights, chosen = probabilities.topk(self.top_k, dim=-1)
+        if self.normalise:  # a single weight would always be 1, and the router would get no gradient
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        return weights, chosen, probabilities
 
 
 class MoE(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.top_k, self.normalise = config.experts_per_token, config.norm_topk_prob
+        self.top_k = config.experts_per_token
         self.gate = Linear(config.dim, config.n_experts, ROUTER)
+        self.router: nn.Module = SoftmaxRouter(config)
+        if config.scoring_func == "sigmoid":
+            from minilm.model.biased_router import BiasedRouter
+
+            self.router = BiasedRouter(config)
         self.experts = Experts(config)
         shared_dim = config.n_shared_experts * config.ffn_dim
         self.shared_experts = SwiGLU(config.dim, shared_dim) if shared_dim else None
         self.shared_expert_gate = Linear(config.dim, 1, ROUTER) if shared_dim and config.shared_expert_gate else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
-        probabilities = self.gate(x.float()).softmax(dim=-1)  # [batch, time, experts]
-        weights, chosen = probabilities.topk(self.top_k, dim=-1)
-        if self.normalise:  # a single weight would always be 1, and the router would get no gradient
-            weights = weights / weights.sum(dim=-1, keepdim=True)
-
+        weights, chosen, probabilities = self.router(self.gate(x.float()))
         chosen = rearrange(chosen, "b t k -> b (t k)")
         batch, time, n_experts = probabilities.shape
         counts = chosen.new_zeros(batch, n_experts).scatter_add_(1, chosen, torch.ones_like(chosen))

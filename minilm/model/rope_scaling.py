@@ -22,9 +22,9 @@ def scale(frequencies: Tensor, config: ModelConfig) -> Tensor:
     else:
 
         def pair_that_makes(turns: float) -> float:
-            return config.head_dim / 2 * math.log(length / (2 * math.pi * turns), config.rope_theta)
+            return config.rotary_dim / 2 * math.log(length / (2 * math.pi * turns), config.rope_theta)
 
         first = max(math.floor(pair_that_makes(fast)), 0)
-        last = min(math.ceil(pair_that_makes(slow)), config.head_dim - 1)
+        last = min(math.ceil(pair_that_makes(slow)), config.rotary_dim - 1)
         slowed = (torch.arange(len(frequencies), device=frequencies.device) - first) / (last - first or 1e-3)
     return torch.lerp(frequencies, frequencies / factor, slowed.clamp(0, 1))

@@ -58,7 +58,7 @@ def parallelize(
     if layout.pp > 1:
         from minilm.parallel.pipeline import PipelinedModel
 
-        return PipelinedModel(model, wrapped, runtime, timer, shapes, size)
+        return PipelinedModel(spec, model, wrapped, runtime, timer, shapes, size)
     return ParallelModel(model, wrapped, runtime, timer, shapes, size)
 
 
@@ -82,13 +82,13 @@ def _swap_modules(model: Decoder, runtime: Runtime) -> Decoder:
 
     layout, meshes = runtime.layout, runtime.meshes
     if meshes.tp is not None:
-        tensor.split_tensors(model, meshes.tp)
+        tensor.split_tensors(model, meshes.tp, whole_experts=layout.ep > 1)
     if meshes.cp is not None:
-        context.split_context(model, meshes.cp)
+        context.split_context(model, meshes.cp, layout.cp_method)
     if meshes.ep is not None:
         expert.split_experts(model, meshes.ep)
     if meshes.pp is not None:
-        return pipeline.keep_stage(model, layout.layers(layout.stage(runtime.rank), model.config.n_layers))
+        return pipeline.keep_stages(model, layout.layers(layout.pp_rank(runtime.rank), model.config.n_layers))
     return swap.converted(model, swap.PartialDecoder) if layout.tp * layout.cp > 1 else model
 
 
@@ -123,6 +123,11 @@ class ParallelModel:
         # Of the ranks that hold the same part of a weight, one owns it: that one counts its gradient and saves it.
         self.owned = {name for name, weight in self.weights().items() if self._holds_first_copy(weight)}
         self._buffers_before = {name: each for name, each in self.weights().items() if name not in self.parameters}
+        self._biased_routers: dict[int, Any] = {}
+        if isinstance(module, Decoder) and module.config.scoring_func == "sigmoid":
+            from minilm.model.biased_router import find_routers
+
+            self._biased_routers = find_routers(module.layers, module.config)
 
     def finish_setup(self, spec: Spec, may_skip_parameters: bool) -> None:
         """Collective. It comes after the optimizers are made, since an `optimizer_fn` may freeze parameters."""
@@ -166,7 +171,8 @@ class ParallelModel:
         """Around a micro-batch. Communication that a step needs only once waits for the last."""
         layout, fsdp = self.runtime.layout, cast(Any, self.module)
         if layout.shard_size > 1:
-            fsdp.set_requires_all_reduce(not more_to_come)
+            # FSDP can put this off only if each pass gives the same gradients, and a rank's two stages do not.
+            fsdp.set_requires_all_reduce(not more_to_come or layout.stages > layout.pp)
             fsdp.set_reshard_after_backward(not (more_to_come and layout.zero2))
         if more_to_come and isinstance(self.wrapped, DistributedDataParallel):
             return self.wrapped.no_sync()
@@ -197,6 +203,13 @@ class ParallelModel:
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+    def balance_experts(self, totals: dict[str, Any], speed: float) -> None:
+        """After an update, where the routers have biases."""
+        if self._biased_routers and speed and "tokens_per_expert" in totals:
+            from minilm.model.biased_router import move_biases
+
+            move_biases(self._biased_routers, totals["tokens_per_expert"], speed, self.runtime.to_device)
 
     def restore_buffers(self) -> None:
         """After a step that is skipped. Its forward pass may have put what went wrong into them."""
@@ -234,4 +247,4 @@ class ParallelModel:
         # That is the rank whose shard belongs to the same copy of the weight as the shard of the stage's first rank.
         rank, layout = self.runtime.rank, self.runtime.layout
         steps_back = sum(rank - dist.get_global_rank(sharding.group, 0) for sharding in shardings(weight))
-        return rank - steps_back == layout.stage(rank) * layout.stage_ranks
+        return rank - steps_back == layout.pp_rank(rank) * layout.stage_ranks

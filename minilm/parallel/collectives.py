@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minilm.model.moe import Routing
 from minilm.runtime.shards import all_gather, all_to_all, reduce_scatter
 
 
@@ -59,3 +60,10 @@ class AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return all_to_all(grad, ctx.group, ctx.received, ctx.sent), None, None, None
+
+
+def of_whole_sequences(routing: Routing, group: dist.ProcessGroup) -> Routing:
+    """The balancing loss is defined over those, where each rank has routed a slice. Its terms add up over the ranks."""
+    counts = routing.counts.clone()
+    dist.all_reduce(counts, group=group)
+    return Routing(counts, routing.probabilities / group.size())

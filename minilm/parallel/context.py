@@ -1,10 +1,12 @@
-"""Context parallelism, as in DeepSpeed-Ulysses: a rank has a slice of each sequence.
+"""Context parallelism: a rank has a slice of each sequence, and only attention needs the rest.
 
-For attention it trades that for some heads of the whole sequence, so the mask stays as it is.
+In DeepSpeed-Ulysses it trades its slice for some heads of the whole sequence, so the mask stays as it is.
+The other way is in `ring.py`.
 """
 
 import math
 
+import torch
 import torch.distributed as dist
 from einops import rearrange, repeat
 from torch import Tensor, nn
@@ -13,24 +15,32 @@ from torch.distributed.device_mesh import DeviceMesh
 from minilm.model.attention import DotProductAttention, Mask
 from minilm.model.decoder import Decoder
 from minilm.model.moe import MoE, Routing
-from minilm.parallel.collectives import AllToAll
+from minilm.parallel import ring
+from minilm.parallel.collectives import AllToAll, of_whole_sequences
 from minilm.parallel.swap import converted, swap_all
 
 
-def split_context(model: Decoder, mesh: DeviceMesh) -> None:
-    group = mesh.get_group()
-    model.context_slice = _ContiguousSlice(group)
-    swap_all(model, DotProductAttention, lambda attention: converted(attention, _UlyssesAttention, group=group))
+def split_context(model: Decoder, mesh: DeviceMesh, method: str) -> None:
+    group, kind = mesh.get_group(), ring.RingAttention if method == "ring" else _UlyssesAttention
+    model.context_slice = ContextSlice(group, method)
+    if method == "ring":
+        model.document_mask = ring.DocumentLengths()
+    swap_all(model, DotProductAttention, lambda attention: converted(attention, kind, group=group))
     swap_all(model, MoE, lambda moe: converted(moe, _ContextParallelMoE, group=group))
 
 
-class _ContiguousSlice(nn.Module):
-    def __init__(self, group: dist.ProcessGroup) -> None:
+class ContextSlice(nn.Module):
+    """This rank's part of [batch, time, ...]."""
+
+    def __init__(self, group: dist.ProcessGroup, method: str) -> None:
         super().__init__()
-        self.group = group
+        self.rank, self.ranks, self.method = group.rank(), group.size(), method
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.chunk(self.group.size(), dim=1)[self.group.rank()]
+        if self.method != "ring":
+            return x.chunk(self.ranks, dim=1)[self.rank]
+        chunks = x.chunk(2 * self.ranks, dim=1)
+        return torch.cat([chunks[index] for index in ring.chunks_of(self.rank, self.ranks)], dim=1)
 
 
 class _UlyssesAttention(DotProductAttention):
@@ -52,12 +62,8 @@ class _UlyssesAttention(DotProductAttention):
 
 
 class _ContextParallelMoE(MoE):
-    """The balancing loss is defined over whole sequences."""
-
     group: dist.ProcessGroup
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         out, routing = super().forward(x)
-        counts = routing.counts.clone()
-        dist.all_reduce(counts, group=self.group)
-        return out, Routing(counts, routing.probabilities / self.group.size())
+        return out, of_whole_sequences(routing, self.group)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from minilm.batch import Batch
@@ -29,15 +30,28 @@ def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype | None) -> None
         for block in blocks:
             reshard = not runtime.layout.zero2 and block is not blocks[-1]
             for experts in [each for each in block.modules() if isinstance(each, Experts) and meshes.ep is not None]:
-                fully_shard(experts, mesh=meshes.expert_data, mp_policy=policy, reshard_after_forward=reshard)
-            fully_shard(block, mesh=meshes.data, mp_policy=policy, reshard_after_forward=reshard)
+                _shard_part(experts, meshes.expert_data, policy, reshard)
+            _shard_part(block, meshes.data, policy, reshard)
         fully_shard(model, mesh=meshes.data, mp_policy=policy, reshard_after_forward=False)
     except ValueError as error:
         raise InputError(f"this model cannot be sharded ({first_line(error)}); use --parallel ddp") from error
     if isinstance(model, Decoder):  # whose blocks are known to run in order
-        for block, following in pairwise(blocks):
-            units = [each for each in following.modules() if isinstance(each, FSDPModule)]
-            block.set_modules_to_forward_prefetch(units)  # type: ignore[operator]
+        for (index, block), (next_index, following) in pairwise(model.layers.items()):
+            if int(next_index) == int(index) + 1:  # or else it begins another stage of a pipeline
+                units = [each for each in following.modules() if isinstance(each, FSDPModule)]
+                block.set_modules_to_forward_prefetch(units)  # type: ignore[operator]
+
+
+def _shard_part(module: nn.Module, mesh: Any, policy: MixedPrecisionPolicy, reshard: bool) -> None:
+    ranks = mesh["shard"].size()
+    stacks = {weight for each in module.modules() if isinstance(each, Experts) for weight in each.parameters(False)}
+
+    def placement(weight: nn.Parameter) -> Shard:
+        """With fewer experts than ranks, cutting between the experts would leave most ranks nothing to hold."""
+        shape = local_part(weight.detach()).shape
+        return Shard(1 if weight in stacks and shape[0] < ranks and shape[1] % ranks == 0 else 0)
+
+    fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, shard_placement_fn=placement)
 
 
 def replicate(model: nn.Module, runtime: Runtime, may_skip_parameters: bool) -> DistributedDataParallel:
@@ -82,8 +96,8 @@ def reduce_remaining_gradients(gradients: list[Tensor], runtime: Runtime) -> Non
             if mesh is not None:
                 _add_up(each, mesh.get_group())
                 _divide(each, mesh.size())
-    if experts:  # each has had the tokens of `ep` ranks
-        _divide(experts, layout.ep)
+    if experts:  # their mean was over the ranks of `expert_data`, and should be over `dp_cp`
+        _divide(experts, layout.ep / layout.tp)
 
 
 def _add_up(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
@@ -91,14 +105,14 @@ def _add_up(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
         work.wait()
 
 
-def _divide(gradients: list[Tensor], count: int) -> None:
+def _divide(gradients: list[Tensor], count: float) -> None:
     torch._foreach_div_([local_part(each) for each in gradients], count)
 
 
 def time_waits(model: nn.Module, runtime: Runtime, timer: Timer) -> None:
     """Tell a rank's own work from its wait for the others, which DDP and FSDP hide within forward and backward."""
     sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    if not sharded and runtime.layout.stage(runtime.rank) == 0:
+    if not sharded and runtime.layout.pp_rank(runtime.rank) == 0:
         # The first parameter's gradient comes last. After it, DDP only waits for the averages.
         first = next(parameter for parameter in model.parameters() if parameter.requires_grad)
         first.register_post_accumulate_grad_hook(lambda _: timer.waiting(True))

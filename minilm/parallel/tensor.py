@@ -2,6 +2,7 @@
 
 Each layer's `Role` says how its weights divide. They become DTensors, and the layers compute on the local parts.
 Between attention and the MLP, where the norms are, a rank has a slice of the sequence instead.
+Experts that `ep` spreads stay whole, and a rank routes only its slice.
 """
 
 import torch
@@ -13,25 +14,30 @@ from torch.distributed.device_mesh import DeviceMesh
 from minilm.batch import Batch
 from minilm.model.attention import KVCache
 from minilm.model.decoder import Block, Decoder
-from minilm.model.layers import Embedding, Linear, RMSNorm, declared_roles
+from minilm.model.layers import Embedding, Linear, RMSNorm, SwiGLU, declared_roles
 from minilm.model.loss import ChunkedCrossEntropy
-from minilm.model.moe import Experts, Routing
-from minilm.parallel.collectives import GatherSequence, ScatterSum
+from minilm.model.moe import Experts, MoE, Routing
+from minilm.parallel.collectives import GatherSequence, ScatterSum, of_whole_sequences
 from minilm.parallel.swap import converted, distribute, swap_all
 from minilm.runtime.shards import Sharding, all_gather, local_part
 
 
-def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
+def split_tensors(model: Decoder, mesh: DeviceMesh, whole_experts: bool) -> None:
     for name, role in declared_roles(model).items():
-        if role.tp_dim is not None:
-            path, _, own_name = name.rpartition(".")
+        path, _, own_name = name.rpartition(".")
+        if role.tp_dim is not None and not (whole_experts and isinstance(model.get_submodule(path), Experts)):
             distribute(model.get_submodule(path), own_name, mesh, role.tp_dim)
 
     group = mesh.get_group()
     vocabulary = Sharding(group, 0, model.config.vocab_size)
     swap_all(model, Linear, lambda layer: converted(layer, _LocalLinear))
-    swap_all(model, Experts, lambda experts: converted(experts, _LocalExperts))
-    swap_all(model, Block, lambda block: converted(block, _TensorParallelBlock, group=group))
+    swap_all(model, Block, lambda block: converted(block, _TensorParallelBlock, group=group, routes_slice=False))
+    for block in model.layers.values():
+        if isinstance(block.mlp, MoE) and whole_experts:
+            block.routes_slice = True  # type: ignore[assignment]
+            swap_all(block.mlp, SwiGLU, lambda shared: converted(shared, _SharedExperts, group=group))
+        elif isinstance(block.mlp, MoE):
+            block.mlp.experts = converted(block.mlp.experts, _LocalExperts)
     model.embed_tokens = converted(
         model.embed_tokens, _SplitEmbedding, vocabulary=vocabulary, compute_dtype=model.compute_dtype
     )
@@ -43,11 +49,15 @@ class _TensorParallelBlock(Block):
     """`x` is a slice of the sequence. Attention and the MLP each take all of it, and give a term of a sum."""
 
     group: dist.ProcessGroup
+    routes_slice: bool
 
     def forward(
         self, x: Tensor, rotary: Tensor, mask: Tensor | None, cache: KVCache | None
     ) -> tuple[Tensor, Routing | None]:
         x = x + self._scatter(self.self_attn(self._gather(self.input_layernorm(x)), rotary, mask, cache))
+        if self.routes_slice:
+            out, routing = self.mlp(self.post_attention_layernorm(x))
+            return x + out, of_whole_sequences(routing, self.group)
         out = self.mlp(self._gather(self.post_attention_layernorm(x)))
         out, routing = out if isinstance(out, tuple) else (out, None)
         if routing is not None:  # every rank has routed every token, and the ranks' sums are added up
@@ -60,6 +70,15 @@ class _TensorParallelBlock(Block):
 
     def _scatter(self, x: Tensor) -> Tensor:
         return ScatterSum.apply(x, self.group)
+
+
+class _SharedExperts(SwiGLU):
+    """Beside whole experts, it gathers the sequence for itself."""
+
+    group: dist.ProcessGroup
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ScatterSum.apply(super().forward(GatherSequence.apply(x, self.group)), self.group)
 
 
 class _GatheringNorm(RMSNorm):

@@ -21,6 +21,7 @@ from minilm.errors import InputError, first_line
 from minilm.files import absolute_path, is_hub_name
 from minilm.model import lora, nf4
 from minilm.model.decoder import Decoder
+from minilm.model.layers import model_weights
 from minilm.run import checkpoint
 from minilm.run.folder import RunFolder
 from minilm.run.origin import read_origin
@@ -76,7 +77,7 @@ def find_base(base: Mapping[str, str], run: RunFolder) -> str:
 
 def plain_shapes(shape: ModelConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        return {name: weight.shape for name, weight in Decoder(shape).named_parameters()}
+        return {name: weight.shape for name, weight in model_weights(Decoder(shape)).items()}
 
 
 def _whole_weights(
@@ -100,7 +101,7 @@ def load_base(source: str, model: torch.nn.Module, spec: Spec, tokenizer: Tokeni
     for name, weight in model.named_parameters():
         if name.endswith(lora.TRAINED):
             fill(weight, lora.initial_value(name, weight.shape, spec.seed))
-    plain = {name: weight for name, weight in model.named_parameters() if name in shapes}
+    plain = {name: weight for name, weight in model_weights(model).items() if name in shapes}
     quantized = {name: module for name, module in model.named_modules() if isinstance(module, nf4.Quantized)}
 
     def read() -> None:
@@ -148,7 +149,7 @@ def first_model(saved: SavedModel) -> Decoder:
     shape = stored_shape(saved.settings)
     with torch.device("meta"):
         model = Decoder(shape)
-    weights = dict(model.to_empty(device="cpu").named_parameters())
+    weights = model_weights(model.to_empty(device="cpu"))
     read_merged(saved, saved.folder, plain_shapes(shape), weights, untrained=True)
     return model.eval()
 

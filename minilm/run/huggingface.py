@@ -1,8 +1,10 @@
-"""Between our model and the config.json and safetensors of `transformers`' Llama and Qwen, without that library."""
+"""Between our model and the config.json and safetensors of `transformers`' stock classes, without that library."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,22 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from minilm.config.model import ROPE_DETAILS, ModelConfig, yarn_attention_factor
-from minilm.errors import InputError
+from minilm.config.model import DEEPSEEK, ROPE_DETAILS, ModelConfig, yarn_attention_factor
+from minilm.errors import InputError, log
+from minilm.run import huggingface_deepseek as deepseek
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj)")
 
 
 CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen2_moe": "Qwen2Moe", "qwen3_moe": "Qwen3Moe"}
+CLASSES |= {"mixtral": "Mixtral", "deepseek_v3": "DeepseekV3"}
+# Parts of our tensors' names, and what a family has in their place.
+_RENAMED = {
+    "qwen2_moe": {".shared_experts.": ".shared_expert."},
+    "deepseek_v3": {".router.bias": ".gate.e_score_correction_bias"},
+    "mixtral": {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".up_proj.": ".w3.", ".down_proj.": ".w2."},
+}
 _NAMES = {
     "vocab_size": "vocab_size",
     "dim": "hidden_size",
@@ -29,12 +39,21 @@ QWEN2_WORDS = (
 )
 _ROPE_NAMES = {  # theirs for each of ROPE_DETAILS
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "original_max_position_embeddings", "beta_slow", "beta_fast", "attention_factor"),
+    "yarn": (
+        "factor",
+        "original_max_position_embeddings",
+        "beta_slow",
+        "beta_fast",
+        "attention_factor",
+        "mscale_all_dim",
+    ),
 }
+_MIXTRAL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}  # where its defaults differ
 # What would change the function, with the values at which it does not.
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
+    "router_jitter_noise": (0,),
     "mlp_bias": (False,),
     "use_sliding_window": (False,),
     "partial_rotary_factor": (1,),
@@ -53,15 +72,24 @@ def is_qwen2s(tokenizer: dict[str, Any]) -> bool:
     return tokenizer.get("normalizer") == {"type": "NFC"} and steps[0].get("pattern") == {"Regex": QWEN2_WORDS}
 
 
-def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any]:
+def family_of(shape: ModelConfig, qwen2_tokenizer: bool = True) -> str:
     """AutoTokenizer gives any `qwen2` model Qwen2's way to cut up text. With another, it is a Llama with biases."""
-    if shape.qk_norm and shape.use_moe and shape.n_shared_experts:
+    if any(getattr(shape, name) != getattr(ModelConfig, name) for name in DEEPSEEK):
+        return "deepseek_v3"
+    has_extras = shape.qk_norm or shape.qkv_bias or shape.n_shared_experts or not shape.norm_topk_prob
+    if shape.model_type == "mixtral" and shape.use_moe and not has_extras:
+        return "mixtral"
+    dense = "qwen3" if shape.qk_norm else "qwen2" if shape.use_moe or (shape.qkv_bias and qwen2_tokenizer) else "llama"
+    return f"{dense}_moe" if shape.use_moe else dense
+
+
+def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any]:
+    family = family_of(shape, qwen2_tokenizer)
+    if family == "qwen3_moe" and shape.n_shared_experts:
         raise InputError(
             "no stock class of transformers has both n_shared_experts and qk_norm; "
             "train with --n_shared_experts 0 or with --no_qk_norm"
         )
-    dense = "qwen3" if shape.qk_norm else "qwen2" if shape.use_moe or (shape.qkv_bias and qwen2_tokenizer) else "llama"
-    family = f"{dense}_moe" if shape.use_moe else dense
     if family == "llama" and shape.dim % shape.n_heads:
         raise InputError(f"transformers' Llama takes no n_heads {shape.n_heads} that does not divide dim {shape.dim}")
     config = {
@@ -79,7 +107,12 @@ def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any
     }
     if shape.rope_scaling != "none":
         names = zip(_ROPE_NAMES[shape.rope_scaling], ROPE_DETAILS, strict=False)
-        config["rope_scaling"] = {"rope_type": shape.rope_scaling} | {key: getattr(shape, ours) for key, ours in names}
+        details = {key: getattr(shape, ours) for key, ours in names if getattr(shape, ours)}
+        config["rope_scaling"] = {"rope_type": shape.rope_scaling} | details
+    if family == "deepseek_v3":
+        return deepseek.to_config(shape, config)
+    if family == "mixtral":
+        return config | {"num_local_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
     if family != "qwen2":  # which always has the bias
         config["qkv_bias" if family == "qwen2_moe" else "attention_bias"] = shape.qkv_bias
     if shape.use_moe:
@@ -95,6 +128,7 @@ def from_config(config: dict[str, Any]) -> dict[str, Any]:
     family = config.get("model_type", "")
     if family not in CLASSES:
         raise InputError(f"its model_type is {family!r}, and minilm has only {', '.join(CLASSES)}")
+    config = {"mixtral": _MIXTRAL, "deepseek_v3": deepseek.DEFAULTS}.get(family, {}) | config
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     _refuse_unimplemented(config, rope)
     is_moe, is_qwen3 = family.endswith("_moe"), family.startswith("qwen3")
@@ -113,6 +147,11 @@ def from_config(config: dict[str, Any]) -> dict[str, Any]:
     }
     settings["qkv_bias"] |= family == "qwen2"
     settings |= _rope_scaling(config, rope)
+    if family == "deepseek_v3":
+        return settings | deepseek.from_config(config)
+    if family == "mixtral":
+        experts = {"n_experts": config["num_local_experts"], "experts_per_token": config["num_experts_per_tok"]}
+        settings |= experts | {"use_moe": True, "norm_topk_prob": True, "n_shared_experts": 0, "model_type": family}
     if is_moe:
         shared = 0 if is_qwen3 else config["shared_expert_intermediate_size"]
         if shared % settings["ffn_dim"]:
@@ -139,9 +178,12 @@ def _rope_scaling(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any
     context = config.get("max_position_embeddings", 2048)
     length = config.get("original_max_position_embeddings") or found["rope_original_len"] or context
     factor = found["rope_factor"] or context / length
-    if kind == "yarn" and not found["rope_attention_factor"] and rope.get("mscale") and rope.get("mscale_all_dim"):
-        above, below = (yarn_attention_factor(factor, rope[key]) for key in ("mscale", "mscale_all_dim"))
+    if kind == "yarn" and not found["rope_attention_factor"] and rope.get("mscale_all_dim"):
+        weights = (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") else (1, 0)
+        above, below = (yarn_attention_factor(factor, weight) for weight in weights)
         found["rope_attention_factor"] = above / below
+    if config["model_type"] != "deepseek_v3" or not found.get("mscale_all_dim"):  # no other softmax heeds it
+        found.pop("mscale_all_dim", None)
     return found | {"rope_scaling": kind, "rope_factor": factor, "rope_original_len": length}
 
 
@@ -150,35 +192,48 @@ def _refuse_unimplemented(config: dict[str, Any], rope: dict[str, Any]) -> None:
     is_usual = rope.get("partial_rotary_factor", 1) == 1 and rope.get("truncate", True)
     if _rope_type(rope) not in ("default", *_ROPE_NAMES) or not is_usual:
         found["rope_scaling"] = rope
-    if "use_sliding_window" not in config and config["model_type"] == "llama":
+    if "use_sliding_window" not in config and config["model_type"] in ("llama", "mixtral"):
         found["sliding_window"] = config.get("sliding_window")
+    if config["model_type"] == "deepseek_v3":
+        found |= deepseek.unimplemented(config)
     found["layer_types"] = sorted(set(config.get("layer_types") or ()) - {"full_attention"}) or None
     features = [f"{key} {value}" for key, value in found.items() if value is not None]
     if features:
         raise InputError(f"it has {' and '.join(features)}, which minilm does not implement")
 
 
-def their_name(name: str) -> str:
-    name = name.removeprefix("model.").replace(".shared_experts.", ".shared_expert.")
-    return name if name.startswith("lm_head") else f"model.{name}"
+def their_name(name: str, family: str = "") -> str:
+    for ours, theirs in _RENAMED.get(family, {}).items():
+        name = name.replace(ours, theirs)
+    return name if name.startswith("lm_head") else f"model.{name.removeprefix('model.')}"
+
+
+def _with_our_parts(key: str) -> str:
+    for ours, theirs in (pair for renamed in _RENAMED.values() for pair in renamed.items()):
+        key = key.replace(theirs, ours)
+    return their_name(key)
 
 
 def to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """What stands for one of our parameters, with what their class has beside it and ours has not."""
-    name = their_name(name)
+    """What stands for one of our weights, with what their class has beside it and ours has not."""
+    for key, tensor in _to_tensors(name, weight, shape, config):
+        yield their_name(key, config["model_type"]), tensor
+
+
+def _to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     layer, _, part = name.partition(".mlp.")
     stacked = _STACKED.fullmatch(name)
     if stacked:
         yield from ((f"{stacked[1]}.{index}.{stacked[2]}.weight", each.clone()) for index, each in enumerate(weight))
         return
-    has_gate = shape.shared_expert_gate and shape.n_shared_experts
-    # Their shared expert always has a gate. One of zeros halves the output, so the weight is doubled.
-    yield name, 2 * weight if part == "shared_expert.down_proj.weight" and not has_gate else weight
-    if part == "gate.weight" and not shape.qk_norm and not has_gate:
+    # Qwen2's shared expert always has a gate. One of zeros halves the output, so the weight is doubled.
+    lacks_gate = config["model_type"] == "qwen2_moe" and not (shape.shared_expert_gate and shape.n_shared_experts)
+    yield name, 2 * weight if part == "shared_experts.down_proj.weight" and lacks_gate else weight
+    if part == "gate.weight" and lacks_gate:
         yield f"{layer}.mlp.shared_expert_gate.weight", weight.new_zeros(1, shape.dim)
-        empty = {"gate": (0, shape.dim), "up": (0, shape.dim), "down": (shape.dim, 0)}
-        for kind, size in empty.items() if not shape.n_shared_experts else ():
-            yield f"{layer}.mlp.shared_expert.{kind}_proj.weight", weight.new_zeros(size)
+    if part == "gate.weight" and config["model_type"] in ("qwen2_moe", "deepseek_v3") and not shape.n_shared_experts:
+        for kind, size in {"gate": (0, shape.dim), "up": (0, shape.dim), "down": (shape.dim, 0)}.items():
+            yield f"{layer}.mlp.shared_experts.{kind}_proj.weight", weight.new_zeros(size)
     if name.endswith("o_proj.weight") and config.get("attention_bias"):
         yield name.replace(".weight", ".bias"), weight.new_zeros(shape.dim)
 
@@ -195,7 +250,8 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         files: list[Any] = [safe_open(folder / name, "pt") for name in file_names(folder)]
         # A model that was saved without its head lacks the prefix.
-        self._slices = {their_name(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
+        self._slices = {_with_our_parts(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
+        self._config = json.loads((folder / "config.json").read_bytes())
 
     def check(self, shapes: Mapping[str, torch.Size]) -> list[str]:
         """Refuses a tensor that has no place among `shapes`, and gives the names of those that it can fill."""
@@ -236,6 +292,15 @@ class Weights:
     def _changes_nothing(self, key: str) -> bool:
         if key.endswith("rotary_emb.inv_freq") or 0 in self._slices[key].get_shape():
             return True
+        if deepseek.predicts_further(key, self._config):
+            _say_what_is_dropped()
+            return True
         if key == "lm_head.weight":  # the copy of a tied embedding
             return torch.equal(self._slices[key][:], self._slices["model.embed_tokens.weight"][:])
         return key.endswith(("o_proj.bias", "shared_expert_gate.weight")) and not self._slices[key][:].any()
+
+
+@cache
+def _say_what_is_dropped() -> None:
+    if os.environ.get("RANK", "0") == "0":
+        log.warning("this model's layers for multi-token prediction are dropped; its own logits do not use them")

@@ -155,9 +155,8 @@ class Meshes:
 
         tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shard_size
         weights = grid(pp=pp, replica=layout.dp_cp // shards, shard=shards, tp=tp)
-        experts = (
-            grid(pp=pp, replica=layout.dp_cp // max(shards, ep), shard=shards // ep or 1, ep=ep) if ep > 1 else None
-        )
+        holders = layout.expert_shards
+        experts = grid(pp=pp, replica=layout.stage_ranks // holders, shard=holders // ep, ep=ep) if ep > 1 else None
         context = grid(others=layout.world_size // (cp * tp), cp=cp, tp=tp) if cp > 1 else None
         self.data, self.expert_data = _part(weights, "replica", "shard"), _part(experts, "replica", "shard")
         self.tp, self.pp = _part(weights, "tp"), _part(weights, "pp")

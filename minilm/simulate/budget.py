@@ -53,7 +53,7 @@ def budget(spec: Spec, target: Target | None, checkpoint_bytes: int) -> Budget:
         saves = -(-(spec.max_steps - spec.start.step) // (spec.save_interval or spec.max_steps))
     limits = [limit for limit in (saves, spec.keep_checkpoints and spec.keep_checkpoints + 1) if limit]
     # Each part is copied by one of the ranks that hold it, and those of the first copy lie on the first machines.
-    holders = layout.shard_size * layout.tp * layout.pp if layout.shard_size > 1 else layout.tp * layout.pp * layout.ep
+    holders = max(layout.shard_size * layout.tp, layout.expert_shards) * layout.pp
     return Budget(
         hours=hours,
         device_hours=device_hours,

@@ -134,9 +134,9 @@ def _find_target(config: Config) -> Target:
 
 
 def _with_stage(memory: RankMemory, spec: Spec) -> RankMemory:
-    stage = spec.layout.stage(memory.rank)
-    layers = spec.layout.layers(stage, spec.model.n_layers)
-    return replace(memory, stage=stage, layers=(layers[0], layers[-1]))
+    pp_rank = spec.layout.pp_rank(memory.rank)
+    stages = spec.layout.layers(pp_rank, spec.model.n_layers).values()
+    return replace(memory, stage=pp_rank, layers=tuple(end for layers in stages for end in (layers[0], layers[-1])))
 
 
 def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool) -> list[str]:

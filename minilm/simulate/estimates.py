@@ -31,7 +31,8 @@ def step_seconds(spec: Spec, target: Target) -> float:
     rate = target.flops * _BEST_MFU * tokens / (tokens + _HALF_SPEED_TOKENS)
     rate *= _IN_FLOAT32 if spec.dtype == "float32" and not target.hardware.is_host else 1
     link = target.link if layout.world_size <= NODE else min(target.link, _BETWEEN_NODES)
-    return (micro_steps + layout.pp - 1) * work / rate + (1 - _HIDDEN) * bytes_sent(spec) / link
+    bubble = (layout.pp - 1) * layout.pp / layout.stages  # in micro-steps
+    return (micro_steps + bubble) * work / rate + (1 - _HIDDEN) * bytes_sent(spec) / link
 
 
 def bytes_sent(spec: Spec) -> float:
@@ -40,7 +41,7 @@ def bytes_sent(spec: Spec) -> float:
     tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shard_size
     hidden = micro_steps * spec.batch_size * shape.max_seq_len * shape.dim * width / cp  # all of a step's, at one place
     layers, (in_blocks, outside, in_experts) = shape.n_layers / pp, _parameters(shape)
-    spread = in_experts * (ep > 1)
+    spread, holders = in_experts * (ep > 1), layout.expert_shards
 
     def others(ranks: int) -> float:
         return 1 - 1 / ranks
@@ -52,15 +53,24 @@ def bytes_sent(spec: Spec) -> float:
 
     replicas, regathered = layout.dp_cp // shards, 1 - 1 / layers  # the last block stays gathered
     data = data_parallel(in_blocks - spread, shards, replicas, regathered) + data_parallel(outside, shards, replicas, 0)
-    data += data_parallel(spread / ep, shards // ep or 1, layout.dp_cp // max(shards, ep), regathered)
-    tied_gradient = 2 * 4 * outside / (pp * tp * shards) if pp > 1 and shape.tie_embeddings else 0
+    experts = data_parallel(spread / ep, holders // ep, layout.stage_ranks // holders, regathered)
+    sparse = len(shape.moe_layers) / pp
+    has_two_ends = layout.holder(layout.stages - 1) > 0
+    tied_gradient = 2 * 4 * outside / (pp * tp * shards) if has_two_ends and shape.tie_embeddings else 0
+
+    per_head = hidden / tp * layers * shape.attention_dim / shape.dim
     kv_heads = math.lcm(shape.n_kv_heads // tp, cp) * tp
+    context = others(cp) * per_head * 4 * (shape.n_heads + kv_heads)
+    if layout.cp_method == "ring":  # keys and values go round twice, and their gradients once, in float32
+        context = per_head * 2 * shape.n_kv_heads * (2 * (cp - 1) + cp * 4 / width)
+    halves = 2 * layers - sparse * (ep > 1 and not shape.n_shared_experts)  # each has a gather and a scatter, and back
+    crossings = layout.stages - 1 - (layout.pp_schedule == "dualpipev")
     by_axis = {
-        "data": data / (tp * pp),
-        "tp": others(tp) * hidden * (8 * layers + 4 / pp),  # a gather and a scatter around each half, and back
-        "cp": others(cp) * hidden / tp * layers * 4 * (shape.n_heads + kv_heads) * shape.head_dim / shape.dim,
-        "ep": others(ep) * hidden * layers * 4 * shape.experts_per_token,
-        "pp": 2 * others(pp) * hidden / tp + tied_gradient,
+        "data": (data / tp + experts) / pp,
+        "tp": others(tp) * hidden * 4 * (halves + 1 / pp),
+        "cp": context,
+        "ep": others(ep) * hidden / tp * sparse * 4 * shape.experts_per_token,
+        "pp": 2 * crossings / pp * hidden / tp + tied_gradient,
     }
     return sum(by_axis.values())
 
@@ -70,14 +80,15 @@ def least_bytes(spec: Spec) -> int:
     shape, layout, width = spec.model, spec.layout, _bytes_per_value(spec)
     (in_blocks, outside, in_experts), tp, pp, shards = _parameters(shape), layout.tp, layout.pp, layout.shard_size
     # Of the average stage, which the fullest has at least.
-    held = ((in_blocks - in_experts) // shards + in_experts // max(shards, layout.ep)) // (tp * pp)
+    held = ((in_blocks - in_experts) // (shards * tp) + in_experts // layout.expert_shards) // pp
     held_outside = outside // (shards * tp * pp)
     gradients = 4 * (held + held_outside)
     state = 8 * held + 4 * held * (spec.optimizer == "adamw") + 12 * held_outside
     if spec.lora_rank:  # the adapters are small
         gradients, state = 0, (held // 2 if spec.quantize == "nf4" else width * held) + width * held_outside
 
-    dim, kv_dim, ffn_dim = shape.dim, shape.n_kv_heads * shape.head_dim, shape.ffn_dim * shape.mlps_per_token
+    dim, kv_dim, ffn_dim = shape.dim, shape.n_kv_heads * shape.head_dim, shape.mlp_width(shape.experts_per_token)
+    ffn_dim //= shape.n_layers
     kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[spec.recompute]
     tokens = spec.batch_size * shape.max_seq_len // layout.cp
     head_gradient = 0 if spec.lora_rank else dim
@@ -98,8 +109,6 @@ def _bytes_per_value(spec: Spec) -> int:
 
 def _parameters(shape: ModelConfig) -> tuple[int, int, int]:
     """The matrices' in the blocks, those outside them, and of the first those of routed experts."""
-    mlp, routed = 3 * shape.dim * shape.ffn_dim, shape.n_experts * shape.use_moe
-    block = 2 * shape.dim * (shape.n_heads + shape.n_kv_heads) * shape.head_dim
-    block += mlp * (routed + shape.n_shared_experts if shape.use_moe else 1)
+    in_experts = 3 * shape.dim * shape.ffn_dim * shape.n_experts * len(shape.moe_layers)
     outside = shape.vocab_size * shape.dim * (1 if shape.tie_embeddings else 2)
-    return shape.n_layers * block, outside, shape.n_layers * routed * mlp
+    return shape.parameters - outside, outside, in_experts

@@ -62,7 +62,7 @@ def _best(spec: Spec, target: Target) -> list[Option]:
     layout, given_shard_size = spec.layout, spec.as_config().shard_size
     usable = usable_bytes(target, layout.world_size)
     per_rank = spec.global_batch_size // layout.dp
-    sizes = [size for size in divisors(per_rank) if size <= per_rank // layout.pp]
+    sizes = layout.micro_batch_sizes(per_rank)
     modes = ["ddp"]
     if (given_shard_size or layout.dp_cp) > 1:
         modes = ["zero2", "fsdp"] if given_shard_size else ["ddp", "zero2", "fsdp"]
@@ -97,7 +97,7 @@ def _on_more_devices(spec: Spec, target: Target) -> Option | None:
     degrees = {*divisors(total), *(2**power for power in range(_MOST_DEVICES.bit_length()))}
     missed = 0  # what the formula left out in the last dry run; more devices will not shrink that
     for dp in sorted(dp for dp in degrees if dp > given.dp):
-        ranks, batch = dp * given.world_size // given.dp, max(given.pp, math.ceil(total / dp)) * dp
+        ranks, batch = dp * given.world_size // given.dp, given.micro_steps_from(math.ceil(total / dp)) * dp
         if ranks > _MOST_DEVICES:
             break
         try:

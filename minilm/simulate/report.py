@@ -27,8 +27,8 @@ class Moment(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class RankMemory:
     rank: int
-    stage: int = 0  # of the pipeline
-    layers: tuple[int, int] = (0, 0)  # its first and last
+    stage: int = 0  # its place in the pipeline
+    layers: tuple[int, ...] = (0, 0)  # the first and the last of each stage that it holds
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     peak_reserved_expandable_bytes: int  # with expandable_segments:True
@@ -96,7 +96,8 @@ def _describe(rank: RankMemory, last: int, has_stages: bool) -> str:
     def row(label: str, size: int, comment: str = "") -> str:
         return f"  {label:26}{show_bytes(size):>14}  {comment}".rstrip()
 
-    stage = f"stage {rank.stage}, layers {rank.layers[0]} to {rank.layers[1]}: " if has_stages else ""
+    layers = " and ".join(f"{a} to {b}" for a, b in zip(rank.layers[::2], rank.layers[1::2], strict=True))
+    stage = f"stage {rank.stage}, layers {layers}: " if has_stages else ""
     lines = [stage + (f"rank {rank.rank}" if last == rank.rank else f"ranks {rank.rank} to {last}")]
     lines.append(row("peak allocated", rank.peak_allocated_bytes, f"in the {rank.phase} phase"))
     lines += [row(f"  {KINDS[kind]} {kind}", size) for kind, size in rank.breakdown.items()]

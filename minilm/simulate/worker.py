@@ -50,7 +50,7 @@ def _simulate(request: Request) -> Answer:
     hooks.check_layout(spec.layout)
     runtime, tracker = FakeRuntime(hardware, request.rank, spec.layout), MemoryTracker(hardware)
     # From the second on, or once those that filled a pipeline have left it, micro-batches repeat themselves.
-    shown = min(max(2, 2 * spec.layout.pp - 1), spec.micro_steps)
+    shown = min(spec.layout.micro_steps_from(max(2, spec.layout.pp + spec.layout.stages - 1)), spec.micro_steps)
     with faking(tracker):
         state = build_state(spec, runtime, hooks, timer=tracker)
         parameters = state.model.parameters.values()
@@ -81,7 +81,7 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
     while True:
         tokens, targets = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
         positions = torch.empty(shape, dtype=torch.long) if spec.model.document_mask else None
-        batch = CountedBatch(tokens, targets, positions, counts=counts, documents=(1,) * len(tokens))
+        batch = CountedBatch(tokens, targets, positions, counts=counts, documents=(shape[1:],) * len(tokens))
         if spec.stage != "pretrain":  # at the worst, every token is a target
             batch = replace(batch, answers=(shape[1],) * shape[0])
         if spec.stage == "dpo":
@@ -91,11 +91,16 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
 
 
 def _receive_buffers(spec: Spec, rank: int, micro_batches: int) -> list[Tensor]:
-    """PyTorch's pipeline keeps one for each micro-batch and neighbouring stage. These are for those not shown."""
-    layout, stage = spec.layout, spec.layout.stage(rank)
-    size = spec.batch_size * spec.model.max_seq_len // (layout.tp * layout.cp) * spec.model.dim
-    neighbours = (stage > 0) + (stage < layout.pp - 1)
-    return [torch.empty(size, dtype=getattr(torch, spec.dtype)) for _ in range(neighbours * micro_batches)]
+    """PyTorch's pipeline keeps one for each micro-batch and neighbouring stage. These are for those not shown.
+
+    With two stages to a rank it also keeps what it has sent, until the step ends.
+    """
+    layout = spec.layout
+    stages, size = layout.layers(layout.pp_rank(rank), 0), spec.batch_size * spec.model.max_seq_len * spec.model.dim
+    neighbours = [each for stage in stages for each in (stage - 1, stage + 1) if 0 <= each < layout.stages]
+    count = len(neighbours) + (len(stages) > 1) * sum(each not in stages for each in neighbours)
+    dtype = getattr(torch, spec.dtype)
+    return [torch.empty(size // (layout.tp * layout.cp), dtype=dtype) for _ in range(count * micro_batches)]
 
 
 def _use_foreach(optimizers: Optimizers) -> None:

@@ -31,7 +31,8 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
     fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(saved.base)
     with saved.held() as held:
         shape, trained = stock_shape(saved, held), read_trained(held)
-        tensors = {f"{huggingface.their_name(name)}.weight": each for name, each in trained.items() if ".lora_" in name}
+        family, factors = huggingface.family_of(shape), [name for name in trained if ".lora_" in name]
+        tensors = {f"{huggingface.their_name(name, family)}.weight": trained[name] for name in factors}
         layers = {name.rsplit(".", 2)[0] for name in tensors}
         config: dict[str, Any] = {
             "peft_type": "LORA",

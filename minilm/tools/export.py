@@ -19,6 +19,7 @@ from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError, log
 from minilm.files import RUN_FILE, staged, staging_folder, write_json
 from minilm.model.decoder import Decoder
+from minilm.model.layers import model_weights
 from minilm.run import checkpoint, huggingface
 from minilm.run.saved import SavedModel, open_model
 
@@ -26,6 +27,7 @@ _WEIGHT_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index
 _BEFORE_THE_CONFIG = rf"{_WEIGHT_FILES}|(generation_config|tokenizer|tokenizer_config)\.json"
 # An export writes none of these, but `transformers` would read them with it.
 _READ_BESIDE = r"(special_tokens_map|added_tokens|adapter_config)\.json|chat_template\..*"
+_PRECISE = "router.bias"  # rounded, it would choose other experts
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
 
 
@@ -144,7 +146,10 @@ def weight_groups(saved: SavedModel, held: Path, shape: ModelConfig, dtype: torc
     """All the weights, as many at a time as one file takes."""
     sizes = _sizes(shape)
     for group in _by_file(sizes):
-        weights = {name: torch.empty(size, dtype=dtype) for name, size in group.items()}
+        weights = {
+            name: torch.empty(size, dtype=torch.float32 if name.endswith(_PRECISE) else dtype)
+            for name, size in group.items()
+        }
         saved.read_all(held, sizes, weights)
         yield weights
 
@@ -167,7 +172,7 @@ def _write_weights(
 
 def _sizes(shape: ModelConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        return {name: weight.shape for name, weight in Decoder(shape).named_parameters()}
+        return {name: weight.shape for name, weight in model_weights(Decoder(shape)).items()}
 
 
 def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:

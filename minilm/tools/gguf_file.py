@@ -18,7 +18,7 @@ from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError
 from minilm.files import staged
 from minilm.model.rope_scaling import scale
-from minilm.run.huggingface import QWEN2_WORDS
+from minilm.run.huggingface import QWEN2_WORDS, family_of
 from minilm.run.saved import open_model
 from minilm.tools.export import generation_settings, stock_shape, weight_groups
 
@@ -92,6 +92,10 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
 
 def _architecture(shape: ModelConfig) -> str:
     """In llama.cpp the name decides what has a norm or a bias, and whether routing weights add up to 1."""
+    if family_of(shape) == "deepseek_v3":
+        raise InputError(
+            "a GGUF file is not written for DeepSeek-V3's parts; export a folder for llama.cpp's converter"
+        )
     if not shape.use_moe:
         return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
     if shape.shared_expert_gate and shape.n_shared_experts:

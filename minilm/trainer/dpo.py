@@ -23,6 +23,7 @@ from minilm.batch import Batch, CountedBatch
 from minilm.data.chat.batches import ExamplePacker, pair_keys
 from minilm.files import write_bytes, writing
 from minilm.model.decoder import Sums
+from minilm.parallel.context import ContextSlice
 from minilm.run.setup import Setup
 from minilm.runtime.group import Runtime
 from minilm.trainer.objective import Metrics
@@ -68,7 +69,7 @@ class Preference:
         if not losses.ndim:  # on a pipeline's earlier stages
             return own, own
         if meshes.cp is not None:
-            pairs = pairs.chunk(meshes.cp.size(), dim=1)[meshes.cp.get_local_rank()]
+            pairs = ContextSlice(meshes.cp.get_group(), self.runtime.layout.cp_method)(pairs)
         own = own.scatter_add(1, (pairs.abs() - 1).clamp(min=0), -pairs.sign() * losses)
         whole = own.detach().clone()
         for mesh in (meshes.tp, meshes.cp):

@@ -92,6 +92,7 @@ def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, 
         clip = spec.grad_clip / grad_norm if 0 < spec.grad_clip < grad_norm else 1
         model.scale_gradients(clip / loss_scale)
         state.optimizers.step(lr)
+        model.balance_experts(totals, spec.bias_update_speed)
     else:
         model.restore_buffers()
     return StepResult(totals, grad_norm, lr, verdict, loss_scale, local["loss"])

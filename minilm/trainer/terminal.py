@@ -15,7 +15,7 @@ from minilm.run.setup import Setup
 
 _TRAINING = (
     *("learning_rate", "min_lr", "lr_schedule", "warmup_iters", "decay_iters", "adam_betas"),
-    *("weight_decay", "grad_clip", "aux_loss_weight", "dpo_beta"),
+    *("weight_decay", "grad_clip", "aux_loss_weight", "bias_update_speed", "dpo_beta"),
 )
 _LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # of waiting for data, in all and of the steps' time
 
@@ -23,8 +23,8 @@ _LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # of waiting for data, in all and of th
 def header(setup: Setup, parameters: int, own_model: bool = False, trained: int = 0) -> list[str]:
     """The lines that say what a run is about to do."""
     spec, shape, layout = setup.spec, setup.spec.model, setup.spec.layout
-    model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({shape.n_kv_heads} KV)"
-    model += f", ffn {shape.ffn_dim}"
+    keys = f"latent {shape.kv_lora_rank}" if shape.kv_lora_rank else f"{shape.n_kv_heads} KV"
+    model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({keys}), ffn {shape.ffn_dim}"
     if shape.use_moe:
         model += f", top {shape.experts_per_token} of {shape.n_experts} experts"
     own = setup.record.own

@@ -39,7 +39,7 @@ def graphs():
 
 
 def compiled(model, **kernels):
-    use_kernels(model, replace(model.kernels, **kernels))
+    use_kernels(model, replace(model.loss.kernels, **kernels))
     for block in model.layers.values():
         block.forward = torch.compile(block.forward, dynamic=False, fullgraph=True)
     return model
@@ -116,7 +116,7 @@ def test_compiled_muon_takes_the_plain_steps_and_is_compiled_once(graphs):
 def test_offsets_say_what_the_mask_says(starts, size):
     positions = (~torch.tensor(starts)).long()  # only the zeros matter
     for part in counted(Batch(positions, positions, positions)).split(size):
-        offsets = document_offsets(part.positions, part.document_count).starts.tolist()
+        offsets = document_offsets(part.positions, sum(map(len, part.documents))).starts.tolist()
         within = torch.block_diag(*(torch.ones(end - start, end - start).tril() for start, end in pairwise(offsets)))
         assert within.bool().equal(torch.block_diag(*document_mask(part.positions)[:, 0]))
         assert offsets == document_offsets(part.positions).starts.tolist() == sorted(set(offsets))

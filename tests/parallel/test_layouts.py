@@ -15,6 +15,7 @@ from minilm.config.spec import resolve
 from minilm.model.foreign import cross_entropy
 from minilm.tools.replay import replay
 from tests.helpers import (
+    DEEPSEEK,
     assert_same_run,
     at_steps,
     checkpoints,
@@ -33,7 +34,10 @@ from tests.helpers import (
 DENSE = {"n_layers": 3, "vocab_size": 301, "qkv_bias": True}
 MOE = DENSE | {"use_moe": True, "n_shared_experts": 1, "tie_embeddings": False, "document_mask": True}
 RUN = {"global_batch_size": 8, "batch_size": 1, "max_steps": 10, "eval_interval": 5, "eval_tokens": 300}
-FSDP = {"parallel": "fsdp"}
+FSDP, RING = {"parallel": "fsdp"}, {"cp_method": "ring"}
+INTERLEAVED, DUALPIPEV = ({"pp": 2, "pp_schedule": name} for name in ("interleaved", "dualpipev"))
+# Under two stages to a rank, the first has only dense layers.
+DEEP, LATENT = {"n_layers": 5}, DEEPSEEK | {"n_layers": 5, "first_k_dense_replace": 2, "vocab_size": 301}
 
 
 def first_gradients(config):
@@ -42,7 +46,7 @@ def first_gradients(config):
     for stats in trainer.steps():
         if stats.step == 1:
             gradients = {name: whole(parameter.grad) for name, parameter in trainer.model.named_parameters()}
-    return gradients
+    return gradients | dict(trainer.model.named_buffers())  # the routers' biases, at the end
 
 
 def assert_same_curve(ours, theirs, rel=1e-3):
@@ -52,9 +56,8 @@ def assert_same_curve(ours, theirs, rel=1e-3):
 
 
 def case(world_size, kind, layout, slow=False):
-    name = "-".join(
-        [str(world_size), "moe" if "use_moe" in kind else "dense", *(f"{k}={v}" for k, v in layout.items())]
-    )
+    model = "latent" if "kv_lora_rank" in kind else "moe" if "use_moe" in kind else "dense"
+    name = "-".join([str(world_size), model, *(f"{k}={v}" for k, v in layout.items())])
     return pytest.param(world_size, kind, layout, id=name, marks=[pytest.mark.slow] * slow)
 
 
@@ -77,6 +80,27 @@ def case(world_size, kind, layout, slow=False):
         case(4, DENSE, FSDP | {"cp": 2, "batch_size": 4}),
         case(4, MOE, FSDP | {"ep": 2, "batch_size": 2}),
         case(4, DENSE, {"tp": 2, "pp": 2, "batch_size": 4}),
+        case(2, LATENT, {"tp": 2, "ep": 2, "batch_size": 8}),
+        case(2, DENSE | DEEP, INTERLEAVED | {"batch_size": 2}),
+        case(2, LATENT, DUALPIPEV | {"batch_size": 2}),
+        case(2, MOE, RING | {"cp": 2, "batch_size": 4}),
+        case(2, LATENT, FSDP | {"batch_size": 4}, slow=True),
+        case(2, LATENT, {"tp": 2, "batch_size": 8, "optimizer": "adamw"}, slow=True),
+        case(2, LATENT, {"cp": 2, "batch_size": 8, "recompute": "selective"}, slow=True),
+        case(4, MOE | {"n_experts": 2}, FSDP | {"batch_size": 2}, slow=True),  # fewer experts than ranks
+        case(4, MOE | {"n_experts": 2}, FSDP | {"tp": 2, "ep": 2, "batch_size": 4, "recompute": "full"}, slow=True),
+        case(8, MOE | {"n_experts": 2, "max_steps": 4}, FSDP | {"tp": 2, "batch_size": 2}, slow=True),
+        case(4, MOE | {"shared_expert_gate": True}, {"tp": 2, "ep": 4, "batch_size": 4}, slow=True),
+        case(4, MOE, RING | {"tp": 2, "cp": 2, "ep": 2, "batch_size": 8, "recompute": "selective"}, slow=True),
+        case(4, LATENT | {"max_steps": 4}, DUALPIPEV | {"tp": 2, "ep": 2, "batch_size": 2}, slow=True),
+        case(4, MOE | DEEP, DUALPIPEV | FSDP | {"recompute": "selective"}, slow=True),
+        case(4, MOE | DEEP, INTERLEAVED | {"parallel": "zero2", "ep": 2, "batch_size": 2}, slow=True),
+        case(4, DENSE | DEEP, DUALPIPEV | RING | {"cp": 2, "batch_size": 2, "optimizer": "adamw"}, slow=True),
+        case(8, DENSE | DEEP | {"max_steps": 4}, DUALPIPEV | {"shard_size": 2, "global_batch_size": 16}, slow=True),
+        case(3, MOE | {"n_layers": 7}, DUALPIPEV | {"pp": 3}, slow=True),
+        case(3, DENSE | {"n_layers": 6}, INTERLEAVED | {"pp": 3, "global_batch_size": 6}, slow=True),
+        case(3, MOE | {"max_seq_len": 36}, RING | FSDP | {"cp": 3, "batch_size": 8}, slow=True),  # with four heads
+        case(4, LATENT, RING | {"cp": 4, "batch_size": 8, "use_flash_attn": False}, slow=True),
         case(8, DENSE, FSDP | {"tp": 2, "pp": 2, "batch_size": 2}, slow=True),
         case(2, MOE, {"tp": 2, "batch_size": 8, "recompute": "selective"}, slow=True),
         case(4, DENSE, {"cp": 4, "batch_size": 8, "recompute": "full"}, slow=True),  # more ranks than KV heads
@@ -118,8 +142,13 @@ def test_a_layout_gives_one_process_its_gradients_and_curve(make_config, world_s
             [(4, FSDP | {"ep": 2}), (4, {"tp": 2, "pp": 2}), (4, {"shard_size": 2}), (4, {"ep": 2}), (2, {"cp": 2})],
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            LATENT,
+            [(2, DUALPIPEV), (4, FSDP | {"tp": 2, "ep": 2}), (2, INTERLEAVED), (2, RING | {"cp": 2}), (2, DUALPIPEV)],
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["dense", "moe"],
+    ids=["dense", "moe", "latent"],
 )
 def test_a_checkpoint_resumes_under_any_other_layout(make_config, kind, layouts):
     settings = RUN | kind | {"batch_size": 2, "max_steps": 2 * len(layouts)}
@@ -157,12 +186,15 @@ def test_leaving_early_saves_each_part_once_and_resumes_exactly(make_config):
         (4, {"pp": 2, "cp": 2, "dtype": "float16"}),
         (4, {"parallel": "zero2", "ep": 2, "dtype": "bfloat16", "optimizer": "adamw"}),
         (2, {"tp": 2, "compile": "true", "recompute": "selective", "use_moe": False}),
+        (4, DUALPIPEV | RING | {"cp": 2, "n_layers": 4, "batch_size": 1, "compile": "true", "use_moe": False}),
+        (4, DUALPIPEV | RING | {"cp": 2, "n_layers": 4, "batch_size": 1, "dtype": "float16"}),
     ],
     ids=str,
 )
 def test_mixed_precision_and_compilation(make_config, world_size, layout):
     other = make_config(**RUN | {"use_moe": True, "batch_size": 2, "max_steps": 6} | layout)
-    plain = make_config("plain", **RUN | {"use_moe": other.use_moe, "max_steps": 6, "optimizer": other.optimizer})
+    same = {name: getattr(other, name) for name in ("use_moe", "n_layers", "max_steps", "optimizer")}
+    plain = make_config("plain", **RUN | same)
     succeed(world_size, fit, other)
     fit(plain)
     assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
@@ -236,8 +268,16 @@ def test_the_timeout_holds_within_an_axis(make_config):
         (16, "--tp 4 --cp 4", "does not divide a rank's 2 head(s)", "--tp 2 --cp 4"),
         (2, "--ep 2", "needs --use_moe", "--ep 1"),
         (6, "--ep 3 --use_moe", "does not divide n_experts 4", "--ep 2"),
-        (4, "--ep 4 --use_moe --shard_size 2", "the 2 data-parallel rank(s)", "--shard_size 4 --ep 4"),
-        (4, "--ep 2 --tp 2 --use_moe", "--ep together with --tp is not supported", "--tp 1 --ep 2"),
+        (4, "--ep 4 --use_moe --shard_size 2", "the 2 rank(s)", "--shard_size 4 --ep 4"),
+        (4, "--pp 4 --pp_schedule dualpipev", "two stages for each rank under dualpipev exceeds n_layers 4", "--pp 2"),
+        (2, "--pp 2 --pp_schedule dualpipev --batch_size 3", "needs 4 sequences", "--accumulation_steps 4"),
+        (
+            2,
+            "--pp 2 --pp_schedule interleaved --batch_size 1 --global_batch_size 5",
+            "multiple",
+            "--global_batch_size 6",
+        ),
+        (2, "--cp 2 --cp_method ring --max_seq_len 34", "4 chunks do not divide max_seq_len 34", "--cp 1"),
         (8, "--pp 8", "exceeds n_layers 4", "--pp 4"),
         (8, "--shard_size 3", "does not divide the 8 data-parallel", "--shard_size 4"),
         (8, "--tp 8 --global_batch_size 16", "does not divide n_kv_heads 4", "--tp 4 --batch_size 8"),

@@ -53,10 +53,11 @@ class ExamplePacker:
             for place, key in pair_keys(tokens, targets, pairs).items():
                 reference[place] = self.reference.get(key, math.nan)
             extra = {"pairs": torch.from_numpy(pairs), "reference": torch.from_numpy(reference)}
+        plain = Batch(*map(torch.from_numpy, (tokens, targets, positions)))
         return CountedBatch(
-            *map(torch.from_numpy, (tokens, targets, positions)),
+            *plain.tensors().values(),
             counts=Counts(targets=count, sequences=len(rows) + padding),
-            documents=tuple((positions == 0).sum(axis=1).tolist()),
+            documents=plain.document_lengths(),
             answers=tuple((targets != IGNORE).sum(axis=1).tolist()),
             **extra,
         )
