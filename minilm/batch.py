@@ -1,6 +1,6 @@
 """What the data hands to the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,6 +17,14 @@ class Counts(NamedTuple):
 
     targets: int  # under DPO, pairs
     sequences: int
+
+
+class Shown(NamedTuple):
+    """A picture within a sequence."""
+
+    places: Sequence[int]  # of the tokens that stand for it
+    pixels: Tensor  # on the host
+    grid: tuple[int, ...] = ()  # Qwen's: its patches in time, height and width
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class CountedBatch(Batch):
 
     # Only in fine-tuning.
     answers: tuple[int, ...] = ()  # how many targets each sequence has
+    pictures: tuple[Sequence[Shown], ...] = ()  # of each sequence
     pairs: Tensor | None = None  # [sequences, time]: n within the chosen side of a row's nth pair, and -n the rejected
     reference: Tensor | None = None  # [sequences, time]: at n - 1, how much the origin prefers that pair's chosen side
 
@@ -59,7 +68,7 @@ class CountedBatch(Batch):
         parts: list[Any] = super().split(size)
         rows = [slice(start, start + size) for start in range(0, len(self.tokens), size)]
         return [
-            replace(part, documents=self.documents[own], answers=self.answers[own])
+            replace(part, documents=self.documents[own], answers=self.answers[own], pictures=self.pictures[own])
             for part, own in zip(parts, rows, strict=True)
         ]
 

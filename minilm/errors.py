@@ -35,6 +35,10 @@ class InputError(MinilmError, ValueError):
     exit_status = 2
 
 
+class BadPicture(InputError):
+    """Its text is the reason under which a record is counted, so it names no file."""
+
+
 class Diverged(MinilmError):
     """Steps keep giving non-finite values."""
 

@@ -29,7 +29,13 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
     tokenizer = _tokenizer(config)
     template = read_template(config.chat_template) if config.chat_template else template_of(tokenizer.settings)
     seq_len = config.max_seq_len if config.init_from or config.tokenizer else None
-    survey = ExampleSurvey(Encoder(ChatTemplate(with_template(tokenizer, template))), seq_len)
+    tokenizer, sight = with_template(tokenizer, template), None
+    if config._sight and config.stage == "sft":
+        from minilm.run.vision import with_placeholder, with_sight
+
+        sight = with_sight(replace(config, vision_tower=None))._sight or ""
+        tokenizer, _ = with_placeholder(tokenizer, sight)
+    survey = ExampleSurvey(Encoder(ChatTemplate(tokenizer), sight), seq_len)
     if dump:
         for example in survey.read(sources):
             print("\n".join(quoted(survey.marked(text)) for text in example))
@@ -43,6 +49,18 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
             _show(found, is_chatml=template is None)
     survey.tally.require_documents(f"--data_path {sources[0].name}")
     survey.tally.check(config.max_bad_records)
+
+
+def with_sight_of_model(config: Config) -> Config:
+    """Whether records with pictures can be read depends on the model."""
+    from minilm.run.saved import open_model
+
+    config = replace(config, _sight=open_model(config.init_from).settings.get("_sight") if config.init_from else None)
+    if not config.vision_tower:
+        return config
+    from minilm.run.vision import with_sight
+
+    return with_sight(config)
 
 
 def _tokenizer(config: Config) -> Tokenizer:
@@ -96,6 +114,10 @@ def evaluate_examples(
         )
     if config.stage == "dpo" and not (saved.run and saved.run.record().base):
         raise InputError(f"{saved.source} is no run of `minilm dpo`, so there is no reference to measure pairs against")
+    if config._sight and not saved.run:  # as a run from it would see the pictures
+        from minilm.run.vision import with_sight
+
+        config = with_sight(config)
     packer = example_packer(config, tokenizer, saved.inherited)
     data = ExampleSet(packer, *validation_rows(sources, packer, max_tokens=0))
     data.tally.require_documents(f"--data_path {sources[0].name}")

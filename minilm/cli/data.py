@@ -115,6 +115,8 @@ def inspect(args: Sequence[str]) -> None:
     parser.flag("bos_token", "token that begins each document; by default none")
     parser.flag("init_from", "for conversations: the model whose tokenizer and chat template are to be used")
     parser.flag("chat_template")
+    parser.flag("vision_tower")
+    parser.flag("image_max_pixels")
     parser.flag("max_seq_len", "for conversations: tokens in a row; by default 1024", default=argparse.SUPPRESS)
     parser.flag("stage", "pretrain, sft or dpo; by default the first that can read the data", default=argparse.SUPPRESS)
     parser.flag("json", "print one JSON object", action="store_true")
@@ -131,6 +133,10 @@ def inspect(args: Sequence[str]) -> None:
 
     if config.chat_template and "stage" not in options:
         config = replace(config, stage="sft")
+    if config.vision_tower or (config.init_from and not config.tokenizer and options.get("stage") != "pretrain"):
+        from minilm.cli.conversations import with_sight_of_model
+
+        config = with_sight_of_model(config)
     config, sources = open_any_stage(config, may_change="stage" not in options)
     if config.stage != "pretrain":
         from minilm.cli.conversations import inspect_examples

@@ -43,7 +43,7 @@ def evaluate(args: Sequence[str]) -> None:
     from minilm.tools.load import load_saved
 
     saved = open_model(options.model)
-    config = saved.run.config() if saved.run else Config()
+    config = saved.run.config() if saved.run else Config(_sight=saved.settings.get("_sight"))
     if options.parse_special_tokens is not None:
         config = replace(config, parse_special_tokens=options.parse_special_tokens)
     length = coerce("max_seq_len", options.max_seq_len or config.max_seq_len)
@@ -151,6 +151,7 @@ def chat(args: Sequence[str]) -> None:
     parser.flag("prompt", "print the answer to this message and nothing else, and end")
     parser.flag("system", "the system's message, which the conversation begins with")
     parser.flag("chat_template", "Jinja, or a file or model with it; by default the model's")
+    parser.flag("image", "pictures that go with the first message", nargs="+", action="extend", default=[])
     _sampling_flags(parser, max_new_tokens=1024)
     options = vars(parser.read(args))
     source, prompt, template = (options.pop(name) for name in ("model", "prompt", "chat_template"))

@@ -20,7 +20,7 @@ _PRETRAINING = f"{_EVERYWHERE} preset dim n_layers max_seq_len use_moe tokenizer
 _TUNING = f"{_EVERYWHERE} max_seq_len text_field chat_template lora_rank quantize sample_prompt dry_run target"
 _USUAL = {
     "pretrain": f"{_PRETRAINING} sample_prompt report_to dry_run target",
-    "sft": _TUNING,
+    "sft": f"{_TUNING} vision_tower",
     "dpo": f"{_TUNING} dpo_beta",
     "plan": "preset config dim n_layers max_seq_len max_tokens global_batch_size tp world_size target price_per_hour",
     "profile": "preset config dim n_layers max_seq_len data_path batch_size device dtype compile profile_interval",

@@ -131,6 +131,7 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
         (heads % cp and not is_ring, f"--cp {cp} does not divide a rank's {heads} head(s) (--cp_method ring need not)"),
         (length % (tp * cp), f"tp x cp = {tp * cp} does not divide max_seq_len {length}"),
         (length % (2 * cp) and is_ring, f"a ring's 2 x cp = {2 * cp} chunks do not divide max_seq_len {length}"),
+        (shape._sight and tp * pp > 1, "a model that sees takes neither --tp nor --pp"),
         (ep > 1 and not shape.use_moe, f"--ep {ep} needs --use_moe"),
         (shape.n_experts % ep, f"--ep {ep} does not divide n_experts {shape.n_experts}"),
         (holders % ep, f"--ep {ep} does not divide the {holders} rank(s) that it spreads experts over"),

@@ -64,6 +64,7 @@ class ModelConfig:
     first_k_dense_replace: int = 0
     intermediate_size: int | None = None
     model_type: str = "auto"  # matters only to an export
+    _sight: str | None = None  # of a model that sees; see minilm/vision/sight.py
 
     def of_layer(self, index: int) -> "ModelConfig":
         """What that layer is built from. The first few of a mixture of experts may be dense."""

@@ -44,7 +44,7 @@ NO_EFFECT = {
     *("plot_loss", "run_name", "save_only_model", "save_safetensors", "overwrite_output_dir", "do_eval"),
     *("eval_strategy", "save_strategy", "per_device_eval_batch_size", "include_num_input_tokens_seen"),
     *("ddp_find_unused_parameters", "double_quantization", "upcast_layernorm", "template"),
-    *("image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels", "video_fps", "video_maxlen"),
+    *("image_min_pixels", "video_max_pixels", "video_min_pixels", "video_fps", "video_maxlen"),
     *("ddp", "local_rank", "disable_db", "from_resume"),
 }
 

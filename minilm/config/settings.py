@@ -107,7 +107,9 @@ class Config:
     v_head_dim: int | None = setting(None, "size of its values; by default head_dim", least=1, most=1 << 17)
     mscale_all_dim: float | None = setting(None, "how much yarn sharpens its softmax, such as 1", above=0, most=1e3)
     scoring_func: str = setting("softmax", "sigmoid brings a bias that balances the experts", choices="softmax sigmoid")
-    bias_update_speed: float = setting(0.001, "how far that bias moves in a step", least=0, most=1e6)
+    bias_update_speed: float | None = setting(
+        None, "that bias's step; by default learning_rate, held within 0.001 and 0.01", least=0, most=1e6
+    )
     n_group: int = setting(1, "groups that its experts form", least=1, most=1 << 20)
     topk_group: int | None = setting(None, "groups that a token may visit; by default all", least=1, most=1 << 20)
     routed_scaling_factor: float = setting(1.0, "factor on its routing weights", above=0, most=1e6)
@@ -223,6 +225,10 @@ class Config:
     )
     quantize: str = setting("none", "nf4 holds the frozen matrices in four bits, as QLoRA does", choices="none nf4")
     dpo_beta: float = setting(0.1, "how firmly DPO keeps to the model that it starts from", above=0, most=1e6)
+    vision_tower: str | None = setting(None, "SigLIP or CLIP folder or hub name, through which the model is to see")
+    image_max_pixels: int | None = setting(
+        None, "shrink pictures to so many; by default the model's limit, or 262144", least=1, most=1 << 30
+    )
 
     # Tracking
     sample_prompt: Sequence[str] = setting((), "texts that the model continues at each evaluation")
@@ -249,6 +255,7 @@ class Config:
     _unasked_batch_size: int | None = field(default=None, repr=False, compare=False)  # of a command that gave none
     _batch_may_be_padded: bool = field(default=False, repr=False, compare=False)  # to divide among the ranks
     _reads_as_release_1: bool = field(default=False, repr=False, compare=False)  # for a run that began that way
+    _sight: str | None = field(default=None, repr=False, compare=False)  # that of a model which sees
     _start: Start = field(default=Start(), repr=False, compare=False)
     _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # ChatML's, in a model that is new to it
 
@@ -309,7 +316,8 @@ def is_left_out(config: Config, name: str) -> bool:
 def is_tuning(config: Config) -> bool:
     """Whether it asks for anything beyond plain pretraining."""
     lora = config.lora_rank or config.lora_alpha or config.lora_targets or config.quantize != "none"
-    return bool(config.stage != "pretrain" or lora or config.chat_template or config.dpo_beta != Config.dpo_beta)
+    chats = config.chat_template or config.vision_tower or config.dpo_beta != Config.dpo_beta
+    return bool(config.stage != "pretrain" or lora or chats)
 
 
 def has_no_batch_flag(config: Config) -> bool:

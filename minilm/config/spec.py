@@ -151,7 +151,7 @@ class Spec:
     weight_decay: float
     grad_clip: float
     aux_loss_weight: float
-    bias_update_speed: float
+    bias_update_speed: float | None
     seed: int
     init_from: str | None
     pretrained_embedding_path: str | None
@@ -162,6 +162,7 @@ class Spec:
     lora_targets: Sequence[str]
     quantize: str
     dpo_beta: float
+    vision_tower: str | None
     markers: tuple[int, ...]  # the tokens whose rows train under LoRA too
 
     dtype: str
@@ -248,6 +249,8 @@ def resolve(
         "dtype": auto["dtype"] if config.dtype == "auto" else config.dtype,
         "compile": (auto["compile"] if config.compile == "auto" else config.compile) == "true",
     }
+    if model.scoring_func == "sigmoid" and config.bias_update_speed is None:  # it has to keep up with the router
+        chosen["bias_update_speed"] = min(max(peak_rate, 0.001), 0.01)
     as_asked = {each.name: getattr(config, each.name) for each in fields(Spec) if each.name in SETTINGS}
     trackers = tuple(dict.fromkeys(["wandb", *config.report_to] if config.use_wandb else config.report_to))
     parts: dict[str, Any] = {"model": model, "layout": layout, "recipe": recipe, "steps": steps, "auto": auto}

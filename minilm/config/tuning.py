@@ -46,6 +46,7 @@ def _refuse_combinations(config: Config) -> None:
     lora, chats = config.lora_rank, config.stage != "pretrain"
     rules = [
         (config.chat_template and not chats, "--chat_template belongs to `minilm sft` and `minilm dpo`; omit it"),
+        (config.vision_tower and config.stage != "sft", "--vision_tower belongs to `minilm sft`; omit it"),
         (config.dpo_beta != Config.dpo_beta and config.stage != "dpo", "--dpo_beta belongs to `minilm dpo`; omit it"),
         ((config.lora_alpha or config.lora_targets) and not lora, "--lora_alpha and --lora_targets need --lora_rank"),
         (config.quantize != "none" and not lora, "--quantize freezes the weights, so it needs --lora_rank, such as 16"),

@@ -160,7 +160,8 @@ def _reading(config: Config, paths: list[str]) -> tuple[list[str], Reading, str]
     if config.stage != "pretrain":
         from minilm.data.chat.dataset_info import described
 
-        paths, choose, description = described(paths, config.stage, config.text_field)
+        sees = bool(config._sight) and config.stage == "sft"
+        paths, choose, description = described(paths, config.stage, config.text_field, sees)
         return paths, Reading(None, config.encoding, config.quoting, choose=choose), description
     # The usual end tokens stand for the tokenizer's, since that may be yet to be trained on this data.
     how = Reading(

@@ -18,7 +18,13 @@ from minilm.files import download, is_hub_name, reading, user_path
 EOS_TOKENS = ("<|im_end|>", "<|endoftext|>", "</s>", "<|end_of_text|>")
 # What a new tokenizer has after its end token, for chat and pictures later on. The spelling is Qwen's.
 RESERVED = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
-FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 
 _BROKEN = "\ufffd"  # what bytes decode to that make no character, or none yet
 _MOST_HELD = 32  # tokens that wait for a character to end
@@ -185,7 +191,8 @@ def spelling(token: Any) -> str | None:
 def read_settings(folder: Path, eos_token: str | None) -> dict[str, Any]:
     """What `transformers` reads beside a tokenizer.json: the roles of special tokens, and the chat template."""
     settings: dict[str, Any] = {}
-    for path in filter(Path.exists, (folder / "special_tokens_map.json", folder / "tokenizer_config.json")):
+    names = "special_tokens_map.json", "tokenizer_config.json", "chat_template.json"  # the last is a processor's
+    for path in filter(Path.exists, (folder / name for name in names)):
         try:
             with reading(path):
                 settings |= json.loads(path.read_bytes(), parse_constant=lambda _: None).items()

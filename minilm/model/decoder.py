@@ -82,6 +82,11 @@ class Decoder(nn.Module):
         # Context parallelism replaces this by a module that keeps only this rank's slice of each sequence.
         self.context_slice: nn.Module = nn.Identity()
         self.markers: Any = None  # LoRA's `MarkerRows`, which train while the embedding is frozen
+        self.vision: Any = None
+        if config._sight:
+            from minilm.vision.tower import Sight, Vision
+
+            self.vision = Vision(Sight.parse(config._sight), config.dim)
 
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
@@ -149,13 +154,16 @@ class Decoder(nn.Module):
 
         In training the tokens come with their `batch`, and a pipeline runs only some `layers` at a time.
         """
+        seen, time = cache[0].length if cache else 0, tokens.shape[1]
         if positions is None:
-            seen, time = cache[0].length if cache else 0, tokens.shape[1]
             positions = torch.arange(seen, seen + time, device=tokens.device)[None]
             mask = cache[0].mask(time, tokens.device) if cache else None
         else:
             mask = document_mask(positions) if cache else self.document_mask(batch or Batch(tokens, tokens, positions))
-        rotary = self.rotary(self.context_slice(positions), x.dtype)
+        if self.vision:
+            x, rotary, additions = self.vision(self, x, positions, batch, seen)
+        else:
+            rotary, additions = self.rotary(self.context_slice(positions), x.dtype), []
 
         routings = []
         with torch.autocast(x.device.type, x.dtype) if self.autocast_blocks else nullcontext():
@@ -163,6 +171,8 @@ class Decoder(nn.Module):
                 out = self.layers[index](x, rotary, mask, cache[int(index)] if cache else None)
                 x, routing = out if isinstance(out, tuple) else (out, None)
                 x = x.to(rotary.dtype)  # a researcher's block may have widened it
+                if additions:
+                    x = x + additions.pop(0)
                 if routing is not None:
                     routings.append(routing)
         if not routings:

@@ -207,8 +207,9 @@ def _is_fsdps(kind: type) -> bool:
 
 
 def is_all_ours(model: nn.Module) -> bool:
-    """And whole, and without hooks."""
-    modules = [each for each in model.modules() if not isinstance(each, nn.Identity | nn.ModuleDict)]
+    """And whole, and without hooks. A vision tower is borrowed, and does not count."""
+    modules = [each for name, each in model.named_modules() if name.partition(".")[0] != "vision"]
+    modules = [each for each in modules if not isinstance(each, nn.Identity | nn.ModuleDict)]
     return all(type(each).__module__.startswith("minilm.model.") and not has_foreign_hooks(each) for each in modules)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from minilm.batch import CountedBatch, Counts, Shown
 from minilm.model.attention import KVCache
 from minilm.model.decoder import Decoder
 from minilm.model.foreign import evaluating, is_all_ours, logits_in
@@ -43,10 +44,11 @@ def generate_rows(
     seed: int | None = None,
     *,
     context: int,
+    pictures: tuple[Sequence[Shown], ...] = (),
 ) -> Generator[list[int], None, None]:
     """A token for each prompt at a time, and those that it would get by itself. The caller knows where they end.
 
-    The embedding may be larger than `vocab_size`.
+    The embedding may be larger than `vocab_size`. `pictures` go with a single prompt, which must leave room.
     """
     generators = [torch.Generator() for _ in prompts]
     for row, generator in enumerate(generators):  # a prompt that is given twice gets two different samples
@@ -60,7 +62,8 @@ def generate_rows(
             if isinstance(model, Decoder) and has_cache:
                 tokens = pad_sequence(rows, batch_first=True, padding_side="left").to(device)
                 cache = cache or _new_cache(model, windows, min(max_new_tokens - done, context), device)
-                logits = model._logits(model.run_blocks(model.embed(tokens), tokens, None, cache)[0][:, -1])
+                batch = CountedBatch(tokens, tokens, counts=Counts(0, 0), pictures=pictures)
+                logits = model._logits(model.run_blocks(model.embed(tokens), tokens, None, cache, batch)[0][:, -1])
             else:  # no token looks ahead, so none sees the padding
                 logits = logits_in(model(pad_sequence(rows, batch_first=True).to(device)))
                 logits = logits[range(len(rows)), [len(row) - 1 for row in rows]]

@@ -78,7 +78,9 @@ class MarkerRows(nn.Module):
 
 def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
     """To a model on the meta device. Gives the shapes of what trains; the rest is held in the dtype of computation."""
-    for module in model.modules():  # buffers stay as they are: a router's bias needs its precision
+    new = dict(model.vision.named_parameters(prefix="vision")) if spec.vision_tower else {}  # which the base lacks
+    kept = set(model.vision.modules()) if new else set()
+    for module in set(model.modules()) - kept:  # buffers stay as they are: a router's bias needs its precision
         for name, weight in list(module.named_parameters(recurse=False)):
             module.register_parameter(name, nn.Parameter(weight.to(getattr(torch, spec.dtype)), requires_grad=False))
     quantized = spec.quantize == "nf4"
@@ -92,12 +94,12 @@ def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
                 parent.experts = nf4.QuantizedExperts(parent.experts)
         if spec.markers:
             model.markers = MarkerRows(spec.markers, spec.model.dim, spec.model.tie_embeddings)
-    return {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad or name in new}
 
 
 def is_quantized(name: str) -> bool:
     """Whether `--quantize` takes the plain model's weight of this name."""
-    return name.removesuffix(".weight").endswith(("_proj", "_proj_with_mqa"))
+    return name.startswith("layers.") and name.removesuffix(".weight").endswith(("_proj", "_proj_with_mqa"))
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:

@@ -204,7 +204,7 @@ class ParallelModel:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def balance_experts(self, totals: dict[str, Any], speed: float) -> None:
+    def balance_experts(self, totals: dict[str, Any], speed: float | None) -> None:
         """After an update, where the routers have biases."""
         if self._biased_routers and speed and "tokens_per_expert" in totals:
             from minilm.model.biased_router import move_biases

@@ -37,10 +37,13 @@ class ContextSlice(nn.Module):
         self.rank, self.ranks, self.method = group.rank(), group.size(), method
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.method != "ring":
-            return x.chunk(self.ranks, dim=1)[self.rank]
-        chunks = x.chunk(2 * self.ranks, dim=1)
-        return torch.cat([chunks[index] for index in ring.chunks_of(self.rank, self.ranks)], dim=1)
+        parts = [x[:, span.start : span.stop] for span in self.spans(x.shape[1])]
+        return torch.cat(parts, dim=1) if parts[1:] else parts[0]
+
+    def spans(self, time: int) -> list[range]:
+        chunks = ring.chunks_of(self.rank, self.ranks) if self.method == "ring" else (self.rank,)
+        size = time // (len(chunks) * self.ranks)
+        return [range(chunk * size, (chunk + 1) * size) for chunk in chunks]
 
 
 class _UlyssesAttention(DotProductAttention):

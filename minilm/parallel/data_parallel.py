@@ -25,6 +25,8 @@ def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype | None) -> None
     """In place. On a model whose weights do not exist yet, no rank ever holds them all."""
     meshes, blocks = runtime.meshes, find_blocks(model)
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # Every rank has a vision tower whole: gathering it would need all ranks, and only some may have a picture.
+    tower = set(model.vision.tower.parameters()) if isinstance(model, Decoder) and model.vision else None
     try:
         # The backward pass begins with the root's head and the last block, so those two stay gathered.
         for block in blocks:
@@ -32,7 +34,7 @@ def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype | None) -> None
             for experts in [each for each in block.modules() if isinstance(each, Experts) and meshes.ep is not None]:
                 _shard_part(experts, meshes.expert_data, policy, reshard)
             _shard_part(block, meshes.data, policy, reshard)
-        fully_shard(model, mesh=meshes.data, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(model, mesh=meshes.data, mp_policy=policy, reshard_after_forward=False, ignored_params=tower)
     except ValueError as error:
         raise InputError(f"this model cannot be sharded ({first_line(error)}); use --parallel ddp") from error
     if isinstance(model, Decoder):  # whose blocks are known to run in order

@@ -7,6 +7,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ def _whole_weights(
 @torch.no_grad()
 def load_base(source: str, model: torch.nn.Module, spec: Spec, tokenizer: Tokenizer, runtime: Runtime) -> None:
     """Collective. Fills this rank's part of the frozen weights, and gives the adapters their first values."""
-    shapes = plain_shapes(spec.model)
+    shapes = plain_shapes(replace(spec.model, _sight=None) if spec.vision_tower else spec.model)
     for name, weight in model.named_parameters():
         if name.endswith(lora.TRAINED):
             fill(weight, lora.initial_value(name, weight.shape, spec.seed))
@@ -138,9 +139,12 @@ def read_merged(
         if own[name] != shapes.get(name):
             raise InputError(f"its {name} has no place in the model")
     with origin.held() as base:
-        names = [name for name in weights if name in own]
-        for name, weight in _whole_weights(origin, base, own, names, saved.run.tokenizer()):
+        frozen = {name: size for name, size in own.items() if name not in trained}  # all but a new tower's
+        names = [name for name in weights if name in frozen]
+        for name, weight in _whole_weights(origin, base, frozen, names, saved.run.tokenizer()):
             fill(weights[name], _merged(name, weight, trained, fixed))
+    for name in weights.keys() & own & trained.keys():
+        fill(weights[name], trained[name])
     return list(own)
 
 

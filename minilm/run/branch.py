@@ -63,9 +63,8 @@ def inherit(config: Config, record: RunRecord | None) -> Config:
     if record and not record.branch:
         raise InputError(f"{config.out_dir} holds a run that is no branch; use another --out_dir, or --overwrite")
     settings = Branch(**record.branch).settings if record else _trunks_settings(config)
-    if not record:
-        reading = _open_trunk(config.branch_from or "")[1].record().reading
-        config = replace(config, _reads_as_release_1=reading == 1)
+    earlier = record or _open_trunk(config.branch_from or "")[1].record()
+    config = replace(config, _reads_as_release_1=earlier.reading == 1, _sight=earlier.fixed.get("_sight"))
 
     taken = {name: value for name, value in settings.items() if is_left_out(config, name) and name != "branch_from"}
     if any(getattr(config, name) for name in LENGTHS):  # the trunk's would end the branch first

@@ -107,7 +107,7 @@ class RunRecord:
             ),
             *((each, int | float) for each in (*numbers, self.own.get("rate_ratio", 1))),
             (self.reading, int),
-            (self.fixed.get("bos_token"), str | None),
+            *((self.fixed.get(name), str | None) for name in ("bos_token", "_sight")),
             (self.inherited.get("context", 0), int),
             *((self.inherited.get(name, {}), dict) for name in ("tokenizer", "token_ids", "generation", "chat")),
             *((self.base[name], str) for name in {"source", "checksum", *self.base} if self.base or needs_base),
@@ -179,7 +179,9 @@ class RunFolder:
     def config(self) -> Config:
         if not self.config_file.exists():
             raise InputError(f"{self.config_file} is missing; restore it")
-        return Config.from_args(["--config", str(self.config_file)])
+        config = Config.from_args(["--config", str(self.config_file)])
+        config._sight = self.record().fixed.get("_sight")
+        return config
 
     def tokenizer(self) -> Tokenizer:
         record = self.record()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -238,20 +239,56 @@ def _to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str,
         yield name.replace(".weight", ".bias"), weight.new_zeros(shape.dim)
 
 
+def joined_experts(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Takes them out of `weights`, and gives them as Qwen3-VL has them.
+
+    That is transposed, unless one of a layer's two is square: `transformers` would then leave that one as it is.
+    """
+    joined = {}
+    for layer in [name.removesuffix("gate_proj") for name in weights if name.endswith(".experts.gate_proj")]:
+        gate, up, down = (weights.pop(f"{layer}{kind}_proj") for kind in ("gate", "up", "down"))
+        both = {f"{layer}gate_up_proj": torch.cat([gate, up], dim=1), f"{layer}down_proj": down}
+        has_square = any(each.shape[1] == each.shape[2] for each in both.values())
+        joined |= {name: each if has_square else each.mT.contiguous() for name, each in both.items()}
+    return joined
+
+
 def file_names(folder: Path) -> list[str]:
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
     return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
 
 
+@dataclass
+class _Transposed:
+    """A stack of matrices in a file."""
+
+    stored: Any
+
+    def get_shape(self) -> list[int]:
+        count, rows, columns = self.stored.get_shape()
+        return [count, columns, rows]
+
+    def __getitem__(self, part: Any) -> Tensor:
+        return self.stored[part[0], part[2], part[1]].mT
+
+
 class Weights:
     """A folder's tensors under our names. Only the slices that are asked for are read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, sight: Any, config: dict[str, Any]) -> None:
+        """A model that sees has a `Sight`, and `config` is its decoder's."""
         files: list[Any] = [safe_open(folder / name, "pt") for name in file_names(folder)]
         # A model that was saved without its head lacks the prefix.
-        self._slices = {_with_our_parts(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
-        self._config = json.loads((folder / "config.json").read_bytes())
+        rename = (lambda key: _with_our_parts(sight.our_name(key))) if sight else _with_our_parts
+        self._slices = {rename(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
+        self._config = config
+        for key in [key for key in self._slices if key.endswith(".experts.gate_up_proj")]:
+            # Qwen3-VL's were published as [experts, inputs, outputs]. One of the two may be square, but never both.
+            down = key.replace("gate_up", "down")
+            dim, joined = config["hidden_size"], self._slices[key].get_shape()
+            if down in self._slices and (joined[2] != dim or self._slices[down].get_shape()[1] != dim):
+                self._slices |= {each: _Transposed(self._slices[each]) for each in (key, down)}
 
     def check(self, shapes: Mapping[str, torch.Size]) -> list[str]:
         """Refuses a tensor that has no place among `shapes`, and gives the names of those that it can fill."""
@@ -290,7 +327,7 @@ class Weights:
         return {f"{stacked[1]}.{index}.{stacked[2]}.weight": list(shape[1:]) for index in range(shape[0])}
 
     def _changes_nothing(self, key: str) -> bool:
-        if key.endswith("rotary_emb.inv_freq") or 0 in self._slices[key].get_shape():
+        if key.endswith(("rotary_emb.inv_freq", "embeddings.position_ids")) or 0 in self._slices[key].get_shape():
             return True
         if deepseek.predicts_further(key, self._config):
             _say_what_is_dropped()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from minilm.config.model import ROPE_DETAILS, model_config
-from minilm.config.settings import Config, is_given
+from minilm.config.settings import SETTINGS, Config, is_given
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, user_path
@@ -48,6 +48,10 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
             raise InputError("it has no tokenizer.json; give --tokenizer")
         rows = max(settings["vocab_size"], config.vocab_size or 0, _extended_size(config, own))
         config = _adopt(config, settings | {"vocab_size": rows} | stretched_rope(config, origin))
+    if config._sight or config.vision_tower:
+        from minilm.run.vision import with_sight
+
+        config = with_sight(config)
     if own is None:
         return config
     return replace(
@@ -82,7 +86,9 @@ def stretched_rope(config: Config, origin: SavedModel) -> dict[str, Any]:
 
 
 def _adopt(config: Config, settings: dict[str, Any]) -> Config:
-    given = [name for name in settings if is_given(config, name) and getattr(config, name) is not None]
+    given = [
+        name for name in settings if name in SETTINGS and is_given(config, name) and getattr(config, name) is not None
+    ]
     for name in given:
         if name not in _MAY_CHANGE and getattr(config, name) != settings[name]:
             raise InputError(f"the model's {name} is {settings[name]}, not {getattr(config, name)}; omit --{name}")

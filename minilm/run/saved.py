@@ -52,7 +52,20 @@ class SavedModel:
         if self.run:
             return asdict(model_config(self.run.config()))
         with damage_as_input_error():
-            return huggingface.from_config(self._read_json("config.json"))
+            sight, config = self._parts
+            return huggingface.from_config(config) | ({"_sight": str(sight)} if sight else {})
+
+    @cached_property
+    def _parts(self) -> tuple[Any, dict[str, Any]]:
+        """Of a folder of `transformers`: its `Sight`, if it sees, and its decoder's config.json."""
+        config = self._read_json("config.json")
+        if "vision_config" not in config:
+            return None, config
+        from minilm.vision.sight import PROCESSOR_FILES, from_folder
+
+        if is_hub_name(self.source):
+            download(self.source, "config.json", *PROCESSOR_FILES)
+        return from_folder(config, self.folder)
 
     @cached_property
     def inherited(self) -> dict[str, Any]:
@@ -61,7 +74,7 @@ class SavedModel:
             record = self.run.record()
             return record.inherited | {"context": max(record.inherited.get("context", 0), record.fixed["max_seq_len"])}
         with damage_as_input_error():
-            config, tokenizer = self._read_json("config.json"), self.tokenizer()
+            config, tokenizer = self._parts[1], self.tokenizer()
             ids = {name: config[name] for name in _TOKEN_IDS if name in config}
             has_generation = (self.folder / "generation_config.json").exists()
             generation = self._read_json("generation_config.json") if has_generation else ids
@@ -107,7 +120,7 @@ class SavedModel:
         if any((self.folder / name).exists() for name in ("tokenizer_config.json", "special_tokens_map.json")):
             return None
         with damage_as_input_error():
-            eos_id, added = self._read_json("config.json").get("eos_token_id"), self._read_json("tokenizer.json")
+            eos_id, added = self._parts[1].get("eos_token_id"), self._read_json("tokenizer.json")
             return next((each["content"] for each in added["added_tokens"] if each["id"] == eos_id), None)
 
     @contextmanager
@@ -150,7 +163,7 @@ class SavedModel:
                         )
                 checkpoint.read_into(held, weight_tensors({name: weights[name] for name in stored if name in weights}))
                 return list(stored)
-            reader = huggingface.Weights(self._with_weights())
+            reader = huggingface.Weights(self._with_weights(), *self._parts)
             found = reader.check(shapes)
             for name in weights.keys() & found:
                 part = local_part(weights[name])

@@ -405,7 +405,7 @@ def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, A
     plain = {"stage": "pretrain", "lora_rank": 0, "lora_targets": [], "quantize": "none"}  # which is not recorded
     before, now = plain | before, plain | now
     names = ["stage"] if before["stage"] != now["stage"] else now
-    changed = [name for name in names if before.get(name) != now[name]]
+    changed = [name for name in names if before.get(name) != now[name] and name != "_sight"]  # which follows the rest
     if not changed:
         return
     from minilm.run.branch import may_change
@@ -444,6 +444,7 @@ def _with_absolute_paths(config: Config) -> Config:
         val_path=absolute_sources(config.val_path, "val_path"),
         tokenizer=absolute_unless_hub(config.tokenizer),
         init_from=absolute_unless_hub(config.init_from),
+        vision_tower=absolute_unless_hub(config.vision_tower),
         pretrained_embedding_path=embedding and absolute_path(embedding),
     )
 

@@ -20,6 +20,7 @@ from minilm.errors import InputError, log
 from minilm.files import absolute_path, absolute_unless_hub, user_path
 from minilm.run.base import describe_base
 from minilm.run.folder import RunFolder, RunRecord
+from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
 
 
@@ -33,6 +34,8 @@ def check(config: Config, has_data: bool) -> None:
             f"{config.stage} needs {'pairs' if config.stage == 'dpo' else 'conversations'}; give --data_path"
         )
     check_targets(config)
+    if config.image_max_pixels and not config._sight and launcher.rank() == 0:
+        log.warning("image_max_pixels has no effect here, since the model does not see")
 
 
 def base_of(config: Config, folder: RunFolder, previous: RunRecord | None) -> dict[str, str]:
@@ -78,11 +81,16 @@ def settle_template(
         template = read_template(given)
 
     tokenizer = with_template(tokenizer, template)
+    placeholder = 0
+    if config._sight and config.stage == "sft":
+        from minilm.run.vision import with_placeholder
+
+        tokenizer, placeholder = with_placeholder(tokenizer, config._sight)
     entries = tokenizer.entries()
     markers = [entries[marker] for marker in CHATML_MARKERS] if template is None else []
     source = given if not given or is_jinja(given) else absolute_unless_hub(given)
     markers = previous.fixed.get("markers", []) if previous else markers
-    rows = max([config.vocab_size or 0, *(each + 1 for each in markers)])
+    rows = max([config.vocab_size or 0, *(each + 1 for each in [*markers, placeholder])])
     changes = {"chat_template": source, "vocab_size": rows, "_markers": tuple(markers)}
     if not previous:
         end = entries[ChatTemplate(tokenizer).end_token]
@@ -97,13 +105,16 @@ def fixed_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     if config.stage != "pretrain":
         template = hashlib.sha256(tokenizer.settings["chat_template"].encode(errors="replace")).hexdigest()[:16]
         fixed |= {"chat_template": template, "markers": list(config._markers)}
+    if config._sight:
+        fixed |= {"vision_tower": absolute_unless_hub(config.vision_tower), "image_max_pixels": config.image_max_pixels}
     return fixed
 
 
 def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, Any]) -> ExamplePacker:
     began = inherited.get("chat", {}).get("date")
     template = ChatTemplate(tokenizer, date.fromisoformat(began) if began else None)
-    return ExamplePacker(Encoder(template), config.max_seq_len, has_pairs=config.stage == "dpo")
+    encoder = Encoder(template, config._sight if config.stage == "sft" else None)
+    return ExamplePacker(encoder, config.max_seq_len, has_pairs=config.stage == "dpo")
 
 
 def look_at_examples(

@@ -145,6 +145,8 @@ def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool)
         notes.append("Compiled kernels keep fewer temporaries, so for a compiled run this usually errs high.")
     if not hardware.is_host:
         notes.append("Scratch space is counted only for the CUDA kernels that take the most; that errs low.")
+    if config._sight:
+        notes.append("Rows are assumed full of pictures. What the tower needs while it looks at one is left out.")
     if layout.ep > 1:
         notes.append("Routing is assumed even. A rank whose experts are favoured needs more, so this errs low.")
     elif config.use_moe:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from minilm.batch import Batch, CountedBatch, Counts
+from minilm.batch import Batch, CountedBatch, Counts, Shown
 from minilm.config.spec import Spec
 from minilm.errors import InputError
 from minilm.optim.optimizer import Optimizers
@@ -57,6 +58,8 @@ def _simulate(request: Request) -> Answer:
         if not all(is_fake(local_part(parameter)) for parameter in parameters):
             raise InputError("model_fn gave weights that existed before it was called; have it build the model")
         assure_transformers()
+        if spec.model._sight:
+            _stand_in_for_the_tower(state.model.module.vision)
         if not hardware.is_host:
             _use_foreach(state.optimizers)
         buffers = _receive_buffers(spec, request.rank, spec.micro_steps - shown) if KEEPS_RECEIVE_BUFFERS else []
@@ -84,10 +87,18 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
         batch = CountedBatch(tokens, targets, positions, counts=counts, documents=(shape[1:],) * len(tokens))
         if spec.stage != "pretrain":  # at the worst, every token is a target
             batch = replace(batch, answers=(shape[1],) * shape[0])
+        if spec.stage == "sft" and spec.model._sight:  # and one picture fills each row
+            picture = Shown(range(shape[1]), torch.empty(0), (1, shape[1], shape[1]))
+            batch = replace(batch, pictures=([picture],) * shape[0])
         if spec.stage == "dpo":
             batch = replace(batch, pairs=torch.empty(shape, dtype=torch.long), reference=torch.empty(shape))
         yield batch.split(shown * spec.batch_size)[0], None
         del batch
+
+
+def _stand_in_for_the_tower(vision: Any) -> None:
+    """Its work depends on values, and it keeps nothing of that but its output."""
+    vision.encode = lambda picture, _: torch.empty(vision.depths, len(picture.places), vision.width)
 
 
 def _receive_buffers(spec: Spec, rank: int, micro_batches: int) -> list[Tensor]:

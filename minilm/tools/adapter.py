@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from minilm.config.model import ModelConfig
 from minilm.errors import InputError, MinilmError, log
 from minilm.files import staged, write_json
 from minilm.run import huggingface
@@ -27,6 +28,8 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
         raise InputError(f"{out} holds a whole model; give the adapter a folder of its own")
     if (out / _CONFIG).exists() and not overwrite:
         raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the adapter there")
+    if saved.run.record().fixed.get("vision_tower"):
+        raise InputError(f"{source} has a tower that its base lacks, which no adapter can hold; omit --adapter")
     check_room(out, overwrite)
     fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(saved.base)
     with saved.held() as held:
@@ -47,6 +50,8 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
         }
         if shape.use_moe:
             config["target_modules"] = _for_experts(config["target_modules"], layers, tensors, shape.shared_expert_gate)
+        if shape._sight:  # by their whole names, since the tower has layers that are called the same
+            config["target_modules"] = sorted(_within_sight(layer, shape) for layer in layers)
         if "markers.rows" in trained:  # peft keeps the rows themselves, not what was added to them
             shapes = plain_shapes(shape)
             whole = {
@@ -62,7 +67,10 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             write_json(stage / _CONFIG, config)
             write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, saved.inherited))
             write_tokenizer(stage, tokenizer, saved.inherited)
-            named = {f"base_model.model.{name}": each.to(getattr(torch, dtype)) for name, each in tensors.items()}
+            named = {
+                f"base_model.model.{_within_sight(name, shape)}": each.to(getattr(torch, dtype))
+                for name, each in tensors.items()
+            }
             save_file(named, stage / _WEIGHTS, {"format": "pt"})
             shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors makes its files private
     except (OSError, SafetensorError) as error:
@@ -77,6 +85,16 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             "it was trained on the base in NF4, and gives other logits on the original; a merged export has both"
         )
     return "LoRA adapter"
+
+
+def _within_sight(name: str, shape: ModelConfig) -> str:
+    """A model that sees holds its decoder one level down."""
+    if not shape._sight or not name.startswith("model."):
+        return name
+    from minilm.vision.sight import Sight
+
+    holder = "text_model" if Sight.parse(shape._sight).family == "idefics3" else "language_model"
+    return name.replace("model.", f"model.{holder}.", 1)
 
 
 def _for_experts(targets: list[str], layers: set[str], tensors: dict[str, Tensor], has_gate: bool) -> list[str]:

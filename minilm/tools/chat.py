@@ -1,16 +1,17 @@
 """`minilm chat`: a conversation with a model, in the terminal."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from minilm.data.chat.conversations import Message
-from minilm.data.chat.examples import Encoder
+from minilm.data.chat.examples import Encoder, Text
 from minilm.data.chat.template import ChatTemplate, Unrenderable, read_template, template_of, with_template
-from minilm.errors import InputError, log, printable
+from minilm.errors import BadPicture, InputError, log, printable
 from minilm.model.generate import generate
-from minilm.run.saved import open_model
+from minilm.run.saved import SavedModel, open_model
 from minilm.tools.load import load_saved
 
 
@@ -18,7 +19,14 @@ class Chat:
     """`sampling` goes to `generate`."""
 
     def __init__(
-        self, source: str, device: str, template: str | None, system: str | None, parses: bool, **sampling: Any
+        self,
+        source: str,
+        device: str,
+        template: str | None,
+        system: str | None,
+        parses: bool,
+        image: Sequence[str] = (),
+        **sampling: Any,
     ) -> None:
         saved = open_model(source)
         tokenizer = saved.require_tokenizer().parsing(parses)
@@ -29,7 +37,8 @@ class Chat:
                 "`minilm sft` teaches it, and `minilm generate` continues a text as it is"
             )
         self.tokenizer = with_template(tokenizer, template)
-        self.encoder = Encoder(ChatTemplate(self.tokenizer))
+        self.pictures = _open_pictures(image, saved) if image else []  # they go with the first message
+        self.encoder = Encoder(ChatTemplate(self.tokenizer), saved.settings["_sight"] if image else None)
         self.stops = [*saved.stops(), self.tokenizer.entries()[self.encoder.template.end_token]]
         self.context, self.sampling = saved.inherited["context"], sampling
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -42,9 +51,12 @@ class Chat:
         typed = question + "".join(message["content"] for message in self.system)
         if typed.encode(errors="replace").decode() != typed:
             raise InputError("the message is not valid text in this terminal's encoding")
-        asked, wanted = {"role": "user", "content": question}, self.sampling["max_new_tokens"]
-        prompt = self._prompt(asked, room=min(wanted, self.context // 4))
+        asked, wanted = self._message(question), self.sampling["max_new_tokens"]
+        text = self._prompt(asked, room=min(wanted, self.context // 4))
+        prompt = text.ids.tolist()
         options = self.sampling | {"max_new_tokens": min(wanted, self.context - len(prompt))}
+        if text.pictures:
+            options["pictures"] = (self.encoder.placeholders.shown(text.ids, text.pictures),)
         vocabulary, new = self.tokenizer, []
 
         def tokens() -> Iterator[int]:
@@ -62,25 +74,34 @@ class Chat:
 
         answer = {"role": "assistant", "content": ""}
         self.history += [asked, answer]
-        for text in vocabulary.decode_stream([], tokens()):
-            answer["content"] += text
-            yield text
+        for piece in vocabulary.decode_stream([], tokens()):
+            answer["content"] += piece
+            yield piece
         self.cut_off_by = None
         if len(new) == options["max_new_tokens"]:
             self.cut_off_by = f"--max_new_tokens {wanted}" if len(new) == wanted else "the end of the model's context"
 
-    def _prompt(self, asked: Message, room: int) -> list[int]:
+    def _message(self, question: str) -> Message:
+        if self.history or not self.pictures:
+            return {"role": "user", "content": question}
+        from minilm.vision.records import PLACEHOLDER, content_of
+
+        texts = question.split(PLACEHOLDER)
+        texts = texts if len(texts) == len(self.pictures) + 1 else [*[""] * len(self.pictures), question]
+        return {"role": "user", "content": content_of(self.pictures, texts)}
+
+    def _prompt(self, asked: Message, room: int) -> Text:
         """Where the context is full, the oldest turns make `room` for the answer. The system's message stays."""
         for dropped in range(0, len(self.history) + 1, 2):
             try:
-                prompt = self.encoder.prompt([*self.system, *self.history[dropped:], asked])
+                prompt = self.encoder.prompt_with_pictures([*self.system, *self.history[dropped:], asked])
             except Unrenderable as error:
                 raise InputError(f"the conversation is {error}") from None
-            if len(prompt) + room <= self.context:
+            if len(prompt.ids) + room <= self.context:
                 break
-        if len(prompt) >= self.context:
+        if len(prompt.ids) >= self.context:
             raise InputError(
-                f"the message takes {len(prompt):,} tokens, and the model's context has {self.context:,}; shorten it"
+                f"the message takes {len(prompt.ids):,} tokens, and the model's context has {self.context:,}; shorten it"
             )
         if dropped:
             log.warning("(the context is full, so the oldest %d message(s) are forgotten)", dropped)
@@ -128,3 +149,18 @@ class Chat:
                     continue
                 except InputError as error:
                     log.warning("%s", error)
+
+
+def _open_pictures(paths: Sequence[str], saved: SavedModel) -> list[Any]:
+    if not saved.settings.get("_sight"):
+        raise InputError(f"{saved.source} does not see; omit --image, or teach it by `minilm sft --vision_tower`")
+    from minilm.vision.pictures import Picture
+
+    pictures = []
+    for path in paths:
+        try:
+            pictures.append(Picture.of(path, [Path()]))
+            pictures[-1].size()
+        except BadPicture as error:
+            raise InputError(f"--image {path[:200]}: {error}") from None
+    return pictures

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from minilm.config.model import ModelConfig
+from minilm.data.chat.template import template_of
 from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError, log
 from minilm.files import RUN_FILE, staged, staging_folder, write_json
@@ -24,8 +26,8 @@ from minilm.run import checkpoint, huggingface
 from minilm.run.saved import SavedModel, open_model
 
 _WEIGHT_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
-_BEFORE_THE_CONFIG = rf"{_WEIGHT_FILES}|(generation_config|tokenizer|tokenizer_config)\.json"
-# An export writes none of these, but `transformers` would read them with it.
+_BEFORE_THE_CONFIG = rf"{_WEIGHT_FILES}|(generation_config|tokenizer|tokenizer_config|\w*processor_config)\.json"
+# `transformers` would read these with an export, which writes at most a chat template.
 _READ_BESIDE = r"(special_tokens_map|added_tokens|adapter_config)\.json|chat_template\..*"
 _PRECISE = "router.bias"  # rounded, it would choose other experts
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
@@ -43,9 +45,12 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
         config |= _token_ids(tokenizer, inherited, "token_ids")
         config |= {"max_position_embeddings": inherited["context"], "torch_dtype": dtype}
+        whole, beside = _with_sight(shape._sight, config, tokenizer) if shape._sight else (config, {})
         try:
             with staged(out / "config.json") as stage:
-                write_json(stage / "config.json", config)
+                write_json(stage / "config.json", whole)
+                for name, text in beside.items():
+                    (stage / name).write_text(text, encoding="utf-8")
                 write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
                 write_tokenizer(stage, tokenizer, inherited)
                 _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
@@ -54,9 +59,19 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
                     old.unlink()
         except (OSError, SafetensorError) as error:
             raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
-    for file in _matching(out, _READ_BESIDE):
+    for file in [file for file in _matching(out, _READ_BESIDE) if file.name not in beside]:
         log.warning("%s is no part of the export, but transformers will read it; remove it unless you want that", file)
-    return config["architectures"][0]
+    return whole["architectures"][0]
+
+
+def _with_sight(described: str, config: dict[str, Any], tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, str]]:
+    """The config.json around the decoder's, and the processor's files."""
+    from minilm.vision.sight import Sight
+
+    sight, entries, template = Sight.parse(described), tokenizer.entries(), template_of(tokenizer.settings)
+    files = {name: json.dumps(content, indent=2) for name, content in sight.files.items()}
+    whole = sight.their_config(config, entries[sight.placeholder(entries, tokenizer.added_tokens)])
+    return whole, files | ({"chat_template.jinja": template} if template else {})
 
 
 def stock_shape(saved: SavedModel, held: Path) -> ModelConfig:
@@ -161,13 +176,27 @@ def _write_weights(
     files: dict[str, str] = {}
     for number, ours in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else huggingface.SINGLE
-        theirs = dict(pair for key in list(ours) for pair in huggingface.to_tensors(key, ours.pop(key), shape, config))
+        theirs = _their_tensors(ours, shape, config)
         save_file(theirs, folder / name, {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / name)  # safetensors makes its files private
         files, size = files | dict.fromkeys(theirs, name), size + sum(each.nbytes for each in theirs.values())
         del theirs  # before the next are read
     if count > 1:
         write_json(folder / huggingface.INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+
+
+def _their_tensors(ours: dict[str, Tensor], shape: ModelConfig, config: dict[str, Any]) -> dict[str, Tensor]:
+    """It empties `ours`, so that no weight is held twice."""
+    if not shape._sight:
+        return dict(pair for key in list(ours) for pair in huggingface.to_tensors(key, ours.pop(key), shape, config))
+    from minilm.vision.sight import Sight
+
+    sight = Sight.parse(shape._sight)
+    theirs = {name: ours.pop(name) for name in list(ours) if name.startswith("vision.")}
+    if sight.family == "qwen3":
+        theirs |= huggingface.joined_experts(ours)
+    theirs |= _their_tensors(ours, replace(shape, _sight=None), config)
+    return {sight.their_name(name): tensor for name, tensor in theirs.items()}
 
 
 def _sizes(shape: ModelConfig) -> dict[str, torch.Size]:
@@ -178,7 +207,8 @@ def _sizes(shape: ModelConfig) -> dict[str, torch.Size]:
 def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:
     group: dict[str, torch.Size] = {}
     for name in sorted(sizes):
-        if group and sum(each.numel() for each in [*group.values(), sizes[name]]) > _FILE_ELEMENTS:
+        is_sibling = name.endswith((".experts.gate_proj", ".experts.up_proj"))  # a layer's experts share a file
+        if group and not is_sibling and sum(each.numel() for each in [*group.values(), sizes[name]]) > _FILE_ELEMENTS:
             yield group
             group = {}
         group[name] = sizes[name]

@@ -92,10 +92,9 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
 
 def _architecture(shape: ModelConfig) -> str:
     """In llama.cpp the name decides what has a norm or a bias, and whether routing weights add up to 1."""
-    if family_of(shape) == "deepseek_v3":
-        raise InputError(
-            "a GGUF file is not written for DeepSeek-V3's parts; export a folder for llama.cpp's converter"
-        )
+    if shape._sight or family_of(shape) == "deepseek_v3":
+        what = "a model that sees" if shape._sight else "DeepSeek-V3's parts"
+        raise InputError(f"a GGUF file is not written for {what}; export a folder for llama.cpp's converter")
     if not shape.use_moe:
         return "qwen3" if shape.qk_norm else "qwen2" if shape.qkv_bias else "llama"
     if shape.shared_expert_gate and shape.n_shared_experts:

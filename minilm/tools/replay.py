@@ -27,6 +27,8 @@ def replay(folder: Path, device_name: str = "auto") -> str:
         raise InputError(
             f"{folder} comes from a model of your own, which replay cannot build; batch.json has the batch"
         )
+    if incident.sees:
+        raise InputError(f"{folder} comes from a model that sees, and has no pictures; batch.json has the text")
     config = replace(Config(**incident.config), global_batch_size=len(batch.tokens))  # with any padding
     run = SavedModel(str(folder.resolve().parents[1])) if config.lora_rank else None  # which knows the frozen base
     markers = tuple(run.run.record().fixed.get("markers", ())) if run and run.run else ()

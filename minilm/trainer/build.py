@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -52,6 +53,8 @@ class Hooks:
     def check_stage(self, spec: Spec) -> None:
         if self.model_fn and (spec.lora_rank or spec.stage == "dpo"):
             raise InputError("LoRA and dpo read their base from init_from again, so they take no model_fn")
+        if self.model_fn and spec.model._sight:
+            raise InputError("a model that sees takes no model_fn")
         if self.loss_fn and spec.stage == "dpo":
             raise InputError("dpo has a loss of its own; omit loss_fn")
 
@@ -85,10 +88,17 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = Hooks(), timer: Tim
     return TrainState(spec, runtime, model, objective, together, Guard.for_dtype(spec.dtype), timer)
 
 
-def initialise(state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks(), base: str | None = None) -> None:
+def initialise(
+    state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks(), base: str | None = None, is_new: bool = True
+) -> None:
     """Collective. The weights of a new run, from `base` if it has one. A model from `model_fn` has brought its own."""
     spec, runtime, model = state.spec, state.runtime, state.model
-    source = base or spec.init_from
+    source, shapes = base or spec.init_from, model.shapes
+    if spec.vision_tower and is_new:
+        from minilm.run.vision import load_new_tower
+
+        runtime.on_all(partial(load_new_tower, spec.vision_tower, model.parameters, spec.seed))
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("vision.")}
     if spec.lora_rank and source:
         from minilm.run.base import load_base
 
@@ -103,7 +113,7 @@ def initialise(state: TrainState, tokenizer: Tokenizer, hooks: Hooks = Hooks(), 
     if source:
         from minilm.run.origin import load_origin
 
-        load_origin(source, model.shapes, model.weights(), tokenizer, runtime, is_stock=not hooks.model_fn)
+        load_origin(source, shapes, model.weights(), tokenizer, runtime, is_stock=not hooks.model_fn)
     if spec.pretrained_embedding_path:
         from minilm.run.embedding import load_embedding
 

@@ -35,6 +35,7 @@ class Incident:
     world_size: int  # the data-parallel degree
     config: dict[str, Any]
     hooks: list[str] = field(default_factory=list)  # the names of those that the trainer was given
+    sees: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> tuple["Incident", Batch]:
@@ -66,6 +67,7 @@ def record_incident(setup: Setup, state: TrainState, step: FinishedStep, hooks: 
         world_size=runtime.layout.dp,
         config=stored_settings(state.spec.as_config()),
         hooks=hooks,
+        sees=bool(state.spec.model._sight),
     )
     documents = {
         "incident.json": json.dumps(_findings(state, result.local_loss.item()) | asdict(incident), indent=1),

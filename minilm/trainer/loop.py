@@ -187,7 +187,7 @@ class TrainingLoop:
     # Starting
 
     def _initialise(self) -> None:
-        initialise(self.state, self.setup.tokenizer, self.hooks, self.setup.base())
+        initialise(self.state, self.setup.tokenizer, self.hooks, self.setup.base(), is_new=not self.setup.first_step)
 
     def _restore(self) -> Progress:
         branch = self.setup.branch

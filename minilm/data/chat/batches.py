@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -47,12 +47,15 @@ class ExamplePacker:
         real = max(0, len(rows) - own.start)
         targets[real:], pairs[real:] = IGNORE, 0
         count = sum(map(len, rows)) if self.has_pairs else sum(count_targets(each) for row in rows for each in row)
-        extra = {}
+        extra: dict[str, Any] = {}
+        if self.encoder.placeholders:
+            pictures = [[each for example in row for text in example for each in text.pictures] for row in taken]
+            extra["pictures"] = tuple(map(self.encoder.placeholders.shown, tokens, pictures))
         if self.has_pairs:
             reference = np.zeros(pairs.shape, np.float32)
             for place, key in pair_keys(tokens, targets, pairs).items():
                 reference[place] = self.reference.get(key, math.nan)
-            extra = {"pairs": torch.from_numpy(pairs), "reference": torch.from_numpy(reference)}
+            extra |= {"pairs": torch.from_numpy(pairs), "reference": torch.from_numpy(reference)}
         plain = Batch(*map(torch.from_numpy, (tokens, targets, positions)))
         return CountedBatch(
             *plain.tensors().values(),
@@ -67,7 +70,7 @@ class ExamplePacker:
         tokens, targets, positions, pairs = fields = np.zeros((4, self.seq_len), np.int64)
         end = 0
         for number, example in enumerate(row, 1):
-            for ids, is_target, side in example:
+            for ids, is_target, side, _ in example:
                 start, end = end, end + len(ids) - 1
                 tokens[start:end], targets[start:end] = ids[:-1], np.where(is_target, ids, IGNORE)[1:]
                 positions[start:end], pairs[start:end] = np.arange(end - start), -number if side else number

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from minilm.data.formats.records import Broken, Field, NoTextField, Record
 from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Item, Parsed, Skipped
-from minilm.errors import InputError, brief
+from minilm.errors import BadPicture, InputError, brief
 
 Message = dict[str, Any]
 
@@ -19,8 +19,11 @@ _COLUMNS = {
     "prompt": ("instruction", "prompt", "question"),
     "query": ("input", "context"),
     "response": ("output", "completion", "response", "answer"),
-    **{name: (name,) for name in ("chosen", "rejected", "system", "history", "tools", "images", "videos", "audios")},
+    **{name: (name,) for name in ("chosen", "rejected", "system", "history", "tools", "videos", "audios")},
+    "images": ("images",),
 }
+_SEEN = _COLUMNS | {"images": ("images", "image"), "videos": ("videos", "video")}  # by a model that sees
+_PICTURES_COUNT = 16  # their bytes count this much less towards a window, which would otherwise hold few records
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -52,6 +55,8 @@ class Shape:
     stage: str
     columns: Mapping[str, str] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
+    sees: bool = False  # whether the model takes pictures
+    folder: Path | None = None  # where they are looked for if they are not beside the data file
 
     @classmethod
     def named(cls, stage: str, text_field: str | None) -> "Shape":
@@ -75,8 +80,9 @@ class Shape:
 
     def _keys(self, part: str, present: Any) -> list[str]:
         """A key that was named for one part stands for no other, and a named prompt for no other conversation."""
+        known = (_SEEN if self.sees else _COLUMNS)[part]
         is_replaced = part == "messages" and "prompt" in self.columns
-        usual = [] if is_replaced else [key for key in _COLUMNS[part] if key not in self.columns.values()]
+        usual = [] if is_replaced else [key for key in known if key not in self.columns.values()]
         wanted = [self.columns[part]] if part in self.columns else usual
         return [key for name in wanted for key in present if str(key).strip().lower() == name.strip().lower()]
 
@@ -84,17 +90,27 @@ class Shape:
         place, value, size = record
         try:
             conversations = self._conversations({"messages": value} if isinstance(value, list) else value)
-            length = len(json.dumps(conversations, ensure_ascii=False, default=str).encode())
+            held = self._attach_pictures(conversations[0], value, source) if self.sees else 0
+            length = len(json.dumps(conversations, ensure_ascii=False, default=str).encode()) + held // _PICTURES_COUNT
             if length <= MAX_RECORD_BYTES:
                 return Parsed(conversations, size or length, source, unit, place)
             reason = TOO_LONG
-        except _Unusable as error:
+        except (_Unusable, BadPicture) as error:
             reason = str(error)
         except UnicodeEncodeError:
             reason = "half of a surrogate pair"
         except RecursionError:
             reason = "nested too deeply"
         return Skipped(reason, source, unit, place, size, large=reason == TOO_LONG)
+
+    def _attach_pictures(self, conversation: Conversation, record: Any, source: Path | str) -> int:
+        """Gives the bytes of those that the record holds itself."""
+        from minilm.vision.records import attach
+
+        keys = self._keys("images", record) if isinstance(record, Mapping) else []
+        folders = [source.parent if isinstance(source, Path) else Path(), *([self.folder] if self.folder else [])]
+        pictures = attach(conversation.messages, next(filter(None, map(record.__getitem__, keys)), None), folders)
+        return sum(len(each.content) for each in pictures if isinstance(each.content, bytes))
 
     def _conversations(self, record: Any) -> list[Conversation]:
         """One; or under DPO the chosen and the rejected."""
@@ -104,8 +120,10 @@ class Shape:
         for part in _COLUMNS:  # a table has every column in every row, though empty
             values = [record[key] for key in self._keys(part, record) if record[key] is not None]
             parts[part] = next((value for value in values if value != "" and value != []), next(iter(values), None))
-        if parts["images"] or parts["videos"] or parts["audios"]:
-            raise _Unusable("has a picture, a video or a sound")
+        if parts["videos"] or parts["audios"]:
+            raise _Unusable("has a video or a sound")
+        if parts["images"] and not self.sees:
+            raise _Unusable("has a picture, which only sft of a model that sees takes (see --vision_tower)")
         prompt = self._prompt(parts)
         if self.stage == "dpo":
             return self._pair(prompt, parts)
@@ -177,7 +195,13 @@ class Shape:
             role, content, calls = "assistant", "", content
         if role == "tool" and isinstance(content, Mapping):
             content = json.dumps(content, ensure_ascii=False, default=str)
+        pictures: list[Any] = []
+        if self.sees:
+            from minilm.vision.records import with_placeholders
+
+            content, pictures = with_placeholders(content)
         extras = {
+            "pictures": pictures,
             "reasoning_content": _text(first_of("reasoning_content", "reasoning", "thinking")),
             "tool_calls": calls and [_tool_call(call) for call in _one_or_more(calls)],
             "is_context": first_of("weight", "loss_weight") == 0,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _UNSUPPORTED = {
 
 
 def described(
-    entries: Sequence[str], stage: str, text_field: str | None
+    entries: Sequence[str], stage: str, text_field: str | None, sees: bool
 ) -> tuple[list[str], Callable[[Sequence[Any], Path | str], Field], str]:
     """The paths that `entries` stand for; how their records are read; and what of that a resume must find unchanged."""
     paths, shapes = [], {}
@@ -27,9 +28,9 @@ def described(
         folder, is_described, name = entry.rpartition(f"{DATASET_INFO}:")
         if is_described:
             entry, shape = _look_up(user_path(folder) / DATASET_INFO, name, stage)
-            shapes[entry] = shape
+            shapes[entry] = replace(shape, sees=sees, folder=user_path(folder).absolute())
         paths.append(entry)
-    usual = Shape.named(stage, text_field)
+    usual = replace(Shape.named(stage, text_field), sees=sees)
 
     def choose(values: Sequence[Any], source: Path | str) -> Field:
         own = (shape for path, shape in shapes.items() if Path(source).is_relative_to(path))

@@ -16,7 +16,7 @@ from minilm.data.chat.conversations import Conversation, Message
 from minilm.data.chat.template import ChatTemplate, Rendered, Unrenderable
 from minilm.data.items import BEYOND_A_ROW, NO_TARGET, Item, Parsed, Skipped
 from minilm.data.tokenizer import any_of
-from minilm.errors import InputError
+from minilm.errors import BadPicture, InputError
 
 _TEXTS_AT_ONCE = 256  # a token with its offsets takes a hundred bytes
 
@@ -27,6 +27,7 @@ class Text(NamedTuple):
     ids: np.ndarray
     is_target: np.ndarray
     side: int  # of a preference pair: 0 for the chosen, 1 for the rejected
+    pictures: tuple[tuple[Any, int], ...] = ()  # as in `Rendered`
 
 
 # What must lie in one row: a text, or under DPO those of a whole pair.
@@ -44,8 +45,13 @@ class Encoder:
     A marker that is spelt within a message must stay text. So it is hidden from the template behind a random number.
     """
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, sight: str | None = None) -> None:
         self.template, tokenizer = template, template.tokenizer
+        self.placeholders: Any = None
+        if sight:
+            from minilm.data.chat.placeholders import Placeholders
+
+            self.placeholders = Placeholders(sight, tokenizer)
         self._inner = tokenizer.with_offsets(parse_special_tokens=True)
         secret = str(10**30 + secrets.randbelow(10**30))
         self._hidden = {token: f"{secret}{index:06d}" for index, token in enumerate(tokenizer.special_tokens)}
@@ -62,7 +68,10 @@ class Encoder:
             encoded = iter(self._encode(texts))
             for item in rendered:
                 if isinstance(item, Parsed):
-                    sides = [[Text(*next(encoded), side) for _ in each] for side, each in enumerate(item.value)]
+                    sides = [
+                        [Text(*next(encoded), side, text.pictures) for text in each]
+                        for side, each in enumerate(item.value)
+                    ]
                     examples = [sides[0] + sides[1]] if sides[1:] else [[text] for text in sides[0]]
                     is_too_long = seq_len and max(map(length, examples)) > seq_len
                     item = item.skipped(BEYOND_A_ROW) if is_too_long else item._replace(value=examples)
@@ -71,8 +80,12 @@ class Encoder:
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """What the model is to answer."""
-        text = self.template.render(self._hide(messages), prompting=True)
-        return self._encode([Rendered(text, [])])[0][0].tolist()
+        return self.prompt_with_pictures(messages).ids.tolist()
+
+    def prompt_with_pictures(self, messages: list[Message]) -> Text:
+        text = Rendered(self.template.render(self._hide(messages), prompting=True), [])
+        (text,) = self.placeholders.expand([text], messages) if self.placeholders else [text]
+        return Text(*self._encode([text])[0], 0, text.pictures)
 
     def _render(self, item: Item) -> Item:
         if isinstance(item, Skipped):
@@ -87,8 +100,12 @@ class Encoder:
             hidden = [
                 Conversation(self._hide(side.messages), self._hide(side.tools), side.trained) for side in item.value
             ]
-            return item._replace(value=[self.template.texts(side) for side in hidden])
-        except Unrenderable as error:
+            sides = [self.template.texts(side) for side in hidden]
+            if self.placeholders:
+                shown = (side.messages[: side.trained[-1]] for side in item.value)
+                sides = list(map(self.placeholders.expand, sides, shown))
+            return item._replace(value=sides)
+        except (Unrenderable, BadPicture) as error:
             return item.skipped(str(error))
 
     def _hide(self, value: Any) -> Any:

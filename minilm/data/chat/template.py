@@ -51,6 +51,7 @@ class Unrenderable(Exception):
 class Rendered(NamedTuple):
     text: str
     answers: list[tuple[int, int]]  # where each begins, and where its end of turn ends
+    pictures: tuple[tuple[Any, int], ...] = ()  # each with the number of tokens that stand for it
 
 
 class ChatTemplate:
@@ -70,12 +71,18 @@ class ChatTemplate:
         source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self.text)
         try:
             self._template = environment.from_string(source, globals=named | functions)
-            self._find_end_of_turn()
+            self._wants_parts = False
+            try:
+                self._find_end_of_turn()
+            except Unrenderable:  # some templates of models that see take content only as a list of parts
+                self._wants_parts = True
+                self._find_end_of_turn()
         except (TemplateError, Unrenderable, RecursionError, SyntaxError) as error:
             raise InputError(f"the chat template cannot be used: {first_line(error)}; check --chat_template") from None
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False) -> str:
         variables = {"tools": tools, "documents": None, "add_generation_prompt": prompting}
+        messages = list(map(_with_parts, messages)) if self._wants_parts else messages
         try:
             try:
                 return self._template.render(variables, messages=messages)
@@ -107,6 +114,12 @@ class ChatTemplate:
     @property
     def shows_reasoning(self) -> bool:
         return _PROBE in self.render([_QUESTION, _ANSWER | {"content": "Hello", "reasoning_content": _PROBE}])
+
+    def shows_pictures(self, token: str) -> bool:
+        try:
+            return token in self.render([_QUESTION | {"content": [{"type": "image"}]}])
+        except Unrenderable:
+            return False
 
     def texts(self, conversation: Conversation) -> list[Rendered]:
         """Usually one. Where a template rewrites history, as Qwen3's drops old reasoning, an answer gets its own."""
@@ -140,6 +153,11 @@ class ChatTemplate:
         ):
             raise Unrenderable(LOSES_TOOL_CALLS)
         return text.removesuffix(self._trailer) + self._ending, start
+
+
+def _with_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _with_arguments_as_text(message: Message) -> Message:

@@ -1,0 +1,88 @@
+"""What a run does besides for a model that sees: its pictures' size, their token, and a new tower's weights."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import tokenizers
+import torch
+from torch import Tensor
+
+from minilm.config.settings import Config
+from minilm.data.chat.template import ChatTemplate, with_template
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError, log
+from minilm.files import download, is_hub_name, user_path
+from minilm.run import huggingface
+from minilm.run.saved import explaining
+from minilm.runtime import launcher
+from minilm.runtime.shards import fill
+from minilm.vision.processor import USUAL_MAX_PIXELS, Processor, showing_pictures
+from minilm.vision.sight import NEW_PLACEHOLDER, PROCESSOR_FILES, Sight, of_tower, tower_weights
+
+
+def with_sight(config: Config) -> Config:
+    """For a new run, which has taken over its origin's."""
+    if config.vision_tower and config._sight:
+        raise InputError(f"{config.init_from} has a tower already; omit --vision_tower")
+    if config.vision_tower:
+        with explaining(f"--vision_tower {config.vision_tower}"):
+            sight = of_tower(_folder(config.vision_tower, "config.json", *PROCESSOR_FILES))
+    else:
+        sight = Sight.parse(config._sight or "")
+    if config.stage == "sft" and (sight.processor_settings or not config.dry_run):
+        sight = _fit_to_a_row(sight, config)
+    return replace(config, _sight=str(sight))
+
+
+def _fit_to_a_row(sight: Sight, config: Config) -> Sight:
+    processor = Processor(sight)
+    if config.image_max_pixels or processor.most_tokens < config.max_seq_len:
+        return processor.limited(config.image_max_pixels) if config.image_max_pixels else sight
+    smaller = processor.limited(USUAL_MAX_PIXELS)
+    before, after = processor.most_tokens, Processor(smaller).most_tokens
+    if after < before and launcher.rank() == 0:
+        log.warning(
+            "a picture could take %s tokens, more than a row has; so it gets at most %s, by --image_max_pixels %s",
+            *(f"{number:,}" for number in (before, after)),
+            USUAL_MAX_PIXELS,
+        )
+    return smaller
+
+
+def _folder(source: str, *files: str) -> Path:
+    folder = download(source, *files) if "/" in source and is_hub_name(source) else user_path(source)
+    if not (folder / "config.json").is_file():
+        raise InputError("it is not a folder with a config.json")
+    return folder
+
+
+def with_placeholder(tokenizer: Tokenizer, sight: str) -> tuple[Tokenizer, int]:
+    """With the token that stands for a picture, and a chat template that shows it. Also that token's id."""
+    if Sight.parse(sight).placeholder_id is None and NEW_PLACEHOLDER not in tokenizer.special_tokens:
+        grown = tokenizers.Tokenizer.from_str(tokenizer.definition)
+        grown.add_special_tokens([NEW_PLACEHOLDER])
+        roles = tokenizer.eos_token, tokenizer.bos_token, tokenizer.parses_special_tokens, tokenizer.settings
+        tokenizer = Tokenizer(grown.to_str(), *roles)
+    token = Sight.parse(sight).placeholder(tokenizer.entries(), tokenizer.added_tokens)
+    template = ChatTemplate(tokenizer)
+    if not template.shows_pictures(token):
+        tokenizer = with_template(tokenizer, showing_pictures(template.text, token))
+    return tokenizer, tokenizer.entries()[token]
+
+
+def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:
+    """Its own weights, and random ones for the projector."""
+    with explaining(f"--vision_tower {source}"):
+        folder = _folder(source, "config.json", huggingface.SINGLE, huggingface.INDEX)
+        names = huggingface.file_names(folder)
+        folder = _folder(source, "config.json", *names)
+        tower = {name: weight for name, weight in weights.items() if name.startswith("vision.tower.")}
+        for name, values in tower_weights([folder / name for name in names], tower).items():
+            fill(tower[name], values)
+    for name, weight in weights.items():
+        if name.startswith("vision.projector."):
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            std = 0.2 * weight.shape[1] ** -0.5 if weight.ndim > 1 else 0  # as for the decoder's projections
+            fill(weight, std * torch.randn(weight.shape, generator=generator))
