@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
+from operator import attrgetter
 
 from minilm.config.hardware import MIB
 
@@ -15,16 +16,17 @@ _LARGE_GRAIN = 2 * MIB
 Pool = tuple[int, bool]  # a stream, and whether the requests are small
 
 
-@dataclass(order=True, slots=True)
-class MemoryBlock:
-    """Ordered as the allocator prefers them: the smallest, then the lowest."""
+_PREFERENCE = attrgetter("size", "address")  # the allocator takes the smallest block that fits, and then the lowest
 
+
+@dataclass(eq=False, slots=True)
+class MemoryBlock:
     size: int
     address: int
-    pool: Pool = field(compare=False)
-    used: bool = field(compare=False, default=False)
-    before: "MemoryBlock | None" = field(compare=False, default=None, repr=False)  # its neighbours in the segment
-    after: "MemoryBlock | None" = field(compare=False, default=None, repr=False)
+    pool: Pool
+    used: bool = False
+    before: "MemoryBlock | None" = field(default=None, repr=False)  # its neighbours in the segment
+    after: "MemoryBlock | None" = field(default=None, repr=False)
 
 
 def _round_up(size: int, grain: int) -> int:
@@ -55,7 +57,7 @@ class CachingAllocator:
             if block.after:
                 block.after.before = rest
             block.size, block.after = size, rest
-            insort(self._free[block.pool], rest)
+            insort(self._free[block.pool], rest, key=_PREFERENCE)
         block.used = True
         self.allocated += block.size
         return block
@@ -74,17 +76,17 @@ class CachingAllocator:
             block.before.after = block
         if block.after:
             block.after.before = block
-        insort(self._free[block.pool], block)
+        insort(self._free[block.pool], block, key=_PREFERENCE)
 
     def add_segment(self, size: int, address: int, pool: Pool) -> MemoryBlock:
         self._reserve(size)
         block = MemoryBlock(size, address, pool)
-        insort(self._free[pool], block)
+        insort(self._free[pool], block, key=_PREFERENCE)
         return block
 
     def _best_fit(self, size: int, pool: Pool) -> MemoryBlock | None:
         blocks = self._free[pool]
-        index = bisect_left(blocks, MemoryBlock(size, -1, pool))
+        index = bisect_left(blocks, (size, -1), key=_PREFERENCE)
         return blocks[index] if index < len(blocks) else None
 
     def _worth_splitting(self, rest: int, pool: Pool) -> bool:
@@ -106,7 +108,7 @@ class CachingAllocator:
 
     def _unlist(self, block: MemoryBlock) -> None:
         blocks = self._free[block.pool]
-        del blocks[bisect_left(blocks, block)]
+        del blocks[bisect_left(blocks, _PREFERENCE(block), key=_PREFERENCE)]
 
 
 class ExpandableAllocator(CachingAllocator):
@@ -127,7 +129,7 @@ class ExpandableAllocator(CachingAllocator):
     def _best_fit(self, size: int, pool: Pool) -> MemoryBlock | None:
         """The block at the end counts as endless, so it is the last choice."""
         blocks, last = self._free[pool], self._last.get(pool)
-        index = bisect_left(blocks, MemoryBlock(size, -1, pool))
+        index = bisect_left(blocks, (size, -1), key=_PREFERENCE)
         fitting = blocks[index : index + 2]
         return min(fitting, key=lambda block: block.after is last, default=None)
 

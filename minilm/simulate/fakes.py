@@ -154,7 +154,7 @@ class _Watching(TorchDispatchMode):
         if func is aten.add.Tensor and _is_called_by_autograd() and not args[0]._is_view():
             self.tracker.see_sum(args[0].untyped_storage(), result.untyped_storage())
         elif "c10d" in func.namespace:
-            tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+            tensors = [each for each in tree_leaves(args[:2]) if isinstance(each, Tensor)]
             is_transfer = func.__name__.startswith(("send", "recv"))
             self.tracker.mark(tensors, "communication" if is_transfer else "exchanged")
             if self.tracker.hardware.is_host and func.__name__.startswith(("_allgather", "_reduce_scatter")):
@@ -176,6 +176,8 @@ class _Watching(TorchDispatchMode):
             return args[0].new_empty(func(*halves, *args[2:], **kwargs).shape)
         if func.namespace in ("aten", "fsdp") and not func._schema.returns:
             return None  # it only changes values
+        if func.namespace == "c10d":
+            return self.memo.communicate(func, args, kwargs)
         return self.memo.call(func, args, kwargs) if func.namespace == "aten" else func(*args, **kwargs)
 
 

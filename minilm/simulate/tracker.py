@@ -62,7 +62,7 @@ class Ledger:
         live: dict[Allocation, MemoryBlock | Allocation] = {}
         sizes: Counter[str] = Counter()
         start = max(index for index, entry in enumerate(self.entries) if entry == "data")
-        phase = "data"
+        phase, total = "data", 0
         highest: dict[int, tuple[int, Moment]] = {}  # by interval; the earlier steps are interval -1
         for index, entry in enumerate(self.entries):
             if isinstance(entry, str):
@@ -70,12 +70,13 @@ class Ledger:
             elif entry not in live:
                 live[entry] = allocator.allocate(entry.size, entry.stream) if allocator else entry
                 sizes[entry.kind] += live[entry].size
+                total += live[entry].size
             else:
                 block = live.pop(entry)
                 sizes[entry.kind] -= block.size
+                total -= block.size
                 if allocator and isinstance(block, MemoryBlock):
                     allocator.free(block)
-            total = sizes.total()
             interval = max(-1, (index - start) * _MOMENTS // (len(self.entries) - start))
             if interval not in highest or total > highest[interval][0]:
                 highest[interval] = total, Moment(phase, tuple(sizes[kind] for kind in KINDS))

@@ -157,3 +157,14 @@ def stock(folder):
     model, report = kind.from_pretrained(folder, dtype="float32", output_loading_info=True)
     assert not any(report.values()), report
     return model
+
+
+def save_qwen_30b_config(folder):
+    """The published figures of Qwen3-VL-30B-A3B, without weights or a tokenizer."""
+    text = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    text |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    text |= {"vocab_size": 151936, "max_position_embeddings": 262144}
+    transformers.Qwen3VLMoeConfig(text_config=text, vision_config={"out_hidden_size": 2048}).save_pretrained(folder)
+    size = {"shortest_edge": 65536, "longest_edge": 16777216}
+    transformers.Qwen2VLImageProcessorPil(patch_size=16, size=size).save_pretrained(folder)
+    return folder
