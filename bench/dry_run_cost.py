@@ -1,4 +1,4 @@
-"""The time and memory that a dry run and a plan take for a 7B model, with all their processes."""
+"""The time and memory that a dry run and a plan take for large models, with all their processes."""
 
 import subprocess
 import sys
@@ -13,6 +13,8 @@ COMMANDS = [
     "pretrain --dry_run --preset qwen2.5-7b --parallel fsdp --target h100 --world_size 8",
     "pretrain --dry_run --preset qwen2.5-7b --parallel fsdp --target h100 --world_size 8 --accumulation_steps 8",
     "pretrain --dry_run --preset qwen2.5-7b --parallel fsdp --target h100 --world_size 1024",
+    "pretrain --dry_run --preset deepseek-v3 --parallel fsdp --target h100 --world_size 2048 --batch_size 1 "
+    "--ep 64 --recompute full",
     "plan --preset qwen2.5-7b --global_batch_size 64 --target a100-40 --world_size 8",
 ]
 

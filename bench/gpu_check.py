@@ -192,7 +192,9 @@ class Checks:
     def layouts(self) -> Figures:
         """On two devices. A rehearsal takes only the first, since the tests cover them all on a CPU."""
         ways: list[dict[str, Any]] = [{"pp": 2}, {"parallel": "zero2"}, {"tp": 2}, {"cp": 2}, {"ep": 2}]
-        shape = {"n_layers": 2, "batch_size": 2, "global_batch_size": 4}
+        ways += [{"cp": 2, "cp_method": "ring"}, {"tp": 2, "ep": 2}]
+        ways += [{"pp": 2, "pp_schedule": name} for name in ("interleaved", "dualpipev")]
+        shape = {"n_layers": 4, "batch_size": 2, "global_batch_size": 4}
         plain, figures = self._run("moe", **shape), {}
         for way in ways[:1] if self._runtime.hardware.is_host else ways:
             folder = RunFolder(self._new_folder())

@@ -40,9 +40,13 @@ LAYOUTS: list[tuple[int, dict[str, Any]]] = [
     (4, {"shard_size": 2}),
     (2, {"tp": 2}),
     (2, {"cp": 2}),
+    (2, {"cp": 2, "cp_method": "ring"}),
     (2, {"pp": 2}),
+    (2, {"pp": 2, "pp_schedule": "interleaved"}),
+    (2, {"pp": 2, "pp_schedule": "dualpipev"}),
     (2, {"use_moe": True}),
     (2, {"use_moe": True, "ep": 2}),
+    (2, {"use_moe": True, "ep": 2, "tp": 2}),
 ]
 
 
@@ -110,7 +114,7 @@ def on_ranks(ranks: int, config: Config) -> list[tuple[int, float]]:
 
 
 def main() -> None:
-    print(f"{'MiB':34}{'real peak, by rank':>32}{'dry run':>16}{'sent a step':>13}{'theory':>9}")
+    print(f"{'MiB':40}{'real peak, by rank':>32}{'dry run':>16}{'sent a step':>13}{'theory':>9}")
     for ranks, flags in LAYOUTS:
         with TemporaryDirectory() as folder:
             config = Config(**SETTINGS | flags, out_dir=folder)
@@ -119,7 +123,7 @@ def main() -> None:
         theory = bytes_sent(resolve(config, ranks))
         name = f"{ranks} x " + " ".join(f"--{name} {value}" for name, value in flags.items())
         real, dry = (", ".join(f"{size / MIB:.2f}" for size in sizes) for sizes in (peaks, simulated))
-        print(f"{name:34}{real:>32}{dry:>16}{statistics.mean(sent) / MIB:13.2f}{theory / MIB:9.2f}", flush=True)
+        print(f"{name:40}{real:>32}{dry:>16}{statistics.mean(sent) / MIB:13.2f}{theory / MIB:9.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from minilm.trainer.step import train_step
 from tests.helpers import ROOT, documents, write_jsonl
 from tests.tuning.parts import conversations, pairs, write_records
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def help_of(command):
@@ -82,6 +82,17 @@ def test_links_lead_somewhere_and_commands_have_real_flags(page):
             assert set(re.findall(r"--\w+", " ".join(args))) <= set(re.findall(r"--\w+", help_of(command))), line
             if "--world_size" in args and command == "pretrain":
                 resolve(config := Config.from_args(args), config.world_size)
+
+
+def test_the_chinese_readme_has_the_same_commands_links_and_figures():
+    def facts(page):
+        text = page.read_text(encoding="utf-8")
+        commands = [shlex.split(line, comments=True) for line in "".join(blocks(page, "sh")).splitlines()]
+        inline = set(re.findall(r"(?<!`)`([^`\n]+)`", text))
+        links, figures = re.findall(r"\]\((docs/.*?)\)", text), re.findall(r"\d+\.\d+|\d+%|\de-\d", text)
+        return commands, blocks(page, "python"), inline, links, sorted(figures)
+
+    assert facts(ROOT / "README.zh-CN.md") == facts(ROOT / "README.md")
 
 
 def test_the_tour_shows_the_step_as_it_is_and_names_real_files():

@@ -19,6 +19,9 @@ LAYERS, MICRO_STEPS = 4, 2
 _SHAPE = (
     f"--dim 768 --n_layers {LAYERS} --n_heads 8 --max_seq_len 512 --batch_size 8 --accumulation_steps {MICRO_STEPS}"
 )
+_RING, _INTERLEAVED = "--cp 2 --cp_method ring", "--pp 2 --pp_schedule interleaved"
+_DUALPIPEV = "--pp 2 --pp_schedule dualpipev"
+_DEEPSEEK = "--use_moe --scoring_func sigmoid --n_shared_experts 1 --kv_lora_rank 128"
 _ALLOCATED, _RESERVED_LOW, _RESERVED_HIGH = 0.005, 0.01, 0.03  # the dry run's errors that are allowed
 
 
@@ -44,6 +47,12 @@ def cases() -> Iterator[Case]:
     for flags in ("", "--parallel fsdp", "--ep 2"):
         yield Case("h100", f"--use_moe {flags}".strip(), ranks=2)
     for flags in ("", "--shard_size 2", "--tp 2 --pp 2", "--parallel fsdp --use_moe --ep 2 --cp 2"):
+        yield Case("h100", flags, ranks=4)
+    for flags in (_RING, f"{_RING} --document_mask", _INTERLEAVED, _DUALPIPEV, "--use_moe --tp 2 --ep 2"):
+        yield Case("h100", flags, ranks=2)
+    yield Case("t4", f"{_RING} --document_mask", ranks=2)
+    yield Case("h100", _DEEPSEEK)
+    for flags in (f"{_DEEPSEEK} {_DUALPIPEV} --tp 2 --ep 2", f"--use_moe --tp 2 --ep 2 --parallel fsdp {_RING}"):
         yield Case("h100", flags, ranks=4)
     for card, flags in (("h100", ""), ("h100", "--use_moe --document_mask"), ("a100", "--use_moe"), ("t4", "")):
         yield Case(card, f"--compile true {flags}".strip())

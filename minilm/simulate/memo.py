@@ -8,7 +8,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-
 _META = torch.device("meta")
 Repeat = Callable[[Any], Any]  # from an operation's first argument to its result
 

@@ -2,6 +2,7 @@ import json
 import math
 import os
 import pty
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -177,4 +178,5 @@ def test_a_plain_run_loads_few_files_and_no_leaf(make_config):
     output = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stdout
     ours = [name for name in output.splitlines()[-1].split() if name.split(".")[0] == "minilm"]
     assert 40 < len(ours) + 1 <= 66  # with __main__
-    assert not [name for name in ours if name.startswith(("minilm.tools", "minilm.simulate", "minilm.parallel."))]
+    leaves = r"\.(tools|simulate|vision|chat|parallel\.)|latent|biased|deepseek|lora|nf4|tuning"
+    assert not [name for name in ours if re.search(leaves, name)]

@@ -14,7 +14,7 @@ from minilm.model.foreign import cross_entropy
 from minilm.simulate.estimates import least_bytes
 from minilm.simulate.request import Request
 from minilm.simulate.worker import simulate
-from tests.helpers import fit, succeed
+from tests.helpers import DEEPSEEK, fit, succeed
 
 SHAPE = {"dim": 64, "ffn_dim": 192, "max_seq_len": 64, "vocab_size": 512, "max_steps": 10, "num_workers": 0}
 MOE = {"use_moe": True, "n_shared_experts": 1}
@@ -107,6 +107,11 @@ def slow(*values):
         slow(2, MOE | {"ep": 2, "n_experts": 2}),  # each token visits both, so routing is even
         slow(3, {"pp": 3, "n_layers": 3, "accumulation_steps": 6, "tie_embeddings": False, "optimizer": "adamw"}),
         slow(4, {"pp": 2, "tp": 2, "accumulation_steps": 2, "recompute": "selective"}),
+        slow(1, DEEPSEEK),
+        slow(2, {"cp": 2, "cp_method": "ring"}),
+        slow(2, MOE | {"ep": 2, "tp": 2, "n_experts": 2}),
+        slow(2, {"pp": 2, "pp_schedule": "interleaved", "n_layers": 4, "accumulation_steps": 8}),
+        slow(2, {"pp": 2, "pp_schedule": "dualpipev", "n_layers": 4, "accumulation_steps": 8}),
     ],
     ids=str,
 )
