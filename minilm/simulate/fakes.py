@@ -102,6 +102,7 @@ def faking(tracker: MemoryTracker) -> Iterator[None]:
     _wrap(torch.nn.init, "trunc_normal_", lambda _, tensor, *args, **named: tensor)  # draws until it likes the values
     _wrap(DistributedDataParallel, "__init__", partial(_ddp_without_peers, tracker))
     _wrap(DeviceMesh, "__init__", _with_real_tensors)  # FSDP joins its mesh to that of another axis
+    _wrap(torch, "chunk", _chunks_alike)
     _wrap(schedules, "_batch_p2p", _holding_what_is_sent)
     if hasattr(PipelineStage, "_output_slot_is_releasable"):  # which would say no to any subclass of Tensor
         _wrap(PipelineStage, "_output_slot_is_releasable", lambda _, stage, output: (not stage.is_last, ""))
@@ -173,7 +174,12 @@ class _Watching(TorchDispatchMode):
             return 1.0  # a step count or a rate, on which no size depends
         if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
             halves = [torch.empty_strided(each.shape, each.stride(), dtype=torch.bfloat16) for each in args[:2]]
-            return args[0].new_empty(func(*halves, *args[2:], **kwargs).shape)
+            return args[0].new_empty(self.memo.call(func, (*halves, *args[2:]), kwargs).shape)
+        if func is aten.cat.out and kwargs["out"].numel():
+            return kwargs["out"]  # which has its size already
+        if func.namespace == "profiler":
+            with torch._C._DisableTorchDispatch():
+                return func(*args, **kwargs)
         if func.namespace in ("aten", "fsdp") and not func._schema.returns:
             return None  # it only changes values
         if func.namespace == "c10d":
@@ -216,6 +222,13 @@ class _Chunks:
         if left <= 0:
             return self._tensor.new_empty(0)
         return self._tensor.narrow(self._dim, start, min(self._size, left))
+
+
+def _chunks_alike(original: Any, input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """FSDP rearranges experts by cutting them for every rank. Without values, one piece can stand for all."""
+    if input.requires_grad or input.shape[dim] % chunks:
+        return original(input, chunks, dim)
+    return (input.narrow(dim, 0, input.shape[dim] // chunks),) * chunks
 
 
 def _attention_without_dropout(original: Any, *args: Any, **named: Any) -> Tensor:

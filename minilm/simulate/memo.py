@@ -46,9 +46,12 @@ class Memo:
 
 def _layouts(values: Iterable[Any]) -> tuple[Any, ...]:
     found: list[Any] = []
+    last = found  # which no value is
     for value in values:
         kind = type(value)
-        if kind is FakeTensor and value.constant is None:
+        if value is last:  # a list may hold one tensor thousands of times
+            found.append(found[-1])
+        elif kind is FakeTensor and value.constant is None:
             found.append(_layout(value))
         elif kind is list or kind is tuple or kind is torch.Size:
             found.append(_layouts(value))
@@ -56,6 +59,7 @@ def _layouts(values: Iterable[Any]) -> tuple[Any, ...]:
             raise TypeError("more than its layout may matter")
         else:
             found.append((kind, value))
+        last = value
     return tuple(found)
 
 

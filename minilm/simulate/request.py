@@ -22,7 +22,7 @@ from minilm.config.spec import Spec
 from minilm.errors import InputError, MinilmError, first_line
 from minilm.simulate.report import RankMemory
 
-_AT_ONCE = 2  # simulations, each of which takes about 400 MB
+_AT_ONCE = 4  # simulations, each of which takes about 400 MB
 _NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
 _BYTES_PER_PARAMETER = 12  # of a gradient and the optimizer's state, at most; FSDP pads the weights themselves
 

@@ -101,7 +101,8 @@ class Chat:
                 break
         if len(prompt.ids) >= self.context:
             raise InputError(
-                f"the message takes {len(prompt.ids):,} tokens, and the model's context has {self.context:,}; shorten it"
+                f"the message takes {len(prompt.ids):,} tokens, and the model's context has {self.context:,}; "
+                "shorten it"
             )
         if dropped:
             log.warning("(the context is full, so the oldest %d message(s) are forgotten)", dropped)
