@@ -83,7 +83,8 @@ def _of_one_rank(case: Case, counts: Counts) -> Iterator[str]:
         yield f"{counts['pageable_uploads']} copies from pageable memory"
 
     kernel = "efficient" if case.card == "t4" or counts["dtype"] == "float32" else "flash"
-    if counts["attention"] != [kernel]:
+    is_plain = kernel == "efficient" and _RING in case.flags  # a ring has no other fused kernel than flash
+    if counts["attention"] != ([] if is_plain else [kernel]):
         yield f"attention by {counts['attention'] or 'plain matmuls'}, not by the {kernel} kernel"
     if counts["graph_breaks"] and not reads_counts:
         yield f"graph breaks: {counts['graph_breaks']}"

@@ -59,7 +59,7 @@ def make_loop(args: list[str]) -> TrainingLoop:
     if not config.max_steps and not config.epochs:
         changes["max_steps"] = 1000
     if not config.data_path:
-        changes |= {"data_path": str(ROOT / "minilm/**/*.py"), "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE}
+        changes |= {"data_path": str(ROOT / "docs/*.md"), "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE}
     config = replace(config, **changes)
     return TrainingLoop(config, Hooks(), choose_micro_batch=largest_micro_batch, make_runtime=StubRuntime)
 
@@ -148,7 +148,10 @@ def main() -> None:
 
 
 def _vote_yes(vote: Any) -> Any:
-    return lambda *args, **named: torch.ones_like(vote(*args, **named), device="cpu")
+    def result(stage: Any, received_result: torch.Tensor) -> torch.Tensor:
+        return torch.ones_like(vote(stage, received_result.to(stage.device)), device="cpu")
+
+    return result
 
 
 if __name__ == "__main__":

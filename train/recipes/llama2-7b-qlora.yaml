@@ -1,7 +1,7 @@
 # Llama 2 7B by QLoRA, on one device.
 #   minilm sft --config train/recipes/llama2-7b-qlora.yaml --init_from meta-llama/Llama-2-7b-hf --data_path chats.jsonl
 #   minilm sft --config train/recipes/llama2-7b-qlora.yaml --dry_run --target rtx4090
-#     RESULT
+#     6.74B parameters; the fullest rank has 5.2 GiB allocated and 5.5 reserved, of 23.1
 preset: llama2-7b
 stage: sft
 lora_rank: 16
