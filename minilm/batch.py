@@ -35,7 +35,9 @@ class Batch:
 
     def document_lengths(self) -> Lengths:
         """Empty without masking."""
-        starts = [] if self.positions is None else document_starts(self.positions).cpu()
+        if self.positions is None:
+            return ()
+        starts = document_starts(self.positions).cpu()
         return tuple(tuple(row.nonzero()[:, 0].diff(append=torch.tensor([len(row)])).tolist()) for row in starts)
 
     def split(self, size: int) -> list["Batch"]:

@@ -244,7 +244,7 @@ def joined_experts(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
     That is transposed, unless one of a layer's two is square: `transformers` would then leave that one as it is.
     """
-    joined = {}
+    joined: dict[str, Tensor] = {}
     for layer in [name.removesuffix("gate_proj") for name in weights if name.endswith(".experts.gate_proj")]:
         gate, up, down = (weights.pop(f"{layer}{kind}_proj") for kind in ("gate", "up", "down"))
         both = {f"{layer}gate_up_proj": torch.cat([gate, up], dim=1), f"{layer}down_proj": down}

@@ -167,7 +167,7 @@ def of_tower(folder: Path) -> Sight:
 
 def tower_weights(files: list[Path], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """By our names, from the files of a tower or of a whole SigLIP or CLIP."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             names = {f"vision.tower.{key.removeprefix('vision_model.')}": key for key in tensors.keys()}  # noqa: SIM118
