@@ -107,6 +107,9 @@ def test_shrunk_it_has_the_curve_of_one_process(recipe, make_config, corpus, tok
         records, settings = conversations(200), settings | {"max_seq_len": 128, "preset": None}
     else:
         settings |= SMALL | changes | {"tokenizer": str(make_config().tokenizer)}
+    if "split" in settings:
+        minilm("prepare", "--data_path", corpus, "--tokenizer", settings["tokenizer"], "--out", tmp_path / "tokens")
+        settings["data_path"] = str(tmp_path / "tokens.bin")
     if settings.get("stage") == "sft":
         data = write_records(tmp_path / "chats.jsonl", records)
         settings |= {"init_from": str(tmp_path / "base"), "data_path": str(data)}
@@ -144,7 +147,7 @@ def test_llama_factorys_settings_dry_run_at_full_size_and_train_a_small_model(to
         (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(theirs | {"model_name_or_path": str(model)}))
         return ["sft", "--config", str(tmp_path / "theirs.yaml")]
 
-    layout = ["--parallel", "fsdp", "--world_size", "16", "--target", "ascend910c"]
+    layout = ["--parallel", "fsdp", "--world_size", "16", "--target", "h100"]
     report = dry_run(*command(save_qwen_30b_config(tmp_path / "large")), "--dry_run", *layout)
     assert report["fits"] and report["parameters"] == 31_070_754_032 and report["batch_size"] == 2
     save_qwen(tmp_path / "small", tokenizer.definition, expert_width=24)

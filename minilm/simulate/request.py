@@ -48,7 +48,7 @@ class Request:
 class Answer(NamedTuple):
     memory: RankMemory
     parameters: int
-    sharded: list[tuple[int, ...]]  # the whole shapes of the parameters that FSDP cuts
+    sharded: list[tuple[int, ...]]  # the whole shapes of the parameters that FSDP cuts by rows; other cuts are even
     saved: dict[str, int]  # the whole bytes of each tensor that this rank's stage puts in a checkpoint
 
 

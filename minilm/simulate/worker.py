@@ -74,7 +74,8 @@ def _simulate(request: Request) -> Answer:
         tensors = weight_tensors(weights) | OptimizerState(state.model.parameters, state.optimizers).arrays(weights)
         saved = {name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()}
     memory = ledger.read(request.rank, hardware, request.capacity, request.expandable)
-    return Answer(memory, state.model.size, [tuple(p.shape) for p in parameters if isinstance(p, DTensor)], saved)
+    by_rows = [tuple(p.shape) for p in parameters if isinstance(p, DTensor) and p.placements[-1].is_shard(0)]
+    return Answer(memory, state.model.size, by_rows, saved)
 
 
 def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:

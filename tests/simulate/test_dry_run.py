@@ -128,11 +128,11 @@ def test_the_verdict_sets_the_status(minilm, target, status, verdict):
 
 
 def test_a_rank_with_less_gets_its_own_entry(minilm):
-    flags = "--use_moe --n_experts 3 --n_layers 1 --ffn_dim 2048 --batch_size 1 --optimizer adamw --parallel fsdp"
+    flags = "--use_moe --n_experts 6 --n_layers 1 --ffn_dim 2048 --batch_size 1 --optimizer adamw --parallel fsdp"
     _, answer, _ = minilm(f"pretrain --dry_run --json --target cpu --world_size 4 {flags}")
     first, last = answer["ranks"]
     assert (first["rank"], last["rank"]) == (0, 3)
-    assert first["breakdown"]["optimizer"] - last["breakdown"]["optimizer"] == 4 * 2 * (3 * 2048 + 1) * 128
+    assert first["breakdown"]["optimizer"] - last["breakdown"]["optimizer"] == 2 * 4 * 2 * (3 * 2048 + 1) * 128
 
 
 def test_each_stage_of_a_pipeline_gets_its_own_entry(minilm):
