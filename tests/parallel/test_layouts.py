@@ -226,8 +226,12 @@ def fit_with_nan_in_the_last_layer(config, steps):
     return config
 
 
-def test_the_guard_and_the_profiler_under_a_pipeline(make_config):
-    config = make_config(tp=2, pp=2, max_steps=4, profile=True)
+@pytest.mark.parametrize(
+    "schedule",
+    [{}, *(pytest.param(each | {"n_layers": 4}, marks=pytest.mark.slow) for each in (INTERLEAVED, DUALPIPEV))],
+)
+def test_the_guard_and_the_profiler_under_a_pipeline(make_config, schedule):
+    config = make_config(**{"tp": 2, "pp": 2, "max_steps": 4, "profile": True} | schedule)
     succeed(4, fit_with_nan_in_the_last_layer, config, [2, 4])
     assert column(config, "skipped") == [False, True, False, True] and checkpoints(config) == [4]
     assert all(line["forward_time_ms"] > 0 < line["backward_time_ms"] for line in metrics(config))

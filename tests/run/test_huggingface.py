@@ -162,7 +162,9 @@ def weights_and_largest_tensor(config):
     return {name: whole(parameter) for name, parameter in model.named_parameters()}, largest
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, pytest.param({"ep": 2, "pp": 2}, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2}, *(pytest.param({"ep": 2, axis: 2}, marks=pytest.mark.slow) for axis in ("pp", "tp"))], ids=str
+)
 def test_each_rank_reads_only_its_part(saved, make_config, layout):
     folder, _ = saved("qwen2_moe", shared_expert_intermediate_size=32, vocab_size=5000)
     expected = Trainer(continuing(folder, make_config)).model.state_dict()

@@ -4,7 +4,7 @@ import tokenizers
 from minilm import Config
 from minilm.data.tokenizer import Tokenizer
 from tests.foreign import saved_llama
-from tests.helpers import TINY, fit_from_random_weights
+from tests.helpers import DEEPSEEK, TINY, fit_from_random_weights
 from tests.tuning.parts import PLAIN, conversations, pairs, with_markers, write_records
 
 
@@ -24,6 +24,8 @@ def bases(tokenizer, tokenizer_file, corpus, tmp_path_factory):
         saved_llama(folder / name, plain, tie_word_embeddings=tied, attention_bias=False, **shape)
     experts = {"use_moe": True, "n_shared_experts": 1, "qkv_bias": True, "qk_norm": False, "out_dir": folder / "moe"}
     fit_from_random_weights(Config(**TINY | experts | {"max_steps": 1}, data_path=corpus, tokenizer=tokenizer_file))
+    deep = DEEPSEEK | {"n_layers": 4, "max_steps": 1, "out_dir": folder / "deepseek"}
+    fit_from_random_weights(Config(**TINY | deep, data_path=corpus, tokenizer=tokenizer_file))
     return folder
 
 

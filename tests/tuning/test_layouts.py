@@ -11,6 +11,7 @@ from tests.tuning.parts import assert_close, conversations, gradients_at, pairs,
 
 LORA, FSDP = {"lora_rank": 3}, {"parallel": "fsdp"}
 QLORA = LORA | {"quantize": "nf4"}
+RING = {"cp": 2, "cp_method": "ring"}
 
 
 def case(stage, base, kind, world_size, layout, slow=True):
@@ -51,6 +52,12 @@ def assert_same_metrics(ours, theirs):
         case("dpo", "tied", {}, 2, {"pp": 2}),
         case("dpo", "moe", {"aux_loss_weight": 0.1}, 2, {"ep": 2}),
         case("dpo", "chat", LORA, 2, {"pp": 2}),
+        case("sft", "chat", LORA, 2, RING | {"batch_size": 2}),
+        case("dpo", "deepseek", {}, 2, RING),
+        case("sft", "deepseek", {}, 2, {"tp": 2, "ep": 2}),
+        case("sft", "deepseek", LORA, 2, {"pp": 2, "pp_schedule": "dualpipev"}),
+        case("dpo", "deepseek", {}, 2, {"pp": 2, "pp_schedule": "dualpipev"}),
+        case("dpo", "deepseek", QLORA, 2, {"pp": 2, "pp_schedule": "interleaved"}),
         case("dpo", "tied", QLORA, 2, FSDP),
     ],
 )
