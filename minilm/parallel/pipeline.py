@@ -67,13 +67,17 @@ class PipelinedModel(ParallelModel):
         self._backward_passes_left = 0
         # DualPipeV puts some of the weights' gradients off, to fill its bubbles. That takes a second pass over the
         # graph, for which FSDP would have let go of the weights, and recomputation would run once for each of them.
-        self._may_defer = spec.layout.shard_size == 1 and spec.recompute == "none" and not spec.compile
+        may_defer = spec.layout.shard_size == 1 and spec.recompute == "none" and not spec.compile
+        self._defers = may_defer and spec.layout.pp_schedule == "dualpipev"
         if 0 not in self.module.stages:
             self.owned -= set(_AT_BOTH_ENDS)
 
     def run_micro_batches(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
         """Every step must have equally many, of the same shape."""
         self._schedule = self._schedule or self._make_schedule(micro_batches)
+        if self._defers:  # it would keep a first gradient as it comes, even transposed, which fused AdamW misreads
+            for parameter in filter(lambda each: each.requires_grad, self.parameters.values()):
+                parameter.grad = torch.zeros_like(parameter)
         # The schedule wants an input and a target to cut up. Each stage has the real ones already.
         nothing = torch.empty(len(micro_batches), 0, dtype=torch.long, device=self.runtime.device)
         inputs = [nothing] if 0 in self._runners else []
@@ -133,7 +137,7 @@ class PipelinedModel(ParallelModel):
 
         count, name, stages = self._layout.stages, self._layout.pp_schedule, []
         options: dict[str, Any] = {"group": self._group}
-        if name == "dualpipev" and not self._may_defer:  # the first pass does it all, and leaves nothing for later
+        if name == "dualpipev" and not self._defers:  # the first pass does it all, and leaves nothing for later
             options["dw_builder"] = lambda: lambda: None
         for index, runner in self._runners.items():
             with torch.device("meta"):  # given shapes, it need not run the model to learn them

@@ -13,6 +13,7 @@ from minilm import Config, Diverged, InputError, Trainer, load
 from minilm.cli import main
 from minilm.config.spec import resolve
 from minilm.model.foreign import cross_entropy
+from minilm.runtime.shards import local_part
 from minilm.tools.replay import replay
 from tests.helpers import (
     DEEPSEEK,
@@ -46,6 +47,8 @@ def first_gradients(config):
     for stats in trainer.steps():
         if stats.step == 1:
             gradients = {name: whole(parameter.grad) for name, parameter in trainer.model.named_parameters()}
+            # A fused optimizer takes for granted that a gradient is laid out as its weight is.
+            assert all(local_part(parameter.grad).is_contiguous() for parameter in trainer.model.parameters())
     return gradients | dict(trainer.model.named_buffers())  # the routers' biases, at the end
 
 
@@ -84,6 +87,7 @@ def case(world_size, kind, layout, slow=False):
         case(2, DENSE | DEEP, INTERLEAVED | {"batch_size": 2}),
         case(2, LATENT, DUALPIPEV | {"batch_size": 2}),
         case(2, MOE, RING | {"cp": 2, "batch_size": 4}),
+        case(2, MOE | DEEP | {"ffn_dim": 50}, DUALPIPEV | {"optimizer": "adamw"}, slow=True),  # experts one by one
         case(2, LATENT, FSDP | {"batch_size": 4}, slow=True),
         case(2, LATENT, {"tp": 2, "batch_size": 8, "optimizer": "adamw"}, slow=True),
         case(2, LATENT, {"cp": 2, "batch_size": 8, "recompute": "selective"}, slow=True),
