@@ -122,7 +122,9 @@ class ParallelModel:
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         # Of the ranks that hold the same part of a weight, one owns it: that one counts its gradient and saves it.
         self.owned = {name for name, weight in self.weights().items() if self._holds_first_copy(weight)}
-        self._buffers_before = {name: each for name, each in self.weights().items() if name not in self.parameters}
+        self._buffers_before = {
+            name: each.detach().clone() for name, each in self.weights().items() if name not in self.parameters
+        }
         self._biased_routers: dict[int, Any] = {}
         if isinstance(module, Decoder) and module.config.scoring_func == "sigmoid":
             from minilm.model.biased_router import find_routers
@@ -147,7 +149,8 @@ class ParallelModel:
         layout = self.runtime.layout
         if not self.module.training:  # the caller may have sampled from it
             self.module.train()
-        self._buffers_before = {name: self.module.get_buffer(name).clone() for name in self._buffers_before}
+        for name, before in self._buffers_before.items():
+            before.resize_as_(buffer := self.module.get_buffer(name)).copy_(buffer.detach())
         # DDP and FSDP divide the sum of the gradients by the number of ranks, which this factor undoes.
         scaled = loss_of if layout.dp_cp == 1 else lambda sums, batch: loss_of(sums, batch) * layout.dp_cp
         self.run_micro_batches(micro_batches, scaled)
