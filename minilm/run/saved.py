@@ -17,7 +17,7 @@ from minilm.config.settings import stored_shape
 from minilm.data.tokenizer import FILES, Tokenizer
 from minilm.errors import InputError, first_line
 from minilm.files import RUN_FILE, download, is_hub_name, locked, user_path
-from minilm.run import checkpoint, huggingface
+from minilm.run import checkpoint, huggingface, huggingface_weights
 from minilm.run.folder import RunFolder, stops_of
 from minilm.run.state import STATE_FILE, saved_model_config, weight_shapes, weight_tensors
 from minilm.runtime.shards import local_part, own_slices
@@ -163,7 +163,7 @@ class SavedModel:
                         )
                 checkpoint.read_into(held, weight_tensors({name: weights[name] for name in stored if name in weights}))
                 return list(stored)
-            reader = huggingface.Weights(self._with_weights(), *self._parts)
+            reader = huggingface_weights.Weights(self._with_weights(), *self._parts)
             found = reader.check(shapes)
             for name in weights.keys() & found:
                 part = local_part(weights[name])
@@ -181,16 +181,18 @@ class SavedModel:
         if self.run:
             return sorted(held.glob("shard-*.safetensors"))
         folder = self._with_weights()
-        return [folder / name for name in huggingface.file_names(folder)]
+        return [folder / name for name in huggingface_weights.file_names(folder)]
 
     def _with_weights(self) -> Path:
         on_the_hub = is_hub_name(self.source)
         folder = (
-            download(self.source, "config.json", huggingface.SINGLE, huggingface.INDEX) if on_the_hub else self.folder
+            download(self.source, "config.json", huggingface_weights.SINGLE, huggingface_weights.INDEX)
+            if on_the_hub
+            else self.folder
         )
-        if not any((folder / name).exists() for name in (huggingface.SINGLE, huggingface.INDEX)):
-            raise InputError(f"it has no {huggingface.SINGLE}, and weights in a pickle are not read")
-        return download(self.source, *huggingface.file_names(folder)) if on_the_hub else folder
+        if not any((folder / name).exists() for name in (huggingface_weights.SINGLE, huggingface_weights.INDEX)):
+            raise InputError(f"it has no {huggingface_weights.SINGLE}, and weights in a pickle are not read")
+        return download(self.source, *huggingface_weights.file_names(folder)) if on_the_hub else folder
 
     def _read_json(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes(), parse_constant=lambda _: None)

@@ -14,7 +14,7 @@ from minilm.data.chat.template import ChatTemplate, with_template
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import download, is_hub_name, user_path
-from minilm.run import huggingface
+from minilm.run import huggingface_weights
 from minilm.run.saved import explaining
 from minilm.runtime import launcher
 from minilm.runtime.shards import fill
@@ -75,8 +75,8 @@ def with_placeholder(tokenizer: Tokenizer, sight: str) -> tuple[Tokenizer, int]:
 def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:
     """Its own weights, and random ones for the projector."""
     with explaining(f"--vision_tower {source}"):
-        folder = _folder(source, "config.json", huggingface.SINGLE, huggingface.INDEX)
-        names = huggingface.file_names(folder)
+        folder = _folder(source, "config.json", huggingface_weights.SINGLE, huggingface_weights.INDEX)
+        names = huggingface_weights.file_names(folder)
         folder = _folder(source, "config.json", *names)
         tower = {name: weight for name, weight in weights.items() if name.startswith("vision.tower.")}
         for name, values in tower_weights([folder / name for name in names], tower).items():

@@ -12,7 +12,7 @@ from torch import Tensor
 from minilm.config.model import ModelConfig
 from minilm.errors import InputError, MinilmError, log
 from minilm.files import staged, write_json
-from minilm.run import huggingface
+from minilm.run import huggingface, huggingface_weights
 from minilm.run.base import plain_shapes, read_trained
 from minilm.run.saved import SavedModel, open_model
 from minilm.tools.export import check_room, generation_settings, stock_shape, write_tokenizer
@@ -35,7 +35,7 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
     with saved.held() as held:
         shape, trained = stock_shape(saved, held), read_trained(held)
         family, factors = huggingface.family_of(shape), [name for name in trained if ".lora_" in name]
-        tensors = {f"{huggingface.their_name(name, family)}.weight": trained[name] for name in factors}
+        tensors = {f"{huggingface_weights.their_name(name, family)}.weight": trained[name] for name in factors}
         layers = {name.rsplit(".", 2)[0] for name in tensors}
         config: dict[str, Any] = {
             "peft_type": "LORA",
@@ -60,7 +60,7 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             saved.read_all(held, shapes, whole)
             config["trainable_token_indices"] = {name.removesuffix(".weight"): fixed["markers"] for name in whole}
             for name, matrix in whole.items():
-                layer = huggingface.their_name(name).removesuffix(".weight")
+                layer = huggingface_weights.their_name(name).removesuffix(".weight")
                 tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = matrix[fixed["markers"]]
     try:
         with staged(out / _CONFIG) as stage:

@@ -22,7 +22,7 @@ from minilm.errors import InputError, MinilmError, log
 from minilm.files import RUN_FILE, staged, staging_folder, write_json
 from minilm.model.decoder import Decoder
 from minilm.model.layers import model_weights
-from minilm.run import checkpoint, huggingface
+from minilm.run import checkpoint, huggingface, huggingface_weights
 from minilm.run.saved import SavedModel, open_model
 
 _WEIGHT_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
@@ -175,26 +175,28 @@ def _write_weights(
     count, size = len(list(_by_file(_sizes(shape)))), 0
     files: dict[str, str] = {}
     for number, ours in enumerate(groups, 1):
-        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else huggingface.SINGLE
+        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else huggingface_weights.SINGLE
         theirs = _their_tensors(ours, shape, config)
         save_file(theirs, folder / name, {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / name)  # safetensors makes its files private
         files, size = files | dict.fromkeys(theirs, name), size + sum(each.nbytes for each in theirs.values())
         del theirs  # before the next are read
     if count > 1:
-        write_json(folder / huggingface.INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+        write_json(folder / huggingface_weights.INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
 def _their_tensors(ours: dict[str, Tensor], shape: ModelConfig, config: dict[str, Any]) -> dict[str, Tensor]:
     """It empties `ours`, so that no weight is held twice."""
     if not shape._sight:
-        return dict(pair for key in list(ours) for pair in huggingface.to_tensors(key, ours.pop(key), shape, config))
+        return dict(
+            pair for key in list(ours) for pair in huggingface_weights.to_tensors(key, ours.pop(key), shape, config)
+        )
     from minilm.vision.sight import Sight
 
     sight = Sight.parse(shape._sight)
     theirs = {name: ours.pop(name) for name in list(ours) if name.startswith("vision.")}
     if sight.family == "qwen3":
-        theirs |= huggingface.joined_experts(ours)
+        theirs |= huggingface_weights.joined_experts(ours)
     theirs |= _their_tensors(ours, replace(shape, _sight=None), config)
     return {sight.their_name(name): tensor for name, tensor in theirs.items()}
 

@@ -14,7 +14,7 @@ from minilm import Config, Decoder, InputError, Trainer, load
 from minilm.config.model import model_config
 from minilm.model.attention import KVCache
 from minilm.model.generate import generate_rows
-from minilm.run import huggingface
+from minilm.run import huggingface, huggingface_weights
 from minilm.tools.adapter import export_adapter
 from minilm.tools.export import export
 from minilm.tools.gguf_file import export_gguf
@@ -111,7 +111,7 @@ def test_the_gradients_are_those_of_transformers(tmp_path, tokenizer_file):
         logits.square().mean().backward()
     for name, parameter in ours.named_parameters():
         if ".experts." not in name:  # theirs are joined
-            expected = theirs.get_parameter(huggingface.their_name(name, "deepseek_v3")).grad
+            expected = theirs.get_parameter(huggingface_weights.their_name(name, "deepseek_v3")).grad
             assert (parameter.grad - expected).abs().max() <= 1e-4 * expected.abs().max(), name
 
 
@@ -143,7 +143,7 @@ def test_layers_for_multi_token_prediction_are_dropped_with_a_word(tmp_path, tok
     (tmp_path / "config.json").write_text(json.dumps(config))
     tensors = load_file(tmp_path / "model.safetensors")
     save_file(tensors | {"model.layers.3.eh_proj.weight": torch.ones(32, 64)}, tmp_path / "model.safetensors")
-    huggingface._say_what_is_dropped.cache_clear()
+    huggingface_weights._say_what_is_dropped.cache_clear()
     torch.testing.assert_close(load(tmp_path)[0](TOKENS), expected, atol=1e-4, rtol=0)
     assert caplog.text.count("multi-token prediction are dropped") == 1
     save_file(tensors | {"model.layers.4.eh_proj.weight": torch.ones(32, 64)}, tmp_path / "model.safetensors")

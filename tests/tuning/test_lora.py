@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from minilm import InputError, Trainer, load
 from minilm.model import nf4
-from minilm.run.huggingface import their_name
+from minilm.run.huggingface_weights import their_name
 from tests.foreign import saved_llama
 from tests.helpers import assert_same_run, column, fit, snapshot
 from tests.tuning.parts import (

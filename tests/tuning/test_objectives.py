@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from minilm import Trainer
-from minilm.run.huggingface import their_name
+from minilm.run.huggingface_weights import their_name
 from minilm.tools.export import export
 from tests.helpers import column, fit, metrics
 from tests.tuning.parts import (
