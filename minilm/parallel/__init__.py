@@ -150,7 +150,8 @@ class ParallelModel:
         if not self.module.training:  # the caller may have sampled from it
             self.module.train()
         for name, before in self._buffers_before.items():
-            before.resize_as_(buffer := self.module.get_buffer(name)).copy_(buffer.detach())
+            buffer = self.module.get_buffer(name).detach()
+            before.resize_as_(buffer).copy_(buffer)  # in place, or measuring a step's memory on a CPU would warn
         # DDP and FSDP divide the sum of the gradients by the number of ranks, which this factor undoes.
         scaled = loss_of if layout.dp_cp == 1 else lambda sums, batch: loss_of(sums, batch) * layout.dp_cp
         self.run_micro_batches(micro_batches, scaled)

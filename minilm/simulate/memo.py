@@ -37,19 +37,19 @@ class Memo:
     def communicate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A collective fills tensors that exist, and gives a handle that is done. So one handle serves for all."""
         if func not in self._works:
-            self._works[func] = func(*args, **kwargs)
-            if isinstance(self._works[func], tuple):
-                self._works[func] = None, self._works[func][-1]
-        known = self._works[func]
-        return (args[0], known[1]) if isinstance(known, tuple) else known
+            result = func(*args, **kwargs)
+            gives_tensors = isinstance(result, tuple)
+            self._works[func] = gives_tensors, result[-1] if gives_tensors else result
+        gives_tensors, work = self._works[func]
+        return (args[0], work) if gives_tensors else work
 
 
 def _layouts(values: Iterable[Any]) -> tuple[Any, ...]:
     found: list[Any] = []
-    last = found  # which no value is
+    last: Any = None
     for value in values:
         kind = type(value)
-        if value is last:  # a list may hold one tensor thousands of times
+        if found and value is last:  # a list may hold one tensor thousands of times
             found.append(found[-1])
         elif kind is FakeTensor and value.constant is None:
             found.append(_layout(value))
