@@ -106,8 +106,8 @@ def litgpt() -> int:
             ["--preset", "tinyllama-1b", "--batch_size", "4", "--global_batch_size", "512", "--dtype", "bfloat16"]
         ),
         target="a100-40",
-        model_fn=lambda config: Llama(config, Layer, heads_first=True).bfloat16(),
-        optimizer_fn=lambda model, _: torch.optim.AdamW(model.parameters(), fused=True),
+        model_fn=lambda config: Llama(config, Layer, heads_first=True),
+        optimizer_fn=lambda model, _: torch.optim.AdamW(model.bfloat16().parameters(), fused=True),  # its weights too
         loss_fn=whole_logits,
     )
     return report.ranks[0].peak_allocated_bytes

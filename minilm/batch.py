@@ -16,7 +16,7 @@ class Counts(NamedTuple):
     """What a step's summed losses are divided by. They cover the global batch: every micro-batch of every rank."""
 
     targets: int  # under DPO, pairs
-    sequences: int
+    sequences: int  # less those that only fill the batch up
 
 
 class Shown(NamedTuple):
@@ -80,8 +80,13 @@ def document_starts(positions: Tensor) -> Tensor:
     return (positions == 0) | (torch.arange(positions.shape[1], device=positions.device) == 0)
 
 
+def has_targets(batch: Batch) -> Tensor:
+    """For each sequence, whether it has any. One that only fills a batch up has none."""
+    return (batch.targets != IGNORE).any(dim=1)
+
+
 def counted(batch: Batch, counts: Counts | None = None) -> CountedBatch:
     """Without `counts`, it is taken for a whole global batch."""
-    counts = counts or Counts(int((batch.targets != IGNORE).sum()), len(batch.targets))
+    counts = counts or Counts(int((batch.targets != IGNORE).sum()), int(has_targets(batch).sum()))
     tensors: dict[str, Any] = batch.tensors()
     return CountedBatch(**tensors, counts=counts, documents=batch.document_lengths())

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,26 +39,56 @@ def absolute_unless_hub(source: str | None) -> str | None:
     return absolute_path(source) if source and is_path else source
 
 
+def is_the_users_own(source: str) -> bool:
+    """Whether a tokenizer or a template is still there, and no part of a model, which a later one may have replaced."""
+    path = user_path(source)
+    folder = path if path.is_dir() else path.parent
+    return path.exists() and not any((folder / name).exists() for name in (RUN_FILE, "config.json"))
+
+
 def is_hub_name(source: str) -> bool:
-    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not source.endswith(".json")
+    """NAME, or NAME@REVISION."""
+    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)?", source) and not source.endswith(".json")
     return bool(is_a_name) and not user_path(source).exists()
 
 
-def download(name: str, needed: str, *wanted: str) -> Path:
-    """The folder that then holds the file `needed`, and those of `wanted` that there are."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def is_same_source(given: str, stored: str | None) -> bool:
+    """Whether a user's words name what a run has stored, which has its whole path or its revision on the hub."""
+    return stored is not None and (stored in (given, absolute_path(given)) or stored.rpartition("@")[0] == given)
 
+
+def download(source: str, needed: str, *wanted: str) -> Path:
+    """The folder that then holds the file `needed`, and those of `wanted` that there are, all from one revision."""
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+
+    name, _, revision = source.partition("@")
     try:
-        folder = Path(hf_hub_download(name, needed)).parent
-        for file in wanted:
-            try:
-                hf_hub_download(name, file)
-            except EntryNotFoundError:
-                continue
+        folder = Path(hf_hub_download(name, needed, revision=revision or None)).parent
     except Exception as error:
-        raise InputError(f"{name} is not a file or folder, and the hub says: {first_line(error)}") from None
+        raise InputError(f"{source} is not a file or folder, and the hub says: {_cause(error)}") from None
+    for file in wanted:
+        # The cache also remembers which files a revision lacks. Offline, it is all that there is.
+        if constants.HF_HUB_OFFLINE or try_to_load_from_cache(name, file, revision=folder.name) is not None:
+            continue
+        try:
+            hf_hub_download(name, file, revision=folder.name)
+        except Exception as error:
+            # The library raises the same kind of error for an outage as for a file that does not exist.
+            answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if not any(getattr(answer, "status_code", None) == 404 for answer in answers):
+                raise InputError(
+                    f"the hub is down or out of reach, so {file} cannot be had ({_cause(error)}); try again later"
+                ) from None
     return folder
+
+
+def _cause(error: Exception) -> str:
+    return first_line(error.__cause__ or error)
+
+
+def at_revision(source: str, downloaded: Path) -> str:
+    """A name on the hub that will always mean the same files. `download` names its folder after the revision."""
+    return f"{source.partition('@')[0]}@{downloaded.name}"
 
 
 @contextmanager
@@ -126,6 +156,25 @@ def staged(path: Path) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def keep_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Make `folder` appear with these files under these names, whatever happens to the originals later.
+
+    Weights get a hard link, which takes no room. Other files are small, and programs rewrite them in place.
+    """
+    stage = staging_folder(folder)
+    with writing(folder):
+        shutil.rmtree(stage, ignore_errors=True)
+        for name, original in files.items():
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            if original.suffix == ".safetensors":
+                with suppress(OSError):  # on another disk, say
+                    os.link(original.resolve(), stage / name)
+            if not (stage / name).exists():
+                sync(shutil.copyfile(original, stage / name))
+        stage.rename(folder)
+        sync(folder.parent)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     """Afterwards `path` holds either what it held or all of `content`."""
     with staged(path) as stage:
@@ -137,7 +186,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, allow_nan=False, indent=1) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, indent=1) + "\n"
 
 
 @contextmanager

@@ -44,8 +44,8 @@ def tokenizer(args: Sequence[str]) -> None:
     parser.flag("overwrite", "replace a tokenizer that is there", action="store_true")
     config = Config(**vars(parser.read(args)))
     folder = user_path(config.out_dir)
-    if (folder / RUN_FILE).exists():
-        raise InputError(f"{folder} holds a run, which needs its own tokenizer; change --out_dir")
+    if (folder / RUN_FILE).exists() or (folder / "config.json").exists():
+        raise InputError(f"{folder} holds a run or a model, which needs its own tokenizer; change --out_dir")
     for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
         if file.exists() and not config.overwrite:
             raise InputError(f"{file} exists; change --out_dir, or add --overwrite")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from minilm.cli import between, say
 from minilm.cli.data import open_any_stage
 from minilm.config.flags import Parser
+from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
 from minilm.errors import InputError
 from minilm.files import user_path
@@ -30,7 +31,10 @@ def evaluate(args: Sequence[str]) -> None:
     parser.flag("encoding")
     parser.flag("quoting", default="auto")
     parser.flag("parse_special_tokens", nargs="?", const=True)
-    parser.flag("max_seq_len", "tokens per sequence; by default the run's, or else 256 as in training")
+    parser.flag(
+        "max_seq_len",
+        "tokens per sequence; by default the model's context up to 2048, or on its own validation data the run's",
+    )
     parser.flag("device", default="auto")
     parser.flag("json", "print one JSON object", action="store_true")
     options = parser.read(args)
@@ -46,13 +50,11 @@ def evaluate(args: Sequence[str]) -> None:
     config = saved.run.config() if saved.run else Config(_sight=saved.settings.get("_sight"))
     if options.parse_special_tokens is not None:
         config = replace(config, parse_special_tokens=options.parse_special_tokens)
-    length = coerce("max_seq_len", options.max_seq_len or config.max_seq_len)
+    length = usual_length(saved.inherited["context"]) if options.data_path else config.max_seq_len
+    length = coerce("max_seq_len", options.max_seq_len or length)
     if options.data_path:
         given = {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")}
-        own_stage = config.stage
-        config, sources = open_any_stage(replace(config, **given, stage="pretrain"))
-        if own_stage == "pretrain" and config.stage != "pretrain" and not options.max_seq_len:
-            length = 1024  # a row must hold whole examples
+        config, sources = open_any_stage(replace(config, **given, stage="pretrain", max_seq_len=length))
         check_samples(sources, "data_path", config.max_bad_records)
     elif saved.run:
         sources = _validation_data(saved.run, config)
@@ -62,9 +64,8 @@ def evaluate(args: Sequence[str]) -> None:
     if config.stage != "pretrain":
         from minilm.cli.conversations import evaluate_examples
 
-        return _print_figures(
-            evaluate_examples(saved, replace(config, max_seq_len=length), sources, runtime), options.json
-        )
+        figures = evaluate_examples(saved, replace(config, max_seq_len=length), sources, runtime)
+        return _print_figures(figures | {"max_seq_len": length}, options.json)
     model, vocabulary = load_saved(saved, str(runtime.device))
     vocabulary = vocabulary.parsing(config.parse_special_tokens)
     warn_about(sources, vocabulary, config.parse_special_tokens, splits=False, shuffling=False)
@@ -77,6 +78,7 @@ def _print_figures(figures: dict[str, float], as_json: bool) -> None:
         line += "  over {pairs:,} pairs"
     else:
         line = "loss {loss:.4f}  perplexity {perplexity:.2f}  bpb {bpb:.4f}  over {tokens:,} tokens"
+    line += " at a length of {max_seq_len:,}"
     if as_json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
     else:
@@ -172,7 +174,7 @@ def export(args: Sequence[str]) -> None:
     parser.add_argument("source", metavar="model", help=_MODEL)
     parser.add_argument("out", type=user_path, help="the folder to write, or FILE.gguf")
     parser.flag("dtype", "of the weights", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.flag("overwrite", "replace a model that is there", action="store_true")
+    parser.flag("overwrite", "replace an earlier export of minilm", action="store_true")
     parser.flag("adapter", "write a LoRA run's adapter alone, for peft; without this it is merged", action="store_true")
     options = parser.read(args)
 

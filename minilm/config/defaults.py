@@ -6,7 +6,7 @@ from typing import Any
 
 from minilm.config.hardware import Hardware
 from minilm.config.model import model_config
-from minilm.config.settings import Config, has_no_batch_flag, is_left_out
+from minilm.config.settings import Config, has_no_batch_flag, is_given
 from minilm.config.spec import epoch_limit
 
 _INTERVALS = {"eval_interval": "5m", "save_interval": "10m"}  # a step may take a millisecond, or a minute
@@ -17,7 +17,7 @@ _SMALLEST_BATCH = 2048  # tokens
 def device_defaults(config: Config, hardware: Hardware, epoch_tokens: int | None = None) -> dict[str, Any]:
     chosen: dict[str, Any] = {}
     if not hardware.is_host:
-        chosen = {name: time for name, time in _INTERVALS.items() if is_left_out(config, name)}
+        chosen = {name: time for name, time in _INTERVALS.items() if not is_given(config, name)}
     if has_no_batch_flag(config) and config.stage != "pretrain":
         from minilm.config.tuning import default_batch
 

@@ -185,6 +185,11 @@ def _rope_details(config: "Config") -> dict[str, Any]:
     return dict(zip(ROPE_DETAILS, (factor, length, slow, fast, attention, config.mscale_all_dim), strict=True))
 
 
+def usual_length(context: int) -> int:
+    """The length at which a model is measured, or trained further. Its whole context may need too much memory."""
+    return min(context, 2048)
+
+
 def yarn_attention_factor(factor: float, weight: float = 1) -> float:
     return 1 + 0.1 * weight * math.log(factor)
 

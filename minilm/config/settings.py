@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from fractions import Fraction
+from itertools import takewhile
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Self, get_args, get_origin
 
@@ -46,6 +47,9 @@ class Start(NamedTuple):
 @dataclass(kw_only=True)
 class Config:
     """The settings of a run. Those left as None follow from the others."""
+
+    # The settings that were written, even if as their default. It must be the first field; see `__new__`.
+    _given: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     # Model
     dim: int = setting(128, "width of the model", least=2, most=1 << 17)
@@ -249,9 +253,6 @@ class Config:
 
     # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
     _batch_size_may_shrink: bool = field(default=False, repr=False, compare=False)
-    _given: tuple[str, ...] = field(default=(), repr=False, compare=False)  # as flags or in a file, even if the default
-
-    _keywords: tuple[str, ...] | None = field(default=None, repr=False, compare=False)  # that a program made it with
     _unasked_batch_size: int | None = field(default=None, repr=False, compare=False)  # of a command that gave none
     _batch_may_be_padded: bool = field(default=False, repr=False, compare=False)  # to divide among the ranks
     _reads_as_release_1: bool = field(default=False, repr=False, compare=False)  # for a run that began that way
@@ -261,15 +262,20 @@ class Config:
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         config = super().__new__(cls)
-        vars(config)["_passed"] = tuple(keywords)  # `__post_init__` cannot tell a keyword from a default
+        if keywords:  # `__post_init__` cannot tell a keyword from a default
+            # `dataclasses.replace` passes its caller's keywords first, and then the other fields in their order.
+            written = takewhile(lambda name: name != "_given", keywords)
+            vars(config)["_passed"] = (*keywords.get("_given", ()), *written)
         return config
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in SETTINGS and name in vars(self) and name not in self._given:  # assigned after it was made
+            self._given += (name,)
+        super().__setattr__(name, value)
+
     def __post_init__(self) -> None:
-        passed = vars(self).pop("_passed", ())
-        if self._keywords is None:  # `dataclasses.replace` passes every field, this one too
-            self._keywords = passed
-        for name in SETTINGS:
-            setattr(self, name, coerce(name, getattr(self, name)))
+        self._given = tuple(name for name in dict.fromkeys(vars(self).pop("_passed", ())) if name in SETTINGS)
+        vars(self).update({name: coerce(name, getattr(self, name)) for name in SETTINGS})
         model_config(self)
         if self.split:
             split_bounds(self.split)
@@ -303,14 +309,9 @@ _NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", *DRY_RUN_SETT
 
 
 def is_given(config: Config, name: str) -> bool:
-    """A keyword that equals the default cannot be told from one that was left out."""
-    return name in config._given or getattr(config, name) not in (SETTINGS[name].default, [])
-
-
-def is_left_out(config: Config, name: str) -> bool:
-    """Whether a rule may choose in place of the setting's default."""
-    was_written = is_given(config, name) or name in (config._keywords or ())
-    return not was_written or getattr(config, name) is SETTINGS[name].default is None
+    """Whether the setting has been chosen, so that no rule may choose in its place. None chooses nothing."""
+    value = getattr(config, name)
+    return value is not None and (name in config._given or value not in (SETTINGS[name].default, []))
 
 
 def is_tuning(config: Config) -> bool:
@@ -327,6 +328,11 @@ def has_no_batch_flag(config: Config) -> bool:
 
 def has_open_micro_batch(config: Config) -> bool:
     return config.batch_size == config._unasked_batch_size
+
+
+def with_default_batch_size(config: Config, size: int) -> Config:
+    """Where the user gave none. A command's micro-batch stays open for the device to choose."""
+    return replace(config, batch_size=size, _unasked_batch_size=size if has_open_micro_batch(config) else None)
 
 
 def seconds_of(interval: int | str) -> float | None:

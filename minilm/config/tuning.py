@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from minilm.config.settings import PROJECTIONS, Config, is_given, is_left_out
+from minilm.config.settings import PROJECTIONS, Config, is_given
 from minilm.errors import InputError, log
 
 # The default peak rate is this over the model's width and the root of its depth. By stage: in full, and with LoRA.
@@ -28,11 +28,11 @@ def stage_defaults(config: Config) -> dict[str, Any]:
 def with_stage_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
     """A run that is resumed has `stored` its own."""
     _refuse_combinations(config)
-    if config.lora_rank and config.optimizer == "muon" and not is_left_out(config, "optimizer"):
+    if config.lora_rank and config.optimizer == "muon" and is_given(config, "optimizer"):
         log.warning("Muon does not suit LoRA's thin factors, so AdamW trains them")
         config = replace(config, optimizer="adamw")
     chosen = {
-        name: stored.get(name, value) for name, value in stage_defaults(config).items() if is_left_out(config, name)
+        name: stored.get(name, value) for name, value in stage_defaults(config).items() if not is_given(config, name)
     }
     if "batch_size" in chosen:
         chosen["_unasked_batch_size"] = chosen["batch_size"]
@@ -50,10 +50,7 @@ def _refuse_combinations(config: Config) -> None:
         (config.dpo_beta != Config.dpo_beta and config.stage != "dpo", "--dpo_beta belongs to `minilm dpo`; omit it"),
         ((config.lora_alpha or config.lora_targets) and not lora, "--lora_alpha and --lora_targets need --lora_rank"),
         (config.quantize != "none" and not lora, "--quantize freezes the weights, so it needs --lora_rank, such as 16"),
-        (
-            lora and config.bias_update_speed and is_given(config, "bias_update_speed"),
-            "--lora_rank freezes the routers; omit --bias_update_speed",
-        ),
+        (lora and config.bias_update_speed, "--lora_rank freezes the routers; omit --bias_update_speed"),
         (lora and config.tp > 1, "--lora_rank together with --tp is not supported; use --parallel fsdp in its place"),
         (
             config.quantize != "none" and config.ep > 1,

@@ -197,7 +197,7 @@ class FileWatch:
     def _refuse_change(self, before: list[_Stamp], now: list[_Stamp]) -> None:
         for file, old, new in zip(self._files, before, now, strict=True):
             if old != new:
-                raise InputError(f"{file} changed while it was in use; restore it, then run the same command again")
+                raise changed_in_use(file)
 
     def _stamp(self) -> list[_Stamp]:
         stamps = []
@@ -210,8 +210,13 @@ class FileWatch:
         return stamps
 
 
+def changed_in_use(file: object) -> InputError:
+    return InputError(f"{file} changed while it was in use; restore it, then run the same command again")
+
+
 def fingerprint(files: list[Path]) -> str:
     """Tells files apart wherever they lie: by sizes, and by up to 32 MiB spread over the content."""
+    files = list(filter(os.path.isfile, files))  # a record may name a picture that is missing
     offsets = [0, *accumulate(file.stat().st_size for file in files)]
     digest = hashlib.sha256(repr(offsets).encode())
     for span in range(0, offsets[-1], max(_FINGERPRINT_SPAN_BYTES, offsets[-1] // _FINGERPRINT_SPANS)):

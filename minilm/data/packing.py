@@ -47,14 +47,14 @@ class Packer:
         rows, rest = cut_rows(np.concatenate([np.array(carry, dtype=np.int32), encoded]), self.seq_len)
         return rows, rest.tolist()
 
-    def batch(self, rows: Sequence[np.ndarray], own: slice, padding: int = 0) -> Batch:
+    def batch(self, rows: Sequence[np.ndarray], own: slice) -> Batch:
         """This rank's rows of a global batch. Every rank sees all the rows, so the counts need no communication.
 
-        The `padding` behind them repeats the first rows, so that experts are evenly loaded, but has no targets.
+        Where `own` reaches past them it repeats the first rows, so that experts are evenly loaded, without targets.
         """
         batch = to_batch(np.stack(list(islice(cycle(rows), own.start, own.stop))), self.document_mask)
         batch.targets[max(0, len(rows) - own.start) :] = IGNORE
-        return counted(batch, Counts(targets=len(rows) * self.seq_len, sequences=len(rows) + padding))
+        return counted(batch, Counts(targets=len(rows) * self.seq_len, sequences=len(rows)))
 
 
 def pack(items: Iterable[Item], tokenizer: Tokenizer) -> np.ndarray:

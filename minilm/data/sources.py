@@ -36,6 +36,7 @@ class Source:
     passed_over: list[Path] = field(default_factory=list)
     tokenised: bool = False
     watch: FileWatch = field(default_factory=FileWatch)
+    pictures: FileWatch = field(default_factory=FileWatch)  # of the files that its records name
     notices: dict[str, str] = field(default_factory=dict)  # what its readers have to tell the user
     by_file: list[list[Part]] = field(default_factory=list)  # of validation data, in which each is to have a share
     paths_by_file: list[str] = field(default_factory=list)  # for each of those, the path that the user gave

@@ -80,6 +80,8 @@ class BatchStream:
     rank: int = 0
     world_size: int = 1
     on_rank: Callable[[int, Callable[[], Any]], Any] = _alone
+    # Each rank reads the pictures of its own rows. This runs a function on every rank, and hands a failure to all.
+    on_all: Callable[[Callable[[], None]], Any] = lambda work: work()
 
     # Set at the end: the source that ran out, and its tokens that filled no batch.
     ended_by: Source | None = field(init=False, default=None)
@@ -99,7 +101,12 @@ class BatchStream:
             self._readers = [_RowReader(self, *each, threads) for each in zip(self.sources, starts, strict=True)]
             for rows in iter(self._next_rows, None):
                 position = Position(tuple(reader.position for reader in self._readers))
-                yield self.packer.batch(rows, own, size * self.dp - len(rows)), position
+                yield self._batch(rows, own), position
+
+    def _batch(self, rows: list[Any], own: slice) -> Batch:
+        made: list[Batch] = []
+        self.on_all(lambda: made.append(self.packer.batch(rows, own)))
+        return made.pop()
 
     def _next_rows(self) -> list[Any] | None:
         # Interleave the sources by weight, so that 2:1 gives A B A. Row n of a source is due at the time n / weight,
@@ -211,7 +218,8 @@ class _RowReader:
     def _encode(self, window: Window | None) -> _EncodedWindow | None:
         if window is None:
             return None
-        items = self._stream.packer.screen(window.items)
+        with self.source.pictures.unchanged():
+            items = self._stream.packer.screen(window.items)
         # Finding a line's number reads the file up to it, so stop once there are examples enough.
         tally = Tally.of(items, examples=self.tally.examples_wanted)
         return _EncodedWindow(self._stream.packer.encode(items), tally, window.progress, window.cursor)

@@ -1,5 +1,6 @@
 """Causal grouped-query attention with rotary positions."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from minilm.batch import Batch, document_starts
@@ -80,9 +82,21 @@ class DotProductAttention(nn.Module):
         if fused and kernels.shared_heads and mask is None:  # FlashAttention takes no mask
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         k, v = _for_each_query_head(q, k, v)
-        if fused:
-            return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None)
-        return plain_attention(q, k, v, mask)
+        if not fused:
+            return plain_attention(q, k, v, mask)
+        if mask is None:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        with without_cudnn():
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+
+def without_cudnn() -> AbstractContextManager[object]:
+    """Around attention that may have a mask, with which cuDNN gives NaN gradients or wrong values on recent GPUs.
+
+    See pytorch#196678 and pytorch#193893.
+    """
+    others = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE
+    return sdpa_kernel(list(others))
 
 
 def _for_each_query_head(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

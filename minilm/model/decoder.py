@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minilm.batch import IGNORE, Batch
+from minilm.batch import Batch, has_targets
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import Config
 from minilm.errors import InputError
@@ -181,8 +181,9 @@ class Decoder(nn.Module):
 
     def _routing_sums(self, routings: list[Routing], batch: Batch | None) -> Sums:
         counts, probabilities = (torch.stack(each) for each in zip(*routings, strict=True))  # [layers, batch, experts]
-        imbalance = Routing(counts, probabilities).imbalance().sum()
-        if batch and self.config.scoring_func == "sigmoid":  # sequences that only fill a batch up must not move a bias
-            counts = counts * (batch.targets != IGNORE).any(dim=1, keepdim=True)
+        imbalance = Routing(counts, probabilities).imbalance()
+        if batch:  # sequences that only fill a batch up count for nothing
+            is_real = has_targets(batch)
+            imbalance, counts = imbalance * is_real, counts * is_real[:, None]
         layers = self.config.n_layers - self.config.first_k_dense_replace
-        return {"imbalance": imbalance / layers, "tokens_per_expert": counts.sum(dim=1)}
+        return {"imbalance": imbalance.sum() / layers, "tokens_per_expert": counts.sum(dim=1)}

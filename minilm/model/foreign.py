@@ -17,6 +17,7 @@ from minilm.batch import IGNORE, Batch
 from minilm.config.settings import Config
 from minilm.config.spec import NEW_RUNS
 from minilm.errors import InputError
+from minilm.model.attention import without_cudnn
 from minilm.model.decoder import Decoder, Sums
 from minilm.model.layers import declared_roles, initial_value
 
@@ -168,32 +169,28 @@ class _FromLogits(nn.Module):
 
 
 class _FromLosses(nn.Module):
-    """Around a `Decoder` with a `forward` of its own, which expects tensors and gives `Losses`."""
+    """Around a `Decoder` with a `forward` of its own, which takes tensors.
+
+    It may give `Losses` or logits, alone or first in a tuple.
+    """
 
     def __init__(self, model: Decoder, loss_fn: LossFn | None) -> None:
         super().__init__()
         self.model, self.loss_fn = model, loss_fn
 
     def forward(self, batch: Batch) -> Sums:
-        return call_with_tensors(self.model, batch, self.loss_fn)
-
-
-def call_with_tensors(model: nn.Module, batch: Batch, loss_fn: LossFn | None = None) -> Sums:
-    """As release 1 called a `Decoder`, which is what a researcher's `forward`, or hook on the whole model, expects.
-
-    It may give `Losses` or logits, alone or first in a tuple.
-    """
-    output = model(**batch.tensors())
-    losses = output[0] if type(output) is tuple else output
-    if isinstance(losses, Tensor) and not losses.ndim:  # the first of `Losses`, in a plain tuple
-        if type(output) is not tuple or len(output) != len(Losses._fields):
-            raise InputError("a Decoder's forward must give logits or what Decoder.forward gives, and not a bare loss")
-        losses = Losses(*output)
-    if not hasattr(losses, "language"):
-        loss = _summed(loss_fn if loss_fn and model.training else cross_entropy, logits_in(output), batch)
-        return {"cross_entropy": loss, "imbalance": loss.new_zeros(())}
-    sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
-    return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
+        output = self.model(**batch.tensors())
+        losses = output[0] if type(output) is tuple else output
+        if isinstance(losses, Tensor) and not losses.ndim:  # the first of `Losses`, in a plain tuple
+            if type(output) is not tuple or len(output) != len(Losses._fields):
+                raise InputError("a Decoder's forward must give logits or what Decoder.forward gives, not a bare loss")
+            losses = Losses(*output)
+        if not hasattr(losses, "language"):
+            loss_fn = self.loss_fn if self.loss_fn and self.model.training else cross_entropy
+            loss = _summed(loss_fn, logits_in(output), batch)
+            return {"cross_entropy": loss, "imbalance": loss.new_zeros(())}
+        sums = {"cross_entropy": losses.language, "imbalance": losses.imbalance}
+        return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
 
 
 def class_of(module: nn.Module) -> type:
@@ -210,7 +207,7 @@ def is_all_ours(model: nn.Module) -> bool:
     """And whole, and without hooks. A vision tower is borrowed, and does not count."""
     modules = [each for name, each in model.named_modules() if name.partition(".")[0] != "vision"]
     modules = [each for each in modules if not isinstance(each, nn.Identity | nn.ModuleDict)]
-    return all(type(each).__module__.startswith("minilm.model.") and not has_foreign_hooks(each) for each in modules)
+    return all(type(each).__module__.startswith("minilm.model.") and not _has_foreign_hooks(each) for each in modules)
 
 
 @contextmanager
@@ -219,7 +216,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.compiler.set_stance("force_eager"):  # compiling a second graph would cost more than it saves
+        # Compiling a second graph would cost more than it saves.
+        with torch.compiler.set_stance("force_eager"), without_cudnn():
             yield
     finally:
         for module, mode in modes.items():
@@ -231,8 +229,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class Habits(NamedTuple):
     """What `generate` and `evaluate` cannot see in a model. `load` and the trainer leave them with it."""
 
-    max_seq_len: int  # at which it is measured
     context: int
+    document_mask: bool = False  # whether it was pretrained with one
     stops: Sequence[int] = ()  # beside the tokenizer's end token
 
     def leave_with(self, model: nn.Module) -> None:
@@ -243,12 +241,11 @@ def habits_of(model: nn.Module) -> Habits:
     if "_minilm_habits" in vars(model):
         return Habits(*vars(model)["_minilm_habits"])
     if isinstance(model, Decoder):
-        return Habits(model.config.max_seq_len, model.config.max_seq_len)
-    context = getattr(getattr(model, "config", None), "max_position_embeddings", Config.max_seq_len)
-    return Habits(min(context, Config.max_seq_len), context)
+        return Habits(model.config.max_seq_len, model.config.document_mask)
+    return Habits(getattr(getattr(model, "config", None), "max_position_embeddings", Config.max_seq_len))
 
 
-def has_foreign_hooks(model: nn.Module) -> bool:
+def _has_foreign_hooks(model: nn.Module) -> bool:
     hooks = [*model._forward_pre_hooks.values(), *model._forward_hooks.values()]
     return any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "minilm.")) for hook in hooks)
 

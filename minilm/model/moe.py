@@ -96,9 +96,9 @@ class Experts(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         count, dim, ffn_dim = config.n_experts, config.dim, config.ffn_dim
-        self.gate_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
-        self.up_proj = nn.Parameter(torch.empty(count, ffn_dim, dim))
-        self.down_proj = nn.Parameter(torch.empty(count, dim, ffn_dim))
+        self.gate_proj = _stacked_weights(count, dim, ffn_dim)
+        self.up_proj = _stacked_weights(count, dim, ffn_dim)
+        self.down_proj = _stacked_weights(count, ffn_dim, dim)
         wide_outputs, wide_inputs = replace(INPUT_PROJECTION, tp_dim=1), replace(OUTPUT_PROJECTION, tp_dim=2)
         self.roles = {"gate_proj": wide_outputs, "up_proj": wide_outputs, "down_proj": wide_inputs}
         self.kernels = Kernels()
@@ -120,6 +120,11 @@ class Experts(nn.Module):
         """For devices without grouped matmuls. It reads the counts once, where `grouped_mm` would in each call."""
         experts = zip(x.split(self.kernels.read_counts(counts, len(x))), gate, up, down, strict=True)
         return torch.cat([gated(rows @ g, rows @ u, partial(torch.mm, mat2=d)) for rows, g, u, d in experts])
+
+
+def _stacked_weights(count: int, inputs: int, outputs: int) -> nn.Parameter:
+    """Each starts as that of an `nn.Linear`, until a `Decoder` or the trainer gives it its `Role`'s start."""
+    return nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-(inputs**-0.5), inputs**-0.5))
 
 
 def _grouped(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:

@@ -17,8 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from minilm.batch import Batch
 from minilm.config.spec import Spec
 from minilm.errors import InputError
+from minilm.model.attention import without_cudnn
 from minilm.model.decoder import Decoder, Sums
-from minilm.model.foreign import LossFn, adapt, call_with_tensors, evaluating, has_foreign_hooks
+from minilm.model.foreign import LossFn, adapt, evaluating
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.runtime.gauges import Timer
@@ -115,7 +116,6 @@ class ParallelModel:
     ) -> None:
         self.module = module  # what `trainer.model` gives
         self.wrapped = wrapped  # from a Batch to its Sums: `module` itself, or with DDP or an adapter around it
-        self._has_adapter = wrapped is not module
         self.runtime, self.timer = runtime, timer
         self.shapes, self.size = shapes, size  # of the whole model's weights, and the number of its parameters
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
@@ -125,14 +125,17 @@ class ParallelModel:
         self._buffers_before = {
             name: each.detach().clone() for name, each in self.weights().items() if name not in self.parameters
         }
+        self._choice_of_attention: Callable[[], AbstractContextManager[object]] = nullcontext
         self._biased_routers: dict[int, Any] = {}
         if isinstance(module, Decoder) and module.config.scoring_func == "sigmoid":
             from minilm.model.biased_router import find_routers
 
             self._biased_routers = find_routers(module.layers, module.config)
 
-    def finish_setup(self, spec: Spec, may_skip_parameters: bool) -> None:
+    def finish_setup(self, spec: Spec, has_model_fn: bool) -> None:
         """Collective. It comes after the optimizers are made, since an `optimizer_fn` may freeze parameters."""
+        if has_model_fn:  # its attention may have any mask, also when it is recomputed in the backward pass
+            self._choice_of_attention = without_cudnn
         loss = getattr(self.module, "loss", None)
         if spec.profile and isinstance(loss, ChunkedCrossEntropy):
             loss.gradient_scope = self.timer.backward_within_forward
@@ -140,7 +143,7 @@ class ParallelModel:
             from minilm.parallel.data_parallel import replicate, time_waits
 
             if not self.runtime.layout.divides_weights:
-                self.wrapped = replicate(self.wrapped, self.runtime, may_skip_parameters)
+                self.wrapped = replicate(self.wrapped, self.runtime, may_skip_parameters=has_model_fn)
             if spec.profile:
                 time_waits(self.module, self.runtime, self.timer)
 
@@ -154,7 +157,8 @@ class ParallelModel:
             before.resize_as_(buffer).copy_(buffer)  # in place, or measuring a step's memory on a CPU would warn
         # DDP and FSDP divide the sum of the gradients by the number of ranks, which this factor undoes.
         scaled = loss_of if layout.dp_cp == 1 else lambda sums, batch: loss_of(sums, batch) * layout.dp_cp
-        self.run_micro_batches(micro_batches, scaled)
+        with self._choice_of_attention():
+            self.run_micro_batches(micro_batches, scaled)
         self.timer.waiting(layout.world_size > 1)
         self.reduce_gradients()
 
@@ -162,14 +166,9 @@ class ParallelModel:
         for batch in micro_batches:
             self.timer.enter("forward")
             with self.accumulating(more_to_come=batch is not micro_batches[-1]):
-                loss = loss_of(self._call(self.wrapped, batch), batch)
+                loss = loss_of(self.wrapped(batch), batch)
                 self.timer.enter("backward")
                 loss.backward()
-
-    def _call(self, wrapped: nn.Module, batch: Batch) -> Sums:
-        if not self._has_adapter and has_foreign_hooks(self.module):
-            return call_with_tensors(wrapped, batch)
-        return wrapped(batch)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
         """Around a micro-batch. Communication that a step needs only once waits for the last."""
@@ -228,7 +227,7 @@ class ParallelModel:
 
     def evaluate(self, batch: Batch) -> Sums:
         is_ddp = isinstance(self.wrapped, DistributedDataParallel)
-        return self._call(cast(nn.Module, self.wrapped.module) if is_ddp else self.wrapped, batch)
+        return (cast(nn.Module, self.wrapped.module) if is_ddp else self.wrapped)(batch)
 
     def check_unchanged(self) -> None:
         now = dict(self.module.named_parameters())

@@ -1,6 +1,7 @@
 """The origin of a run that goes on needing it: LoRA's frozen weights, and DPO's reference.
 
-Such a run records where those weights lie and their checksum, and never reads others in their place.
+Such a run keeps that model in its own folder, or names its revision on the hub. It records the weights' checksum,
+and never reads others in their place.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from minilm.config.settings import stored_shape
 from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, first_line
-from minilm.files import absolute_path, is_hub_name
+from minilm.files import absolute_path, is_hub_name, keep_files
 from minilm.model import lora, nf4
 from minilm.model.decoder import Decoder
 from minilm.model.layers import model_weights
@@ -41,7 +42,7 @@ def describe_base(source: str, run: RunFolder) -> dict[str, str]:
         with origin.held() as held:
             checksum = _checksum(origin, held)
     if is_hub_name(source):
-        return {"source": source, "checksum": checksum}
+        return {"source": origin.source, "checksum": checksum}
     base = {"source": absolute_path(str(held)), "checksum": checksum}
     with suppress(ValueError):  # Windows has no way from one drive to another
         base["relative"] = os.path.relpath(base["source"], run.path)
@@ -56,24 +57,40 @@ def _checksum(origin: SavedModel, held: Path) -> str:
     return total.hexdigest()[:32]
 
 
-def find_base(base: Mapping[str, str], run: RunFolder) -> str:
-    """Where it was; or where it is now, if it was moved together with the run."""
+def find_base(base: Mapping[str, str], run: RunFolder, run_id: str) -> str:
+    """The run's own copy. Without one, where it was; or where it is now, if it was moved together with the run."""
+    kept = run.kept("base", run_id)
     moved = os.path.normpath(run.path / base["relative"]) if "relative" in base else base["source"]
-    problems = []
-    for source in dict.fromkeys([base["source"], moved]):
+    problems = {}
+    for source in dict.fromkeys([str(kept), base["source"], moved]):
         try:
-            with explaining("it cannot be read"):
-                origin = SavedModel(source)
-                with origin.held() as held:
-                    if _checksum(origin, held) == base["checksum"]:
-                        return source
-            problems.append("its weights have changed since the run began")
+            return require_weights(source, base["checksum"])
         except InputError as error:
-            problems.append(first_line(error))
+            problems[source] = first_line(error)
     raise InputError(
-        f"{run.path} needs its base model {base['source']}, and {problems[0]}; "
+        f"{run.path} needs its base model {base['source']}, and {problems[base['source']]}; "
         "put the original back, or repeat the run's command with its new place as --init_from"
     )
+
+
+def require_weights(source: str, checksum: str) -> str:
+    """Gives `source`, with its revision if it is on the hub."""
+    with explaining("it cannot be read"):
+        origin = SavedModel(source)
+        with origin.held() as held:
+            is_the_same = _checksum(origin, held) == checksum
+    if not is_the_same:
+        raise InputError("its weights have changed since the run began")
+    return origin.source
+
+
+def keep_base(source: str, kept: Path) -> None:
+    """Afterwards the model in `source` may be trained further, overwritten, moved or deleted."""
+    if not is_hub_name(source):
+        with explaining(f"--init_from {source}"):
+            origin = SavedModel(source)
+            with origin.held() as held:
+                keep_files(origin.files(held), kept)
 
 
 def plain_shapes(shape: ModelConfig) -> dict[str, torch.Size]:

@@ -1,6 +1,7 @@
 """`--branch_from`: a new run that goes on from another's checkpoint. That other run is its trunk.
 
-A branch stores what it has taken over, so once it has a checkpoint of its own it needs the trunk no more.
+A branch stores what it has taken over, and keeps that checkpoint until one of its own is proven. So it needs the trunk
+only to start.
 """
 
 import json
@@ -12,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from minilm.config.model import ROPE_DETAILS, model_config
-from minilm.config.settings import LENGTHS, Config, Start, is_left_out, stored_settings
+from minilm.config.settings import LENGTHS, Config, Start, is_given, stored_settings
 from minilm.config.spec import Spec, epoch_limit, stored_recipe
 from minilm.data import order
 from minilm.data.packing import estimate_tokens
 from minilm.data.sources import Source, identity, open_data, weighted
 from minilm.data.stream import Position, SourcePosition
 from minilm.errors import InputError, log
-from minilm.files import absolute_path
+from minilm.files import is_same_source, keep_files
+from minilm.run import checkpoint
 from minilm.run.folder import Branch, RunFolder, RunRecord
 from minilm.run.origin import stretched_rope
 from minilm.run.saved import SavedModel, explaining
@@ -27,7 +29,7 @@ from minilm.run.state import STATE_FILE
 from minilm.runtime.group import Runtime
 
 # Of what a resume may not change.
-_DATA = {"data_path", "text_field", "parse_special_tokens", "global_batch_size"}
+_DATA = {"data_path", "pictures", "text_field", "parse_special_tokens", "global_batch_size"}
 _CONTEXT = {"max_seq_len", "document_mask", "rope_theta", "rope_scaling", *ROPE_DETAILS}
 
 
@@ -53,7 +55,7 @@ def _trunks_settings(config: Config) -> dict[str, Any]:
         record, settings = trunk.record(), stored_settings(trunk.config()) | stretched_rope(config, saved)
     if settings["min_lr"] == float(f"{settings['learning_rate'] / stored_recipe(record.recipe).min_lr_divisor:.6g}"):
         settings["min_lr"] = None  # so that it follows a new rate
-    if config.init_from and settings["init_from"] not in (config.init_from, absolute_path(config.init_from)):
+    if config.init_from and not is_same_source(config.init_from, settings["init_from"]):
         raise InputError("a branch has its trunk's weights; omit --init_from")
     return settings | {"branch_from": None}
 
@@ -66,7 +68,10 @@ def inherit(config: Config, record: RunRecord | None) -> Config:
     earlier = record or _open_trunk(config.branch_from or "")[1].record()
     config = replace(config, _reads_as_release_1=earlier.reading == 1, _sight=earlier.fixed.get("_sight"))
 
-    taken = {name: value for name, value in settings.items() if is_left_out(config, name) and name != "branch_from"}
+    taken = {name: value for name, value in settings.items() if not is_given(config, name) and name != "branch_from"}
+    for name in ("init_from", "vision_tower"):  # the trunk has their whole paths, or their revisions
+        if getattr(config, name) and is_same_source(getattr(config, name), settings.get(name)):
+            taken[name] = settings[name]
     if any(getattr(config, name) for name in LENGTHS):  # the trunk's would end the branch first
         taken = {name: value for name, value in taken.items() if name not in LENGTHS}
     if config.lr_schedule != settings["lr_schedule"] and "lr_schedule" not in taken:  # it would mean something else
@@ -77,7 +82,6 @@ def inherit(config: Config, record: RunRecord | None) -> Config:
     config = replace(
         config,
         **taken,
-        _given=(*config._given, *taken),
         _unasked_batch_size=None,
         _batch_size_may_shrink=config._batch_size_may_shrink or "batch_size" in taken,
         _batch_may_be_padded="global_batch_size" in taken,  # it has to work at any number of processes
@@ -122,19 +126,29 @@ def checkpoint_of(branch: Branch) -> Path:
 
 
 @contextmanager
-def holding_checkpoint(branch: Branch, runtime: Runtime) -> Iterator[Path]:
-    """Collective. A trunk that is still training will not prune it meanwhile."""
+def _trunks_checkpoint(branch: Branch) -> Iterator[Path]:
+    """A trunk that is still training will not prune it meanwhile."""
     path = checkpoint_of(branch)
-
-    def hold() -> None:
+    with ExitStack() as stack:
         with explaining(f"the branch starts from {path}"):
             if RunFolder(branch.trunk).record().id != branch.trunk_id:
                 raise InputError("another run has taken that one's place; add --overwrite to start from the new one")
             stack.enter_context(SavedModel(str(path)).held())
-
-    with ExitStack() as stack:
-        runtime.on_rank(0, hold)
         yield path
+
+
+def keep_checkpoint(branch: Branch, kept: Path) -> None:
+    with _trunks_checkpoint(branch) as path:
+        keep_files(checkpoint.files(path), kept)
+
+
+@contextmanager
+def holding_checkpoint(branch: Branch, kept: Path, runtime: Runtime) -> Iterator[Path]:
+    """Collective. The branch's own copy, or else the trunk's."""
+    with ExitStack() as stack:
+        yield runtime.on_rank(
+            0, lambda: stack.enter_context(_trunks_checkpoint(branch)) if checkpoint.find_damage(kept) else kept
+        )
         runtime.on_all(lambda: None)  # until every rank has read it
 
 

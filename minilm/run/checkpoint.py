@@ -29,7 +29,8 @@ VERSION = 1
 MANIFEST = "manifest.json"
 FOLDER_NAME = r"(damaged-|diverged-)*step-\d{8,}"
 _SHARD = r"shard-\d{5,}\.safetensors"
-_OWN_FILES = rf"{_SHARD}|(manifest|state|stage-\d+|incident|batch)\.json|proven|\.DS_Store|\.nfs\w+"
+_DOCUMENT = r"(manifest|state|stage-\d+|incident|batch)\.json"
+_OWN_FILES = rf"{_SHARD}|{_DOCUMENT}|proven|\.DS_Store|\.nfs\w+"
 
 
 @dataclass
@@ -198,6 +199,11 @@ def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
         if shard.name not in manifest["files"]:  # the reader would load it with the others
             return f"{shard.name} is not in the manifest"
     return None
+
+
+def files(folder: Path) -> dict[str, Path]:
+    """Those that minilm wrote, by name."""
+    return {name: folder / name for name in _names_in(folder) if re.fullmatch(rf"{_SHARD}|{_DOCUMENT}", name)}
 
 
 def shapes(folder: Path) -> dict[str, torch.Size]:

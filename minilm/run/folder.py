@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from minilm.config.settings import HOOKS, SETTINGS, Config, Start, coerce, store
 from minilm.config.spec import RELEASE_1_DEFAULTS, Extension, Spec, stored_recipe
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
-from minilm.files import RUN_FILE, locked, reading, user_path, write_json, write_text, writing
+from minilm.files import RUN_FILE, locked, reading, staging_folder, user_path, write_json, write_text, writing
 from minilm.run import checkpoint
 from minilm.run.manager import CheckpointManager
 from minilm.run.metrics import History, MetricsLog
@@ -71,7 +72,7 @@ class RunRecord:
     defaults: dict[str, Any] = field(default_factory=dict)  # of the settings, when the run began
     reading: int = 1  # of the data. 1 is release 1's, which misreads some files that 2 refuses or reads rightly
     # For an export: the `tokenizer`'s roles and chat template; the origin's `context`, `token_ids` and `generation`;
-    # and after fine-tuning `chat`, with the token that ends a turn.
+    # whether pretraining had a `document_mask`; and after fine-tuning `chat`, with the token that ends a turn.
     inherited: dict[str, Any] = field(default_factory=dict)
     base: dict[str, str] = field(default_factory=dict)  # under LoRA or DPO, the origin's `source` and `checksum`
     branch: dict[str, Any] = field(default_factory=dict)  # a Branch's fields
@@ -124,6 +125,13 @@ class RunRecord:
     def start(self) -> Start:
         return Branch(**self.branch).start if self.branch else Start()
 
+    def passed_on(self) -> dict[str, Any]:
+        """What a run that starts from this one inherits, and what its exports and evaluations go by."""
+        own = {"context": max(self.inherited.get("context", 0), self.fixed["max_seq_len"])}
+        if self.fixed.get("stage", "pretrain") == "pretrain":  # fine-tuning's mask is for examples, not for plain text
+            own["document_mask"] = self.fixed["document_mask"]
+        return self.inherited | own
+
     def lineage(self) -> dict[str, Any]:
         """What shapes a run beside its settings, and is the same for any seed."""
         found = {name: self.fixed[name] for name in ("data_path", "tokenizer")} | {"own": self.own}
@@ -171,6 +179,18 @@ class RunFolder:
     def reference_file(self, run_id: str) -> Path:
         """DPO's. The run's id in the name shows that it is ours."""
         return self.path / f"reference-{re.sub('[^0-9a-z]', '', run_id)}.npz"
+
+    def kept(self, what: str, run_id: str) -> Path:
+        """The folder in which a run keeps its `base`, or its `trunk`'s checkpoint. The id shows that it is ours."""
+        return self.path / f"{what}-{re.sub('[^0-9a-z]', '', run_id)}"
+
+    def drop_kept(self, what: str, run_id: str) -> None:
+        """It is renamed first, so that a crash leaves no half of it under its real name."""
+        folder = self.kept(what, run_id)
+        with writing(folder):
+            shutil.rmtree(staging_folder(folder), ignore_errors=True)
+            if folder.exists():
+                shutil.rmtree(folder.rename(staging_folder(folder)))
 
     def _names(self) -> list[str]:
         with reading(self.path):
@@ -329,13 +349,22 @@ class RunFolder:
                 return
             self.checkpoints.clear()
             self.incidents.clear()
-            self.reference_file(self.record().id).unlink(missing_ok=True)
+            run_id = self.record().id
+            self.reference_file(run_id).unlink(missing_ok=True)
+            self.drop_kept("base", run_id)
+            self.drop_kept("trunk", run_id)
             for file in filter(
                 self.is_ours, (self.metrics.path, self.usage_file, self.picture_file, self.samples_file)
             ):
                 file.unlink(missing_ok=True)
             if self._wrote_the_tokenizer():  # once run.json is replaced, nothing would show that
                 self.tokenizer_file.unlink()
+
+
+def keeper_of(path: Path) -> Path | None:
+    """The run within whose kept base or trunk `path` lies, if there is one."""
+    kept = [each for each in (path, *path.parents) if re.fullmatch(r"(base|trunk)-[0-9a-f]{21}", each.name)]
+    return kept[-1].parent if kept else None
 
 
 def stops_of(inherited: dict[str, Any]) -> list[int]:

@@ -93,13 +93,16 @@ def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any
         return deepseek.to_config(shape, config)
     if family == "mixtral":
         return config | {"num_local_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
-    if family != "qwen2":  # which always has the bias
-        config["qkv_bias" if family == "qwen2_moe" else "attention_bias"] = shape.qkv_bias
+    if not family.startswith("qwen2"):  # which always has the bias
+        config["attention_bias"] = shape.qkv_bias
     if shape.use_moe:
         config |= {"num_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
         config |= {"moe_intermediate_size": shape.ffn_dim, "norm_topk_prob": shape.norm_topk_prob}
     if family == "qwen2_moe":
-        config["shared_expert_intermediate_size"] = shape.n_shared_experts * shape.ffn_dim
+        # vLLM's always has the bias. Without a shared expert it refuses the empty tensors that `transformers` asks for.
+        # So a model that lacks either gets one of zeros.
+        shared = shape.n_shared_experts * shape.ffn_dim or min(8, shape.ffn_dim)
+        config |= {"qkv_bias": True, "shared_expert_intermediate_size": shared}
     return config
 
 
@@ -134,6 +137,7 @@ def from_config(config: dict[str, Any]) -> dict[str, Any]:
         settings |= experts | {"use_moe": True, "norm_topk_prob": True, "n_shared_experts": 0, "model_type": family}
     if is_moe:
         shared = 0 if is_qwen3 else config["shared_expert_intermediate_size"]
+        shared = 0 if shared < settings["ffn_dim"] else shared  # one so narrow must be of zeros, as in our exports
         if shared % settings["ffn_dim"]:
             raise InputError("its shared_expert_intermediate_size is no multiple of its moe_intermediate_size")
         settings |= {

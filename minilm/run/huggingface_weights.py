@@ -57,8 +57,11 @@ def _to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str,
     if part == "gate.weight" and lacks_gate:
         yield f"{layer}.mlp.shared_expert_gate.weight", weight.new_zeros(1, shape.dim)
     if part == "gate.weight" and config["model_type"] in ("qwen2_moe", "deepseek_v3") and not shape.n_shared_experts:
-        for kind, size in {"gate": (0, shape.dim), "up": (0, shape.dim), "down": (shape.dim, 0)}.items():
+        width = config.get("shared_expert_intermediate_size", 0)
+        for kind, size in {"gate": (width, shape.dim), "up": (width, shape.dim), "down": (shape.dim, width)}.items():
             yield f"{layer}.mlp.shared_experts.{kind}_proj.weight", weight.new_zeros(size)
+    if re.search(r"\.[qkv]_proj\.weight$", name) and config.get("qkv_bias") and not shape.qkv_bias:
+        yield name.replace(".weight", ".bias"), weight.new_zeros(len(weight))
     if name.endswith("o_proj.weight") and config.get("attention_bias"):
         yield name.replace(".weight", ".bias"), weight.new_zeros(shape.dim)
 
@@ -158,7 +161,7 @@ class Weights:
             return True
         if key == "lm_head.weight":  # the copy of a tied embedding
             return torch.equal(self._slices[key][:], self._slices["model.embed_tokens.weight"][:])
-        return key.endswith(("o_proj.bias", "shared_expert_gate.weight")) and not self._slices[key][:].any()
+        return (key.endswith("o_proj.bias") or ".mlp.shared_expert" in key) and not self._slices[key][:].any()
 
 
 @cache

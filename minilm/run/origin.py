@@ -1,5 +1,6 @@
 """`--init_from`: the settings, tokenizer and weights that a new run takes from another model, its origin."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -9,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minilm.config.model import ROPE_DETAILS, model_config
-from minilm.config.settings import SETTINGS, Config, is_given
+from minilm.config.model import ROPE_DETAILS, model_config, usual_length
+from minilm.config.settings import Config, is_given, with_default_batch_size
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import absolute_path, user_path
-from minilm.run.folder import RunFolder
+from minilm.files import is_same_source, user_path
+from minilm.run.folder import RunFolder, keeper_of
 from minilm.run.saved import SavedModel, Shapes, explaining
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import fill
@@ -28,16 +29,18 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
     """With the origin's shape and tokenizer. A run with a checkpoint has them `stored`, and needs no origin."""
     run, source = RunFolder(config.out_dir), config.init_from or ""
     place = user_path(source).resolve()
-    folders = [place, place.parent.parent] if place.parent.name == "checkpoints" else [place]
+    folders = [place, keeper_of(place), place.parent.parent if place.parent.name == "checkpoints" else None]
     if source and not config.dry_run and run.path.resolve() in folders:
         raise InputError(f"--init_from {source} is the run's own folder; omit it to resume, or change --out_dir")
     if stored:
-        is_another = source and stored.init_from not in (source, absolute_path(source))
+        is_another = source and not is_same_source(source, stored.init_from)
         if is_another and not run.record().base:  # a base is known by its checksum, so it may move
             raise InputError(
                 f"{run.path} holds a different run: init_from was {stored.init_from}. "
                 "Use another --out_dir, or --overwrite"
             )
+        if config.vision_tower and is_same_source(config.vision_tower, stored.vision_tower):
+            config = replace(config, vision_tower=stored.vision_tower)
         return _adopt(
             replace(config, init_from=source if is_another else stored.init_from), asdict(model_config(stored))
         )
@@ -47,6 +50,9 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
         if own is None and not config.tokenizer and not config.dry_run:
             raise InputError("it has no tokenizer.json; give --tokenizer")
         rows = max(settings["vocab_size"], config.vocab_size or 0, _extended_size(config, own))
+        if not origin.run and not is_given(config, "max_seq_len"):
+            config = _at_length(config, usual_length(origin.inherited["context"]))
+        config = replace(config, init_from=origin.source)  # from here on, one revision on the hub
         config = _adopt(config, settings | {"vocab_size": rows} | stretched_rope(config, origin))
     if config._sight or config.vision_tower:
         from minilm.run.vision import with_sight
@@ -60,6 +66,14 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
         eos_token=config.eos_token or own.eos_token,
         bos_token=config.bos_token or own.bos_token,
     )
+
+
+def _at_length(config: Config, length: int) -> Config:
+    """With fewer sequences to a batch as they get longer, so that a step needs no more memory than usual."""
+    if not is_given(config, "batch_size"):
+        halvings = max(0, math.ceil(math.log2(length / Config.max_seq_len)))
+        config = with_default_batch_size(config, Config.batch_size >> halvings)
+    return replace(config, max_seq_len=length)
 
 
 def _extended_size(config: Config, own: Tokenizer | None) -> int:
@@ -86,9 +100,7 @@ def stretched_rope(config: Config, origin: SavedModel) -> dict[str, Any]:
 
 
 def _adopt(config: Config, settings: dict[str, Any]) -> Config:
-    given = [
-        name for name in settings if name in SETTINGS and is_given(config, name) and getattr(config, name) is not None
-    ]
+    given = [name for name in settings if is_given(config, name)]
     for name in given:
         if name not in _MAY_CHANGE and getattr(config, name) != settings[name]:
             raise InputError(f"the model's {name} is {settings[name]}, not {getattr(config, name)}; omit --{name}")

@@ -16,7 +16,7 @@ from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import stored_shape
 from minilm.data.tokenizer import FILES, Tokenizer
 from minilm.errors import InputError, first_line
-from minilm.files import RUN_FILE, download, is_hub_name, locked, user_path
+from minilm.files import RUN_FILE, at_revision, download, is_hub_name, locked, user_path
 from minilm.run import checkpoint, huggingface, huggingface_weights
 from minilm.run.folder import RunFolder, stops_of
 from minilm.run.state import STATE_FILE, saved_model_config, weight_shapes, weight_tensors
@@ -35,6 +35,7 @@ class SavedModel:
         self.checkpoint: Path | None = None
         if "/" in source and is_hub_name(source):
             self.folder = download(source, "config.json", "generation_config.json", *FILES)
+            self.source = at_revision(source, self.folder)
         elif (self.folder / RUN_FILE).exists():
             self.run = RunFolder(source)
         elif (self.folder / checkpoint.MANIFEST).exists() and (self.folder / STATE_FILE).exists():
@@ -71,8 +72,7 @@ class SavedModel:
     def inherited(self) -> dict[str, Any]:
         """What an export keeps though training needs none of it; see `RunRecord.inherited`."""
         if self.run:
-            record = self.run.record()
-            return record.inherited | {"context": max(record.inherited.get("context", 0), record.fixed["max_seq_len"])}
+            return self.run.record().passed_on()
         with damage_as_input_error():
             config, tokenizer = self._parts[1], self.tokenizer()
             ids = {name: config[name] for name in _TOKEN_IDS if name in config}
@@ -91,11 +91,12 @@ class SavedModel:
 
     @cached_property
     def base(self) -> str:
-        """Of a run of LoRA or DPO: where the weights lie that it began with. Refuses any that have changed."""
+        """Of a run of LoRA or DPO: where the weights lie that it began with. Refuses any others."""
         from minilm.run.base import find_base
 
         assert self.run
-        return find_base(self.run.record().base, self.run)
+        record = self.run.record()
+        return find_base(record.base, self.run, record.id)
 
     def stops(self) -> list[int]:
         return stops_of(self.inherited)
@@ -182,6 +183,20 @@ class SavedModel:
             return sorted(held.glob("shard-*.safetensors"))
         folder = self._with_weights()
         return [folder / name for name in huggingface_weights.file_names(folder)]
+
+    def files(self, held: Path) -> dict[str, Path]:
+        """All that makes it a model, by their names in a folder of its own. A LoRA run's base is among them."""
+        if not self.run:
+            names = ("config.json", "generation_config.json", huggingface_weights.INDEX, *FILES)
+            found = [*(self.folder / name for name in names), *self.folder.glob("*processor_config.json")]
+            return {file.name: file for file in [*found, *self.weight_files(held)] if file.exists()}
+        files = {file.name: file for file in (self.run.record_file, self.run.config_file, self.run.tokenizer_file)}
+        files |= {f"checkpoints/{held.name}/{name}": file for name, file in checkpoint.files(held).items()}
+        if self.has_adapters and not is_hub_name(self.base):
+            base, kept = SavedModel(self.base), self.run.kept("base", self.run.record().id)
+            with base.held() as its_weights:
+                files |= {f"{kept.name}/{name}": file for name, file in base.files(its_weights).items()}
+        return files
 
     def _with_weights(self) -> Path:
         on_the_hub = is_hub_name(self.source)

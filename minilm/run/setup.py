@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,11 @@ from minilm.config.settings import (
     Config,
     has_no_batch_flag,
     has_open_micro_batch,
-    is_left_out,
+    is_given,
     is_tuning,
     stored_settings,
     stored_shape,
+    with_default_batch_size,
 )
 from minilm.config.spec import Extension, Spec, resolve, stored_recipe, with_micro_batch
 from minilm.data.notices import warn_about
@@ -37,7 +38,7 @@ from minilm.data.stream import BatchStream
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, log
-from minilm.files import absolute_path, absolute_unless_hub, user_path
+from minilm.files import absolute_path, absolute_unless_hub, is_same_source, is_the_users_own, user_path
 from minilm.optim.optimizer import extensions
 from minilm.run import checkpoint
 from minilm.run.folder import Branch, RunFolder, RunRecord
@@ -75,13 +76,32 @@ class Setup:
         """Collective. Under LoRA or DPO, the very weights that the run began with."""
         if not self.record.base or not (self.previous or self.branch):
             return self.record.base.get("source")
+        return self.runtime.on_rank(0, self._find_base)
+
+    def _find_base(self) -> str:
         from minilm.run.base import find_base
 
-        return self.runtime.on_rank(0, lambda: find_base(self.record.base, self.folder))
+        if self.branch and not self.previous:
+            return find_base(self.record.base, RunFolder(self.branch.trunk), self.branch.trunk_id)
+        return find_base(self.record.base, self.folder, self.record.id)
+
+    def keep_what_it_needs(self) -> None:
+        """On one rank. The run's folder gets what it needs of other models, so that those are free to change."""
+        base, trunk = (self.folder.kept(what, self.record.id) for what in ("base", "trunk"))
+        if self.record.base and not base.exists():
+            from minilm.run.base import keep_base
+
+            # A stored DPO run can finish on its scores, even if it has lost its reference.
+            with suppress(InputError) if self.previous else nullcontext():
+                keep_base(self._find_base(), base)
+        if self.branch and self.starts_from_trunk and not trunk.exists():
+            from minilm.run.branch import keep_checkpoint
+
+            keep_checkpoint(self.branch, trunk)
 
     def batch_stream(self) -> BatchStream:
         spec, runtime = self.spec, self.runtime
-        return BatchStream(
+        stream = BatchStream(
             sources=self.sources,
             packer=self.packer,
             global_batch_size=spec.global_batch_size,
@@ -96,6 +116,7 @@ class Setup:
             world_size=runtime.world_size,
             on_rank=runtime.on_rank,
         )
+        return replace(stream, on_all=runtime.on_all) if spec.model._sight else stream
 
 
 def set_up(
@@ -109,6 +130,7 @@ def set_up(
     _refuse_dry_run_settings(config)
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
+    has_batch_size = is_given(config, "batch_size")
     config = with_earlier_choices(config)
     config = config if data is None else replace(config, data_path=[])
     if is_tuning(config):
@@ -143,6 +165,12 @@ def set_up(
         branch = branch if previous else branching.match_sources(branch, earlier, sources, config)
         runtime.on_all(partial(branching.cut_as_the_trunk_did, branch, config, data, sources, val_sources))
 
+    pictures = {}
+    if config._sight and config.stage == "sft":
+        from minilm.run.vision import watch_pictures
+
+        pictures["pictures"] = watch_pictures(sources, [] if config.val_path else val_sources, runtime)
+
     tokenizer = runtime.on_rank(0, lambda: _find_tokenizer(config, sources, earlier_folder, earlier))
     vocab_size = config.vocab_size or max(tokenizer.vocab_size, earlier.fixed["vocab_size"] if earlier else 0)
     config = replace(config, vocab_size=vocab_size, eos_token=tokenizer.eos_token, device=runtime.device.type)
@@ -154,7 +182,7 @@ def set_up(
         config = replace(config, **changes)
 
     if earlier:
-        now = _fixed_settings(config, layout, tokenizer, sources)
+        now = _fixed_settings(config, layout, tokenizer, sources) | pictures
         _refuse_differences(earlier_folder, earlier, now, is_trunk=not previous)
     if (config.vocab_size or 0) < tokenizer.vocab_size:
         raise InputError(f"vocab_size {vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
@@ -178,7 +206,7 @@ def set_up(
         config = replace(config, branch_from=str(branching.checkpoint_of(branch)), _start=branch.start)
 
     config, chosen = (config, {}) if previous else _with_device_defaults(config, hardware, epoch_tokens)
-    fixed = _fixed_settings(config, layout, tokenizer, sources)
+    fixed = _fixed_settings(config, layout, tokenizer, sources) | pictures
     config = _with_absolute_paths(config)
     auto = earlier.auto if earlier else {}
     recipe = stored_recipe(earlier.recipe) if earlier else None
@@ -208,6 +236,8 @@ def set_up(
 
     if config.learning_rate is None:  # it follows from the length, which a later job may extend
         chosen["learning_rate"] = spec.learning_rate
+    if not has_batch_size:  # it may follow from the origin, which a later job does not read
+        chosen["batch_size"] = config.batch_size
     defaults = {name: SETTINGS[name].default for name in stored_settings(config) if SETTINGS[name].default != ()}
     record = RunRecord(
         fixed=fixed,
@@ -264,11 +294,14 @@ def with_earlier_choices(config: Config) -> Config:
 
         config = with_stage_defaults(config, record.defaults if record else {})
 
-    has_checkpoint = record is not None and bool(folder.checkpoints.steps())
-    if not is_branch and (config.init_from or (has_checkpoint and last_config and last_config.init_from)):
+    # A run with a checkpoint needs its origin no more, and one with a base has its own copy.
+    has_weights = record is not None and bool(record.base or folder.checkpoints.steps())
+    if not is_branch and (config.init_from or (has_weights and last_config and last_config.init_from)):
         from minilm.run.origin import follow_origin
 
-        config = follow_origin(config, folder.config() if has_checkpoint else None)
+        if record and not is_given(config, "max_seq_len"):
+            config = replace(config, max_seq_len=record.fixed["max_seq_len"])
+        config = follow_origin(config, folder.config() if has_weights else None)
     if record is None:
         return config
 
@@ -277,9 +310,11 @@ def with_earlier_choices(config: Config) -> Config:
         name: default
         for name, default in record.defaults.items()
         if name in SETTINGS
-        and is_left_out(config, name)
+        and not is_given(config, name)
         and getattr(last_config, name, default) != getattr(config, name)
     }
+    if "batch_size" in defaults:
+        config = with_default_batch_size(config, defaults.pop("batch_size"))
     config = replace(config, **defaults)
     if config.global_batch_size and config.global_batch_size == record.defaults.get("global_batch_size"):
         config = replace(config, _batch_may_be_padded=True)  # it was our choice, even if config.yaml now gives it
@@ -363,9 +398,8 @@ def _look_at_text(
 
 def _find_tokenizer(config: Config, sources: list[Source], folder: RunFolder, previous: RunRecord | None) -> Tokenizer:
     source = config.tokenizer
-    # The run's own copy serves where the original has moved, or would have to be downloaded again.
-    gone = previous and source and not user_path(source).exists()
-    if previous and (not source or (gone and previous.tokenizer_source in (source, absolute_path(source)))):
+    has_its_copy = previous and source and is_same_source(source, previous.tokenizer_source)
+    if previous and (not source or (has_its_copy and not is_the_users_own(source))):
         own = folder.tokenizer()
         eos_token = config.eos_token or own.eos_token
         return Tokenizer(own.definition, eos_token, config.bos_token, config.parse_special_tokens, own.settings)
@@ -403,7 +437,7 @@ def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, source
 def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any], is_trunk: bool) -> None:
     before = asdict(stored_shape(previous.fixed)) | {"bos_token": None, "parse_special_tokens": False} | previous.fixed
     plain = {"stage": "pretrain", "lora_rank": 0, "lora_targets": [], "quantize": "none"}  # which is not recorded
-    before, now = plain | before, plain | now
+    before, now = plain | {"pictures": now.get("pictures")} | before, plain | now  # a stored run may not know its own
     names = ["stage"] if before["stage"] != now["stage"] else now
     changed = [name for name in names if before.get(name) != now[name] and name != "_sight"]  # which follows the rest
     if not changed:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -17,8 +18,8 @@ from minilm.data.order import BlockCorpus
 from minilm.data.sources import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import absolute_path, absolute_unless_hub, user_path
-from minilm.run.base import describe_base
+from minilm.files import absolute_unless_hub, is_hub_name, is_same_source, is_the_users_own
+from minilm.run.base import describe_base, require_weights
 from minilm.run.folder import RunFolder, RunRecord
 from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
@@ -44,7 +45,11 @@ def base_of(config: Config, folder: RunFolder, previous: RunRecord | None) -> di
         return {}
     source = absolute_unless_hub(config.init_from) or ""
     if previous and previous.base.get("init_from") == source:
-        return previous.base
+        base = dict(previous.base)
+        if is_hub_name(base["source"]) and "@" not in base["source"]:  # a stored run may lack the revision
+            with suppress(InputError):  # which is said where the weights are needed
+                base["source"] = require_weights(base["source"], base["checksum"])
+        return base
     base = describe_base(source, folder) | {"init_from": source}
     if previous and previous.base["checksum"] != base["checksum"]:
         raise InputError(
@@ -66,13 +71,8 @@ def settle_template(
     template, chat = template_of(tokenizer.settings), inherited.get("chat", {})
     if previous and previous.fixed.get("markers"):
         tokenizer = with_template(tokenizer, None)  # the origin's tokenizer may have been read again
-    # The run's own copy serves where the file has moved, or would have to be downloaded again.
-    if given and (
-        not previous
-        or is_jinja(given)
-        or user_path(given).exists()
-        or chat.get("source") not in (given, absolute_path(given))
-    ):
+    has_its_copy = previous and given and not is_jinja(given) and is_same_source(given, chat.get("source"))
+    if given and (not has_its_copy or is_the_users_own(given)):
         if template is None and config.lora_rank:
             log.warning(
                 "LoRA leaves this template's markers frozen, and a model that never saw them may not learn to stop. "

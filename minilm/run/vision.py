@@ -1,8 +1,9 @@
-"""What a run does besides for a model that sees: its pictures' size, their token, and a new tower's weights."""
+"""What a run does besides for a model that sees: its pictures' size, token and files, and a new tower's weights."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -10,13 +11,17 @@ import torch
 from torch import Tensor
 
 from minilm.config.settings import Config
+from minilm.data.chat.placeholders import picture_files
 from minilm.data.chat.template import ChatTemplate, with_template
+from minilm.data.files import FileWatch, fingerprint
+from minilm.data.sources import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import download, is_hub_name, user_path
+from minilm.files import at_revision, download, is_hub_name, user_path
 from minilm.run import huggingface_weights
 from minilm.run.saved import explaining
 from minilm.runtime import launcher
+from minilm.runtime.group import Runtime
 from minilm.runtime.shards import fill
 from minilm.vision.processor import USUAL_MAX_PIXELS, Processor, showing_pictures
 from minilm.vision.sight import NEW_PLACEHOLDER, PROCESSOR_FILES, Sight, of_tower, tower_weights
@@ -28,7 +33,10 @@ def with_sight(config: Config) -> Config:
         raise InputError(f"{config.init_from} has a tower already; omit --vision_tower")
     if config.vision_tower:
         with explaining(f"--vision_tower {config.vision_tower}"):
-            sight = of_tower(_folder(config.vision_tower, "config.json", *PROCESSOR_FILES))
+            folder = _folder(config.vision_tower, "config.json", *PROCESSOR_FILES)
+            sight = of_tower(folder)
+        if is_hub_name(config.vision_tower):  # its weights are to come from the same revision
+            config = replace(config, vision_tower=at_revision(config.vision_tower, folder))
     else:
         sight = Sight.parse(config._sight or "")
     if config.stage == "sft" and (sight.processor_settings or not config.dry_run):
@@ -70,6 +78,13 @@ def with_placeholder(tokenizer: Tokenizer, sight: str) -> tuple[Tokenizer, int]:
     if not template.shows_pictures(token):
         tokenizer = with_template(tokenizer, showing_pictures(template.text, token))
     return tokenizer, tokenizer.entries()[token]
+
+
+def watch_pictures(sources: list[Source], held_out: Sequence[Source], runtime: Runtime) -> str:
+    """Collective. In place, each source gets a watch on the files of its pictures. Gives their fingerprint."""
+    files = runtime.on_rank(0, lambda: [picture_files(each, held_out[at : at + 1]) for at, each in enumerate(sources)])
+    sources[:] = [replace(source, pictures=FileWatch(own)) for source, own in zip(sources, files, strict=True)]
+    return runtime.on_rank(0, lambda: fingerprint(list(chain(*files))))
 
 
 def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:

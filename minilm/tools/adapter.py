@@ -1,6 +1,7 @@
 """`minilm export --adapter`: what a LoRA run has learnt, in the layout that peft loads."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig
 from minilm.errors import InputError, MinilmError, log
-from minilm.files import staged, write_json
+from minilm.files import is_hub_name, staged, write_json
 from minilm.run import huggingface, huggingface_weights
-from minilm.run.base import plain_shapes, read_trained
+from minilm.run.base import plain_shapes, read_trained, require_weights
 from minilm.run.saved import SavedModel, open_model
-from minilm.tools.export import check_room, generation_settings, stock_shape, write_tokenizer
+from minilm.tools.export import files_to_replace, generation_settings, stock_shape, write_tokenizer
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -26,12 +27,11 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
         raise InputError(f"{source} was not trained with --lora_rank, so it has no adapter; omit --adapter")
     if (out / "config.json").exists():
         raise InputError(f"{out} holds a whole model; give the adapter a folder of its own")
-    if (out / _CONFIG).exists() and not overwrite:
-        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the adapter there")
     if saved.run.record().fixed.get("vision_tower"):
         raise InputError(f"{source} has a tower that its base lacks, which no adapter can hold; omit --adapter")
-    check_room(out, overwrite)
-    fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(saved.base)
+    earlier = files_to_replace(saved, out, overwrite)
+    fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(_base_for_peft(saved))
+    base_name, _, revision = base.source.partition("@") if is_hub_name(base.source) else (base.source, "", "")
     with saved.held() as held:
         shape, trained = stock_shape(saved, held), read_trained(held)
         family, factors = huggingface.family_of(shape), [name for name in trained if ".lora_" in name]
@@ -40,7 +40,8 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
         config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": None if base.run else base.source,
+            "base_model_name_or_path": None if base.run else base_name,
+            "revision": revision or None,
             "r": fixed["lora_rank"],
             "lora_alpha": int(fixed["lora_alpha"]) if float(fixed["lora_alpha"]).is_integer() else fixed["lora_alpha"],
             "target_modules": sorted({layer.rpartition(".")[2] for layer in layers}),
@@ -73,6 +74,8 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             }
             save_file(named, stage / _WEIGHTS, {"format": "pt"})
             shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors makes its files private
+            for file in earlier:
+                file.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -85,6 +88,15 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             "it was trained on the base in NF4, and gives other logits on the original; a merged export has both"
         )
     return "LoRA adapter"
+
+
+def _base_for_peft(saved: SavedModel) -> str:
+    """The original while it has the same weights, since it may outlive the run. Otherwise the run's own copy."""
+    assert saved.run
+    base = saved.run.record().base
+    with suppress(InputError):
+        return require_weights(base["source"], base["checksum"])
+    return saved.base
 
 
 def _within_sight(name: str, shape: ModelConfig) -> str:

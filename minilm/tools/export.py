@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,17 +19,21 @@ from torch import Tensor
 from minilm.config.model import ModelConfig
 from minilm.data.chat.template import template_of
 from minilm.data.tokenizer import Tokenizer, spelling
-from minilm.errors import InputError, MinilmError, log
-from minilm.files import RUN_FILE, staged, staging_folder, write_json
+from minilm.errors import InputError, MinilmError
+from minilm.files import RUN_FILE, json_text, staged, staging_folder, write_json
 from minilm.model.decoder import Decoder
 from minilm.model.layers import model_weights
 from minilm.run import checkpoint, huggingface, huggingface_weights
+from minilm.run.folder import keeper_of
 from minilm.run.saved import SavedModel, open_model
 
-_WEIGHT_FILES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
-_BEFORE_THE_CONFIG = rf"{_WEIGHT_FILES}|(generation_config|tokenizer|tokenizer_config|\w*processor_config)\.json"
-# `transformers` would read these with an export, which writes at most a chat template.
-_READ_BESIDE = r"(special_tokens_map|added_tokens|adapter_config)\.json|chat_template\..*"
+_CONFIGS = ("config.json", "adapter_config.json")  # each is written last, and so marks an export that is whole
+_TEMPLATE = "chat_template.jinja"
+_WRITTEN = (
+    r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"|((adapter_|generation_|tokenizer_|\w*processor_)?config|tokenizer)\.json"
+)
+_READ_BESIDE = r"(special_tokens_map|added_tokens)\.json|chat_template\..*|additional_chat_templates"  # by transformers
 _PRECISE = "router.bias"  # rounded, it would choose other experts
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
 
@@ -37,9 +42,7 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
     """Gives the name of the class that loads it."""
     saved = open_model(os.fspath(source))
     tokenizer, inherited = saved.require_tokenizer(), saved.inherited
-    if not saved.run and out.resolve() == saved.folder.resolve():
-        raise InputError(f"{out} is the model's own folder; give another")
-    check_room(out, overwrite)
+    earlier = files_to_replace(saved, out, overwrite)
     with saved.held() as held:
         shape = stock_shape(saved, held)
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
@@ -54,13 +57,10 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
                 write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
                 write_tokenizer(stage, tokenizer, inherited)
                 _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
-                # An earlier export may have cut its weights into other files.
-                for old in [*_matching(out, r"config\.json"), *_matching(out, _WEIGHT_FILES)]:
-                    old.unlink()
+                for file in earlier:
+                    file.unlink(missing_ok=True)
         except (OSError, SafetensorError) as error:
             raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
-    for file in [file for file in _matching(out, _READ_BESIDE) if file.name not in beside]:
-        log.warning("%s is no part of the export, but transformers will read it; remove it unless you want that", file)
     return whole["architectures"][0]
 
 
@@ -71,7 +71,7 @@ def _with_sight(described: str, config: dict[str, Any], tokenizer: Tokenizer) ->
     sight, entries, template = Sight.parse(described), tokenizer.entries(), template_of(tokenizer.settings)
     files = {name: json.dumps(content, indent=2) for name, content in sight.files.items()}
     whole = sight.their_config(config, entries[sight.placeholder(entries, tokenizer.added_tokens)])
-    return whole, files | ({"chat_template.jinja": template} if template else {})
+    return whole, files | ({_TEMPLATE: template} if template else {})
 
 
 def stock_shape(saved: SavedModel, held: Path) -> ModelConfig:
@@ -81,30 +81,52 @@ def stock_shape(saved: SavedModel, held: Path) -> ModelConfig:
     return shape
 
 
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if re.fullmatch(pattern, file.name))
-
-
-def check_room(out: Path, overwrite: bool) -> None:
+def files_to_replace(saved: SavedModel, out: Path, overwrite: bool) -> list[Path]:
+    """All those of an earlier export in `out`, its config last. Refuses a folder with any other file of a model."""
     if any(path.is_file() for path in (out, *out.parents)):
         raise InputError(f"{out} is a file, or lies in one; give a folder")
-    if (out / RUN_FILE).exists() or (out / checkpoint.MANIFEST).exists():
+    if (out / RUN_FILE).exists() or (out / checkpoint.MANIFEST).exists() or keeper_of(out.resolve()):
         raise InputError(f"{out} belongs to a run; give the export a folder of its own")
     if not out.exists():
-        return
-    for path in _matching(out, rf"config\.json|{_BEFORE_THE_CONFIG}"):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder, where an export writes a file; move it, or give another folder")
-    if overwrite:
-        return
-    taken = set(out.iterdir()) - set(out.glob(".writing-*"))  # what a killed export of release 1 left
-    stage = staging_folder(out / "config.json")
-    if stage in taken:  # an export was killed, perhaps while it moved its files into place
-        taken -= {stage, *_matching(out, _BEFORE_THE_CONFIG)}
-    if out / "config.json" in taken and _matching(out, _WEIGHT_FILES):
-        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the model there")
-    if taken:
+        return []
+    if out.resolve() in _folders_behind(saved):
+        raise InputError(f"{out} is the model's own folder, or its base's; give another")
+
+    stages = [staging_folder(out / name) for name in _CONFIGS]
+    configs = [out / name for name in _CONFIGS if (out / name).exists()]
+    was_killed = any(stage.exists() for stage in stages) and not configs  # perhaps while it moved its files into place
+    is_an_export = was_killed or (bool(configs) and all(map(_is_our_config, configs)))
+    present = sorted(set(out.iterdir()) - set(stages), key=lambda file: (file in configs, file.name))
+    has_template = was_killed or any(out.glob("*processor_config.json"))  # only a model that sees gets that file
+    names = f"{_WRITTEN}|{re.escape(_TEMPLATE)}" if has_template else _WRITTEN
+    ours = [file for file in present if is_an_export and file.is_file() and re.fullmatch(names, file.name)]
+    for file in present:
+        if file not in ours and re.fullmatch(f"{_WRITTEN}|{_READ_BESIDE}", file.name):
+            raise InputError(f"{file} is in the way, and no export of minilm wrote it; move it, or give another folder")
+    if not overwrite and present != ours:
         raise InputError(f"{out} is not empty; give another folder")
+    if not overwrite and configs:
+        raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the export there")
+    return ours
+
+
+def _folders_behind(saved: SavedModel) -> Iterator[Path]:
+    """Where the model lies; and where each base that it rests on lies, or lay when the run began."""
+    yield saved.folder.resolve()
+    base = saved.run.record().base if saved.run else {}
+    if base:
+        yield Path(base["source"]).resolve()
+    if saved.has_adapters:
+        yield from _folders_behind(SavedModel(saved.base))
+
+
+def _is_our_config(file: Path) -> bool:
+    """`transformers` and peft lay theirs out otherwise, also when they save an export of ours again."""
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        text = file.read_text(encoding="utf-8")
+        content = json.loads(text)
+        return text == json_text(content) and ("peft_type" in content or {"architectures", "torch_dtype"} <= {*content})
+    return False
 
 
 def _token_ids(tokenizer: Tokenizer, inherited: dict[str, Any], part: str) -> dict[str, Any]:
@@ -146,6 +168,12 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any
         settings["pad_token"] = _padding(tokenizer)
     for name, value in inherited.get("tokenizer", {}).items():
         settings[name] = spelling(value) if name.endswith("_token") else value
+    # Version 5 of `transformers` has other words for these two, which stop version 4. Both read the older ones.
+    if isinstance(settings.get("extra_special_tokens"), list):
+        listed = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]
+        settings["additional_special_tokens"] = list(dict.fromkeys(map(spelling, listed)))
+    if settings["tokenizer_class"] == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings |= {"eos_token": tokenizer.eos_token, "add_eos_token": False, "add_bos_token": bool(tokenizer.bos_token)}
     settings |= {"model_max_length": inherited["context"], "model_input_names": ["input_ids", "attention_mask"]}
     if tokenizer.bos_token:

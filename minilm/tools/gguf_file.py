@@ -16,7 +16,7 @@ from torch import Tensor
 from minilm.config.model import ModelConfig, yarn_attention_factor
 from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError
-from minilm.files import staged
+from minilm.files import reading, staged
 from minilm.model.rope_scaling import scale
 from minilm.run.huggingface import QWEN2_WORDS, family_of
 from minilm.run.saved import open_model
@@ -61,13 +61,15 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
     tokenizer = saved.require_tokenizer()
     if out.is_dir() or any(path.is_file() for path in out.parents):
         raise InputError(f"{out} is a folder, or lies in a file; give another name")
+    if out.exists() and not _is_an_export(out):
+        raise InputError(f"{out} is in the way, and no export of minilm wrote it; move it, or give another name")
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists; give another name, or add --overwrite")
     with saved.held() as held:
         shape = stock_shape(saved, held)
         family = _architecture(shape)
         writer: Any = gguf.GGUFWriter(None, family, use_temp_file=True)
-        writer.add_name(out.stem)
+        writer.add_name("minilm")  # never the user's: llama.cpp reads it, and takes a `phi3` for Phi-3's tokenizer
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{_TYPES[dtype]}"])
         _describe_model(writer, shape, family, saved.inherited["context"])
         _describe_tokenizer(writer, tokenizer, shape.vocab_size)
@@ -88,6 +90,13 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
         except OSError as error:
             raise MinilmError(f"cannot write {out}: {error.strerror or error}") from None
     return family
+
+
+def _is_an_export(file: Path) -> bool:
+    """By its first three keys, which llama.cpp's converter and its quantiser write in another order."""
+    with reading(file), file.open("rb") as opened:
+        keys = re.findall(rb"general\.(architecture|name|file_type|type)|\.vocab_size", opened.read(1024))
+    return keys[:4] == [b"architecture", b"name", b"file_type", b""]
 
 
 def _architecture(shape: ModelConfig) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from minilm.batch import Batch
+from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
 from minilm.data.sources import Source, check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
@@ -78,7 +79,7 @@ def evaluate(
     habits = _habits(model, tokenizer)
     config = Config(
         data_path=data if _is_paths(data) else (),
-        max_seq_len=max_seq_len or habits.max_seq_len,
+        max_seq_len=max_seq_len or usual_length(habits.context),
         text_field=text_field,
         encoding=encoding,
         quoting=quoting,
@@ -94,10 +95,10 @@ def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], c
     data, length = ValidationSet(sources, tokenizer, joined=config._reads_as_release_1), config.max_seq_len
     data.tally.check(config.max_bad_records)
     data.tally.warn()
-    device, masks = next(model.parameters()).device, isinstance(model, Decoder) and model.config.document_mask
+    device, masks = next(model.parameters()).device, isinstance(model, Decoder) and habits_of(model).document_mask
 
     def summed_loss(batch: Batch) -> Tensor:
-        if getattr(model.forward, "__func__", None) is Decoder.forward and not model._forward_hooks:
+        if getattr(model.forward, "__func__", None) is Decoder.forward:
             return model(batch)["cross_entropy"]
         output = model(batch.tokens, positions=batch.positions) if masks else model(batch.tokens)
         return cross_entropy(logits_in(output), batch)
@@ -106,7 +107,7 @@ def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], c
         size = max(1, _TOKENS_AT_ONCE // length)
         batches = (batch for part in data.parts.values() for batch in part.batches(length, size, masks))
         total = sum(float(summed_loss(batch.map(lambda each: each.to(device)))) for batch in batches)
-    return figures(total / data.tokens, data.bits_per_byte(total), data.tokens, data.bytes)
+    return figures(total / data.tokens, data.bits_per_byte(total), data.tokens, data.bytes) | {"max_seq_len": length}
 
 
 def figures(loss: float, bpb: float, tokens: int, size: int) -> dict[str, float]:

@@ -48,6 +48,5 @@ def load_saved(
             check_fit(held, shapes)
         saved.read_all(held, shapes, weights)
     use_kernels(model, Kernels.fastest(describe(target), "float32"))
-    length = saved.run.record().fixed["max_seq_len"] if saved.run else Config.max_seq_len
-    Habits(length, saved.inherited["context"], saved.stops()).leave_with(model)
+    Habits(saved.inherited["context"], saved.inherited.get("document_mask", False), saved.stops()).leave_with(model)
     return model.eval(), tokenizer

@@ -12,7 +12,7 @@ from typing import Any
 
 from minilm.errors import InputError, log
 from minilm.files import RUN_FILE
-from minilm.run.folder import RunFolder
+from minilm.run.folder import RunFolder, keeper_of
 from minilm.run.metrics import History
 
 
@@ -75,7 +75,11 @@ def find_runs(paths: Sequence[Path]) -> list[History]:
 def _run_folders(root: Path) -> list[Path]:
     found = []
     for folder, inner, files in os.walk(root):
-        inner[:] = sorted(name for name in inner if not (RUN_FILE in files and name in ("checkpoints", "incidents")))
+        if RUN_FILE in files:
+            inner[:] = [
+                name for name in inner if name not in ("checkpoints", "incidents") and not keeper_of(Path(name))
+            ]
+        inner.sort()
         linked = [Path(folder, name) for name in inner if Path(folder, name).is_symlink()]  # which are not walked
         found += [Path(folder)] * (RUN_FILE in files) + [each for each in linked if (each / RUN_FILE).exists()]
     return found

@@ -33,8 +33,8 @@ class Trainer:
         data: Any = None,
     ) -> None:
         self._loop = TrainingLoop(config, Hooks(model_fn, optimizer_fn, loss_fn), data)
-        length, inherited = self._loop.spec.model.max_seq_len, self._loop.setup.record.inherited
-        Habits(length, max(length, inherited.get("context", 0)), stops_of(inherited)).leave_with(self.model)
+        known = self._loop.setup.record.passed_on()
+        Habits(known["context"], known.get("document_mask", False), stops_of(known)).leave_with(self.model)
 
     @property
     def model(self) -> nn.Module:
@@ -50,9 +50,10 @@ class Trainer:
         """Add numbers to a step's line in metrics.jsonl and the trackers.
 
         Between steps they join the step that was just yielded, as the first rank has them. From a `loss_fn` or a
-        layer they join the step in progress, averaged over calls and ranks. Evaluation's calls are left out.
+        layer they join the step in progress, averaged over calls and ranks. A layer's calls at any other
+        time, as in evaluation or when you run the model, are left out.
         """
-        self._loop.logger.add_own_metrics({**(metrics or {}), **named}, self.model.training)
+        self._loop.logger.add_own_metrics({**(metrics or {}), **named}, self.model)
 
     def fit(self) -> StepStats:
         """Train to the end. Gives the last step, also if an earlier job took it."""

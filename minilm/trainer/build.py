@@ -13,7 +13,7 @@ from minilm.config.layout import Layout
 from minilm.config.settings import Config
 from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
-from minilm.errors import InputError, first_line, log
+from minilm.errors import InputError, first_line
 from minilm.model.decoder import Decoder
 from minilm.model.foreign import LossFn, find_embedding, optimizer_groups
 from minilm.model.layers import declared_roles, initial_value
@@ -76,7 +76,7 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = Hooks(), timer: Tim
         groups = optimizer_groups(model.module)
         groups = {each: group for each, group in groups.items() if each.requires_grad or not spec.lora_rank}
         optimizers = default_optimizers(groups, spec, runtime)
-    model.finish_setup(spec, may_skip_parameters=hooks.model_fn is not None)
+    model.finish_setup(spec, has_model_fn=hooks.model_fn is not None)
     objective: Objective = NextToken(spec.aux_loss_weight)
     if spec.stage == "dpo":
         from minilm.trainer.dpo import Preference
@@ -128,9 +128,8 @@ def _own_model(model_fn: ModelFn, spec: Spec) -> nn.Module:
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
     if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
         raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
-    narrow = {p.dtype for p in model.parameters() if p.requires_grad and p.element_size() < 4}
-    if narrow:
-        log.warning("model_fn gave weights in %s, which lose small updates; .float() avoids that", narrow.pop())
+    if any(p.requires_grad and p.element_size() < 4 for p in model.parameters()):
+        model.float()  # in half precision, as `from_pretrained` may give them, weights would lose small updates
     if spec.model.document_mask and not isinstance(model, Decoder):
         advice = "omit that" if spec.stage == "pretrain" else f"{spec.stage} needs it, so derive yours from Decoder"
         raise InputError(f"a model of your own is given only tokens, so it cannot honour --document_mask; {advice}")

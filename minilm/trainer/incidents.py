@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from minilm.batch import IGNORE, Batch, CountedBatch, Counts, counted
+from minilm.batch import IGNORE, Batch, CountedBatch, Counts, counted, has_targets
 from minilm.config.settings import stored_settings
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, MinilmError
@@ -49,7 +49,8 @@ class Incident:
         names = rows[0].keys() & CountedBatch.__dataclass_fields__.keys()
         tensors: dict[str, Any] = {name: torch.tensor([row[name] for row in rows]) for name in names}
         count = tensors["pairs"].amax(dim=1).sum() if "pairs" in tensors else (tensors["targets"] != IGNORE).sum()
-        return incident, counted(CountedBatch(**tensors, counts=Counts(0, 0)), Counts(int(count), len(rows)))
+        batch = CountedBatch(**tensors, counts=Counts(0, 0))
+        return incident, counted(batch, Counts(int(count), int(has_targets(batch).sum())))
 
 
 def record_incident(setup: Setup, state: TrainState, step: FinishedStep, hooks: list[str]) -> str:

@@ -1,12 +1,13 @@
 """Where a run's figures go: metrics.jsonl, the terminal and the trackers. Only the main rank writes and prints."""
 
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from minilm.config.hardware import show_bytes
@@ -224,16 +225,19 @@ class Logger:
         self._yielded = None
         self._send_last_line()
 
-    def add_own_metrics(self, metrics: Mapping[str, Any], is_training: bool) -> None:
+    def add_own_metrics(self, metrics: Mapping[str, Any], model: nn.Module) -> None:
         values = [(name, _number(name, value)) for name, value in metrics.items()]
-        if self._yielded is not None:
+        if self._timer is not None and self._yielded is None:  # the trainer itself is running the model
+            if model.training:
+                self._own_metrics += values
+        elif _is_called_from(model):
+            return
+        elif self._yielded is None:
+            raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
+        else:
             self._yielded.own |= {name: float(value) for name, value in values}
             if self._yielded is self._unsent:  # its line is in the file already
                 self._setup.folder.metrics.amend(self._yielded)
-        elif self._timer is None:
-            raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
-        elif is_training:
-            self._own_metrics += values
 
     def take_own_metrics(self) -> dict[str, float]:
         """Collective. The means over all calls on all ranks."""
@@ -243,6 +247,12 @@ class Logger:
             for name, value in calls:
                 values[name].append(value)
         return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def _is_called_from(model: nn.Module) -> bool:
+    """Whether one of its layers, or a hook on one, is among the callers. A layer may be run without the whole model."""
+    layers = set(map(id, model.modules()))
+    return any(id(frame.f_locals.get("self")) in layers for frame, _ in traceback.walk_stack(None))
 
 
 def _number(name: object, value: Any) -> Any:

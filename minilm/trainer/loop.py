@@ -195,7 +195,7 @@ class TrainingLoop:
             return self.checkpointer.restore(self.folder.checkpoints.path(self.setup.first_step))
         from minilm.run.branch import first_position, holding_checkpoint
 
-        with holding_checkpoint(branch, self.runtime) as path:
+        with holding_checkpoint(branch, self.folder.kept("trunk", self.setup.record.id), self.runtime) as path:
             stats, position, _ = self.checkpointer.restore(path)
         return Progress(stats, first_position(branch, position, self.spec.model.max_seq_len))
 
@@ -224,6 +224,7 @@ class TrainingLoop:
         has_new_base = setup.previous and setup.previous.base != setup.record.base  # it has moved
         if has_new_base or not self._limit_reached():
             self.folder.begin(setup.first_step, setup.record, self.spec, setup.tokenizer)
+        setup.keep_what_it_needs()
 
     def _limit_reached(self) -> str | None:
         stop_step = self.spec.stop_step
@@ -251,6 +252,8 @@ class TrainingLoop:
     def _finish(self, signum: int | None) -> None:
         step, finished = self.progress.step, self.progress.finished(self.spec)
         self.saver.wait()
+        if self.setup.branch and self.runtime.is_main and self.folder.checkpoints.newest_proven():
+            self.folder.drop_kept("trunk", self.setup.record.id)
         self.logger.end(self.stream, self.progress.position)
         if finished and not signum:
             self.logger.draw_loss()

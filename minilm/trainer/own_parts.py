@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from minilm.errors import log
+from minilm.errors import InputError
 from minilm.model.foreign import class_of
 from minilm.run.setup import Setup
 from minilm.trainer.build import Hooks
@@ -28,15 +28,16 @@ def record_own_parts(setup: Setup, state: TrainState, hooks: Hooks) -> None:
     if hooks.loss_fn:
         own["loss_fn"] = getattr(hooks.loss_fn, "__name__", type(hooks.loss_fn).__name__)
     before, setup.record.own = setup.record.own, own
+    if setup.previous and setup.first_step:
+        setup.runtime.on_rank(0, lambda: _refuse_other_classes(before, own, setup))
+
+
+def _refuse_other_classes(before: dict[str, Any], now: dict[str, Any], setup: Setup) -> None:
     for name in ("model_fn", "optimizer_fn"):
-        if (
-            setup.first_step
-            and setup.runtime.is_main
-            and before.get(name, own.get(name)) != own.get(name, before.get(name))
-        ):
-            log.warning(
-                "%s gave %s until step %d, and now gives %s; for a new run, use another out_dir",
-                *(name, before[name], setup.first_step, own[name]),
+        if name in before and name in now and before[name] != now[name]:
+            raise InputError(
+                f"{setup.folder.path} holds a different run: {name} gave {before[name]}, and now gives {now[name]}. "
+                "Use another out_dir; to go on from this run there, give it as branch_from"
             )
 
 

@@ -55,6 +55,7 @@ class StopRequests:
     def check_data(self) -> None:
         for source in self._sources:
             source.watch.check()
+            source.pictures.check()
 
     def _data_has_changed(self) -> bool:
         """Looks as often as takes a thousandth of the time: with a few files, at nearly every step."""

@@ -5,9 +5,10 @@ import hashlib
 import io
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Picture:
 
     name: str  # the same wherever the data lies
     content: Path | bytes = field(repr=False)
+    checksum: int | None = None  # of its file, once it is in an example
 
     @classmethod
     def of(cls, given: Any, folders: Sequence[Path]) -> "Picture":
@@ -50,6 +52,13 @@ class Picture:
             raise BadPicture("a picture is a URL, and none is fetched")
         paths = [folder / os.path.expanduser(each) for folder in folders for each in (name, name.replace("\\", "/"))]  # noqa: PTH111 (pathlib's may raise)
         return cls(brief(name), next(filter(os.path.isfile, paths), paths[0]))
+
+    def as_it_is_now(self) -> "Picture":
+        """With the checksum of its file, or with none if it has no file."""
+        if isinstance(self.content, Path) and os.path.isfile(self.content):  # noqa: PTH113 (pathlib's may raise)
+            with _decoding():
+                return replace(self, checksum=zlib.crc32(self.content.read_bytes()))
+        return replace(self, checksum=None)
 
     def size(self) -> tuple[int, int]:
         """Width and height, upright. It is decoded, since only that finds a file which is cut short."""

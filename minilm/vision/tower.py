@@ -1,6 +1,7 @@
 """The module that shows pictures to a decoder: a frozen tower, a projector, and the places where their output goes."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -24,7 +25,8 @@ class Vision(nn.Module):
     def __init__(self, sight: Sight, dim: int) -> None:
         super().__init__()
         self.sight, config, device = sight, sight.tower_config, torch.empty(0).device
-        with torch.device("cpu"), no_init_weights():  # memory that is never written is never taken
+        # On the meta device its weights will be read later, and memory that is never written is never taken.
+        with torch.device("cpu"), no_init_weights() if device.type == "meta" else nullcontext():
             self.tower: Any = _tower_class(sight, config)._from_config(config, dtype=torch.float32)
         # No checkpoint has these, and a model that comes from the meta device has lost their values.
         self._constants = dict(self.tower.named_non_persistent_buffers())

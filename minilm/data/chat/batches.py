@@ -40,8 +40,8 @@ class ExamplePacker:
     def cut(self, carry: list[int], encoded: list[Row]) -> tuple[list[Row], list[int]]:
         return encoded, []
 
-    def batch(self, rows: Sequence[Row], own: slice, padding: int = 0) -> CountedBatch:
-        """This rank's rows of a global batch. The `padding` behind them repeats the first, and has no targets."""
+    def batch(self, rows: Sequence[Row], own: slice) -> CountedBatch:
+        """This rank's rows of a global batch. Where `own` reaches past them it repeats the first, without targets."""
         taken = list(islice(cycle(rows), own.start, own.stop))
         tokens, targets, positions, pairs = np.stack([self._lay_out(row) for row in taken], axis=1)
         real = max(0, len(rows) - own.start)
@@ -59,7 +59,7 @@ class ExamplePacker:
         plain = Batch(*map(torch.from_numpy, (tokens, targets, positions)))
         return CountedBatch(
             *plain.tensors().values(),
-            counts=Counts(targets=count, sequences=len(rows) + padding),
+            counts=Counts(targets=count, sequences=len(rows)),
             documents=plain.document_lengths(),
             answers=tuple((targets != IGNORE).sum(axis=1).tolist()),
             **extra,
@@ -140,4 +140,4 @@ class ExampleSet:
         size = min(batch_size, math.ceil(len(self._rows) / world_size))
         for first in range(0, len(self._rows), size * world_size):
             rows = self._rows[first : first + size * world_size]
-            yield self._packer.batch(rows, slice(rank * size, (rank + 1) * size), size * world_size - len(rows))
+            yield self._packer.batch(rows, slice(rank * size, (rank + 1) * size))

@@ -1,16 +1,20 @@
 """From the one token that a chat template shows for a picture to all that stand for it, and on to a batch's pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
+from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from minilm.batch import Shown
 from minilm.data.chat.conversations import Message
 from minilm.data.chat.template import Rendered, Unrenderable
+from minilm.data.files import changed_in_use
+from minilm.data.items import Item, Parsed
+from minilm.data.sources import Source
 from minilm.data.tokenizer import Tokenizer
-from minilm.errors import BadPicture, MinilmError
 from minilm.vision.pictures import Picture
 from minilm.vision.processor import Processor
 from minilm.vision.records import pictures_in
@@ -25,7 +29,7 @@ class Placeholders:
 
     def expand(self, texts: list[Rendered], messages: Sequence[Message]) -> list[Rendered]:
         """The texts show ever more of the `messages`, and the last shows them all."""
-        pictures = pictures_in(messages)
+        pictures = [picture.as_it_is_now() for picture in pictures_in(messages)]
         if texts[-1].text.count(self._token) != len(pictures):
             raise Unrenderable(f"the chat template does not show one {self._token} for each picture")
         longer = [self._processor.text(picture.size(), self._token) for picture in pictures]
@@ -53,7 +57,24 @@ class Placeholders:
     def _read(self, picture: Picture, places: list[int]) -> Shown:
         try:
             made = self._processor.pixels(picture)
-        except BadPicture as error:
-            raise MinilmError(f"the picture {picture.name} has changed while it was in use: {error}") from None
+        finally:  # a change also explains why it cannot be read
+            if picture.as_it_is_now() != picture:
+                raise changed_in_use(picture.content)
         grid = made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else ()
         return Shown(places, made["pixel_values"], tuple(grid))
+
+
+def picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
+    """Those that its records name. That takes a pass, which is spared data on the hub and data that holds its own."""
+    sample = list(_pictures(source.usual_sample))
+    if source.name.startswith("hf:") or source.corpus.size is None:
+        return []
+    if sample and not any(isinstance(each.content, Path) for each in sample):
+        return []
+    records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
+    shown = tqdm(records, "finding the pictures", unit=" records", leave=False, disable=None, delay=2)
+    return list(dict.fromkeys(each.content for each in _pictures(shown) if isinstance(each.content, Path)))
+
+
+def _pictures(items: Iterable[Item]) -> Iterator[Picture]:
+    return (each for item in items if isinstance(item, Parsed) for each in pictures_in(item.value[0].messages))
