@@ -21,7 +21,7 @@ from minilm.trainer.step import train_step
 from tests.helpers import ROOT, documents, write_jsonl
 from tests.tuning.parts import conversations, pairs, write_records
 
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def help_of(command):

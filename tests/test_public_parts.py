@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import minilm
-from minilm import Decoder, InputError, Muon, PackedDataset, Trainer
-from tests.helpers import column, documents, fit
+from minilm import Attention, Block, Decoder, InputError, Muon, PackedDataset, Trainer
+from tests.helpers import DEEPSEEK, column, documents, fit
 
 
 def test_every_public_name_is_there():
@@ -82,3 +82,15 @@ def test_muon_is_an_ordinary_optimizer():
     for each in (muon, twin):
         each.step()
     assert torch.equal(weight, layer.weight)
+
+
+@pytest.mark.parametrize("part", [Attention, Block])
+@pytest.mark.parametrize("kind", [{}, {"use_moe": True, "n_shared_experts": 1, "qkv_bias": True}, DEEPSEEK], ids=str)
+def test_a_module_that_is_built_alone_has_its_start(make_config, part, kind):
+    shape = Decoder(make_config(vocab_size=300, **kind | {"first_k_dense_replace": 0})).config
+    torch.use_deterministic_algorithms(True)  # which fills memory that was never written with NaN
+    try:
+        weights = part(shape).state_dict()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(each.isfinite().all() and (each.ndim == 1 or 0.01 < each.std() < 1) for each in weights.values())

@@ -5,12 +5,13 @@ They stand for those that users have, so never make them again. Only their folde
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from minilm import Config, load
+from minilm import Config, InputError, load
 from tests.helpers import curve
 
 RUNS = json.loads(Path(__file__).with_name("runs.json").read_bytes())
@@ -40,3 +41,28 @@ def test_the_same_command_resumes_a_stored_run(stored, minilm, name):
 def test_its_own_settings_resume_it_too(stored, minilm, name):
     assert minilm(RUNS[name]["command"].split()[0], "--config", f"{name}/config.yaml")[0] == 0
     assert_curve(name)
+
+
+@pytest.mark.parametrize("name", ["lora", "dpo"])
+def test_its_next_job_keeps_its_base(stored, minilm, name):
+    command = RUNS[name]["command"].split()
+    assert minilm(*command, "--stop_step", 4)[0] == 0
+    shutil.rmtree("base")
+    assert minilm(*command)[0] == minilm("eval", name)[0] == 0
+    assert_curve(name)
+
+
+def test_so_does_a_job_with_nothing_left_to_do(stored, minilm):
+    assert minilm(*RUNS["lora"]["command"].split(), "--stop_step", 3)[0] == 0
+    shutil.rmtree("base")
+    assert_logits("lora")
+
+
+def test_its_base_may_have_moved_with_it_or_alone(stored, minilm, monkeypatch):
+    monkeypatch.chdir(stored.rename(stored.with_name("moved")))
+    assert_logits("lora")
+    Path("base").rename("alone")
+    with pytest.raises(InputError, match="needs its base model"):
+        load("lora")
+    assert minilm(*RUNS["lora"]["command"].replace("--init_from base", "--init_from alone").split())[0] == 0
+    assert_curve("lora")

@@ -18,7 +18,7 @@ from minilm.run import huggingface, huggingface_weights
 from minilm.tools.adapter import export_adapter
 from minilm.tools.export import export
 from minilm.tools.gguf_file import export_gguf
-from tests.helpers import DEEPSEEK, assert_same_run, at_steps, column, fit, randomise, succeed
+from tests.helpers import DEEPSEEK, assert_same_run, at_steps, column, curve, fit, randomise, succeed
 from tests.run.test_huggingface import TOKENS, continuing, stock, trained
 
 SMALL = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -219,6 +219,14 @@ def test_sequences_that_fill_a_batch_up_do_not_move_the_bias(make_config):
     padded = replace(plain, out_dir=f"{plain.out_dir}-padded", _batch_may_be_padded=True)
     succeed(2, fit, padded)
     assert torch.equal(biases(load(fit(plain).out_dir)[0]), biases(load(padded.out_dir)[0]))
+
+
+def test_nor_do_they_count_in_the_balancing_loss(make_config, tmp_path):
+    trunk = fit(make_config(use_moe=True, aux_loss_weight=1, global_batch_size=3, batch_size=1, stop_step=1))
+    # A branch keeps its trunk's batch at any number of processes.
+    plain, padded = (Config(branch_from=trunk.out_dir, out_dir=tmp_path / name, stop_step=3) for name in "ab")
+    succeed(2, fit, padded)
+    assert curve(padded) == [pytest.approx(line, rel=1e-4) for line in curve(fit(plain))]
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])

@@ -76,6 +76,24 @@ def test_with_qwen2s_kind_of_tokenizer_a_model_with_biases_is_a_qwen2(make_confi
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(text).input_ids == tokenizer.encode(text)
 
 
+def test_a_qwen2_moe_has_every_tensor_that_vllm_expects(make_config, tmp_path):
+    export(trained(make_config(**MOE, qk_norm=False)), tmp_path / "hf")
+    tensors = load_file(tmp_path / "hf/model.safetensors")
+    assert {f"model.layers.{layer}.self_attn.{each}_proj.bias" for layer in (0, 1) for each in "qkv"} <= tensors.keys()
+    assert all(each.numel() for each in tensors.values())
+
+
+def test_a_tokenizer_that_transformers_5_saved_is_exported_in_words_that_4_knows(make_config, tokenizer_file, tmp_path):
+    """`.ci/wheel` loads such an export in 4.57."""
+    extra = {"eos_token": "<|endoftext|>", "extra_special_tokens": ["<|a|>", "<|b|>"]}
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), **extra)
+    theirs.save_pretrained(tmp_path / "tokenizer")
+    export(trained(make_config(tokenizer=tmp_path / "tokenizer")), tmp_path / "hf")
+    settings = json.loads((tmp_path / "hf/tokenizer_config.json").read_text())
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in settings
+    assert {*transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").all_special_tokens} >= {"<|a|>", "<|b|>"}
+
+
 def test_generation_stops_at_the_end_of_a_document(make_config, tmp_path):
     config = fit(make_config(max_steps=60, vocab_size=320))
     assert main(["export", config.out_dir, str(tmp_path / "hf")]) == 0

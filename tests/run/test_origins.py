@@ -207,3 +207,40 @@ def test_smollm2_after_a_step_at_rate_0_is_smollm2(make_config, tmp_path):
     run = {"learning_rate": 0, "max_steps": 1, "batch_size": 1, "eval_tokens": 32, "optimizer": "adamw"}
     export(fit(continuing(SMOLLM2, make_config, **run)).out_dir, tmp_path / "hf")
     assert_alike(SMOLLM2, tmp_path / "hf", 8)
+
+
+def by_assignment(**settings):
+    config = Config()
+    for name, value in settings.items():
+        setattr(config, name, value)
+    return config
+
+
+WAYS_TO_GIVE = {
+    "flags": lambda **settings: Config.from_args([f"--{name}={value}" for name, value in settings.items()]),
+    "keywords": Config,
+    "replace": lambda **settings: replace(Config(), **settings),
+    "replaced again": lambda **settings: replace(Config(**settings), seed=1),
+    "assignment": by_assignment,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_GIVE)
+def test_a_setting_that_is_given_counts_though_it_equals_the_default(reference_run, corpus, tmp_path, way):
+    def shape(**changes):
+        given = {"init_from": reference_run.out_dir, "data_path": corpus, "out_dir": tmp_path, "batch_size": 2}
+        return Trainer(WAYS_TO_GIVE[way](**given | changes)).model.config
+
+    assert (shape().max_seq_len, shape(max_seq_len=Config.max_seq_len).max_seq_len) == (32, Config.max_seq_len)
+    with pytest.raises(InputError, match="dim is 32, not 128"):
+        shape(dim=Config.dim)
+
+
+@pytest.mark.parametrize(("context", "length", "batch"), [(128, 128, 16), (512, 512, 8), (8192, 2048, 2)])
+def test_continued_pretraining_takes_the_origins_context(corpus, tmp_path, context, length, batch):
+    saved_llama(tmp_path / "llama", byte_fallback_tokenizer(), max_position_embeddings=context)
+    config = Config(init_from=tmp_path / "llama", data_path=corpus, out_dir=tmp_path / "run", max_steps=2, device="cpu")
+    fit(replace(config, stop_step=1))
+    shutil.rmtree(tmp_path / "llama")
+    trainer = Trainer(config)
+    assert (trainer.model.config.max_seq_len, trainer.fit().tokens) == (length, 2 * batch * length)

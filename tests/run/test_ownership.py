@@ -2,10 +2,8 @@
 
 import ctypes
 import json
-import os
 import pkgutil
 import shutil
-import signal
 import sys
 import threading
 from dataclasses import replace
@@ -103,17 +101,6 @@ def test_a_file_that_a_crash_emptied_does_not_stop_a_resume(make_config, name):
     assert checkpoints(fit(replace(config, stop_step=None)))[-1] == 2 and file.read_text()
 
 
-def test_an_export_leaves_a_project_alone(finished_run, tmp_path):
-    run, out = Path(finished_run.out_dir), tmp_path / "project"
-    theirs = put(out, "config.json")
-    with pytest.raises(InputError, match=r"give another folder$"):
-        export(run, out)
-    put(out, "tokenizer.json/a")
-    with pytest.raises(InputError, match=r"tokenizer\.json is a folder"):
-        export(run, out, overwrite=True)
-    assert theirs.read_text() == "mine"
-
-
 @pytest.mark.plot
 def test_a_tokenizer_and_a_plot_that_were_swapped_in_stay(finished_run, caplog):
     folder = Path(finished_run.out_dir)
@@ -156,38 +143,6 @@ def test_another_users_run_is_bad_input_and_no_damage(finished_run, closed):
     finally:
         path.chmod(0o755)
     assert snapshot(run) == before
-
-
-def test_an_export_replaces_only_the_names_that_it_writes(finished_run, tmp_path, caplog):
-    names = ["model_best.safetensors", "model-ema.safetensors", "chat_template.jinja", "special_tokens_map.json"]
-    theirs = [put(tmp_path / "hf", name) for name in names]
-    with pytest.raises(InputError, match=r"give another folder$"):
-        export(Path(finished_run.out_dir), tmp_path / "hf")
-    earlier = [
-        put(tmp_path / "hf", name) for name in ("model-00001-of-00002.safetensors", "model.safetensors.index.json")
-    ]
-    export(Path(finished_run.out_dir), tmp_path / "hf", overwrite=True)
-    assert all(path.read_text() == "mine" for path in theirs) and not any(path.exists() for path in earlier)
-    assert [name in caplog.text for name in names] == [False, False, True, True]
-
-
-def export_until_killed(run, out, countdown):
-    def deadly(*args, replace=os.replace):
-        if calls.append(1) or len(calls) == countdown:
-            os.kill(os.getpid(), signal.SIGKILL)
-        replace(*args)
-
-    calls, os.replace = [], deadly
-    export(Path(run), out)
-
-
-@pytest.mark.parametrize("countdown", [1, 4, 5, 7, 9])  # four files are staged, and then five moved into place
-def test_a_killed_export_is_in_nobodys_way(finished_run, tmp_path, countdown):
-    assert spawn(1, export_until_killed, finished_run.out_dir, tmp_path / "hf", countdown) == [-signal.SIGKILL]
-    for name in ("hf", "undisturbed"):
-        export(Path(finished_run.out_dir), tmp_path / name)
-    written = [{file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("hf", "undisturbed")]
-    assert written[0] == written[1]
 
 
 READERS = {

@@ -46,12 +46,12 @@ def test_such_a_config_still_resumes_the_run(make_config, optimizer_fn):
     assert_same_run(halves, whole)
 
 
-def test_a_model_of_other_classes_resumes_with_a_warning(make_config, caplog):
+def test_a_model_of_other_classes_goes_on_only_as_a_branch(make_config, tmp_path):
     Trainer(make_config(stop_step=2), model_fn=windowed).fit()
-    Trainer(make_config(stop_step=4), model_fn=lambda config: windowed(config)).fit()
-    assert "model_fn" not in caplog.text
-    Trainer(make_config(), model_fn=Decoder).fit()
-    assert re.search("model_fn gave Decoder with 2 Windowed .* until step 4, and now gives Decoder;", caplog.text)
+    Trainer(config := make_config(stop_step=4), model_fn=lambda config: windowed(config)).fit()
+    with pytest.raises(InputError, match=r"model_fn gave Decoder with 2 Windowed.* now gives Decoder\..* branch_from"):
+        Trainer(make_config(), model_fn=Decoder).fit()
+    assert Trainer(Config(branch_from=config.out_dir, out_dir=tmp_path / "branch"), model_fn=Decoder).fit().step == 12
 
 
 def test_another_width_over_a_runs_config_gets_a_warning(reference_run, caplog):

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, load
+from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, evaluate, generate, load
 from minilm.model.foreign import adapt, cross_entropy
-from tests.helpers import at_steps, column, curve, fit, rank, succeed
+from minilm.model.layers import Kernels, use_kernels
+from tests.helpers import assert_same_run, at_steps, column, curve, fit, rank, succeed
 from tests.simulate.test_accuracy import transformers_model
 
 
@@ -214,6 +215,28 @@ def test_own_metrics_join_their_step_across_ranks_and_a_resume(make_config):
     assert column(other, "rank") == [0.5, 0.5, 1, 1]
 
 
+@pytest.mark.parametrize("use", ["model", "layer", "evaluate", "generate"])
+def test_what_a_layer_logs_between_steps_is_left_out(make_config, corpus, use):
+    class Logging(Attention):
+        def forward(self, x, rotary, mask, cache):
+            trainer.log(length=x.shape[1])
+            return super().forward(x, rotary, mask, cache)
+
+    trainer = Trainer(config := make_config(max_steps=2), model_fn=lambda config: Decoder(config, attention=Logging))
+    trainer.model.norm.register_forward_hook(lambda _, inputs, output: trainer.log(rows=len(output)))
+    run = {
+        "model": lambda: trainer.model(torch.zeros(1, 5, dtype=torch.long)),
+        "layer": lambda: trainer.model.norm(torch.ones(1, 5, 32)),
+        "evaluate": lambda: evaluate(trainer.model, trainer.tokenizer, ["the cat"], max_seq_len=8),
+        "generate": lambda: generate(trainer.model, trainer.tokenizer, "the", max_new_tokens=2),
+    }[use]
+    for stats in trainer.steps():
+        run()
+        trainer.log(mine=stats.step)
+    run()
+    assert [column(config, name) for name in ("length", "rows", "mine")] == [[32, 32], [4, 4], [1, 2]]
+
+
 def test_bad_metrics(make_config):
     trainer = Trainer(make_config(max_steps=1))
     for _ in trainer.steps():
@@ -294,23 +317,29 @@ def test_an_untidy_model_trains_and_a_skipped_step_leaves_its_buffers_clean(make
     assert column(config, "skipped") == [False, True, False, False] and curve(config)[-1]["val_loss"] < 7
 
 
-def fit_with_a_hook_on_the_model(config):
-    trainer, seen = Trainer(config), []
-
-    def look(module, args, kwargs, output):
-        seen.append(output.language.item() / kwargs["tokens"].numel())
-
-    trainer.model.register_forward_hook(look, with_kwargs=True)
+def fit_with_idle_hooks(config):
+    trainer, calls = Trainer(config), []
+    trainer.model.register_forward_pre_hook(lambda *_: None)
+    trainer.model.register_forward_hook(lambda *_: calls.append(1))
     trainer.fit()
-    assert len(seen) > config.max_steps and seen[0] == pytest.approx(column(config, "loss")[0], rel=0.1)
+    assert len(calls) > config.max_steps
+    return config
 
 
-@pytest.mark.parametrize("parallel", [None, "ddp", "fsdp"])
-def test_a_hook_on_the_model_sees_tensors_and_losses(make_config, parallel):
-    if parallel:
-        succeed(2, fit_with_a_hook_on_the_model, make_config(max_steps=2, parallel=parallel))
-    else:
-        fit_with_a_hook_on_the_model(make_config(max_steps=2))
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_a_hook_that_does_nothing_changes_nothing(make_config, parallel):
+    plain, hooked = (make_config(name, max_steps=2, parallel=parallel, use_moe=True) for name in "ab")
+    succeed(2, fit, plain)
+    succeed(2, fit_with_idle_hooks, hooked)
+    assert_same_run(hooked, plain)
+
+
+def test_weights_in_half_precision_train_as_in_full(make_config):
+    def rounded(dtype):
+        return lambda config: transformers_model(config).bfloat16().to(dtype)
+
+    full, half = (fit_with(make_config(str(each)), model_fn=rounded(each)) for each in (torch.float32, torch.bfloat16))
+    assert column(half, "loss") == pytest.approx(column(full, "loss"), rel=1e-5)
 
 
 def test_a_users_batch_holds_tensors_only(make_config):
@@ -321,3 +350,29 @@ def test_a_users_batch_holds_tensors_only(make_config):
     batches = [next(iter(PackedDataset(make_config())))]
     Trainer(make_config(max_steps=1), loss_fn=loss_fn).fit()
     assert {tuple(vars(batch)) for batch in batches} == {("tokens", "targets", "positions")}
+
+
+class OwnMask(Attention):
+    def attend(self, q, k, v, mask):
+        causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        return nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=causal, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "changes"),
+    [(None, {"document_mask": True}), (partial(Decoder, attention=OwnMask), {"recompute": "full"})],
+    ids=["ours", "own"],
+)
+def test_attention_with_a_mask_never_goes_to_cudnn(make_config, monkeypatch, model_fn, changes):
+    def watched(*tensors, attn_mask=None, attend=nn.functional.scaled_dot_product_attention, **options):
+        if attn_mask is not None:
+            was_allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*tensors, attn_mask=attn_mask, **options)
+
+    was_allowed = []
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", watched)
+    trainer = Trainer(make_config(max_steps=1, **changes), model_fn=model_fn)
+    use_kernels(trainer.model, Kernels())  # as on a GPU without FlashAttention
+    trainer.fit()
+    generate(trainer.model, trainer.tokenizer, ["the", "a small red cat"], max_new_tokens=2)
+    assert was_allowed and not any(was_allowed) and torch.backends.cuda.cudnn_sdp_enabled()

@@ -43,7 +43,7 @@ def test_steps_equal_a_plain_pytorch_loop(make_config):
     config = make_config(optimizer="adamw", batch_size=2, accumulation_steps=3, grad_clip=0.5, weight_decay=0.3)
     trainer = Trainer(config)
     model, plain, batches = randomise(trainer.model), randomise(Trainer(config).model), []
-    model.register_forward_pre_hook(lambda _, args, kwargs: batches.append(kwargs), with_kwargs=True)
+    model.register_forward_pre_hook(lambda _, args: batches.append(vars(*args)))
     groups = [[p for name, p in plain.named_parameters() if ("_proj" in name) == decays] for decays in (True, False)]
     optimizer = torch.optim.AdamW(
         [{"params": groups[0], "weight_decay": 0.3}, {"params": groups[1], "weight_decay": 0}],

@@ -12,10 +12,11 @@ from functools import partial
 import pytest
 import torch
 
-from minilm import Config
+from minilm import Config, evaluate, load
 from minilm.tools.chat import Chat
-from tests.helpers import fit, metrics
-from tests.tuning.parts import conversations, their_model, turns, write_records
+from tests.foreign import saved_llama
+from tests.helpers import documents, fit, metrics, write_jsonl
+from tests.tuning.parts import PLAIN, conversations, their_model, turns, with_markers, write_records
 
 LESSON = [
     turns("the cat", "likes 猫", "and", "a small tree"),
@@ -141,3 +142,18 @@ def test_in_a_terminal_it_streams_and_ctrl_c_ends_only_the_answer(tuning):
         finally:
             process.kill()
             os.close(terminal)
+
+
+@pytest.mark.parametrize(("context", "length"), [(512, 512), (8192, 2048)])
+def test_unchanged_weights_measure_the_same_after_any_stage(tokenizer, tuning, minilm, tmp_path, context, length):
+    base, text = tmp_path / "base", write_jsonl(tmp_path / "text.jsonl", documents(60))
+    saved_llama(base, with_markers(tokenizer.definition), PLAIN, max_position_embeddings=context)
+    still = {"init_from": base, "learning_rate": 0, "max_steps": 1}
+    further = tuning("pretrain", name="further", data_path=text, val_path=(), max_seq_len=32, batch_size=4, **still)
+    models = [base, fit(tuning(**still)).out_dir, fit(further).out_dir]
+    for path in (text, tuning().val_path[0]):
+        first, *others = (json.loads(minilm("eval", each, "--data_path", path, "--json")[1]) for each in models)
+        assert first["max_seq_len"] == length and others == [pytest.approx(first, rel=1e-5)] * 2
+    first, *others = (evaluate(*load(each), text) for each in models)
+    assert first["max_seq_len"] == length and others == [pytest.approx(first, rel=1e-5)] * 2
+    assert f"at a length of {length:,}" in minilm("eval", base, "--data_path", text)[1]

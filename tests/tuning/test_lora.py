@@ -16,16 +16,13 @@ from safetensors.torch import load_file
 from minilm import InputError, Trainer, load
 from minilm.model import nf4
 from minilm.run.huggingface_weights import their_name
-from tests.foreign import saved_llama
-from tests.helpers import assert_same_run, column, fit, snapshot
+from tests.helpers import assert_same_run, column, fit
 from tests.tuning.parts import (
-    PLAIN,
     assert_close,
     conversations,
     gradients_at,
     their_loss,
     their_model,
-    with_markers,
     write_records,
 )
 
@@ -139,42 +136,12 @@ def test_lora_serves_pretraining_too(make_config, bases):
     assert column(config, "loss")[-1] < column(config, "loss")[0]
 
 
-def test_a_base_that_has_changed_is_noticed(tuning, bases, tokenizer, tmp_path, minilm):
-    base = shutil.copytree(bases / "chat", tmp_path / "base")
-    config = fit(tuning(init_from=base, stop_step=2, **LORA))
-    model, _ = their_model(base)
-    model.model.norm.weight.data[0] += 1e-3
-    model.save_pretrained(base)
-
-    before = snapshot(config.out_dir)
-    with pytest.raises(InputError, match="its weights have changed"):
-        fit(replace(config, stop_step=None))
-    for args in (["chat", "--prompt", "a"], ["export", tmp_path / "out"], ["export", tmp_path / "out", "--adapter"]):
-        status, _, error = minilm(args[0], config.out_dir, *args[1:])
-        assert status == 2 and "its weights have changed" in error and error.count("\n") == 1
-    assert snapshot(config.out_dir) == before and not (tmp_path / "out").exists()
-
-    shutil.rmtree(base)
-    with pytest.raises(InputError, match="needs its base model"):
-        load(config.out_dir)
-    saved_llama(base, with_markers(tokenizer.definition), PLAIN, num_hidden_layers=1)
-    with pytest.raises(InputError, match="its weights have changed"):
-        load(config.out_dir)
-
-
-def test_a_base_may_move(tuning, bases, tmp_path):
-    shutil.copytree(bases / "tied", tmp_path / "here/base")
-    fit(tuning(name="here/run", init_from=tmp_path / "here/base", stop_step=2, **LORA))
-    (tmp_path / "here").rename(tmp_path / "there")
-    load(tmp_path / "there/run")  # it has moved with the run
-    (tmp_path / "there/base").rename(tmp_path / "alone")
+def test_another_base_is_refused_and_the_same_one_elsewhere_is_not(tuning, bases, tmp_path):
+    halves = fit(tuning(base="tied", stop_step=2, **LORA))
     with pytest.raises(InputError, match="with other weights"):
-        fit(tuning(name="there/run", init_from=fit(tuning(base="tied", name="other")).out_dir, **LORA))
-    moved = fit(tuning(name="there/run", init_from=tmp_path / "alone", **LORA))
-    assert_same_run(moved, fit(tuning(base="tied", **LORA)))
-
-    (tmp_path / "alone").rename(tmp_path / "again")
-    load(fit(replace(moved, init_from=tmp_path / "again")).out_dir)  # though it had nothing left to do
+        fit(replace(halves, init_from=fit(tuning(base="tied", name="other")).out_dir))
+    moved = replace(halves, init_from=shutil.copytree(bases / "tied", tmp_path / "copy"), stop_step=None)
+    assert_same_run(fit(moved), fit(tuning(base="tied", name="whole", **LORA)))
 
 
 def test_one_lora_run_is_the_base_of_the_next(tuning, tmp_path, minilm):

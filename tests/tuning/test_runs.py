@@ -14,6 +14,7 @@ from minilm import Config, InputError, Trainer, dry_run
 from minilm.tools.replay import replay
 from tests.helpers import as_flags, assert_same_run, at_steps, column, fit, metrics, snapshot, spawn, succeed
 from tests.simulate.test_accuracy import real_peak, slow
+from tests.trainer.test_hooks import fit_with_idle_hooks
 from tests.tuning.parts import TOOLS, TRIMS, conversations, pairs, write_records
 
 LORA = {"lora_rank": 2}
@@ -164,3 +165,8 @@ def test_the_dry_runs_peak_is_a_real_runs(tuning, stage, world_size, changes):
     (real,) = succeed(world_size, real_peak, config, {})[0]
     simulated = dry_run(config, world_size=world_size, target="cpu").ranks[0].peak_allocated_bytes
     assert real * 0.995 <= simulated <= real * 1.05  # it takes every token for a target
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_a_hook_that_does_nothing_changes_nothing(tuning, stage):
+    assert_same_run(fit_with_idle_hooks(tuning(stage, name="hooked")), fit(tuning(stage)))

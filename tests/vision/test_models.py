@@ -18,6 +18,7 @@ from minilm.data.chat.template import ChatTemplate
 from minilm.tools.adapter import export_adapter
 from minilm.tools.export import export
 from tests.helpers import assert_same_run, at_steps, column, fit, metrics, succeed
+from tests.trainer.test_hooks import fit_with_idle_hooks
 from tests.tuning.parts import assert_close, gradients_at, turns, write_records
 from tests.vision.parts import noise, save_qwen, stock, their_inputs
 
@@ -243,3 +244,7 @@ def test_pictures_are_shrunk_and_the_exported_processor_knows(seeing, album, tmp
     assert max(len(each.places) for row in batch.pictures for each in row) == most
     export(fit(seeing(base, max_steps=1, **flags)).out_dir, tmp_path / "hf")
     assert_their_logits(tmp_path / "run", tmp_path / "hf", album / "val.jsonl", count=3)
+
+
+def test_a_hook_that_does_nothing_leaves_the_pictures_in(seeing):
+    assert_same_run(fit_with_idle_hooks(seeing(name="hooked", max_steps=2)), fit(seeing(max_steps=2)))
