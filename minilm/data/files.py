@@ -205,7 +205,7 @@ class FileWatch:
             try:
                 status = file.stat()
                 stamps.append((status.st_size, status.st_mtime_ns, status.st_ino))
-            except OSError:
+            except (OSError, ValueError):  # the latter for a name that no file can have
                 stamps.append((-1, 0, 0))
         return stamps
 

@@ -282,7 +282,7 @@ class Whole(Packer):
     def cut(self, carry, encoded):
         return encoded, carry
 
-    def batch(self, rows, own, padding):
+    def batch(self, rows, own):
         return rows[own]
 
 
