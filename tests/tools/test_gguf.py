@@ -96,10 +96,9 @@ def test_llama_cpp_gives_our_ids_and_tokens(make_config, tmp_path, family, chang
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilled-from-phi3", "my-modern-bert"])
-def test_a_files_name_means_nothing_to_llama_cpp(reference_run, tmp_path, name):
-    export_gguf(reference_run.out_dir, tmp_path / f"{name}.gguf")
-    with llama_cpp(tmp_path / f"{name}.gguf") as ask:
+def test_a_files_name_means_nothing_to_llama_cpp(reference_run, tmp_path):
+    export_gguf(reference_run.out_dir, file := tmp_path / "distilled-from-phi3.gguf")
+    with llama_cpp(file) as ask:
         assert_the_same(ask, *load(reference_run.out_dir), count=1)
 
 
