@@ -95,6 +95,7 @@ class Kernels:
     grouped_experts: bool = False
     logits_at_once: int = 1 << 21  # in a chunk of the loss
     read_counts: Callable[[Tensor, int], list[int]] = _read_counts  # the model's only read from the device
+    routing_margin: float = 1  # under ep, the tokens that a dry run makes up for a rank, over an even share
 
     @classmethod
     def fastest(cls, hardware: Hardware, dtype: str, fused_attention: bool = True) -> "Kernels":

@@ -64,9 +64,8 @@ def parallelize(
 
 
 def _kernels(spec: Spec, runtime: Runtime, is_ours: bool) -> Kernels:
-    kernels = replace(
-        Kernels.fastest(runtime.hardware, spec.dtype, spec.use_flash_attn), read_counts=runtime.read_counts
-    )
+    kernels = Kernels.fastest(runtime.hardware, spec.dtype, spec.use_flash_attn)
+    kernels = replace(kernels, read_counts=runtime.read_counts, routing_margin=runtime.routing_margin)
     if spec.stage != "pretrain" and runtime.hardware.is_host:  # its rows are long, and its examples short
         kernels = replace(kernels, variable_length=spec.use_flash_attn)
     if not is_ours:  # a researcher's model may look at the mask anywhere

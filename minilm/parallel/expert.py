@@ -29,7 +29,8 @@ class _ExpertParallel(Experts):
         own_experts = len(counts) // ranks
         arriving = all_to_all(counts, group, None, None)  # by the rank that sends them, then by own expert
         sent = self.kernels.read_counts(counts.view(ranks, own_experts).sum(dim=1), len(x))
-        received = self.kernels.read_counts(arriving.view(ranks, own_experts).sum(dim=1), len(x))
+        assumed = round(self.kernels.routing_margin * len(x))  # only a dry run uses it
+        received = self.kernels.read_counts(arriving.view(ranks, own_experts).sum(dim=1), assumed)
         x = AllToAll.apply(x, group, sent, received)
 
         # The tokens arrive sorted by rank, and the experts take them sorted by expert.

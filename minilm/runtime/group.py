@@ -28,6 +28,8 @@ T = TypeVar("T")
 class Runtime:
     """`sum_over_ranks`, `on_rank` and `on_all` are collective: every rank must call them, in the same order."""
 
+    routing_margin: float = 1  # a dry run sets it
+
     def __init__(self, device: str = "auto", timeout: float = 1800, layout: Layout | None = None) -> None:
         patience = timedelta(seconds=min(timeout, 1e9))  # 30 years; much more would overflow PyTorch's clock
         self.layout = layout or Layout(job_size())

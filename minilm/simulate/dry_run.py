@@ -19,6 +19,7 @@ from minilm.simulate.budget import budget
 from minilm.simulate.fit import fit
 from minilm.simulate.report import RankMemory, Report
 from minilm.simulate.request import Hooks, simulate_job
+from minilm.simulate.routing import routing_margin
 
 
 def dry_run(
@@ -70,6 +71,7 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
         f"{spec.dtype}, {spec.optimizer}, recompute {spec.recompute}, {layout}",
         notes=notes + _notes(config, layout, device.hardware, is_foreign=hooks[0] is not None),
         budget=spent,
+        routing_margin=routing_margin(spec) if layout.ep > 1 else None,
     )
 
 
@@ -148,7 +150,7 @@ def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool)
     if config._sight:
         notes.append("Rows are assumed full of pictures. What the tower needs while it looks at one is left out.")
     if layout.ep > 1:
-        notes.append("Routing is assumed even. A rank whose experts are favoured needs more, so this errs low.")
+        notes.append("The figures are for a rank whose experts are favoured, as early in training. Most need less.")
     elif config.use_moe:
         notes.append(
             "Routing is assumed even. No token is dropped, so uneven routing leaves the total nearly the same."

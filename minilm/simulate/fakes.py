@@ -45,9 +45,9 @@ class Unsimulated(Exception):
 class FakeRuntime(Runtime):
     """One rank of a job on `hardware`. Its tensors are on the CPU, since a build without CUDA can fake no other."""
 
-    def __init__(self, hardware: Hardware, rank: int, layout: Layout) -> None:
+    def __init__(self, hardware: Hardware, rank: int, layout: Layout, routing_margin: float = 1) -> None:
         self.device, self.hardware, self.rank = HOST, hardware, rank
-        self.layout, self.world_size = layout, layout.world_size
+        self.layout, self.world_size, self.routing_margin = layout, layout.world_size, routing_margin
         if self.world_size > 1:
             dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=self.world_size)
         self.meshes = Meshes(layout, HOST.type)

@@ -50,6 +50,7 @@ class Report:
     setup: str
     notes: list[str]
     budget: Budget
+    routing_margin: float | None = None  # under ep, the tokens that `ranks` allow for, over an even share
 
     @property
     def headroom_bytes(self) -> int | None:
@@ -63,9 +64,12 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        margin = ""
+        if self.routing_margin:
+            margin = f", allowing for uneven routing that sends a rank {self.routing_margin:.3g} times an even share"
         if self.usable_bytes is None or self.headroom_bytes is None:
-            return "give --target to learn whether it fits"
-        usable = f"the {show_bytes(self.usable_bytes)} usable on {self.target}"
+            return f"give --target to learn whether it fits{margin}"
+        usable = f"the {show_bytes(self.usable_bytes)} usable on {self.target}{margin}"
         if self.fits:
             flushes = any(rank.cache_flushes for rank in self.ranks)
             flushing = ", but only by flushing the allocator's cache" if flushes else ""
@@ -78,6 +82,8 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         content: dict[str, Any] = asdict(self) | {"fits": self.fits, "headroom_bytes": self.headroom_bytes}
         content |= content.pop("budget")
+        if self.routing_margin is None:
+            del content["routing_margin"]
         for rank in content["ranks"]:
             rank["timeline"] = [{"phase": phase, "allocated_bytes": sum(sizes)} for phase, sizes in rank["timeline"]]
         return content

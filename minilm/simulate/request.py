@@ -21,6 +21,7 @@ from minilm.config.hardware import Hardware
 from minilm.config.spec import Spec
 from minilm.errors import InputError, MinilmError, first_line
 from minilm.simulate.report import RankMemory
+from minilm.simulate.routing import routing_margin
 
 _AT_ONCE = 4  # simulations, each of which takes about 400 MB
 _NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
@@ -43,6 +44,7 @@ class Request:
     expandable: bool
     rank: int = 0
     hooks: Hooks = ()
+    routing_margin: float = 1
 
 
 class Answer(NamedTuple):
@@ -56,6 +58,7 @@ def simulate_job(spec: Spec, hardware: Hardware, capacity: int | None, hooks: Ho
     """Of each stage's first rank, and of any other that differs from the one before it."""
     layout = spec.layout
     request = Request(spec=spec, hardware=hardware, capacity=capacity, expandable=expandable_segments(), hooks=hooks)
+    request = replace(request, routing_margin=routing_margin(spec))
     stages = [replace(request, rank=stage * layout.stage_ranks) for stage in range(layout.pp)]
     with ThreadPoolExecutor(min(_AT_ONCE, os.cpu_count() or 1)) as pool:
         answers = list(pool.map(ask, stages))

@@ -49,7 +49,7 @@ def simulate(request: Request) -> Answer:
 def _simulate(request: Request) -> Answer:
     spec, hardware, hooks = request.spec, request.hardware, Hooks(*request.hooks)
     hooks.check_layout(spec.layout)
-    runtime, tracker = FakeRuntime(hardware, request.rank, spec.layout), MemoryTracker(hardware)
+    runtime, tracker = FakeRuntime(hardware, request.rank, spec.layout, request.routing_margin), MemoryTracker(hardware)
     # From the second on, or once those that filled a pipeline have left it, micro-batches repeat themselves.
     shown = min(spec.layout.micro_steps_from(max(2, spec.layout.pp + spec.layout.stages - 1)), spec.micro_steps)
     with faking(tracker):

@@ -11,8 +11,13 @@ import torch
 
 from minilm import Config, InputError, Trainer, dry_run
 from minilm.cli import main
+from minilm.config.hardware import Hardware
+from minilm.config.spec import resolve
+from minilm.simulate.fit import largest_micro_batch
+from minilm.simulate.routing import routing_margin
 from minilm.simulate.worker import simulate
-from tests.helpers import TINY, spawn
+from tests.helpers import TINY, spawn, succeed
+from tests.simulate.test_accuracy import SHAPE, real_peak, simulated
 
 
 @pytest.fixture
@@ -125,6 +130,43 @@ def test_the_verdict_sets_the_status(minilm, target, status, verdict):
     assert actual == status and verdict in text
     for expected in ("peak reserved", "expandable_segments", "|backward", "Routing is assumed even", "errs high"):
         assert expected in text
+
+
+@pytest.mark.parametrize("one_word", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["text", "one word"])
+def test_the_verdict_allows_for_uneven_routing(quickly, make_config, tmp_path, one_word):
+    config = make_config(**SHAPE | {"ffn_dim": 512}, use_moe=True, ep=2, experts_per_token=1, n_layers=1, seed=0)
+    if one_word:  # all tokens then choose the same expert, which is the worst that can happen
+        (tmp_path / "word.txt").write_text(" the" * 20_000)
+        config = replace(config, data_path=tmp_path / "word.txt")
+    (real,) = max(succeed(2, real_peak, config, {}))
+    report = dry_run(config, world_size=2, target="cpu")
+    error = 0.005 if one_word else 0  # the margin is then used up, and the dry run's usual error shows
+    assert replace(report, usable_bytes=int((1 - error) * real) - 1).fits is False
+    assert replace(report, usable_bytes=int((1.01 if one_word else 1.5) * real)).fits
+    assert "uneven routing that sends a rank 2 times an even share" in report.verdict
+
+
+@pytest.mark.parametrize(
+    ("changes", "margin"),
+    [
+        ({}, 3.5),
+        ({"recompute": "selective"}, 11),
+        ({"pp": 2, "first_k_dense_replace": 4, "accumulation_steps": 2}, 6),  # the first rank has 4 layers of experts
+        ({"experts_per_token": 32}, 2),  # no expert can get a token twice
+        ({"ep": 1}, 1),
+    ],
+    ids=str,
+)
+def test_the_margin_for_routing_grows_where_fewer_layers_even_it_out(changes, margin):
+    config = Config(**{"use_moe": True, "n_experts": 64, "ep": 16, "n_layers": 16} | changes)
+    assert routing_margin(resolve(config, 32)) == margin
+
+
+def test_the_batch_that_is_chosen_allows_for_uneven_routing(quickly):
+    config = Config(**TINY | SHAPE | {"ffn_dim": 512, "n_layers": 1, "batch_size": 16}, use_moe=True, ep=2)
+    spec, host = resolve(config, 2), Hardware("cpu")
+    even = simulated(config, 2).peak_reserved_bytes
+    assert largest_micro_batch(spec, host, usable=int(1.2 * even)) == 8
 
 
 def test_a_rank_with_less_gets_its_own_entry(minilm):
