@@ -12,6 +12,7 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import accumulate, islice
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -81,36 +82,36 @@ def let_gloo_finish_first() -> None:
     dist.Work.wait = wait_longer  # type: ignore[assignment]
 
 
-def real_peak(config: Config, hooks: dict[str, Any]) -> tuple[int, Any]:
-    """Of tensors in three steps, by `torch.profiler`; and the steps that follow."""
+def real_peak(config: Config, hooks: dict[str, Any], count: int = 3) -> tuple[int, Any]:
+    """Of tensors in the first steps, by `torch.profiler`; and the steps that follow."""
     let_gloo_finish_first()
     # On a CPU with bfloat16 instructions oneDNN takes scratch space, which a dry run does not model.
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     with torch.profiler.profile(profile_memory=True) as profile:
         steps = Trainer(config, **hooks).steps()
         with torch.profiler.record_function("steps"):
-            assert not all(stats.skipped for stats in list(islice(steps, 3)))
+            assert not all(stats.skipped for stats in list(islice(steps, count)))
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(index for index, event in enumerate(events) if event.name() == "steps")
     return max(list(accumulate(event.nbytes() for event in events))[start:]), steps
 
 
-def measure(config: Config, environment: dict[str, str]) -> tuple[int, float]:
+def measure(config: Config, count: int, environment: dict[str, str]) -> tuple[int, float]:
     with patch.dict(os.environ, environment), redirect_stdout(io.StringIO()):
         torch.set_num_threads(1)
         logging.disable()
-        peak, steps = real_peak(config, {})
+        peak, steps = real_peak(config, {}, count)
         with Traffic() as traffic:
             next(steps)
         steps.close()
     return peak, traffic.sent
 
 
-def on_ranks(ranks: int, config: Config) -> list[tuple[int, float]]:
+def on_ranks(ranks: int, config: Config, steps: int = 3) -> list[tuple[int, float]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(measure, [config] * ranks, [job | {"RANK": str(rank)} for rank in range(ranks)]))
+        return list(pool.map(partial(measure, config, steps), [job | {"RANK": str(rank)} for rank in range(ranks)]))
 
 
 def main() -> None:
