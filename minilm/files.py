@@ -39,17 +39,25 @@ def absolute_unless_hub(source: str | None) -> str | None:
     return absolute_path(source) if source and is_path else source
 
 
+def holds_a_model(folder: Path) -> bool:
+    return (folder / RUN_FILE).exists() or ((folder / "config.json").exists() and any(folder.glob("*.safetensors")))
+
+
 def is_the_users_own(source: str) -> bool:
     """Whether a tokenizer or a template is still there, and no part of a model, which a later one may have replaced."""
     path = user_path(source)
-    folder = path if path.is_dir() else path.parent
-    return path.exists() and not any((folder / name).exists() for name in (RUN_FILE, "config.json"))
+    return path.exists() and not holds_a_model(path if path.is_dir() else path.parent)
 
 
 def is_hub_name(source: str) -> bool:
-    """NAME, or NAME@REVISION."""
-    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)?", source) and not source.endswith(".json")
+    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)*", source) and not source.endswith(".json")
     return bool(is_a_name) and not user_path(source).exists()
+
+
+def name_and_revision(source: str) -> tuple[str, str | None]:
+    """Of NAME or NAME@REVISION on the hub, or of what `at_revision` gives."""
+    name, *revisions = source.split("@")
+    return name, revisions[-1] if revisions else None
 
 
 def is_same_source(given: str, stored: str | None) -> bool:
@@ -61,9 +69,9 @@ def download(source: str, needed: str, *wanted: str) -> Path:
     """The folder that then holds the file `needed`, and those of `wanted` that there are, all from one revision."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-    name, _, revision = source.partition("@")
+    name, revision = name_and_revision(source)
     try:
-        folder = Path(hf_hub_download(name, needed, revision=revision or None)).parent
+        folder = Path(hf_hub_download(name, needed, revision=revision)).parent
     except Exception as error:
         raise InputError(f"{source} is not a file or folder, and the hub says: {_cause(error)}") from None
     for file in wanted:
@@ -87,8 +95,8 @@ def _cause(error: Exception) -> str:
 
 
 def at_revision(source: str, downloaded: Path) -> str:
-    """A name on the hub that will always mean the same files. `download` names its folder after the revision."""
-    return f"{source.partition('@')[0]}@{downloaded.name}"
+    """With the commit added, so that it always means the same files. `download` names its folder after that."""
+    return source if name_and_revision(source)[1] == downloaded.name else f"{source}@{downloaded.name}"
 
 
 @contextmanager
@@ -159,14 +167,16 @@ def staged(path: Path) -> Iterator[Path]:
 def keep_files(files: Mapping[str, Path], folder: Path) -> None:
     """Make `folder` appear with these files under these names, whatever happens to the originals later.
 
-    Weights get a hard link, which takes no room. Other files are small, and programs rewrite them in place.
+    A checkpoint's shards get hard links, which take no room. Other programs may rewrite their files in place, which
+    would reach a link too. So those are copied, unless that takes more than a tenth of the disk's free space.
     """
     stage = staging_folder(folder)
     with writing(folder):
         shutil.rmtree(stage, ignore_errors=True)
+        is_large = sum(file.stat().st_size for file in files.values()) > shutil.disk_usage(folder.parent).free / 10
         for name, original in files.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            if original.suffix == ".safetensors":
+            if original.suffix == ".safetensors" and (is_large or original.name.startswith("shard-")):
                 with suppress(OSError):  # on another disk, say
                     os.link(original.resolve(), stage / name)
             if not (stage / name).exists():

@@ -17,7 +17,7 @@ from minilm.config.flags import Parser
 from minilm.config.model import DEFAULT_VOCAB_SIZE
 from minilm.config.settings import SETTINGS, Config
 from minilm.errors import InputError
-from minilm.files import DATASET_INFO, RUN_FILE, user_path, write_json, write_text, writing
+from minilm.files import DATASET_INFO, holds_a_model, user_path, write_json, write_text, writing
 
 if TYPE_CHECKING:
     from minilm.data.sources import Source
@@ -44,7 +44,7 @@ def tokenizer(args: Sequence[str]) -> None:
     parser.flag("overwrite", "replace a tokenizer that is there", action="store_true")
     config = Config(**vars(parser.read(args)))
     folder = user_path(config.out_dir)
-    if (folder / RUN_FILE).exists() or (folder / "config.json").exists():
+    if holds_a_model(folder):
         raise InputError(f"{folder} holds a run or a model, which needs its own tokenizer; change --out_dir")
     for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
         if file.exists() and not config.overwrite:

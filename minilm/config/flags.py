@@ -168,7 +168,8 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
     may_shrink = "batch_size" in file and "batch_size" not in flags
     settings = PRESETS[preset] | file | flags
     unasked = None if "batch_size" in file | flags else settings.get("batch_size", SETTINGS["batch_size"].default)
-    return settings | {"_unasked_batch_size": unasked, "_batch_size_may_shrink": may_shrink}
+    given = {"_given": (*file, *flags)}  # first, so that a preset's values are not taken for keywords of the user's
+    return given | settings | {"_unasked_batch_size": unasked, "_batch_size_may_shrink": may_shrink}
 
 
 def _warn_of_another_width(path: Path, file: dict[str, Any], flags: dict[str, Any]) -> None:

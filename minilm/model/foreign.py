@@ -193,6 +193,12 @@ class _FromLosses(nn.Module):
         return sums | ({"tokens_per_expert": losses.visits} if losses.visits.numel() else {})
 
 
+def in_full_precision(model: nn.Module) -> None:
+    """In half precision, as `from_pretrained` may give them, weights would lose small updates."""
+    if any(p.requires_grad and p.element_size() < 4 for p in model.parameters()):
+        model.float()
+
+
 def class_of(module: nn.Module) -> type:
     """FSDP gives a module that it shards a new class."""
     return next(kind for kind in type(module).__mro__ if not _is_fsdps(kind))

@@ -57,12 +57,16 @@ def _checksum(origin: SavedModel, held: Path) -> str:
     return total.hexdigest()[:32]
 
 
+def places_of(base: Mapping[str, str], run: RunFolder) -> list[str]:
+    """Where the base was when the run began; and where that is now, if it was moved together with the run."""
+    moved = [os.path.normpath(run.path.absolute() / base["relative"])] if "relative" in base else []
+    return [base["source"], *moved]
+
+
 def find_base(base: Mapping[str, str], run: RunFolder, run_id: str) -> str:
-    """The run's own copy. Without one, where it was; or where it is now, if it was moved together with the run."""
-    kept = run.kept("base", run_id)
-    moved = os.path.normpath(run.path / base["relative"]) if "relative" in base else base["source"]
+    """The run's own copy, or without a sound one the original."""
     problems = {}
-    for source in dict.fromkeys([str(kept), base["source"], moved]):
+    for source in dict.fromkeys([str(run.kept("base", run_id)), *places_of(base, run)]):
         try:
             return require_weights(source, base["checksum"])
         except InputError as error:
@@ -84,12 +88,14 @@ def require_weights(source: str, checksum: str) -> str:
     return origin.source
 
 
-def keep_base(source: str, kept: Path) -> None:
+def keep_base(source: str, run: RunFolder, run_id: str) -> None:
     """Afterwards the model in `source` may be trained further, overwritten, moved or deleted."""
-    if not is_hub_name(source):
+    kept = run.kept("base", run_id)
+    if source != str(kept):
         with explaining(f"--init_from {source}"):
             origin = SavedModel(source)
             with origin.held() as held:
+                run.drop_kept("base", run_id)  # one whose weights are damaged
                 keep_files(origin.files(held), kept)
 
 

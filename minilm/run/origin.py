@@ -37,7 +37,7 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
         if is_another and not run.record().base:  # a base is known by its checksum, so it may move
             raise InputError(
                 f"{run.path} holds a different run: init_from was {stored.init_from}. "
-                "Use another --out_dir, or --overwrite"
+                "Omit --init_from to resume it; or use another --out_dir, or --overwrite"
             )
         if config.vision_tower and is_same_source(config.vision_tower, stored.vision_tower):
             config = replace(config, vision_tower=stored.vision_tower)
@@ -53,7 +53,8 @@ def follow_origin(config: Config, stored: Config | None = None) -> Config:
         if not origin.run and not is_given(config, "max_seq_len"):
             config = _at_length(config, usual_length(origin.inherited["context"]))
         config = replace(config, init_from=origin.source)  # from here on, one revision on the hub
-        config = _adopt(config, settings | {"vocab_size": rows} | stretched_rope(config, origin))
+        adapted = {"vocab_size": rows, "document_mask": origin.inherited.get("document_mask", False)}
+        config = _adopt(config, settings | adapted | stretched_rope(config, origin))
     if config._sight or config.vision_tower:
         from minilm.run.vision import with_sight
 

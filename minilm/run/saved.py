@@ -80,6 +80,7 @@ class SavedModel:
             generation = self._read_json("generation_config.json") if has_generation else ids
             return {
                 "context": int(config.get("max_position_embeddings") or 2048),
+                "document_mask": config.get("minilm_document_mask") is True,
                 "token_ids": ids,
                 "generation": {k: v for k, v in generation.items() if k[:1] != "_" and k != "transformers_version"},
                 "tokenizer": tokenizer.roles(with_class=True) if tokenizer else {},

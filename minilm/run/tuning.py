@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from minilm.config.settings import Config
@@ -19,7 +20,7 @@ from minilm.data.sources import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_unless_hub, is_hub_name, is_same_source, is_the_users_own
-from minilm.run.base import describe_base, require_weights
+from minilm.run.base import describe_base, places_of, require_weights
 from minilm.run.folder import RunFolder, RunRecord
 from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
@@ -44,8 +45,8 @@ def base_of(config: Config, folder: RunFolder, previous: RunRecord | None) -> di
     if not config.lora_rank and config.stage != "dpo":
         return {}
     source = absolute_unless_hub(config.init_from) or ""
-    if previous and previous.base.get("init_from") == source:
-        base = dict(previous.base)
+    if previous and any(is_same_source(source, name) for name in _names_of(previous.base, folder)):
+        base = previous.base | {"init_from": source}
         if is_hub_name(base["source"]) and "@" not in base["source"]:  # a stored run may lack the revision
             with suppress(InputError):  # which is said where the weights are needed
                 base["source"] = require_weights(base["source"], base["checksum"])
@@ -54,9 +55,16 @@ def base_of(config: Config, folder: RunFolder, previous: RunRecord | None) -> di
     if previous and previous.base["checksum"] != base["checksum"]:
         raise InputError(
             f"{folder.path} holds a different run: its base was {previous.base['source']}, with other weights. "
-            "Use another --out_dir, or --overwrite"
+            "Omit --init_from to resume it; or use another --out_dir, or --overwrite"
         )
     return base
+
+
+def _names_of(base: dict[str, str], folder: RunFolder) -> list[str | None]:
+    """What --init_from may be for a run with this base, whatever lies there by now. A run stands for its checkpoint."""
+    places = [Path(each) for each in places_of(base, folder)[1:]]
+    runs = [each.parent.parent for each in places if each.parent.name == "checkpoints"]
+    return [base.get("init_from"), *map(str, places + runs)]
 
 
 def settle_template(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig
 from minilm.errors import InputError, MinilmError, log
-from minilm.files import is_hub_name, staged, write_json
+from minilm.files import is_hub_name, name_and_revision, staged, write_json
 from minilm.run import huggingface, huggingface_weights
 from minilm.run.base import plain_shapes, read_trained, require_weights
 from minilm.run.saved import SavedModel, open_model
@@ -31,7 +31,7 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
         raise InputError(f"{source} has a tower that its base lacks, which no adapter can hold; omit --adapter")
     earlier = files_to_replace(saved, out, overwrite)
     fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(_base_for_peft(saved))
-    base_name, _, revision = base.source.partition("@") if is_hub_name(base.source) else (base.source, "", "")
+    base_name, revision = name_and_revision(base.source) if is_hub_name(base.source) else (base.source, None)
     with saved.held() as held:
         shape, trained = stock_shape(saved, held), read_trained(held)
         family, factors = huggingface.family_of(shape), [name for name in trained if ".lora_" in name]
@@ -41,7 +41,7 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": None if base.run else base_name,
-            "revision": revision or None,
+            "revision": revision,
             "r": fixed["lora_rank"],
             "lora_alpha": int(fixed["lora_alpha"]) if float(fixed["lora_alpha"]).is_integer() else fixed["lora_alpha"],
             "target_modules": sorted({layer.rpartition(".")[2] for layer in layers}),

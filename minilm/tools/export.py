@@ -24,15 +24,17 @@ from minilm.files import RUN_FILE, json_text, staged, staging_folder, write_json
 from minilm.model.decoder import Decoder
 from minilm.model.layers import model_weights
 from minilm.run import checkpoint, huggingface, huggingface_weights
+from minilm.run.base import places_of
 from minilm.run.folder import keeper_of
 from minilm.run.saved import SavedModel, open_model
 
 _CONFIGS = ("config.json", "adapter_config.json")  # each is written last, and so marks an export that is whole
-_TEMPLATE = "chat_template.jinja"
-_WRITTEN = (
-    r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
-    r"|((adapter_|generation_|tokenizer_|\w*processor_)?config|tokenizer)\.json"
-)
+# The files of each kind of export.
+_COMMON = r"(generation_config|tokenizer|tokenizer_config)\.json"
+_OF_AN_ADAPTER = rf"{_COMMON}|adapter_(config\.json|model\.safetensors)"
+_OF_A_MODEL = rf"{_COMMON}|config\.json|model(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index\.json"
+_OF_A_MODEL_THAT_SEES = rf"{_OF_A_MODEL}|\w*processor_config\.json|chat_template\.jinja"
+_WRITTEN = f"{_OF_AN_ADAPTER}|{_OF_A_MODEL_THAT_SEES}"
 _READ_BESIDE = r"(special_tokens_map|added_tokens)\.json|chat_template\..*|additional_chat_templates"  # by transformers
 _PRECISE = "router.bias"  # rounded, it would choose other experts
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
@@ -48,6 +50,8 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
         config |= _token_ids(tokenizer, inherited, "token_ids")
         config |= {"max_position_embeddings": inherited["context"], "torch_dtype": dtype}
+        if inherited.get("document_mask"):  # so that minilm measures the export as it does the run
+            config["minilm_document_mask"] = True
         whole, beside = _with_sight(shape._sight, config, tokenizer) if shape._sight else (config, {})
         try:
             with staged(out / "config.json") as stage:
@@ -71,7 +75,7 @@ def _with_sight(described: str, config: dict[str, Any], tokenizer: Tokenizer) ->
     sight, entries, template = Sight.parse(described), tokenizer.entries(), template_of(tokenizer.settings)
     files = {name: json.dumps(content, indent=2) for name, content in sight.files.items()}
     whole = sight.their_config(config, entries[sight.placeholder(entries, tokenizer.added_tokens)])
-    return whole, files | ({_TEMPLATE: template} if template else {})
+    return whole, files | ({"chat_template.jinja": template} if template else {})
 
 
 def stock_shape(saved: SavedModel, held: Path) -> ModelConfig:
@@ -95,11 +99,9 @@ def files_to_replace(saved: SavedModel, out: Path, overwrite: bool) -> list[Path
     stages = [staging_folder(out / name) for name in _CONFIGS]
     configs = [out / name for name in _CONFIGS if (out / name).exists()]
     was_killed = any(stage.exists() for stage in stages) and not configs  # perhaps while it moved its files into place
-    is_an_export = was_killed or (bool(configs) and all(map(_is_our_config, configs)))
+    names = _WRITTEN if was_killed else _files_of_export(configs[0]) if configs else ""
     present = sorted(set(out.iterdir()) - set(stages), key=lambda file: (file in configs, file.name))
-    has_template = was_killed or any(out.glob("*processor_config.json"))  # only a model that sees gets that file
-    names = f"{_WRITTEN}|{re.escape(_TEMPLATE)}" if has_template else _WRITTEN
-    ours = [file for file in present if is_an_export and file.is_file() and re.fullmatch(names, file.name)]
+    ours = [file for file in present if file.is_file() and re.fullmatch(names, file.name)]
     for file in present:
         if file not in ours and re.fullmatch(f"{_WRITTEN}|{_READ_BESIDE}", file.name):
             raise InputError(f"{file} is in the way, and no export of minilm wrote it; move it, or give another folder")
@@ -113,20 +115,23 @@ def files_to_replace(saved: SavedModel, out: Path, overwrite: bool) -> list[Path
 def _folders_behind(saved: SavedModel) -> Iterator[Path]:
     """Where the model lies; and where each base that it rests on lies, or lay when the run began."""
     yield saved.folder.resolve()
-    base = saved.run.record().base if saved.run else {}
-    if base:
-        yield Path(base["source"]).resolve()
+    if saved.run and saved.run.record().base:
+        yield from (Path(each).resolve() for each in places_of(saved.run.record().base, saved.run))
     if saved.has_adapters:
         yield from _folders_behind(SavedModel(saved.base))
 
 
-def _is_our_config(file: Path) -> bool:
-    """`transformers` and peft lay theirs out otherwise, also when they save an export of ours again."""
+def _files_of_export(config: Path) -> str:
+    """A pattern for those that minilm wrote with this config; for none, if it did not write the config."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
-        text = file.read_text(encoding="utf-8")
+        text = config.read_text(encoding="utf-8")
         content = json.loads(text)
-        return text == json_text(content) and ("peft_type" in content or {"architectures", "torch_dtype"} <= {*content})
-    return False
+        # `transformers` and peft lay theirs out otherwise, also when they save an export of ours again.
+        if text == json_text(content) and "peft_type" in content:
+            return _OF_AN_ADAPTER
+        if text == json_text(content) and {"architectures", "torch_dtype"} <= {*content}:
+            return _OF_A_MODEL_THAT_SEES if "vision_config" in content else _OF_A_MODEL
+    return ""
 
 
 def _token_ids(tokenizer: Tokenizer, inherited: dict[str, Any], part: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from minilm.config.settings import Config
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.model.decoder import Decoder
-from minilm.model.foreign import Habits
+from minilm.model.foreign import Habits, in_full_precision
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.run.saved import SavedModel, open_model
 from minilm.run.state import check_fit
@@ -36,6 +36,7 @@ def load_saved(
         shape = saved.shape(held)
         if model_fn is not None:
             model = model_fn(saved.run.config() if saved.run else Config(**saved.settings)).to(target)
+            in_full_precision(model)
         elif shape:
             with torch.device("meta"):
                 model = Decoder(shape)

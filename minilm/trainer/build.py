@@ -15,7 +15,7 @@ from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, first_line
 from minilm.model.decoder import Decoder
-from minilm.model.foreign import LossFn, find_embedding, optimizer_groups
+from minilm.model.foreign import LossFn, find_embedding, in_full_precision, optimizer_groups
 from minilm.model.layers import declared_roles, initial_value
 from minilm.optim.optimizer import Optimizers, default_optimizers
 from minilm.parallel import parallelize
@@ -128,8 +128,7 @@ def _own_model(model_fn: ModelFn, spec: Spec) -> nn.Module:
         raise InputError(f"model_fn must give an nn.Module with parameters to train, not this {type(model).__name__}")
     if any(tensor.is_meta for tensor in [*model.parameters(), *model.buffers()]):
         raise InputError("model_fn gave a model on the meta device; build it on the CPU, with its initial weights")
-    if any(p.requires_grad and p.element_size() < 4 for p in model.parameters()):
-        model.float()  # in half precision, as `from_pretrained` may give them, weights would lose small updates
+    in_full_precision(model)
     if spec.model.document_mask and not isinstance(model, Decoder):
         advice = "omit that" if spec.stage == "pretrain" else f"{spec.stage} needs it, so derive yours from Decoder"
         raise InputError(f"a model of your own is given only tokens, so it cannot honour --document_mask; {advice}")

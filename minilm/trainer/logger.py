@@ -225,12 +225,12 @@ class Logger:
         self._yielded = None
         self._send_last_line()
 
-    def add_own_metrics(self, metrics: Mapping[str, Any], model: nn.Module) -> None:
+    def add_own_metrics(self, metrics: Mapping[str, Any], is_training: bool) -> None:
         values = [(name, _number(name, value)) for name, value in metrics.items()]
         if self._timer is not None and self._yielded is None:  # the trainer itself is running the model
-            if model.training:
+            if is_training:
                 self._own_metrics += values
-        elif _is_called_from(model):
+        elif _is_called_from_a_layer():
             return
         elif self._yielded is None:
             raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
@@ -249,10 +249,9 @@ class Logger:
         return {name: sum(each) / len(each) for name, each in values.items()}
 
 
-def _is_called_from(model: nn.Module) -> bool:
-    """Whether one of its layers, or a hook on one, is among the callers. A layer may be run without the whole model."""
-    layers = set(map(id, model.modules()))
-    return any(id(frame.f_locals.get("self")) in layers for frame, _ in traceback.walk_stack(None))
+def _is_called_from_a_layer() -> bool:
+    """Or from a hook on one. It may be run without the whole model, or belong to a copy of that."""
+    return any(frame.f_code is nn.Module.__call__.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _number(name: object, value: Any) -> Any:

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from minilm import load
+from minilm import InputError, load
 from tests.foreign import saved_llama
-from tests.helpers import assert_same_run, fit
+from tests.helpers import assert_same_run, checkpoints, fit
 from tests.tuning.conftest import bases, data, tuning  # noqa: F401
 from tests.tuning.parts import with_markers
 
@@ -25,7 +25,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         revision, _, name = self.path.partition("?")[0].removeprefix(f"/{NAME}/resolve/").partition("/")
-        commit = hub.main if revision == "main" else revision
+        commit = {"main": hub.main, "v1": OLD, "v2": NEW}.get(revision, revision)
         file = hub.revisions[commit] / name if commit in hub.revisions else None
         if name in hub.down:
             self.answer(503, b"", {})
@@ -128,3 +128,10 @@ def test_a_revision_can_be_named(hub, bases):
     hub.main = NEW
     assert torch.equal(load(f"{NAME}@{OLD}")[0](TOKENS), load(bases / "chat")[0](TOKENS))
     assert load(NAME)[0].config.n_layers == 1
+
+
+def test_a_run_that_began_from_a_tag_resumes_with_that_tag_alone(hub, tuning):
+    config = fit(tuning(init_from=f"{NAME}@v1", stop_step=1))
+    with pytest.raises(InputError, match="init_from was us/model@v1"):
+        fit(replace(config, init_from=f"{NAME}@v2"))
+    assert checkpoints(fit(replace(config, stop_step=2)))[-1] == 2

@@ -8,6 +8,7 @@ import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,12 +112,26 @@ def test_the_kept_base_goes_with_its_run_and_is_no_run_of_its_own(finished_run, 
     assert not kept.exists() and load(finished_run.out_dir)
 
 
-def test_kept_weights_that_have_changed_are_never_used(tuning, bases, minilm, tmp_path):
+def spoil(file):
+    """In place, as `cp` and safetensors 0.7 write."""
+    with file.open("r+b") as opened:
+        opened.seek(-1, os.SEEK_END)
+        opened.write(b"\1")
+
+
+def test_a_file_that_another_program_rewrites_in_place_was_copied(tuning, bases, tmp_path):
+    base = shutil.copytree(bases / "chat", tmp_path / "base")
+    run = fit(tuning(init_from=base, max_steps=1, **LORA)).out_dir
+    expected = load(run)[0](TOKENS)
+    spoil(base / "model.safetensors")
+    assert torch.equal(load(run)[0](TOKENS), expected)
+
+
+def test_kept_weights_that_have_changed_are_never_used(tuning, bases, minilm, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e6))  # so that they are linked
     base = shutil.copytree(bases / "chat", tmp_path / "base")
     config = fit(tuning(init_from=base, stop_step=2, **LORA))
-    with (base / "model.safetensors").open("r+b") as file:  # in place, so that it reaches the link too
-        file.seek(-1, os.SEEK_END)
-        file.write(b"\1")
+    spoil(base / "model.safetensors")
 
     before = snapshot(config.out_dir)
     with pytest.raises(InputError, match="its weights have changed"):
@@ -126,9 +141,22 @@ def test_kept_weights_that_have_changed_are_never_used(tuning, bases, minilm, tm
         assert status == 2 and "its weights have changed" in error and error.count("\n") == 1
     assert snapshot(config.out_dir) == before and not (tmp_path / "out").exists()
 
-    again = fit(replace(config, init_from=bases / "chat", stop_step=None))  # as the message advises
-    shutil.rmtree(base)
-    assert_same_run(again, fit(tuning(name="whole", **LORA)))
+    sound = shutil.copytree(bases / "chat", tmp_path / "sound")
+    fit(replace(config, init_from=sound, stop_step=None))  # as the message advises
+    shutil.rmtree(sound)
+    assert_same_run(config, fit(tuning(name="whole", **LORA)))
+
+
+@pytest.mark.parametrize("fate", ["extended", "deleted"])
+def test_the_same_command_resumes_it_after_the_project_has_moved(make_config, tuning, tmp_path, monkeypatch, fate):
+    base = fit(make_config("here/base"))
+    whole = fit(tuning(name="whole", init_from=base.out_dir, **LORA))
+    halves = replace(whole, init_from="base", out_dir="tuned")
+    monkeypatch.chdir(tmp_path / "here")
+    fit(replace(halves, stop_step=2))
+    FATES[fate](base)
+    monkeypatch.chdir((tmp_path / "here").rename(tmp_path / "there"))
+    assert_same_run(fit(halves), whole)
 
 
 def killed_after_a_step(config):

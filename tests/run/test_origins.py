@@ -17,7 +17,7 @@ from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.stream import Position
 from minilm.tools.export import export
 from tests.foreign import SMOLLM2, byte_fallback_tokenizer, saved_llama
-from tests.helpers import assert_same_weights, curve, documents, fit, metrics, succeed, whole, write_jsonl
+from tests.helpers import as_flags, assert_same_weights, curve, documents, fit, metrics, succeed, whole, write_jsonl
 from tests.run.test_huggingface import continuing, stock, trained
 
 TEMPLATE = "{% for each in messages %}{{ bos_token }}{{ each.role }}: {{ each.content }}{{ eos_token }}{% endfor %}"
@@ -244,3 +244,9 @@ def test_continued_pretraining_takes_the_origins_context(corpus, tmp_path, conte
     shutil.rmtree(tmp_path / "llama")
     trainer = Trainer(config)
     assert (trainer.model.config.max_seq_len, trainer.fit().tokens) == (length, 2 * batch * length)
+
+
+def test_a_preset_leaves_the_origin_its_own_rope(make_config):
+    origin = fit(make_config("origin", rope_theta=500, max_steps=1))
+    flags = [*as_flags(make_config()), "--init_from", origin.out_dir, "--preset", "gpt2-124m", "--vocab_size", "300"]
+    assert Trainer(Config.from_args([*flags, "--qk_norm"])).model.config.rope_theta == 500

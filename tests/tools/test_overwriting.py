@@ -44,6 +44,12 @@ def test_a_users_file_is_neither_replaced_nor_made_part_of_the_model(reference_r
     assert_refused("is in the way", reference_run.out_dir, tmp_path / "project")
 
 
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "preprocessor_config.json", "chat_template.jinja"])
+def test_nor_is_one_that_was_put_into_an_export(reference_run, tmp_path, assert_refused, name):
+    main(["export", reference_run.out_dir, str(tmp_path / "hf")])
+    assert_refused(f"{put(tmp_path / 'hf', name)} is in the way", reference_run.out_dir, tmp_path / "hf")
+
+
 def test_a_model_that_transformers_saved_stays_even_if_it_began_as_ours(reference_run, tmp_path, assert_refused):
     main(["export", reference_run.out_dir, str(tmp_path / "hf")])
     their_model(tmp_path / "hf")[0].save_pretrained(tmp_path / "hf")
@@ -52,9 +58,11 @@ def test_a_model_that_transformers_saved_stays_even_if_it_began_as_ours(referenc
 
 @pytest.mark.parametrize("is_an_export", [False, True])
 def test_a_runs_base_stays(tuning, bases, tmp_path, assert_refused, is_an_export):
-    base = tmp_path / "base"
+    base = tmp_path / "here/base"
     main(["export", str(bases / "chat"), str(base)]) if is_an_export else shutil.copytree(bases / "chat", base)
-    assert_refused("its base's", fit(tuning(init_from=base, lora_rank=2, max_steps=1)).out_dir, base)
+    assert_refused("its base's", fit(tuning(name="here/run", init_from=base, lora_rank=2, max_steps=1)).out_dir, base)
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    assert_refused("its base's", there / "run", there / "base")
 
 
 def test_an_adapter_replaces_ours_and_not_pefts(tuning, bases, minilm, tmp_path, assert_refused):

@@ -1,5 +1,6 @@
 """A researcher's own model, optimizer and loss."""
 
+import copy
 import math
 from dataclasses import replace
 from functools import partial
@@ -215,7 +216,7 @@ def test_own_metrics_join_their_step_across_ranks_and_a_resume(make_config):
     assert column(other, "rank") == [0.5, 0.5, 1, 1]
 
 
-@pytest.mark.parametrize("use", ["model", "layer", "evaluate", "generate"])
+@pytest.mark.parametrize("use", ["model", "layer", "copy", "evaluate", "generate"])
 def test_what_a_layer_logs_between_steps_is_left_out(make_config, corpus, use):
     class Logging(Attention):
         def forward(self, x, rotary, mask, cache):
@@ -227,6 +228,7 @@ def test_what_a_layer_logs_between_steps_is_left_out(make_config, corpus, use):
     run = {
         "model": lambda: trainer.model(torch.zeros(1, 5, dtype=torch.long)),
         "layer": lambda: trainer.model.norm(torch.ones(1, 5, 32)),
+        "copy": lambda: copy.deepcopy(trainer.model)(torch.zeros(1, 5, dtype=torch.long)),
         "evaluate": lambda: evaluate(trainer.model, trainer.tokenizer, ["the cat"], max_seq_len=8),
         "generate": lambda: generate(trainer.model, trainer.tokenizer, "the", max_new_tokens=2),
     }[use]
@@ -340,6 +342,7 @@ def test_weights_in_half_precision_train_as_in_full(make_config):
 
     full, half = (fit_with(make_config(str(each)), model_fn=rounded(each)) for each in (torch.float32, torch.bfloat16))
     assert column(half, "loss") == pytest.approx(column(full, "loss"), rel=1e-5)
+    assert load(half.out_dir, model_fn=rounded(torch.bfloat16))[0].lm_head.weight.dtype == torch.float32
 
 
 def test_a_users_batch_holds_tensors_only(make_config):

@@ -15,8 +15,8 @@ import torch
 from minilm import Config, evaluate, load
 from minilm.tools.chat import Chat
 from tests.foreign import saved_llama
-from tests.helpers import documents, fit, metrics, write_jsonl
-from tests.tuning.parts import PLAIN, conversations, their_model, turns, with_markers, write_records
+from tests.helpers import documents, fit, fit_from_random_weights, metrics, write_jsonl
+from tests.tuning.parts import PLAIN, UNMARKED, conversations, their_model, turns, with_markers, write_records
 
 LESSON = [
     turns("the cat", "likes 猫", "and", "a small tree"),
@@ -157,3 +157,15 @@ def test_unchanged_weights_measure_the_same_after_any_stage(tokenizer, tuning, m
     first, *others = (evaluate(*load(each), text) for each in models)
     assert first["max_seq_len"] == length and others == [pytest.approx(first, rel=1e-5)] * 2
     assert f"at a length of {length:,}" in minilm("eval", base, "--data_path", text)[1]
+
+
+@pytest.mark.parametrize("document_mask", [False, True])
+def test_so_do_they_with_or_without_a_document_mask(make_config, tuning, minilm, tmp_path, corpus, document_mask):
+    first = fit_from_random_weights(make_config("first", document_mask=document_mask, max_steps=1, max_seq_len=192))
+    minilm("export", first.out_dir, tmp_path / "hf")
+    still = {"learning_rate": 0, "max_steps": 1, "batch_size": 4}
+    tuned = fit(tuning(init_from=tmp_path / "hf", chat_template=UNMARKED, **still))
+    further = fit(tuning("pretrain", name="further", init_from=tuned.out_dir, data_path=corpus, val_path=(), **still))
+    losses = [evaluate(*load(tmp_path / name), documents(30))["loss"] for name in ("first", "hf", "run", "further")]
+    assert losses == pytest.approx([losses[0]] * 4, rel=1e-5)
+    assert load(further.out_dir)[0].config.document_mask == document_mask

@@ -15,7 +15,7 @@ from minilm.tools.replay import replay
 from tests.helpers import as_flags, assert_same_run, at_steps, column, fit, metrics, snapshot, spawn, succeed
 from tests.simulate.test_accuracy import real_peak, slow
 from tests.trainer.test_hooks import fit_with_idle_hooks
-from tests.tuning.parts import TOOLS, TRIMS, conversations, pairs, write_records
+from tests.tuning.parts import PLAIN, TOOLS, TRIMS, conversations, pairs, write_records
 
 LORA = {"lora_rank": 2}
 KINDS = [("sft", {}), ("sft", LORA | {"quantize": "nf4"}), ("dpo", {}), ("dpo", LORA)]
@@ -170,3 +170,12 @@ def test_the_dry_runs_peak_is_a_real_runs(tuning, stage, world_size, changes):
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 def test_a_hook_that_does_nothing_changes_nothing(tuning, stage):
     assert_same_run(fit_with_idle_hooks(tuning(stage, name="hooked")), fit(tuning(stage)))
+
+
+def test_a_changed_template_is_noticed_beside_a_users_own_config_json(tuning, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (file := tmp_path / "mine.jinja").write_text(PLAIN)
+    config = fit(tuning(chat_template=str(file), stop_step=1))
+    file.write_text(PLAIN.replace("brief", "long"))
+    with pytest.raises(InputError, match="chat_template was"):
+        fit(replace(config, stop_step=2))

@@ -4,9 +4,10 @@ import os
 import shutil
 from dataclasses import replace
 
+import datasets
 import pytest
 
-from minilm import InputError
+from minilm import InputError, Trainer
 from tests.data.test_changing_data import change_at_step_3
 from tests.helpers import assert_same_run, checkpoints, column, fit, spawn
 from tests.tuning.parts import turns, write_records
@@ -61,3 +62,12 @@ def test_pictures_that_are_touched_or_moved_with_their_data_stop_nothing(config,
     change_at_step_3(replace(config, stop_step=4), picture, lambda path: os.utime(path, (1, 1)))
     moved = shutil.move(picture.parent, tmp_path / "moved")
     assert checkpoints(fit(replace(config, data_path=moved / "train.jsonl")))[-1] == 6
+
+
+def test_a_stream_is_known_by_its_first_records_pictures(config, picture):
+    rows = [{"messages": turns("<image>the", "cat"), "images": [str(picture)]}] * 20
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    Trainer(replace(config, stop_step=1), data=stream).fit()
+    repaint(picture)
+    with pytest.raises(InputError, match="pictures"):
+        Trainer(config, data=stream)

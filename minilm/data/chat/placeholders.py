@@ -65,13 +65,12 @@ class Placeholders:
 
 
 def picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
-    """Those that its records name. That takes a pass, which is spared data on the hub and data that holds its own."""
-    sample = list(_pictures(source.usual_sample))
-    if source.name.startswith("hf:") or source.corpus.size is None:
-        return []
-    if sample and not any(isinstance(each.content, Path) for each in sample):
-        return []
-    records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
+    """Those that its records name. Of a stream, and of data that holds its own pictures, only a sample is read."""
+    records: Iterable[Item] = source.usual_sample
+    is_a_stream = source.name.startswith("hf:") or source.corpus.size is None
+    holds_its_own = {type(each.content) for each in _pictures(records)} == {bytes}
+    if not is_a_stream and not holds_its_own:
+        records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
     shown = tqdm(records, "finding the pictures", unit=" records", leave=False, disable=None, delay=2)
     return list(dict.fromkeys(each.content for each in _pictures(shown) if isinstance(each.content, Path)))
 
