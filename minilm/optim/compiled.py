@@ -28,11 +28,16 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _nesterov(gradients: list[Tensor], averages: list[Tensor], momentum: Tensor, dtype: torch.dtype) -> Tensor:
-    changes = torch._foreach_sub(averages, gradients)
-    torch._foreach_mul_(changes, momentum)
-    torch._foreach_copy_(averages, torch._foreach_add(gradients, changes))
-    torch._foreach_mul_(changes, momentum)
-    return torch.stack([each.to(dtype) for each in torch._foreach_add(gradients, changes)])
+    """Move each average towards its gradient, and return the directions, stacked.
+
+    Use nothing that came from the old averages after the copy: for a GPU, Inductor computes it again from the new ones.
+    """
+    torch._foreach_copy_(averages, _towards(gradients, averages, momentum))
+    return torch.stack([each.to(dtype) for each in _towards(gradients, averages, momentum)])
+
+
+def _towards(starts: list[Tensor], ends: list[Tensor], weight: Tensor) -> tuple[Tensor, ...]:
+    return torch._foreach_add(starts, torch._foreach_mul(torch._foreach_sub(ends, starts), weight))
 
 
 def _descend(weights: list[Tensor], updates: Tensor, rate: Tensor, kept: Tensor) -> None:
