@@ -9,7 +9,7 @@ RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 endif
 
-.PHONY: demo demo-chat test test-slow lint install soak profile baselines dry-run bench gpu-check gpu-stub
+.PHONY: demo demo-chat test test-slow lint install soak profile baselines dry-run bench gpu-check gpu-stub gpu-values
 
 install: $(DEV)
 
@@ -61,6 +61,10 @@ gpu-check:
 # It makes an environment of its own, with a CUDA build of PyTorch, in ~/.cache/stub-cuda or $STUB_HOME.
 gpu-stub:
 	@python3 -m bench.stub $(ARGS)
+
+# It installs Triton apart from .venv, in ~/.cache/minilm-values or $VALUES_HOME.
+gpu-values: $(RUNTIME)
+	@$(PYTHON) -m bench.values $(ARGS)
 
 # Records again the curves that tests/trainer/test_curves.py holds the code to.
 baselines: $(DEV)

@@ -1,0 +1,70 @@
+"""The training step as it is compiled for an H100, against the plain one: eager, in float32, with no fused kernel."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.optimizers import relative_error
+from bench.values.inputs import random_batch, randomise
+from minilm import Config
+from minilm.config.hardware import TARGETS
+from minilm.config.spec import resolve
+from minilm.model.layers import Kernels, use_kernels
+from minilm.runtime.group import Runtime
+from minilm.trainer.build import build_state
+from minilm.trainer.guard import Verdict
+from minilm.trainer.step import TrainState, train_step
+
+# The vocabulary is too long for a reduction without a loop, and few sizes are powers of two, so kernels need masks.
+SHAPE = {"dim": 48, "n_heads": 4, "n_kv_heads": 2, "head_dim": 16, "ffn_dim": 80, "vocab_size": 1100}
+# The second step has another number of documents, and meets whatever the first left behind.
+TRAINING = {"max_seq_len": 128, "batch_size": 4, "accumulation_steps": 1, "max_steps": 2, "optimizer": "adamw"}
+
+
+def h100() -> Runtime:
+    """Return a runtime on which minilm chooses as for an H100, while the tensors stay on the CPU."""
+    runtime = Runtime("cpu")
+    runtime.hardware = TARGETS["h100"].hardware
+    return runtime
+
+
+def errors(settings: dict[str, Any], dtype: str) -> dict[str, float]:
+    """Return the relative errors of the loss, of the last norm's output, and of each gradient."""
+    # In half precision a second layer would double the rounding error, and so hide a fault of 3%.
+    settings = {"n_layers": 2 if dtype == "float32" else 1} | settings
+    compiled = _build(h100(), settings | {"dtype": dtype, "compile": "true"})
+    loss: Any = compiled.model.module.loss
+    loss.kernels = replace(loss.kernels, logits_at_once=1)  # several chunks, as with a real vocabulary
+    plain = _build(Runtime("cpu"), settings | {"dtype": "float32", "compile": "false", "recompute": "none"})
+    use_kernels(plain.model.module, Kernels(fused_attention=False))
+
+    ours, exact = _values(compiled), _values(plain)
+    return {name: relative_error(ours[name], exact[name]) for name in exact}
+
+
+def _build(runtime: Runtime, settings: dict[str, Any]) -> TrainState:
+    given: dict[str, Any] = SHAPE | TRAINING | settings
+    state = build_state(resolve(Config(**given), 1, runtime.hardware), runtime)
+    randomise(state.model.module)
+    if state.guard.loss_scale:
+        state.guard.loss_scale = 1024  # a run finds one by skipping its first steps
+    return state
+
+
+def _values(state: TrainState) -> dict[str, Tensor]:
+    """Take the steps, with no update, and join each tensor's values from all of them."""
+    trained = {name: weight for name, weight in state.model.parameters.items() if weight.requires_grad}
+    found: dict[str, list[Tensor]] = {"loss": [], "output": []}
+    loss: Any = state.model.module.loss
+    loss.register_forward_pre_hook(lambda _, inputs: found["output"].append(inputs[0].detach().clone()))
+    torch.manual_seed(0)
+    for batch in [random_batch(state.spec) for _ in range(state.spec.steps)]:
+        result = train_step(state, batch, update=False)
+        assert result.verdict is Verdict.PASSED, f"the step had a {result.verdict.value}"
+        found["loss"].append(torch.tensor(result.totals["loss"]))
+        for name, weight in trained.items():
+            assert weight.grad is not None, f"{name} has no gradient"
+            found.setdefault(f"gradient of {name}", []).append(weight.grad / result.loss_scale)
+    return {name: torch.stack(values) for name, values in found.items()}
