@@ -20,6 +20,7 @@ import torch
 
 import minilm
 from bench import presets, speed
+from bench.optimizers import BOUNDS, update_errors
 from bench.timing import endless_run, seconds
 from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError, Trainer
@@ -136,6 +137,23 @@ class Checks:
         is_whole = figures["graphs"] > 1 and not figures["later_graphs"] and not figures["breaks"]
         require(is_whole, "no graph break and no recompilation", figures)
         return figures | self._agree(compiled, self._run(document_mask=True), 0.03)
+
+    def optimizers(self) -> Figures:
+        """Compiled Muon and fused AdamW against the eager ones, update by update."""
+        hardware, matmul = self._runtime.hardware, torch.backends.cuda.matmul
+        dtypes = ["float32", "bfloat16"] if hardware.multiplies_bfloat16 else ["float32"]
+        dim = workload("dense", self._size)["dim"]
+        torch.compiler.reset()
+        counters = torch._dynamo.utils.counters
+        counters.clear()
+        allowed, matmul.allow_tf32 = matmul.allow_tf32, False  # TF32's rounding is larger than the bound
+        try:
+            errors = {dtype: update_errors(self._runtime, dtype, dim) for dtype in dtypes}
+        finally:
+            matmul.allow_tf32 = allowed
+        figures: Figures = {"graphs": counters["stats"]["unique_graphs"], **errors}
+        is_close = all(error <= BOUNDS[dtype] for dtype in dtypes for error in errors[dtype].values())
+        return require(figures["graphs"] > 0 and is_close, f"compiled updates with errors within {BOUNDS}", figures)
 
     def event_timing(self) -> Figures:
         stats: list[StepStats] = []

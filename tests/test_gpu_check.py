@@ -24,7 +24,7 @@ def test_the_rehearsal_passes_every_check(tmp_path):
     done = gpu_check("--device", "cpu", "--out", tmp_path / "result.json")
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads((tmp_path / "result.json").read_text())
-    assert result["passed"] and len(result["checks"]) == 15
+    assert result["passed"] and len(result["checks"]) == 16
     assert result["checks"]["preset_tiny"]["figures"]["speed_over_peer"] > 0
     for name in ("dense", "moe"):
         figures = result["checks"][f"benchmark_{name}"]["figures"]["workloads"][name]
