@@ -58,6 +58,7 @@ def cases() -> Iterator[Case]:
         yield Case(card, f"--compile true {flags}".strip())
     for flags in ("", "--parallel fsdp", "--tp 2"):
         yield Case("h100", f"--compile true {flags}".strip(), ranks=2)
+    yield Case("t4", "--compile true --document_mask --recompute selective")  # attention with a mask
     qlora = "--lora_rank 16 --quantize nf4"
     for card, flags in (("h100", "sft"), ("t4", f"sft {qlora}"), ("h100", "dpo"), ("h100", "dpo --lora_rank 16")):
         yield Case(card, f"--stage {flags}")
