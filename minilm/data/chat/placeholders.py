@@ -72,7 +72,8 @@ def picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
     if not is_a_stream and not holds_its_own:
         records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
     shown = tqdm(records, "finding the pictures", unit=" records", leave=False, disable=None, delay=2)
-    return list(dict.fromkeys(each.content for each in _pictures(shown) if isinstance(each.content, Path)))
+    files = {each.content for each in _pictures(shown) if isinstance(each.content, Path)}
+    return sorted(files, key=lambda file: file.parts[::-1])  # the same wherever they lie, and whatever is held out
 
 
 def _pictures(items: Iterable[Item]) -> Iterator[Picture]:
