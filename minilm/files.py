@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -162,27 +162,6 @@ def staged(path: Path) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)
     if sys.platform == "win32":  # which removes no open file, such as the lock
         shutil.rmtree(stage, ignore_errors=True)
-
-
-def keep_files(files: Mapping[str, Path], folder: Path) -> None:
-    """Make `folder` appear with these files under these names, whatever happens to the originals later.
-
-    A checkpoint's shards get hard links, which take no room. Other programs may rewrite their files in place, which
-    would reach a link too. So those are copied, unless that takes more than a tenth of the disk's free space.
-    """
-    stage = staging_folder(folder)
-    with writing(folder):
-        shutil.rmtree(stage, ignore_errors=True)
-        is_large = sum(file.stat().st_size for file in files.values()) > shutil.disk_usage(folder.parent).free / 10
-        for name, original in files.items():
-            (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            if original.suffix == ".safetensors" and (is_large or original.name.startswith("shard-")):
-                with suppress(OSError):  # on another disk, say
-                    os.link(original.resolve(), stage / name)
-            if not (stage / name).exists():
-                sync(shutil.copyfile(original, stage / name))
-        stage.rename(folder)
-        sync(folder.parent)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -73,6 +73,10 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in Path(folder).rglob("*")}
 
 
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
 def fit(config):
     Trainer(config).fit()
     return config

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bench import optimizers
 from bench.values import step
+from minilm.config.settings import PROJECTIONS
 
 # On the relative error of the loss, of the model's output and of each gradient. docs/measurements.md has the errors.
 BOUNDS = {
@@ -49,7 +50,6 @@ MOE = {"use_moe": True, "n_shared_experts": 1, "shared_expert_gate": True}
 ALL_EXPERTS = {"n_experts": 4, "experts_per_token": 4}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 40, "n_kv_heads": 4}
 BIASED_ROUTER = {"use_moe": True, "scoring_func": "sigmoid", "n_experts": 8, "n_group": 4, "topk_group": 2}
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LORA = PACKED | {"stage": "sft", "lora_rank": 8, "lora_alpha": 16, "lora_targets": PROJECTIONS, "_markers": (1, 2, 3)}
 
 CASES = [

@@ -104,7 +104,7 @@ class BatchStream:
                 yield self._batch(rows, own), position
 
     def _batch(self, rows: list[Any], own: slice) -> Batch:
-        made: list[Batch] = []
+        made: list[Batch] = []  # a result of `on_all` would be sent to every rank, pixels and all
         self.on_all(lambda: made.append(self.packer.batch(rows, own)))
         return made.pop()
 

@@ -20,7 +20,7 @@ from minilm.config.settings import stored_shape
 from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, first_line
-from minilm.files import absolute_path, is_hub_name, keep_files
+from minilm.files import absolute_path, is_hub_name
 from minilm.model import lora, nf4
 from minilm.model.decoder import Decoder
 from minilm.model.layers import model_weights
@@ -86,17 +86,6 @@ def require_weights(source: str, checksum: str) -> str:
     if not is_the_same:
         raise InputError("its weights have changed since the run began")
     return origin.source
-
-
-def keep_base(source: str, run: RunFolder, run_id: str) -> None:
-    """Afterwards the model in `source` may be trained further, overwritten, moved or deleted."""
-    kept = run.kept("base", run_id)
-    if source != str(kept):
-        with explaining(f"--init_from {source}"):
-            origin = SavedModel(source)
-            with origin.held() as held:
-                run.drop_kept("base", run_id)  # one whose weights are damaged
-                keep_files(origin.files(held), kept)
 
 
 def plain_shapes(shape: ModelConfig) -> dict[str, torch.Size]:

@@ -20,7 +20,7 @@ from minilm.data.packing import estimate_tokens
 from minilm.data.sources import Source, identity, open_data, weighted
 from minilm.data.stream import Position, SourcePosition
 from minilm.errors import InputError, log
-from minilm.files import is_same_source, keep_files
+from minilm.files import is_same_source
 from minilm.run import checkpoint
 from minilm.run.folder import Branch, RunFolder, RunRecord
 from minilm.run.origin import stretched_rope
@@ -126,7 +126,7 @@ def checkpoint_of(branch: Branch) -> Path:
 
 
 @contextmanager
-def _trunks_checkpoint(branch: Branch) -> Iterator[Path]:
+def trunks_checkpoint(branch: Branch) -> Iterator[Path]:
     """A trunk that is still training will not prune it meanwhile."""
     path = checkpoint_of(branch)
     with ExitStack() as stack:
@@ -137,17 +137,12 @@ def _trunks_checkpoint(branch: Branch) -> Iterator[Path]:
         yield path
 
 
-def keep_checkpoint(branch: Branch, kept: Path) -> None:
-    with _trunks_checkpoint(branch) as path:
-        keep_files(checkpoint.files(path), kept)
-
-
 @contextmanager
 def holding_checkpoint(branch: Branch, kept: Path, runtime: Runtime) -> Iterator[Path]:
     """Collective. The branch's own copy, or else the trunk's."""
     with ExitStack() as stack:
         yield runtime.on_rank(
-            0, lambda: stack.enter_context(_trunks_checkpoint(branch)) if checkpoint.find_damage(kept) else kept
+            0, lambda: stack.enter_context(trunks_checkpoint(branch)) if checkpoint.find_damage(kept) else kept
         )
         runtime.on_all(lambda: None)  # until every rank has read it
 

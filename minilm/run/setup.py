@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -38,7 +38,7 @@ from minilm.data.stream import BatchStream
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, log
-from minilm.files import absolute_path, absolute_unless_hub, is_hub_name, is_same_source, is_the_users_own, user_path
+from minilm.files import absolute_path, absolute_unless_hub, is_same_source, is_the_users_own, user_path
 from minilm.optim.optimizer import extensions
 from minilm.run import checkpoint
 from minilm.run.folder import Branch, RunFolder, RunRecord
@@ -76,29 +76,16 @@ class Setup:
         """Collective. Under LoRA or DPO, the very weights that the run began with."""
         if not self.record.base or not (self.previous or self.branch):
             return self.record.base.get("source")
-        return self.runtime.on_rank(0, lambda: self._found_base)
+        return self.runtime.on_rank(0, lambda: self.found_base)
 
     @cached_property
-    def _found_base(self) -> str:
+    def found_base(self) -> str:
+        """On one rank. Where weights with the base's checksum lie."""
         from minilm.run.base import find_base
 
         if self.branch and not self.previous:
             return find_base(self.record.base, RunFolder(self.branch.trunk), self.branch.trunk_id)
         return find_base(self.record.base, self.folder, self.record.id)
-
-    def keep_what_it_needs(self) -> None:
-        """On one rank. The run's folder gets what it needs of other models, so that those are free to change."""
-        if self.record.base and not is_hub_name(self.record.base["source"]):
-            from minilm.run.base import keep_base
-
-            # A stored DPO run can finish on its scores, even if it has lost its reference.
-            with suppress(InputError) if self.previous else nullcontext():
-                keep_base(self._found_base, self.folder, self.record.id)
-        trunk = self.folder.kept("trunk", self.record.id)
-        if self.branch and self.starts_from_trunk and not trunk.exists():
-            from minilm.run.branch import keep_checkpoint
-
-            keep_checkpoint(self.branch, trunk)
 
     def batch_stream(self) -> BatchStream:
         spec, runtime = self.spec, self.runtime

@@ -16,7 +16,8 @@ from minilm.files import is_hub_name, name_and_revision, staged, write_json
 from minilm.run import huggingface, huggingface_weights
 from minilm.run.base import plain_shapes, read_trained, require_weights
 from minilm.run.saved import SavedModel, open_model
-from minilm.tools.export import files_to_replace, generation_settings, stock_shape, write_tokenizer
+from minilm.tools.export import generation_settings, stock_shape, write_tokenizer
+from minilm.tools.overwrite import files_to_replace
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -224,7 +224,10 @@ class TrainingLoop:
         has_new_base = setup.previous and setup.previous.base != setup.record.base  # it has moved
         if has_new_base or not self._limit_reached():
             self.folder.begin(setup.first_step, setup.record, self.spec, setup.tokenizer)
-        setup.keep_what_it_needs()
+        if setup.record.base or setup.branch:
+            from minilm.run.keep import keep_what_it_needs
+
+            keep_what_it_needs(setup)
 
     def _limit_reached(self) -> str | None:
         stop_step = self.spec.stop_step

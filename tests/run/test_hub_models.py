@@ -6,14 +6,15 @@ import hashlib
 import json
 import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 import torch
 
 from minilm import InputError, load
+from tests.data.test_hub import Hub
 from tests.foreign import saved_llama
-from tests.helpers import assert_same_run, checkpoints, fit
+from tests.helpers import assert_same_run, checkpoints, files_in, fit
 from tests.tuning.conftest import bases, data, tuning  # noqa: F401
 from tests.tuning.parts import with_markers
 
@@ -21,7 +22,7 @@ NAME, OLD, NEW = "us/model", "a" * 40, "b" * 40
 TOKENS = torch.arange(20)[None]
 
 
-class Hub(BaseHTTPRequestHandler):
+class ModelHub(Hub):
     def do_GET(self):
         hub = self.server
         revision, _, name = self.path.partition("?")[0].removeprefix(f"/{NAME}/resolve/").partition("/")
@@ -39,17 +40,6 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def answer(self, status, body, headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture(scope="module")
 def newer(tokenizer, tmp_path_factory):
@@ -60,7 +50,7 @@ def newer(tokenizer, tmp_path_factory):
 
 @pytest.fixture
 def hub(bases, newer, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), ModelHub) as server:
         server.revisions, server.main = {OLD: bases / "chat", NEW: newer}, OLD
         server.down, server.moves_on_after = set(), None
         address = f"http://127.0.0.1:{server.server_port}"
@@ -75,10 +65,6 @@ def hub(bases, newer, tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
-
-
-def files_in(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.fixture

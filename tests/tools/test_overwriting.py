@@ -13,15 +13,11 @@ import pytest
 import transformers
 
 from minilm.cli import main
-from tests.helpers import fit, snapshot, spawn
+from tests.helpers import files_in, fit, snapshot, spawn
 from tests.run.test_ownership import put
 from tests.tuning.conftest import bases, data, tuning  # noqa: F401
 from tests.tuning.parts import their_model
 from tests.vision.conftest import models  # noqa: F401
-
-
-def files_in(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.fixture
