@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from minilm.cli import say
-from minilm.cli.data import quoted
+from minilm.cli.data import file_rows, quoted
 from minilm.config.settings import Config
 from minilm.config.tuning import with_stage_defaults
 from minilm.data.chat.examples import Encoder
 from minilm.data.chat.survey import ExampleSurvey
 from minilm.data.chat.template import ChatTemplate, read_template, template_of, with_template
 from minilm.data.new_tokenizer import train_tokenizer
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.files import RUN_FILE, user_path
@@ -43,10 +43,11 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
     else:
         deque(survey.read(sources), maxlen=0)
         found = survey.to_json() | {"stage": config.stage, "files": sum(len(source.files) for source in sources)}
+        found["passed_over"] = [str(file) for source in sources for file in source.passed_over]
         if as_json:
             print(json.dumps(found))
         else:
-            _show(found, is_chatml=template is None)
+            _show(found, sources, is_chatml=template is None)
     survey.tally.require_documents(f"--data_path {sources[0].name}")
     survey.tally.check(config.max_bad_records)
 
@@ -65,19 +66,20 @@ def with_sight_of_model(config: Config) -> Config:
 
 def _tokenizer(config: Config) -> Tokenizer:
     """Without one, a token for each byte still shows what is trained on."""
-    source = config.tokenizer or config.init_from
+    source, parses = config.tokenizer or config.init_from, bool(config.parse_special_tokens)
     if not source:
-        return train_tokenizer(["a"], 512, config.eos_token, parse_special_tokens=config.parse_special_tokens)
+        return train_tokenizer(["a"], 512, config.eos_token, parse_special_tokens=parses)
     if config.tokenizer and not (user_path(source) / RUN_FILE).exists():
-        return Tokenizer.load(source, config.eos_token, config.bos_token, config.parse_special_tokens)
+        return Tokenizer.load(source, config.eos_token, config.bos_token, parses)
     from minilm.run.saved import open_model
 
-    return open_model(source).require_tokenizer().parsing(config.parse_special_tokens)
+    return open_model(source).require_tokenizer().parsing(parses)
 
 
-def _show(found: dict[str, Any], is_chatml: bool) -> None:
+def _show(found: dict[str, Any], sources: Sequence[Source], is_chatml: bool) -> None:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in found["skipped"].items())
     rows = {
+        **file_rows(sources),
         "stage": [f"{found['stage']}, in {'ChatML' if is_chatml else 'the chat template'}"],
         "examples": [f"{found['examples']:,}, from {found['documents']:,} records"],
         "tokens": ["give --init_from to count them, and the padding"],
@@ -107,7 +109,7 @@ def evaluate_examples(
     from minilm.trainer import dpo
     from minilm.trainer.step import evaluate
 
-    tokenizer = saved.require_tokenizer().parsing(config.parse_special_tokens)
+    tokenizer = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
     if template_of(tokenizer.settings) is None:
         raise InputError(
             f"{saved.source} has no chat template, so conversations cannot be measured; `minilm sft` gives it one"

@@ -20,8 +20,9 @@ from minilm.errors import InputError
 from minilm.files import DATASET_INFO, holds_a_model, user_path, write_json, write_text, writing
 
 if TYPE_CHECKING:
-    from minilm.data.sources import Source
+    from minilm.data.source import Source
     from minilm.data.survey import Segment, Survey
+    from minilm.data.tokenizer import Tokenizer
 
 
 def _data_parser(name: str, description: str | None, data_help: str = "") -> Parser:
@@ -30,7 +31,7 @@ def _data_parser(name: str, description: str | None, data_help: str = "") -> Par
     parser.flag("text_field")
     parser.flag("encoding")
     parser.flag("quoting", default="auto")
-    parser.flag("parse_special_tokens", nargs="?", const=True, default=False)
+    parser.flag("parse_special_tokens", nargs="?", const=True)
     parser.flag("max_bad_records", default=SETTINGS["max_bad_records"].default)
     return parser
 
@@ -52,11 +53,13 @@ def tokenizer(args: Sequence[str]) -> None:
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise InputError(f"{folder} is a file, or lies in one; give --out_dir a folder")
 
-    from minilm.data.sources import check_samples, open_sources, tokenizer_for
+    from minilm.data.sources import check_samples, new_tokenizer, open_sources
 
-    sources = open_sources(config, "data_path")
+    sources = [source.shuffled_whole() for source in open_sources(config, "data_path")]
     check_samples(sources, "data_path", config.max_bad_records)
-    trained = tokenizer_for(config, sources)
+    for remark in (remark for source in sources for remark in source.remarks()):
+        say(remark)
+    trained = new_tokenizer(config, sources)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", trained.definition)
@@ -83,19 +86,20 @@ def prepare(args: Sequence[str]) -> None:
             raise InputError(f"{file} exists; change --out, or add --overwrite")
 
     from minilm.data.notices import warn_about
-    from minilm.data.sources import check_samples, open_sources, tokenizer_for
+    from minilm.data.sources import check_samples, named_tokenizer, open_sources
     from minilm.data.survey import Pass
     from minilm.data.survey import prepare as write_token_files
 
-    vocabulary = tokenizer_for(config, [])
-    source, *others = open_sources(config, "data_path", without={ids_path.resolve()})
+    vocabulary = named_tokenizer(config)
+    assert vocabulary
+    source, *others = open_sources(config, "data_path", vocabulary, without={ids_path.resolve()})
     if others:
         raise InputError("token files hold no weights; prepare each source by itself, and give the weights to pretrain")
     check_samples([source], "data_path", config.max_bad_records)
-    if source.omissions:
-        say(source.omissions)
-    warn_about([source], vocabulary, config.parse_special_tokens, shuffling=False)
-    chunks = Pass(source, vocabulary, progress=True)
+    for remark in source.remarks():
+        say(remark)
+    warn_about([source], vocabulary)
+    chunks = Pass(source, progress=True)
     before = signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # to remove the unfinished files
     try:
         documents, tokens = write_token_files(chunks, vocabulary, ids_path, index_path, config.max_bad_records)
@@ -128,7 +132,7 @@ def inspect(args: Sequence[str]) -> None:
     config = Config(**options)
 
     from minilm.data.notices import warn_about
-    from minilm.data.sources import tokenizer_for
+    from minilm.data.sources import named_tokenizer
     from minilm.data.survey import Pass, Survey, segments
 
     if config.chat_template and "stage" not in options:
@@ -137,34 +141,37 @@ def inspect(args: Sequence[str]) -> None:
         from minilm.cli.conversations import with_sight_of_model
 
         config = with_sight_of_model(config)
-    config, sources = open_any_stage(config, may_change="stage" not in options)
+    for_text, vocabulary = replace(config, tokenizer=config.tokenizer or config.init_from), None
+    with suppress(InputError):  # conversations have other ways to a tokenizer
+        vocabulary = named_tokenizer(for_text)
+    config, sources = open_any_stage(config, vocabulary, may_change="stage" not in options)
     if config.stage != "pretrain":
         from minilm.cli.conversations import inspect_examples
 
         return inspect_examples(config, sources, as_json, dump)
-    config = replace(config, tokenizer=config.tokenizer or config.init_from, max_seq_len=Config.max_seq_len)
-    vocabulary = tokenizer_for(config, []) if config.tokenizer else None
-    warn_about(sources, vocabulary, config.parse_special_tokens)
-    end_token = (config.eos_token or "<|endoftext|>") if config.parse_special_tokens and not vocabulary else None
-    passes = [Pass(source, vocabulary, False if dump else None, end_token) for source in sources]
+    vocabulary = vocabulary or named_tokenizer(for_text)
+    warn_about(sources, vocabulary)
+    passes = [Pass(source, False if dump else None) for source in sources]
     files = [str(file) for source in sources for file in source.files]
     passed_over = [str(file) for source in sources for file in source.passed_over]
+    markers = {source.name: dict(source.markers.places) for source in sources if source.markers.places}
     with suppress(BrokenPipeError):  # as with `| head`
         if dump:
             for each in passes:
                 _dump(segments(each, vocabulary if each.source.tokenised else None))
                 each.tally.warn()
         elif as_json:
-            print(
-                json.dumps(Survey.of(passes, vocabulary).to_json() | {"files": len(files), "passed_over": passed_over})
-            )
+            found = {"files": len(files), "passed_over": passed_over, "markers": markers}
+            print(json.dumps(Survey.of(passes, vocabulary).to_json() | found))
         else:
-            _show(Survey.of(passes, vocabulary), files, passed_over)
+            _show(Survey.of(passes, vocabulary), sources)
         for each in passes:
             each.check(config.max_bad_records)
 
 
-def open_any_stage(config: Config, may_change: bool = True) -> tuple[Config, list["Source"]]:
+def open_any_stage(
+    config: Config, tokenizer: "Tokenizer | None", may_change: bool = True
+) -> tuple[Config, list["Source"]]:
     """The `data_path`, for the stage that its records' keys suggest where `config`'s cannot read it."""
     from minilm.data.formats.records import NoTextField
     from minilm.data.sources import open_sources
@@ -172,12 +179,12 @@ def open_any_stage(config: Config, may_change: bool = True) -> tuple[Config, lis
     if may_change and any(f"{DATASET_INFO}:" in path for path in config.data_path):
         config = replace(config, stage="sft")
     try:
-        return config, open_sources(config, "data_path")
+        return config, open_sources(config, "data_path", tokenizer)
     except NoTextField as refusal:
         if not may_change or not refusal.stage or config.text_field:
             raise
         config = replace(config, stage=refusal.stage)
-    return config, open_sources(config, "data_path")
+    return config, open_sources(config, "data_path", tokenizer)
 
 
 def _dump(stream: Iterable["Segment"]) -> None:
@@ -198,10 +205,17 @@ def quoted(text: str) -> str:
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", string)
 
 
-def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
+def file_rows(sources: Sequence["Source"]) -> dict[str, list[str]]:
     def some(names: list[str]) -> list[str]:
         return [*names[:5], f"and {len(names) - 5:,} more"] if len(names) > 5 else names
 
+    return {
+        "files": some([str(file) for source in sources for file in source.files]),
+        "passed over": some([f"{file}, {why}" for source in sources for file, why in source.passed_over.items()]),
+    }
+
+
+def _show(survey: "Survey", sources: Sequence["Source"]) -> None:
     by_power: Counter[int] = Counter()
     for length, count in survey.lengths.items():
         by_power[length.bit_length()] += count
@@ -212,8 +226,8 @@ def _show(survey: "Survey", files: list[str], passed_over: list[str]) -> None:
     quantiles = ", ".join(f"{name} {length:,}" for name, length in survey.quantiles().items())
     reasons = [f"{count:,} {reason}" for reason, count in survey.tally.skipped.items()]
     rows = {
-        "files": some(files),
-        "passed over": some(passed_over),
+        **file_rows(sources),
+        "markers": [str(source.markers) for source in sources if source.markers.places],
         "documents": [f"{survey.documents:,}"],
         "bytes": ["give --tokenizer to count" if survey.bytes is None else f"{survey.bytes:,}"],
         "tokens": ["give --tokenizer to count" if survey.tokens is None else f"{survey.tokens:,}"],

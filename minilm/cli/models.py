@@ -12,11 +12,12 @@ from minilm.cli.data import open_any_stage
 from minilm.config.flags import Parser
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.files import user_path
 
 if TYPE_CHECKING:
-    from minilm.data.sources import Source
+    from minilm.data.source import Source
+    from minilm.data.tokenizer import Tokenizer
     from minilm.run.folder import RunFolder
 
 _MODEL = "a run folder, one of its checkpoints, or a transformers folder or hub name"
@@ -50,14 +51,19 @@ def evaluate(args: Sequence[str]) -> None:
     config = saved.run.config() if saved.run else Config(_sight=saved.settings.get("_sight"))
     if options.parse_special_tokens is not None:
         config = replace(config, parse_special_tokens=options.parse_special_tokens)
+    vocabulary = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
     length = usual_length(saved.inherited["context"]) if options.data_path else config.max_seq_len
     length = coerce("max_seq_len", options.max_seq_len or length)
     if options.data_path:
         given = {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")}
-        config, sources = open_any_stage(replace(config, **given, stage="pretrain", max_seq_len=length))
+        config, sources = open_any_stage(replace(config, **given, stage="pretrain", max_seq_len=length), vocabulary)
         check_samples(sources, "data_path", config.max_bad_records)
+        for source in sources:
+            advice = [f"{source.name}: measuring its training split; name another to measure that"]
+            for remark in source.remarks() + advice * bool(source.open_validation):
+                log.warning("%s", remark)
     elif saved.run:
-        sources = _validation_data(saved.run, config)
+        sources = _validation_data(saved.run, vocabulary, options.parse_special_tokens is not None)
     else:
         raise InputError(f"{options.model} is no run, so it has no validation data; give --data_path")
     runtime = Runtime(options.device)
@@ -66,9 +72,8 @@ def evaluate(args: Sequence[str]) -> None:
 
         figures = evaluate_examples(saved, replace(config, max_seq_len=length), sources, runtime)
         return _print_figures(figures | {"max_seq_len": length}, options.json)
-    model, vocabulary = load_saved(saved, str(runtime.device))
-    vocabulary = vocabulary.parsing(config.parse_special_tokens)
-    warn_about(sources, vocabulary, config.parse_special_tokens, splits=False, shuffling=False)
+    model, _ = load_saved(saved, str(runtime.device))
+    warn_about(sources, vocabulary)
     _print_figures(measure(model, vocabulary, sources, replace(config, max_seq_len=length)), options.json)
 
 
@@ -88,23 +93,29 @@ def _print_figures(figures: dict[str, float], as_json: bool) -> None:
         )
 
 
-def _validation_data(run: "RunFolder", config: Config) -> list["Source"]:
-    from minilm.data.sources import check_samples, identity, open_data, open_sources
+def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_markers: bool) -> list["Source"]:
+    from minilm.data.digests import Digests
+    from minilm.data.held_out import identity, open_data
+    from minilm.data.markers import ANYWHERE, Markers
+    from minilm.data.sources import check_samples, open_sources
 
     record = run.record()
-    config = replace(config, _reads_as_release_1=record.reading == 1)
-    if config.val_path:
-        sources = open_sources(config, "val_path")
+    config = replace(run.config(), _reads_as_release_1=record.reading == 1)
+    if config.val_path:  # which needs no training data
+        sources = open_sources(config, "val_path", tokenizer, record.data.val_sources)
         check_samples(sources, "val_path", config.max_bad_records)
-        return sources
-    # The flag moves the cuts in a long text, and with them what is held out.
-    config = replace(config, parse_special_tokens=record.fixed.get("parse_special_tokens", False))
-    training, sources = open_data(config)
-    if record.fixed["data_path"] != identity(training, config):
-        raise InputError(
-            "the run's data has changed or came from Python, so its held-out part is gone; give --data_path"
-        )
-    return sources
+        sources = [replace(source, without=Digests.from_text(record.data.trained)) for source in sources]
+    else:
+        training, sources, _ = open_data(config, None, tokenizer, record.data)
+        if record.fixed["data_path"] != identity(training, config):
+            raise InputError(
+                "the run's data has changed or came from Python, so its held-out part is gone; give --data_path"
+            )
+    sources = [source for source in sources if source.has_documents()]
+    if not sources:
+        raise InputError(f"{run.path} has no validation data; give --data_path")
+    markers = Markers({tokenizer.eos_token: ANYWHERE} if tokenizer.parses_special_tokens else {})
+    return [replace(source, markers=markers) for source in sources] if overrules_markers else sources
 
 
 def _sampling_flags(parser: Parser, max_new_tokens: int) -> None:

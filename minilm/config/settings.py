@@ -139,7 +139,9 @@ class Config:
     )
     eos_token: str | None = setting(None, "token that follows each document; by default the tokenizer's")
     bos_token: str | None = setting(None, "token that begins each document, or none; by default that of init_from")
-    parse_special_tokens: bool = setting(False, "read a special token's spelling in the text as that token")
+    parse_special_tokens: bool | None = setting(
+        None, "read a special token's spelling as that token; by default where it parts or frames the documents"
+    )
     max_bad_records: float = setting(0.01, "share of the records that may be skipped as unusable", least=0)
     eval_tokens: int = setting(1_000_000, "most tokens per evaluation during training; 0 means all", least=0)
     num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0, most=1024)

@@ -12,9 +12,11 @@ from minilm.batch import Batch
 from minilm.config.layout import Layout, batch_sizes
 from minilm.config.settings import Config
 from minilm.config.spec import epoch_limit, step_limit
+from minilm.data.choices import EARLY_CHOICES, DataRecord
+from minilm.data.held_out import open_data
 from minilm.data.notices import warn_about
 from minilm.data.packing import Packer
-from minilm.data.sources import check_samples, open_data, tokenizer_for
+from minilm.data.sources import check_samples, named_tokenizer, new_tokenizer
 from minilm.data.stream import BatchStream, Position
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError
@@ -34,11 +36,18 @@ class PackedDataset(IterableDataset[Batch]):
         if config.branch_from:
             raise InputError("only a Trainer follows branch_from; omit it")
         self._config, self._rank, self._world_size = config, rank, world_size
-        self._sources, self._held_out = open_data(config, data)
-        check_samples(self._sources, "data_path", config.max_bad_records, held_out=self._held_out)
-        self.tokenizer = tokenizer_for(config, self._sources)
+        self._data = data
+        self._open(stored=None)
+        self._step, self._position, self._ended = 0, Position(), False
+
+    def _open(self, stored: DataRecord | None) -> None:
+        config, rank, world_size = self._config, self._rank, self._world_size
+        named, self._reading = named_tokenizer(config), {} if stored else {"reading": 3}
+        self._sources, self._held_out, _ = open_data(config, self._data, named, stored)
+        check_samples(self._sources, "data_path", config.max_bad_records)
+        self.tokenizer = named or new_tokenizer(config, self._sources)
         if rank == 0:
-            warn_about(self._sources, self.tokenizer, config.parse_special_tokens)
+            warn_about(self._sources, self.tokenizer, trains=True)
         self._stream = BatchStream(
             sources=self._sources,
             packer=Packer(self.tokenizer, config.max_seq_len, config.document_mask),
@@ -50,7 +59,6 @@ class PackedDataset(IterableDataset[Batch]):
             dp_rank=rank,
             dp=world_size,
         )
-        self._step, self._position, self._ended = 0, Position(), False
 
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
@@ -72,7 +80,9 @@ class PackedDataset(IterableDataset[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank."""
-        return {"step": self._step, "data": self._position.to_json()}
+        return {"step": self._step, "data": self._position.to_json()} | self._reading
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if ("reading" in state) != bool(self._reading):  # a position from release 1 or 2 lies in that release's order
+            self._open(None if "reading" in state else DataRecord([EARLY_CHOICES], [EARLY_CHOICES]))
         self._step, self._position, self._ended = state["step"], Position.from_json(state["data"]), False

@@ -16,31 +16,17 @@ _LONG_TEXT, _CHUNK, _CHUNKS_AT_ONCE = 1 << 20, 1 << 16, 32
 _BOOK = 1 << 18  # characters, from which texts are tokenised one after the other
 
 
-def usable_pieces(items: Iterable[Item], tokenizer: Tokenizer | None) -> list[Piece | Tokens]:
-    """Cut where an end token within them ends a document."""
-    pieces: list[Piece | Tokens] = []
-    for item in items:
-        if isinstance(item, Piece):
-            pieces += split_text(item, tokenizer.eos_token) if tokenizer and tokenizer.parses_special_tokens else [item]
-        elif isinstance(item, Tokens):
-            pieces += _split_ids(item, tokenizer.eos_id) if tokenizer and item.unindexed else [item]
-    return pieces
-
-
-def split_text(piece: Piece, end_token: str) -> Iterator[Piece]:
-    """White space alone between two end tokens, or after the last, is no document."""
-    parts = piece.text.split(end_token)
-    for index, text in enumerate(parts):
-        starts, ends = index > 0 or piece.starts_document, index < len(parts) - 1 or piece.ends_document
-        if text.strip() or not starts or len(parts) == 1:
-            yield Piece(text, ends, len(text.encode()), starts)
-
-
-def _split_ids(piece: Tokens, eos_id: int) -> Iterator[Tokens]:
+def split_ids(piece: Tokens, eos_id: int) -> Iterator[Tokens]:
+    """Cut where an end token ends a document."""
     cuts = [0, *(np.flatnonzero(piece.ids[:-1] == eos_id) + 1).tolist(), len(piece.ids)]
     for start, stop in pairwise(cuts):
         ends = stop < len(piece.ids) or piece.ends_document or piece.ids[-1] == eos_id
-        yield piece._replace(ids=piece.ids[start:stop], ends_document=bool(ends))
+        size = piece.size * (stop - start) // len(piece.ids)
+        yield piece._replace(ids=piece.ids[start:stop], ends_document=bool(ends), size=size)
+
+
+def usable_pieces(items: Iterable[Item]) -> list[Piece | Tokens]:
+    return [item for item in items if isinstance(item, Piece | Tokens)]
 
 
 def encode_pieces(pieces: Sequence[Piece | Tokens], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
@@ -49,27 +35,38 @@ def encode_pieces(pieces: Sequence[Piece | Tokens], tokenizer: Tokenizer) -> tup
     if tokens:  # a source has only one kind
         return _checked(tokens, tokenizer.vocab_size), [len(piece.ids) for piece in tokens]
     texts = [piece for piece in pieces if isinstance(piece, Piece)]
-    short = iter(tokenizer.encode_batch([piece.text for piece in texts if not _is_a_book(piece)]))
+    parts = list(map(_between_marks, texts))
+    short = iter(tokenizer.encode_batch([text for text in chain.from_iterable(parts) if not _is_a_book(text)]))
+
+    def ids_of(text: str) -> MutableSequence[int]:
+        return array("i", _encode_book(text, tokenizer)) if _is_a_book(text) else next(short)
+
     encoded = []
-    for piece in texts:
-        ids: MutableSequence[int] = (
-            array("i", _encode_book(piece.text, tokenizer)) if _is_a_book(piece) else next(short)
-        )
+    for piece, (first, *others) in zip(texts, parts, strict=True):
+        ids = ids_of(first)
+        for (_, token), text in zip(piece.marks, others, strict=True):
+            ids.extend([*tokenizer.ids_of_special(token), *ids_of(text)])
         if tokenizer.bos_id is not None and piece.starts_document and not _spells_its_start(piece, tokenizer):
             ids.insert(0, tokenizer.bos_id)
-        if piece.ends_document:
+        if piece.ends_document and piece.marks[-1:] != ((len(piece.text), tokenizer.eos_token),):
             ids.append(tokenizer.eos_id)
         encoded.append(ids)
     lengths = list(map(len, encoded))
     return np.fromiter(chain.from_iterable(encoded), np.int32, sum(lengths)), lengths
 
 
+def _between_marks(piece: Piece) -> list[str]:
+    return [piece.text[start:end] for start, end in pairwise([0, *(at for at, _ in piece.marks), None])]
+
+
 def _spells_its_start(piece: Piece, tokenizer: Tokenizer) -> bool:
-    return tokenizer.parses_special_tokens and piece.text.lstrip().startswith(tokenizer.bos_token or "")
+    if tokenizer.parses_special_tokens:
+        return piece.text.lstrip().startswith(tokenizer.bos_token or "")
+    return any(token == tokenizer.bos_token and not piece.text[:at].strip() for at, token in piece.marks[:1])
 
 
-def _is_a_book(piece: Piece) -> bool:
-    return len(piece.text) > min(_BOOK, _LONG_TEXT)
+def _is_a_book(text: str) -> bool:
+    return len(text) > min(_BOOK, _LONG_TEXT)
 
 
 def _encode_book(text: str, tokenizer: Tokenizer) -> Iterator[int]:

@@ -3,24 +3,29 @@
 import glob
 import hashlib
 import json
+import mimetypes
 import os
 import re
+import shlex
 import sysconfig
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
-from minilm.data.formats import SUFFIXES, USUAL_SPLITS, inner_name, partner
+from minilm.data.formats import PROSE, RECORDS, USUAL_SPLITS, VALIDATION_SPLITS, inner_name, partner
 from minilm.data.formats.text import ARCHIVE_SUFFIXES
+from minilm.data.splits import splits_in_a_glob, splits_of, unwanted
 from minilm.errors import InputError, suggestion
 from minilm.files import RUN_FILE, reading, user_path
 
 _ABOUT_THE_DATA = re.compile(
-    r"(readme([._-].*)?|licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)\.(md|txt)|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
+    r"(readme([._-].*)?|licen[cs]e|copying|changelog|(md5|sha\d*|check)sums)\.(md|txt|rst)"
+    r"|(dataset_infos?|(.*\.)?tokenizer(_config)?)\.json"
 )
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
@@ -28,40 +33,142 @@ _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
 _Stamp = tuple[int, int, int]  # a file's size, time of last change and inode
 
 
+NOT_DATA = "as empty or not data"
+
+
 @dataclass
 class Found:
     files: list[Path] = field(default_factory=list)  # each once; of a token file's pair, the .bin
     unnamed: set[Path] = field(default_factory=set)  # those that only a folder led to
-    passed_over: list[Path] = field(default_factory=list)  # what else the folders hold, but for hidden files
+    validation: list[Path] = field(default_factory=list)  # the files of the validation split
+    passed_over: dict[Path, str] = field(default_factory=dict)  # all that is not read, but for hidden files; and why
 
 
-def find_files(paths: Sequence[str], flag: str) -> Found:
+def find_files(paths: Sequence[str], flag: str, prose: Sequence[str] = PROSE, has_splits: bool = True) -> Found:
     """Files, folders, globs and the prefixes of token files. Run folders within are passed over."""
     found, known = Found(), set()
+    search = _Search(found, flag, (*RECORDS, *prose), has_splits)
     real_folder = cache(os.path.realpath)  # resolving each file by itself would look up all its folders again
-    for name in paths:
-        path = user_path(name)
+    given = list(map(user_path, paths))
+    other_splits = unwanted(given, splits_in_a_glob(given), flag) if has_splits else {}
+    for name, path in zip(paths, given, strict=True):
+        files = search.files_for(path, name)
+        others = dict.fromkeys(files, other_splits[path]) if path in other_splits else {}
+        others = others or (unwanted(files, splits_of(files), flag) if has_splits else {})
+        for file in files:
+            folder, own_name = os.path.split(os.path.realpath(file) if file.is_symlink() else file)
+            if file in others:
+                found.passed_over[file.absolute()] = f"as the {others[file]} split"
+            elif (real_folder(folder), own_name) not in known:  # kept by name: a link's target may lack the extension
+                known.add((real_folder(folder), own_name))
+                found.files.append(file.absolute())
+    for file in found.files:  # another of the paths may have passed over it
+        found.passed_over.pop(file, None)
+    found.validation = [file for file, why in found.passed_over.items() if "validation" in why and flag == "data_path"]
+    return found
+
+
+@dataclass
+class _Search:
+    found: Found
+    flag: str
+    suffixes: Sequence[str]
+    has_splits: bool
+
+    def files_for(self, path: Path, name: str) -> list[Path]:
+        """For one of the paths that a user gives."""
         path = path.parent if path.name == "*" and path.parent.is_dir() else path
         whole_folder = not path.name.strip("*.") and not path.exists()  # `*/*.*` names no file in particular
         files = []
-        for match in _matches(path, f"--{flag} {name}"):
-            within = list(_files_among([match], found, flag) if whole_folder else _files_under(match, found, flag))
+        for match in _matches(path, f"--{self.flag} {name}"):
+            within = list(self._among([match]) if whole_folder else self._under(match))
             files += within
-            found.unnamed.update(file.absolute() for file in within if whole_folder or file != match)
+            self.found.unnamed.update(file.absolute() for file in within if whole_folder or file != match)
         for file in files:
             if not file.is_file():
-                raise InputError(f"--{flag}: {file} is a pipe or a broken link; give a regular file")
+                raise InputError(f"--{self.flag}: {file} is a pipe or a broken link; give a regular file")
         if not files:
-            raise InputError(f"--{flag} {name} holds no {', '.join(SUFFIXES)} file; name the files themselves")
+            texts = _texts_among(self.found.passed_over)
+            advice = f"give --{self.flag} {_globs_for(texts, [name])}" if texts else "name the files themselves"
+            raise InputError(f"--{self.flag} {name} holds no {', '.join(self.suffixes)} file; {advice}")
         files = [_ids_beside(file) if file.suffix.lower() == ".idx" else file for file in files]
         if not any(file.stat().st_size for file in files):
-            raise InputError(f"--{flag} {name} is empty; give a file with text in it")
-        for file in files:
-            folder, own_name = os.path.split(os.path.realpath(file) if file.is_symlink() else file)
-            if (real_folder(folder), own_name) not in known:  # kept by its name: a link's target may lack the extension
-                known.add((real_folder(folder), own_name))
-                found.files.append(file.absolute())
-    return found
+            raise InputError(f"--{self.flag} {name} is empty; give a file with text in it")
+        return list(dict.fromkeys(files))
+
+    def _under(self, path: Path) -> Iterator[Path]:
+        if not path.is_dir():
+            yield path
+        elif (path / "dataset_dict.json").exists():
+            splits = sorted(child.parent.name for child in path.glob("*/state.json"))
+            chosen = splits if len(splits) == 1 else [split for split in USUAL_SPLITS[self.flag] if split in splits]
+            if not chosen:
+                raise InputError(f"--{self.flag} {path} has the splits {splits}; name the folder of one")
+            for split in splits:
+                if split == chosen[0] or (self.has_splits and split in VALIDATION_SPLITS):
+                    yield from self._under(path / split)
+                else:
+                    self.found.passed_over[(path / split).absolute()] = f"as the {split} split"
+        elif _saved_to_disk(path):
+            yield from _saved_to_disk(path)
+        else:
+            with reading(path):
+                children = sorted(path.iterdir(), key=lambda child: child.name)  # Windows compares paths without case
+            yield from self._among(children)
+
+    def _among(self, paths: list[Path]) -> Iterator[Path]:
+        for path in paths:
+            if path.name.startswith(".") or (path.suffix.lower() == ".bin" and partner(path, ".idx")):
+                continue
+            is_folder = path.is_dir()
+            if _may_hold_data(path, is_folder, self.suffixes):
+                yield from self._under(path) if is_folder else [path]
+            else:
+                self.found.passed_over[path.absolute()] = NOT_DATA
+
+
+def require_most_text(found: Found, paths: Sequence[str], flag: str) -> None:
+    """Refuse folders of whose text the search would pass over more than half."""
+    texts = _texts_among(found.passed_over)
+    unread = sum(file.stat().st_size for file in texts)
+    data = [*found.files, *(file for file, why in found.passed_over.items() if why != NOT_DATA)] if texts else []
+    packed = (*ARCHIVE_SUFFIXES, ".parquet")  # which hold about four times their size
+    read = sum(file.stat().st_size * (4 if file.suffix.lower() in packed else 1) for file in data)
+    if unread > read:
+        raise InputError(
+            f"--{flag} {paths[0]} would read only {read / (read + unread):.0%} of its text, and pass over files such "
+            f"as {texts[0]}. To read those too, give --{flag} {shlex.join(paths)} {_globs_for(texts, paths)}; "
+            f"to leave them out, give --{flag} {_globs_for(found.files, paths)}"
+        )
+
+
+def _texts_among(passed_over: Mapping[Path, str]) -> list[Path]:
+    def is_text(file: Path) -> bool:
+        is_media = re.match("image|audio|video|application/pdf", mimetypes.guess_type(file.name)[0] or "")
+        if (
+            is_media
+            or _ABOUT_THE_DATA.fullmatch(file.name.lower() + ("" if file.suffix else ".txt"))
+            or not file.is_file()
+        ):
+            return False
+        with reading(file), file.open("rb") as opened:
+            start = opened.read(1024)
+        return bool(start) and b"\0" not in start
+
+    return [file for file, why in passed_over.items() if why == NOT_DATA and is_text(file)]
+
+
+def _globs_for(files: Sequence[Path], paths: Sequence[str]) -> str:
+    """For a command line: a glob for each kind of file, within the one of the `paths` that holds it."""
+    folders, names = [user_path(path) for path in paths], defaultdict(list)
+    for file in files:
+        folder = next((each for each in folders if each.absolute() in file.parents), file.parent)
+        names[glob.escape(str(folder)), file.suffix].append(file.name)
+    globs = [
+        f"{folder}/**/" + (f"*{suffix}" if suffix else f"{glob.escape(os.path.commonprefix(own)) or '?'}*")  # noqa: RUF071
+        for (folder, suffix), own in names.items()
+    ]
+    return shlex.join(globs)
 
 
 def _matches(path: Path, given: str) -> list[Path]:
@@ -80,35 +187,6 @@ def _ids_beside(index: Path) -> Path:
     if ids is None:
         raise InputError(f"{index} has no {index.stem}.bin beside it; the ids are in that file")
     return ids
-
-
-def _files_under(path: Path, found: Found, flag: str) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-    elif (path / "dataset_dict.json").exists():
-        splits = sorted(child.parent.name for child in path.glob("*/state.json"))
-        chosen = splits if len(splits) == 1 else [split for split in USUAL_SPLITS[flag] if split in splits]
-        if not chosen:
-            raise InputError(f"--{flag} {path} has the splits {splits}; name the folder of one")
-        found.passed_over += [path / split for split in splits if split != chosen[0]]
-        yield from _files_under(path / chosen[0], found, flag)
-    elif _saved_to_disk(path):
-        yield from _saved_to_disk(path)
-    else:
-        with reading(path):
-            children = sorted(path.iterdir(), key=lambda child: child.name)  # Windows compares paths without case
-        yield from _files_among(children, found, flag)
-
-
-def _files_among(paths: list[Path], found: Found, flag: str) -> Iterator[Path]:
-    for path in paths:
-        if path.name.startswith(".") or (path.suffix.lower() == ".bin" and partner(path, ".idx")):
-            continue
-        is_folder = path.is_dir()
-        if _may_hold_data(path, is_folder):
-            yield from _files_under(path, found, flag) if is_folder else [path]
-        else:
-            found.passed_over.append(path)
 
 
 def _saved_to_disk(folder: Path) -> list[Path]:
@@ -134,12 +212,12 @@ def _in_a_run(match: Path, pattern: Path) -> bool:
     return any((parent / RUN_FILE).exists() for parent in match.parents if parent not in pattern.parents)
 
 
-def _may_hold_data(path: Path, is_folder: bool) -> bool:
+def _may_hold_data(path: Path, is_folder: bool, suffixes: Sequence[str]) -> bool:
     if is_folder:
         loops = path.parent.resolve().is_relative_to(path.resolve())
         return not (loops or (path / RUN_FILE).exists())
     name = inner_name(path)
-    is_data = name.suffix in SUFFIXES or (path.suffix.lower() in ARCHIVE_SUFFIXES and name.suffix != ".tar")
+    is_data = name.suffix in suffixes or (path.suffix.lower() in ARCHIVE_SUFFIXES and name.suffix != ".tar")
     return is_data and not _ABOUT_THE_DATA.fullmatch(name.name)
 
 

@@ -1,7 +1,7 @@
 """What readers give: documents, and records that had to be skipped. And the count of those, which has a limit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -30,7 +30,8 @@ class Reading:
     encoding: str | None = None
     quoting: str = "auto"
     piece_size: int = 256  # bytes, of a long document
-    end_tokens: tuple[str, ...] = ()  # with --parse_special_tokens, the spellings that may end a document
+    end_tokens: Mapping[str, str] = field(default_factory=dict)  # as `Markers.document_ends` gives them
+    text_suffixes: Sequence[str] | None = None  # of the files that are plain text, if not the usual ones
     as_release_1: bool = False  # a stored run must get the same documents again, even where they are the wrong ones
     choose: Callable[[Sequence[Any], Path | str], Any] | None = None  # a `Field` for records that are not text
     notices: dict[str, str] = field(default_factory=dict)  # for the user, the first of each kind
@@ -55,6 +56,7 @@ class Piece(NamedTuple):
     ends_document: bool
     size: int  # bytes of its source, once that is unpacked
     starts_document: bool = True
+    marks: tuple[tuple[int, str], ...] = ()  # special tokens, each with its place in `text`, which does not spell them
 
 
 class Tokens(NamedTuple):
@@ -154,6 +156,7 @@ class Tally:
     examples: list[str] = field(default_factory=list)  # the first few, with file and line
     size: int = 0  # bytes in the records
     lost: int = 0  # bytes in the large ones among those skipped
+    kept_out: int = 0  # documents that are not among the records, or not whole, since they are validated on
 
     @classmethod
     def of(cls, items: Sequence[Item], examples: int = _EXAMPLES, max_scan_bytes: float = 1 << 30) -> "Tally":
@@ -183,7 +186,8 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         skipped = dict(Counter(self.skipped) + Counter(other.skipped))
         examples = (self.examples + (other._damage if BLANK in self.skipped else other.examples))[:_EXAMPLES]
-        return Tally(self.records + other.records, skipped, examples, self.size + other.size, self.lost + other.lost)
+        sums = self.size + other.size, self.lost + other.lost, self.kept_out + other.kept_out
+        return Tally(self.records + other.records, skipped, examples, *sums)
 
     def __str__(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())

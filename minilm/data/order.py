@@ -7,9 +7,9 @@ import copy
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate, count, islice
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ WINDOW_BYTES = 4 << 20
 BUFFER_BYTES, OPEN_PARTS = 32 << 20, 8  # of data that is read forward
 SAMPLE_BYTES = 1 << 20
 HELD_OUT_SHARE, HELD_OUT_MAX_BYTES = 0.01, 2 << 20
+MAX_PASS_BYTES = 4 << 30  # the most that is read through before a run starts
 
 
 def permutation(count: int, *key: int) -> np.ndarray:
@@ -137,9 +138,20 @@ class StreamedCorpus:
     Opening one reads nothing, since only one rank is to read it.
     """
 
-    def __init__(self, parts: list[Part], sized: bool = True, holds_out: bool = False) -> None:
-        self.parts, self._sized, self._holds_out = parts, sized, holds_out
+    def __init__(self, parts: list[Part], sized: bool = True) -> None:
+        self._parts, self._sized, self._holds_out = lambda: parts, sized, False
         self.resumes_at_once = all(part.short for part in parts)
+
+    @property
+    def parts(self) -> list[Part]:
+        return self._parts()
+
+    def cut_anew(self, cut: Callable[["StreamedCorpus"], list[Part]]) -> "StreamedCorpus":
+        """The same data in other parts, which are made when they are first needed."""
+        whole = StreamedCorpus(self.parts)
+        other = StreamedCorpus([])
+        other._parts, other.resumes_at_once = cache(lambda: cut(whole)), False
+        return other
 
     @property
     def size(self) -> int | None:
@@ -147,11 +159,15 @@ class StreamedCorpus:
         return self._whole_size - sum(item.size for item in self._held_out.values()) if self._sized else None
 
     @property
+    def fits_a_buffer(self) -> bool:
+        return self._head[1]
+
+    @property
     def is_shuffled_locally(self) -> bool:
-        """Whether its parts are so long that the documents come nearly in their stored order."""
-        if self._head[1]:
+        """Whether its parts are so few and long that the documents come nearly in their stored order."""
+        if self.fits_a_buffer or len(self.parts) > OPEN_PARTS:
             return False
-        return self._whole_size / len(self.parts) > BUFFER_BYTES if self._sized else len(self.parts) <= OPEN_PARTS
+        return not self._sized or self._whole_size / len(self.parts) > BUFFER_BYTES
 
     def items(self) -> Iterator[Item]:
         """In the order of the files."""
@@ -188,7 +204,9 @@ class StreamedCorpus:
 
     def hold_out(self) -> tuple["StreamedCorpus", "StreamedCorpus"]:
         """Training and validation parts. The latter has a document if the first buffer has."""
-        training = StreamedCorpus(self.parts, self._sized, holds_out=True)
+        training = copy.copy(self)  # with the first buffer, if that has been read
+        training._holds_out = True
+        vars(training).pop("_held_out", None)
         return training, StreamedCorpus([Part(lambda: iter(training._held_out.values()))])
 
     def _buffers(

@@ -17,7 +17,7 @@ from minilm.data import order
 from minilm.data.encoding import encode_pieces, usable_pieces
 from minilm.data.items import Item
 from minilm.data.order import BlockCorpus
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 
 
@@ -58,7 +58,7 @@ class Packer:
 
 
 def pack(items: Iterable[Item], tokenizer: Tokenizer) -> np.ndarray:
-    return mark_starts(*encode_pieces(usable_pieces(items, tokenizer), tokenizer))
+    return mark_starts(*encode_pieces(usable_pieces(items), tokenizer))
 
 
 def mark_starts(ids: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
@@ -96,7 +96,7 @@ def estimate_tokens(sources: Sequence[Source], tokenizer: Tokenizer) -> int | No
     totals = []
     for source in sources:
         items = source.usual_sample
-        tokens, size = len(pack(items, tokenizer)), sum(item.size for item in items)
+        tokens, size = len(pack(source.documents(items), tokenizer)), sum(item.size for item in items)
         if source.corpus.size is None:
             return None
         is_all = size < order.SAMPLE_BYTES and isinstance(source.corpus, BlockCorpus)  # whose size counts blank lines

@@ -21,7 +21,7 @@ from minilm.batch import Batch
 from minilm.data.items import Tally
 from minilm.data.order import BlockCorpus, Window, permutation
 from minilm.data.packing import Packer, cut_rows
-from minilm.data.sources import Source
+from minilm.data.source import Source
 
 if TYPE_CHECKING:
     from minilm.data.chat.batches import ExamplePacker
@@ -50,6 +50,8 @@ class Position:
         for entry in entries:
             if not entry["earlier_cuts"]:
                 del entry["earlier_cuts"]
+            if not entry["tally"]["kept_out"]:
+                del entry["tally"]["kept_out"]
         return entries[0] if len(entries) == 1 else entries
 
     @classmethod
@@ -218,11 +220,12 @@ class _RowReader:
     def _encode(self, window: Window | None) -> _EncodedWindow | None:
         if window is None:
             return None
+        items, kept_out = self.source.without.remove_from(self.source.split(window.items))
         with self.source.pictures.unchanged():
-            items = self._stream.packer.screen(window.items)
+            screened = self._stream.packer.screen(items)
         # Finding a line's number reads the file up to it, so stop once there are examples enough.
-        tally = Tally.of(items, examples=self.tally.examples_wanted)
-        return _EncodedWindow(self._stream.packer.encode(items), tally, window.progress, window.cursor)
+        tally = replace(Tally.of(screened, examples=self.tally.examples_wanted), kept_out=kept_out)
+        return _EncodedWindow(self._stream.packer.encode(screened), tally, window.progress, window.cursor)
 
 
 class _Threads:

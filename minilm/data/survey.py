@@ -14,10 +14,10 @@ import numpy as np
 from tqdm import tqdm
 
 from minilm.data import order
-from minilm.data.encoding import encode_pieces, split_text, usable_pieces
+from minilm.data.encoding import encode_pieces, usable_pieces
 from minilm.data.formats.megatron import TokenWriter
 from minilm.data.items import Piece, Tally, Tokens, in_chunks
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.files import staged
@@ -28,12 +28,9 @@ _SAMPLES, _SAMPLE_CHARACTERS = 3, 200
 class Pass:
     """Gives the usable pieces a few MiB at a time, and counts the others."""
 
-    def __init__(
-        self, source: Source, tokenizer: Tokenizer | None, progress: bool | None = None, end_token: str | None = None
-    ) -> None:
-        """`progress` None shows a bar on a terminal only. An `end_token` parts documents where no tokenizer does."""
+    def __init__(self, source: Source, progress: bool | None = None) -> None:
+        """`progress` None shows a bar on a terminal only."""
         self.source, self.tally, self._progress = source, Tally(), progress
-        self._tokenizer, self._end_token = tokenizer, end_token
 
     def __iter__(self) -> Iterator[list[Piece | Tokens]]:
         corpus = self.source.corpus
@@ -46,12 +43,7 @@ class Pass:
             bar.total = None if bar.disable else corpus.size
             for items in in_chunks(corpus.items(), order.WINDOW_BYTES):
                 self.tally += Tally.of(items, self.tally.examples_wanted, max_scan_bytes=math.inf)
-                pieces = usable_pieces(items, self._tokenizer)
-                if self._end_token and not self.source.tokenised:
-                    pieces = [
-                        part for each in pieces if isinstance(each, Piece) for part in split_text(each, self._end_token)
-                    ]
-                yield pieces
+                yield usable_pieces(self.source.split(items))
                 bar.update(self.tally.size - bar.n)
             bar.total = self.tally.size
 

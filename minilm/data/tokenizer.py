@@ -108,6 +108,11 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def ids_of_special(self, token: str) -> list[int]:
+        """Its id, or nothing if the tokenizer has no such special token."""
+        found = self._inner.token_to_id(token) if token == self.eos_token or token in self.added_tokens else None
+        return [] if found is None else [found]
+
     def encode_prompt(self, text: str) -> list[int]:
         """As a document began in training: with the start token, or if it is empty after the end of another."""
         ids = self.encode(text)

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,9 @@ import torch
 from minilm.batch import IGNORE, Batch
 from minilm.data import order
 from minilm.data.encoding import encode_pieces, usable_pieces
-from minilm.data.items import Item, Part, Piece, Tally, in_chunks
+from minilm.data.items import Item, Piece, Tally, in_chunks
 from minilm.data.packing import cut_rows, mark_starts, to_batch
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 
 _ALL = 10**18
@@ -33,8 +32,7 @@ class ValidationSet:
         taken: list[_Taken] = []
         for source in sources:
             room = max(1, round(max_tokens * source.weight)) if max_tokens else _ALL
-            files: list[_Items] = [partial(_items, parts) for parts in source.by_file]
-            taken += _share_out(files or [source.corpus.items], room, tokenizer)
+            taken += _share_out(source.shares(), room, tokenizer)
         # An end-of-document token goes first, as it does before any document in training.
         first, named = np.array([tokenizer.eos_id], np.int32), list(zip(short_names(sources), taken, strict=True))
 
@@ -43,7 +41,7 @@ class ValidationSet:
 
         names = list(dict.fromkeys(name for name, each in named if each.tokens))
         self.batches = packed(names).batches
-        self.parts = {"": packed(names)} if joined else {name: packed([name]) for name in names}
+        self.parts = {"": packed(names)} if joined and names else {name: packed([name]) for name in names}
         self.tokens = sum(each.tokens for each in taken)
         self.bytes, self.lost_bytes = sum(each.bytes for each in taken), sum(each.lost_bytes for each in taken)
         self.tally = sum((each.tally for each in taken), Tally())
@@ -75,7 +73,7 @@ class _Packed:
         self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
         """Equally many for every rank, as FSDP needs. The last are filled up with ignored targets."""
-        batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size)))
+        batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size))) or 1
         size, whole = batch_size * seq_len, np.concatenate(self._arrays)
         for first in range(0, self.tokens, size * world_size):
             packed = whole[first + rank * size :][: size + 1]
@@ -94,10 +92,6 @@ class _Taken:
     tally: Tally = field(default_factory=Tally)
 
 
-def _items(parts: Sequence[Part]) -> Iterator[Item]:
-    return (item for part in parts for item in part.read())
-
-
 def _share_out(files: Sequence[_Items], room: int, tokenizer: Tokenizer) -> list[_Taken]:
     """What a short file leaves of its share goes to the others."""
     taken: dict[int, _Taken] = {}
@@ -114,7 +108,7 @@ def _take(items: Iterable[Item], room: int, tokenizer: Tokenizer) -> _Taken:
     taken = _Taken()
     for chunk in in_chunks(items, min(order.WINDOW_BYTES, 4 * room)):
         taken.tally += Tally.of(chunk, taken.tally.examples_wanted)
-        pieces = usable_pieces(chunk, tokenizer)
+        pieces = usable_pieces(chunk)
         ids, lengths = encode_pieces(pieces, tokenizer)
         wanted, start = min(room - taken.tokens, len(ids)), 0
         for piece, length in zip(pieces, lengths, strict=True):

@@ -16,8 +16,11 @@ from minilm.config.model import ROPE_DETAILS, model_config
 from minilm.config.settings import LENGTHS, Config, Start, is_given, stored_settings
 from minilm.config.spec import Spec, epoch_limit, stored_recipe
 from minilm.data import order
+from minilm.data.choices import DataRecord, EarlierSource
+from minilm.data.held_out import identity
 from minilm.data.packing import estimate_tokens
-from minilm.data.sources import Source, identity, open_data, weighted
+from minilm.data.source import Source
+from minilm.data.sources import weighted
 from minilm.data.stream import Position, SourcePosition
 from minilm.errors import InputError, log
 from minilm.files import is_same_source
@@ -31,6 +34,14 @@ from minilm.runtime.group import Runtime
 # Of what a resume may not change.
 _DATA = {"data_path", "pictures", "text_field", "parse_special_tokens", "global_batch_size"}
 _CONTEXT = {"max_seq_len", "document_mask", "rope_theta", "rope_scaling", *ROPE_DETAILS}
+_READING = (
+    "val_path",
+    "text_field",
+    "encoding",
+    "quoting",
+    "split",
+    "parse_special_tokens",
+)  # which find a source again
 
 
 def may_change(stage: str) -> set[str]:
@@ -147,19 +158,43 @@ def holding_checkpoint(branch: Branch, kept: Path, runtime: Runtime) -> Iterator
         runtime.on_all(lambda: None)  # until every rank has read it
 
 
+def _places(branch: Branch) -> tuple[SourcePosition, ...]:
+    with explaining(f"--branch_from {checkpoint_of(branch)}"):
+        return Position.from_json(json.loads((checkpoint_of(branch) / STATE_FILE).read_bytes())["data"]).sources
+
+
+def _is_read_alike(branch: Branch, trunk: RunRecord, config: Config) -> bool:
+    return (
+        trunk.fixed["text_field"] == (config.text_field or "text")
+        and all(branch.settings[name] == getattr(config, name) for name in ("encoding", "quoting", "split"))
+        and config.parse_special_tokens
+        in (branch.settings["parse_special_tokens"], trunk.fixed.get("parse_special_tokens"))
+    )
+
+
+def data_to_go_on_from(branch: Branch, trunk: RunRecord, config: Config) -> DataRecord:
+    """The trunk's choices, and how far it has read each source, so that nothing from there is validated on."""
+    settings, record = {name: branch.settings[name] for name in _READING}, trunk.data
+    earlier = {each.choices.fingerprint: each for each in record.earlier}
+    groups = weighted(branch.settings["data_path"], "data_path")
+    for (_, paths), choices, place in zip(groups, record.sources, _places(branch), strict=False):
+        windows = max(place.window + 1, earlier[choices.fingerprint].windows if choices.fingerprint in earlier else 0)
+        earlier[choices.fingerprint] = EarlierSource(settings | {"data_path": paths}, choices, windows)
+    is_alike, keeps_val_path = _is_read_alike(branch, trunk, config), list(config.val_path) == settings["val_path"]
+    return replace(
+        record,
+        sources=record.sources if is_alike else [],
+        val_sources=record.val_sources if is_alike and keeps_val_path else [],
+        earlier=list(earlier.values()),
+    )
+
+
 def match_sources(branch: Branch, trunk: RunRecord, sources: Sequence[Source], config: Config) -> Branch:
     """A source stays if it has the same content and is read in the same way. Its weight may change."""
     before, earlier = trunk.fixed["data_path"], Branch(**trunk.branch).sources if trunk.branch else []
-    is_read_alike = trunk.fixed["text_field"] == (config.text_field or "text") and all(
-        branch.settings[name] == getattr(config, name)
-        for name in ("encoding", "quoting", "split", "parse_special_tokens")
-    )
     if not config.data_path and sources[0].files and " rows that begin " in before:
         raise InputError("the trunk was given its data from Python; give the branch `data` or --data_path")
-    with explaining(f"--branch_from {config.branch_from}"):
-        places = Position.from_json(json.loads((checkpoint_of(branch) / STATE_FILE).read_bytes())["data"]).sources
-    seq_len = trunk.fixed["max_seq_len"]
-    fresh = {"seq_len": seq_len, "holds_out": not before.endswith(", all"), "read": 0, "taken": 0}
+    places, seq_len, is_read_alike = _places(branch), trunk.fixed["max_seq_len"], _is_read_alike(branch, trunk, config)
     is_same = is_read_alike and identity(sources, config).rpartition(", ")[0] == before.rpartition(", ")[0]
 
     def kept(source: Source) -> dict[str, Any] | None:
@@ -167,40 +202,22 @@ def match_sources(branch: Branch, trunk: RunRecord, sources: Sequence[Source], c
         if not (found and is_read_alike):
             return None
         index = start.count(" and ")
-        how, taken = (earlier and earlier[index]) or fresh, places[index].taken
+        how, taken = (earlier and earlier[index]) or {"read": 0, "taken": 0}, places[index].taken
         # A mix is kept by the rows taken so far, and a new one must not make up for the past.
-        return how | {"index": index, "read": how["read"] + (taken - how["taken"]) * seq_len, "taken": taken * is_same}
+        return {"index": index, "read": how["read"] + (taken - how["taken"]) * seq_len, "taken": taken * is_same}
 
     matched = list(map(kept, sources))
     keeps_all = len(list(filter(None, matched))) == len(places)  # and so the one that has run out
     return branch._replace(sources=matched, is_same_mix=is_same, ended_epochs=branch.ended_epochs * keeps_all)
 
 
-def cut_as_the_trunk_did(
-    branch: Branch, config: Config, data: Any, training: list[Source], validation: list[Source]
-) -> None:
-    """In place. A source's order depends on the size of its pieces and on what is held out, so those stay."""
-    groups = weighted(config.data_path, "data_path")
-    for place, (source, (_, paths), kept) in enumerate(zip(training, groups, branch.sources, strict=False)):
-        if kept and (kept["seq_len"] != config.max_seq_len or (kept["holds_out"] and config.val_path)):
-            val_path = [] if kept["holds_out"] else config.val_path
-            unstretched: dict[str, Any] = {"rope_scaling": "none", **dict.fromkeys(ROPE_DETAILS)}
-            as_before = replace(config, data_path=paths, val_path=val_path, max_seq_len=kept["seq_len"], **unstretched)
-            (again,), held_out = open_data(as_before, data)
-            if again.fingerprint == source.fingerprint:
-                training[place] = replace(again, weight=source.weight)
-                if not config.val_path:
-                    validation[place] = replace(held_out[0], weight=source.weight)
-
-
 def with_tokens_read(
     branch: Branch, config: Config, sources: Sequence[Source], packer: Any, epoch_tokens: int | None
 ) -> Branch:
     """Under another mix, how much of the epochs' tokens is gone decides how many steps are left."""
-    for source, kept in zip(sources, branch.sources, strict=True):
-        size = source.corpus.size or 0
-        if kept and order.piece_size(size, kept["seq_len"]) < order.piece_size(size, config.max_seq_len):
-            piece = order.piece_size(size, kept["seq_len"])
+    for source in sources:
+        piece = order.piece_size(size := source.corpus.size or 0, source.choices.seq_len)
+        if piece < order.piece_size(size, config.max_seq_len):
             log.warning("%s keeps its order, in which long documents are cut every %s bytes", source.name, f"{piece:,}")
     epochs = epoch_limit(config) or 1
     if branch.is_same_mix:
@@ -213,7 +230,7 @@ def with_tokens_read(
             return estimate_tokens([source], packer.tokenizer) or 0
         from minilm.run import tuning
 
-        return tuning.epoch_tokens(source, packer, packer.screen(source.usual_sample))
+        return tuning.epoch_tokens(source, packer, packer.screen(source.documents(source.usual_sample)))
 
     pairs = zip(sources, branch.sources, strict=True)
     left = min(epochs * epoch_of(source) - (kept["read"] if kept else 0) / source.weight for source, kept in pairs)

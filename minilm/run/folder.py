@@ -16,15 +16,17 @@ import numpy as np
 import yaml
 
 from minilm.config.settings import HOOKS, SETTINGS, Config, Start, coerce, stored_settings, stored_shape
-from minilm.config.spec import RELEASE_1_DEFAULTS, Extension, Spec, stored_recipe
+from minilm.config.spec import Extension, Spec, stored_recipe
+from minilm.data.choices import DataRecord
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.files import RUN_FILE, locked, reading, staging_folder, user_path, write_json, write_text, writing
 from minilm.run import checkpoint
 from minilm.run.manager import CheckpointManager
 from minilm.run.metrics import History, MetricsLog
+from minilm.run.migrate import upgraded
 
-VERSION = 2  # format 1 has no `recipe` and no `defaults`
+VERSION = 3  # `migrate` reads the earlier ones
 
 # How minilm knows its own files from others of the same name: by what it finds near their start.
 _SIGNATURES = {
@@ -47,8 +49,8 @@ class Branch(NamedTuple):
     read: int
     ended_epochs: int
     settings: dict[str, Any]  # the trunk's
-    # For each source that stays: its `index` in the trunk's mix, the `seq_len` it was cut for, and if it `holds_out`;
-    # the tokens `read` of it so far, and the rows that its position counts as `taken`.
+    # For each source that stays: its `index` in the trunk's mix, the tokens `read` of it so far,
+    # and the rows that its position counts as `taken`.
     sources: list[dict[str, Any] | None]
     is_same_mix: bool = False
     ancestry: str = ""  # a digest of the trunk's `lineage`
@@ -67,6 +69,7 @@ class RunRecord:
     epoch_tokens: int | None  # estimated, where the size is known
     steps: int  # of the schedule
     tokenizer_source: str | None
+    data: DataRecord
     owns_tokenizer: bool = True  # False if the user's tokenizer.json was in the folder first
     recipe: dict[str, Any] = field(default_factory=dict)  # a Recipe's fields
     defaults: dict[str, Any] = field(default_factory=dict)  # of the settings, when the run began
@@ -100,14 +103,11 @@ class RunRecord:
             (self.owns_tokenizer, bool),
             *((each, str) for each in (self.id, branch.trunk, branch.trunk_id)),
             *((each, int) for each in (*branch.start, branch.ended_epochs)),
-            *(
-                (each[name], int)
-                for each in branch.sources
-                if each
-                for name in ("index", "seq_len", "holds_out", "read", "taken")
-            ),
+            *((each[name], int) for each in branch.sources if each for name in ("index", "read", "taken")),
             *((each, int | float) for each in (*numbers, self.own.get("rate_ratio", 1))),
             (self.reading, int),
+            *((each.fingerprint, str) for each in (*self.data.sources, *self.data.val_sources)),
+            *((each.seq_len, int) for each in self.data.sources),
             *((self.fixed.get(name), str | None) for name in ("bos_token", "_sight")),
             (self.inherited.get("context", 0), int),
             *((self.inherited.get(name, {}), dict) for name in ("tokenizer", "token_ids", "generation", "chat")),
@@ -163,11 +163,9 @@ class RunFolder:
         try:
             content = json.loads(stored)
             version = content.pop("format")
-            if version == 1:
-                content |= {"recipe": {}, "defaults": RELEASE_1_DEFAULTS}
-                content.setdefault("id", hashlib.sha256(stored).hexdigest()[:21])  # the same at each reading
             is_newer = version > VERSION and "fixed" in content
-            record = None if is_newer else RunRecord(**content)
+            content = upgraded(content, version, run_id=hashlib.sha256(stored).hexdigest()[:21])
+            record = None if is_newer else RunRecord(data=DataRecord.from_json(content.pop("data")), **content)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
             raise InputError(
                 f"{self.record_file} is damaged, or is another program's; restore it, or use another folder"
@@ -205,7 +203,7 @@ class RunFolder:
 
     def tokenizer(self) -> Tokenizer:
         record = self.record()
-        fixed, parses = record.fixed, bool(record.fixed.get("parse_special_tokens"))
+        fixed, parses = record.fixed, record.fixed.get("parse_special_tokens") is True
         tokenizer = Tokenizer.load(str(self.tokenizer_file), fixed["eos_token"], fixed.get("bos_token"), parses)
         tokenizer.settings = record.inherited.get("tokenizer", {})
         if tokenizer.fingerprint() != fixed["tokenizer"]:

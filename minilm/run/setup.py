@@ -24,16 +24,12 @@ from minilm.config.settings import (
     with_default_batch_size,
 )
 from minilm.config.spec import Extension, Spec, resolve, stored_recipe, with_micro_batch
+from minilm.data.choices import DataRecord
+from minilm.data.held_out import Data, identity, open_data
 from minilm.data.notices import warn_about
 from minilm.data.packing import Packer, estimate_tokens
-from minilm.data.sources import (
-    Source,
-    absolute_sources,
-    check_samples,
-    identity,
-    open_data,
-    tokenizer_for,
-)
+from minilm.data.source import Source
+from minilm.data.sources import absolute_sources, check_samples, named_tokenizer, new_tokenizer
 from minilm.data.stream import BatchStream
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
@@ -148,10 +144,13 @@ def set_up(
 
         branch, earlier = runtime.on_rank(0, lambda: branching.find(config, previous))
         earlier_folder = folder if previous else RunFolder(branch.trunk)
-    sources, val_sources = _open_data(config, runtime, data)
-    if branch and earlier:
-        branch = branch if previous else branching.match_sources(branch, earlier, sources, config)
-        runtime.on_all(partial(branching.cut_as_the_trunk_did, branch, config, data, sources, val_sources))
+    stored = earlier.data if earlier else None
+    if branch and earlier and not previous:
+        stored = branching.data_to_go_on_from(branch, earlier, config)
+    named = runtime.on_rank(0, lambda: _find_tokenizer(config, earlier_folder, earlier))
+    sources, val_sources, data_record = _open_data(config, runtime, data, named, stored, resumes=bool(previous))
+    if branch and earlier and not previous:
+        branch = branching.match_sources(branch, earlier, sources, config)
 
     pictures = {}
     if config._sight and config.stage == "sft":
@@ -159,7 +158,7 @@ def set_up(
 
         pictures["pictures"] = watch_pictures(sources, [] if config.val_path else val_sources, runtime)
 
-    tokenizer = runtime.on_rank(0, lambda: _find_tokenizer(config, sources, earlier_folder, earlier))
+    tokenizer = named or runtime.on_rank(0, lambda: new_tokenizer(config, sources))
     vocab_size = config.vocab_size or max(tokenizer.vocab_size, earlier.fixed["vocab_size"] if earlier else 0)
     config = replace(config, vocab_size=vocab_size, eos_token=tokenizer.eos_token, device=runtime.device.type)
     config = replace(config, bos_token=tokenizer.bos_token or ("none" if config.init_from else None))
@@ -233,6 +232,7 @@ def set_up(
         epoch_tokens=epoch_tokens,
         steps=spec.steps,
         tokenizer_source=config.tokenizer,
+        data=data_record,
         owns_tokenizer=runtime.on_rank(0, lambda: folder.owns_tokenizer(tokenizer)),
         recipe=asdict(spec.recipe),
         defaults=defaults | chosen,
@@ -354,23 +354,27 @@ def _refuse_dry_run_settings(config: Config) -> None:
             raise InputError(f"--{name} belongs to a dry run; add --dry_run, or omit it{hint}")
 
 
-def _open_data(config: Config, runtime: Runtime, data: Any) -> tuple[list[Source], list[Source]]:
-    training: list[Source] = []
-    validation: list[Source] = []
+def _open_data(
+    config: Config, runtime: Runtime, rows: Any, tokenizer: Tokenizer | None, stored: DataRecord | None, resumes: bool
+) -> Data:
+    """The first rank decides how the data is read, and the others read it so."""
+    opened: list[Data] = []
 
-    def open_here() -> str:
-        training[:], validation[:] = open_data(config, data)
-        return identity(training, config)
-
-    def check() -> None:
-        check_samples(training, "data_path", config.max_bad_records, held_out=validation)
+    def decide() -> DataRecord:
+        opened.append(data := open_data(config, rows, tokenizer, stored, resumes))
+        check_samples(data.training, "data_path", config.max_bad_records)
         if config.val_path:
-            check_samples(validation, "val_path", config.max_bad_records)
+            check_samples(data.validation, "val_path", config.max_bad_records)
+        return data.record
 
-    if len(set(runtime.on_all(open_here))) > 1:
+    def follow() -> str:
+        opened[:] = opened or [open_data(config, rows, tokenizer, record)]
+        return identity(opened[0].training, config)
+
+    record = runtime.on_rank(0, decide)
+    if len(set(runtime.on_all(follow))) > 1:
         raise InputError("the data has different content on different ranks; give all the same, and whole")
-    runtime.on_rank(0, check)
-    return training, validation
+    return opened[0]
 
 
 def _look_at_text(
@@ -378,20 +382,21 @@ def _look_at_text(
 ) -> ValidationSet:
     """Also warns of what a sample of the data shows."""
     held_out = ValidationSet(validation, tokenizer, config.eval_tokens, config._reads_as_release_1)
-    warn_about(training, tokenizer, config.parse_special_tokens)
+    warn_about(training, tokenizer, trains=True)
     if config.val_path:
-        warn_about(validation, tokenizer, config.parse_special_tokens, splits=False, shuffling=False)
+        warn_about(validation, tokenizer)
     return held_out
 
 
-def _find_tokenizer(config: Config, sources: list[Source], folder: RunFolder, previous: RunRecord | None) -> Tokenizer:
+def _find_tokenizer(config: Config, folder: RunFolder, previous: RunRecord | None) -> Tokenizer | None:
+    """None if one is to be trained."""
     source = config.tokenizer
     has_its_copy = previous and source and is_same_source(source, previous.tokenizer_source)
     if previous and (not source or (has_its_copy and not is_the_users_own(source))):
         own = folder.tokenizer()
         eos_token = config.eos_token or own.eos_token
-        return Tokenizer(own.definition, eos_token, config.bos_token, config.parse_special_tokens, own.settings)
-    return tokenizer_for(config, sources)
+        return Tokenizer(own.definition, eos_token, config.bos_token, bool(config.parse_special_tokens), own.settings)
+    return named_tokenizer(config)
 
 
 def _inherited(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -409,11 +414,12 @@ def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, source
         from minilm.run.tuning import fixed_settings
 
         fixed = fixed_settings(config, tokenizer) | fixed
+    has_markers = any(source.markers.tokens for source in sources)
     return fixed | {
         "tokenizer": tokenizer.fingerprint(),
         "eos_token": tokenizer.eos_token,
         "bos_token": tokenizer.bos_token,
-        "parse_special_tokens": config.parse_special_tokens,
+        "parse_special_tokens": config.parse_special_tokens or (has_markers and "where they frame documents"),
         "data_path": identity(sources, config),
         "text_field": config.text_field or "text",
         "seed": config.seed,

@@ -16,7 +16,7 @@ from minilm.data.chat.examples import Encoder, Row, length, pack, usable
 from minilm.data.chat.template import CHATML_MARKERS, ChatTemplate, is_jinja, read_template, template_of, with_template
 from minilm.data.items import BEYOND_A_ROW, Parsed, Skipped, Tally
 from minilm.data.order import BlockCorpus
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_unless_hub, is_hub_name, is_same_source, is_the_users_own
@@ -74,7 +74,7 @@ def settle_template(
 
     Gives the settings that this changes, and the tokenizer and the inheritance with it.
     """
-    tokenizer, given = tokenizer.parsing(config.parse_special_tokens), config.chat_template
+    tokenizer, given = tokenizer.parsing(bool(config.parse_special_tokens)), config.chat_template
     tokenizer.settings = tokenizer.settings | inherited.get("tokenizer", {})
     template, chat = template_of(tokenizer.settings), inherited.get("chat", {})
     if previous and previous.fixed.get("markers"):
@@ -136,7 +136,7 @@ def look_at_examples(
     """Collective. The last is an estimate of the tokens in an epoch's rows."""
     packer = example_packer(config, tokenizer, inherited)
     tokens = runtime.on_rank(0, lambda: _look_at_samples(config, training, packer))
-    held_out = runtime.on_rank(0, lambda: _validation(config, training, validation, packer))
+    held_out = runtime.on_rank(0, lambda: _validation(config, validation, packer))
     return packer, ExampleSet(packer, *held_out), tokens
 
 
@@ -144,8 +144,9 @@ def _look_at_samples(config: Config, sources: Sequence[Source], packer: ExampleP
     """Says what a sample shows will be left out. Gives the tokens in an epoch's rows, or None if a size is unknown."""
     totals = []
     for source in sources:
-        items = packer.screen(source.usual_sample)
-        for notice in [*source.notices.values(), *_left_out(source, items, packer, _sample_is_all(source))]:
+        records = source.documents(source.usual_sample)
+        items = packer.screen(records)
+        for notice in [*source.notices.values(), *_left_out(source, records, items, packer)]:
             log.warning("%s", notice)
         tally = Tally.of(items, examples=2)
         tally.require_documents(f"--data_path {source.name}")
@@ -166,14 +167,15 @@ def _sample_is_all(source: Source) -> bool:
     return size < order.SAMPLE_BYTES and (isinstance(source.corpus, BlockCorpus) or size == source.corpus.size)
 
 
-def _left_out(source: Source, items: Sequence[Any], packer: ExamplePacker, is_all: bool) -> list[str]:
-    notices, encoder = [], packer.encoder
+def _left_out(source: Source, records: Sequence[Any], items: Sequence[Any], packer: ExamplePacker) -> list[str]:
+    """`items` are the `records` as they are screened."""
+    notices, encoder, is_all = [], packer.encoder, _sample_is_all(source)
     for reason, count in Tally.of(items, examples=0).skipped.items():
         places = [place for place, item in enumerate(items) if isinstance(item, Skipped) and item.reason == reason]
         notice = f"{count:,} of {len(items):,} records {'in' if is_all else 'sampled from'} {source.name} are left out"
         notice += f", such as {min((items[place] for place in places), key=lambda item: item.place).describe()}"
         if reason == BEYOND_A_ROW:
-            longest = max(map(length, usable(encoder.examples([source.usual_sample[at] for at in places], None))))
+            longest = max(map(length, usable(encoder.examples([records[at] for at in places], None))))
             notice += f" {packer.seq_len}; --max_seq_len {2 ** math.ceil(math.log2(longest))} would hold them"
         notices.append(notice)
     sides = (side for item in source.usual_sample if isinstance(item, Parsed) for side in item.value)
@@ -187,15 +189,12 @@ def _left_out(source: Source, items: Sequence[Any], packer: ExamplePacker, is_al
 
 
 def _validation(
-    config: Config, training: Sequence[Source], validation: Sequence[Source], packer: ExamplePacker
+    config: Config, validation: Sequence[Source], packer: ExamplePacker
 ) -> tuple[dict[str, list[Row]], Tally]:
     rows, tally = validation_rows(validation, packer, config.eval_tokens)
-    if config.val_path:
+    if config.val_path and tally.records:  # a branch may have trained on them all
         tally.require_documents(f"--val_path {validation[0].name}")
         tally.check(config.max_bad_records)
     if tally.skipped:
         log.warning("for validation, %s", tally)
-    if not rows:  # little data has only one or two held out
-        log.warning("nothing that was held out can be used, so val_loss is of training data; give --val_path")
-        rows, _ = validation_rows(training, packer, packer.seq_len)
     return rows, tally

@@ -14,7 +14,7 @@ from minilm.config.settings import Config
 from minilm.data.chat.placeholders import picture_files
 from minilm.data.chat.template import ChatTemplate, with_template
 from minilm.data.files import FileWatch, fingerprint
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import at_revision, download, is_hub_name, user_path

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from minilm.batch import Batch
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
-from minilm.data.sources import Source, check_samples, open_given, open_sources
+from minilm.data.source import Source
+from minilm.data.sources import check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, brief
@@ -83,9 +84,11 @@ def evaluate(
         text_field=text_field,
         encoding=encoding,
         quoting=quoting,
-        parse_special_tokens=tokenizer.parses_special_tokens,
+        parse_special_tokens=tokenizer.parses_special_tokens or None,
     )
-    sources = open_sources(config, "data_path") if config.data_path else [open_given(config, data)]
+    sources = (
+        open_sources(config, "data_path", tokenizer) if config.data_path else [open_given(config, data, tokenizer)]
+    )
     check_samples(sources, "data_path", config.max_bad_records)
     return measure(model, tokenizer, sources, config)
 

@@ -89,8 +89,6 @@ class Logger:
             self.profile.flops_per_token = 6 * parameters
         self.say(*header(setup, parameters, own_model, trained))
         for source in setup.sources:
-            if source.omissions:
-                self.say(source.omissions)
             if not source.corpus.resumes_at_once:
                 remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
                 self.say(f"{source.name} cannot seek, so a resume reads up to its place; {remedy} avoids that")
@@ -102,6 +100,8 @@ class Logger:
                 self.say(
                     f"{source.name} {'goes on from where it was' if kept else 'is new, and starts at its beginning'}"
                 )
+                if not (kept or source.choices.holds_out or source.open_validation or self._spec.as_config().val_path):
+                    self.say("none of it is held out, since the trunk may have trained on the same documents")
         elif setup.previous:
             self.say(f"resuming from step {setup.first_step}" if setup.first_step else "no checkpoint; starting again")
             before = setup.previous.steps
@@ -126,6 +126,10 @@ class Logger:
             self._bar.close()
         if stream.tally.skipped:
             self.say(str(stream.tally))
+        if stream.tally.kept_out:
+            self.say(
+                f"{stream.tally.kept_out:,} document(s) were kept out of training, since the validation data has them"
+            )
         is_mix = len(stream.sources) > 1
         if is_mix:
             rows = [each.taken for each in position.sources]
@@ -200,8 +204,8 @@ class Logger:
                     by_source = [name for name in stats.own if name.startswith("val_loss/")]
                     shown = "  ".join(f"{name} {figures[name]:.4f}" for name in ("val_loss", *names, *by_source))
                     self.say(f"step {stats.step}/{total}  {shown}")
-                    for sample in self._samples.get(stats.step, []):
-                        self.say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
+                for sample in self._samples.get(stats.step, []):
+                    self.say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
                 self._send_last_line()
                 self._unsent = stats
 

@@ -120,7 +120,7 @@ class TrainingLoop:
                 if evaluating and not signum:  # a signal leaves little time; the resumed run evaluates instead
                     self._evaluate(stats)
             finally:
-                logger.log(stats, final=stats.val_loss is not None or not self._evaluation_is_due())
+                logger.log(stats, final=stats.val_loss is not None or not self._val_loss_is_due())
 
             logger.report_usage(stats, expert_load(step.result), stopping)
             if stopping:
@@ -162,16 +162,19 @@ class TrainingLoop:
         step = self.progress.step
         return bool(self.progress.finished(self.spec)) or self._evaluations.falls_within(step - 1, step)
 
+    def _val_loss_is_due(self) -> bool:
+        return bool(self.setup.validation.tokens) and self._evaluation_is_due()
+
     def _evaluate(self, stats: StepStats) -> None:
         spec, data = self.spec, self.setup.validation
         with self.state.model.evaluating() as forward:
-            if spec.stage == "dpo":
+            if data.tokens and spec.stage == "dpo":
                 from minilm.trainer.dpo import evaluate_pairs
 
                 figures = evaluate_pairs(forward, self.state.objective, data, spec.batch_size, self.runtime)
                 stats.val_loss = figures.pop("loss")
                 stats.own |= {f"val_{name}": value for name, value in figures.items()}
-            else:
+            elif data.tokens:
                 stats.val_loss, stats.val_bpb, parts = evaluate(
                     forward, data, spec.model, spec.batch_size, self.runtime
                 )
@@ -181,8 +184,13 @@ class TrainingLoop:
 
             self.logger.add_samples(write_samples(self.setup, self.state))
         self._evaluations.restart()
-        if self.progress.finished(self.spec) and not math.isfinite(stats.val_loss):
-            self._give_up("the final validation loss is not finite")  # no later step will tell
+        if not self.progress.finished(spec):
+            return
+        # No later step will tell whether the last update was sound.
+        if stats.val_loss is None and not self._weights_work():
+            self._give_up("the final weights give no usable gradient")
+        if not math.isfinite(stats.val_loss or 0):
+            self._give_up("the final validation loss is not finite")
 
     # Starting
 
@@ -240,7 +248,7 @@ class TrainingLoop:
         logged = self.runtime.on_rank(0, lambda: metrics.rewind(step))
         if not stats or self.setup.starts_from_trunk:  # that step is the trunk's
             return
-        if logged.get("step") == step and ("val_loss" in logged or not self._evaluation_is_due()):
+        if logged.get("step") == step and ("val_loss" in logged or not self._val_loss_is_due()):
             vars(stats).update(vars(from_record(to_record(stats) | logged)))
         else:
             if self._evaluation_is_due():
@@ -269,11 +277,14 @@ class TrainingLoop:
     def _weights_work(self) -> bool:
         """When a run must stop on a skipped step: was that the batch's fault, or are the weights ruined?"""
         spec, dp = self.spec, self.runtime.layout.dp
-        batches = self.setup.validation.batches(
-            spec.model.max_seq_len, 1, spec.model.document_mask, self.runtime.dp_rank, dp
-        )
-        batch = next(batches).map(lambda row: row.repeat(spec.micro_steps * spec.batch_size, 1))  # a step's shape
-        batch = counted(batch, Counts(spec.tokens_per_step, spec.global_batch_size))
+        if self.setup.validation.tokens:
+            shape = spec.model.max_seq_len, 1, spec.model.document_mask
+            batch = next(self.setup.validation.batches(*shape, self.runtime.dp_rank, dp))
+            batch = batch.map(lambda row: row.repeat(spec.micro_steps * spec.batch_size, 1))  # a step's shape
+            batch = counted(batch, Counts(spec.tokens_per_step, spec.global_batch_size))
+        else:
+            with closing(replace(self.stream, warns=False).batches(Position())) as batches:
+                batch, _ = next(batches)
         trial = replace(self.state, guard=Guard())  # a copy, so that this counts as no step
         return train_step(trial, batch, update=False).verdict is Verdict.PASSED
 

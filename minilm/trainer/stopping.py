@@ -10,7 +10,7 @@ from typing import Any
 
 from minilm.config.model import divisors
 from minilm.config.spec import Spec
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.errors import InputError, MinilmError, first_line
 from minilm.runtime.devices import is_out_of_memory
 from minilm.runtime.group import Runtime

@@ -45,7 +45,6 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
     size = f"about {epoch:,} tokens" if epoch else "of unknown size"
     if spec.stage != "pretrain":
         names[-1] += f", for {spec.stage} in {'ChatML' if spec.markers else 'the chat template'}"
-    validation = f"validation on {setup.validation.tokens:,}" + ("" if spec.as_config().val_path else " held out")
     steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
     if epoch:
         steps += f" ({(spec.start.read + spec.tokens_at(spec.steps) - spec.start.tokens) / epoch:.2f} epochs)"
@@ -56,13 +55,30 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
     padding = f", of which {spec.padding} sequence(s) are padding" if spec.padding else ""
     return [
         f"model    {model}",
-        f"data     {' + '.join(names)}, {size}; {validation}",
+        f"data     {' + '.join(names)}, {size}; {_validation(setup)}",
+        *(f"         {remark}" for each in setup.sources for remark in each.remarks(not spec.as_config().val_path)),
         f"batch    {spec.tokens_per_step:,} tokens per step: {layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
         f"{spec.batch_size} sequences x {shape.max_seq_len}{padding}",
         f"schedule {steps} of {optimizer}, {spec.lr_schedule} {rates}",
         f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
         f"folder   {setup.folder.path}",
     ]
+
+
+def _validation(setup: Setup) -> str:
+    data, given = setup.validation, setup.spec.as_config().val_path
+    if data.tokens:
+        has_split = any(source.open_validation and not source.choices.holds_out for source in setup.sources)
+        return f"validation on {data.tokens:,}" + (
+            "" if given else " of the validation split" if has_split else " held out"
+        )
+    if data.tally.skipped:
+        cause = "what was held out cannot be used"
+    elif setup.record.data.earlier or given:
+        cause = "the run may have trained already on all that it could validate on"
+    else:
+        cause = f"the data has too few different {'documents' if setup.spec.stage == 'pretrain' else 'prompts'}"
+    return f"no validation, since {cause}; to have one, give {'another ' * bool(given)}--val_path"
 
 
 def unused_changes(setup: Setup) -> list[str]:

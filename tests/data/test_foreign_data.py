@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 
-from minilm import Config, InputError, PackedDataset, Trainer
+from minilm import Config, InputError, PackedDataset
 from minilm.cli import main
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.packing import pack, unpack
@@ -22,7 +22,7 @@ from minilm.data.validation import ValidationSet
 from tests.helpers import curve, documents, fit, metrics, write_jsonl
 from tests.saving import PACKERS, read_all, read_documents, save
 
-START, END = "<|im_start|>", "<|im_end|>"
+START = "<|im_start|>"
 
 
 @pytest.fixture(scope="module")
@@ -50,40 +50,6 @@ def written(path, content):
     text = content if isinstance(content, str) else json.dumps(content, indent=1)
     path.write_bytes(PACKERS.get(path.suffix, bytes)(text.encode()))
     return path
-
-
-@pytest.mark.parametrize("bos_token", [None, START])
-@pytest.mark.parametrize(
-    ("name", "between"), [("a.jsonl", " "), ("a.txt", "\n"), ("a.txt", ""), ("a.txt.gz", "\n"), ("a.txt.gz", "")]
-)
-def test_markers_stay_text_under_a_warning_until_they_are_parsed(
-    tmp_path, chat_file, inspect, name, between, bos_token
-):
-    texts = [f"{START}{'猫' * (index % 150 + 1)}{END}{between}" for index in range(200)]
-    if name == "a.jsonl":
-        path = write_jsonl(tmp_path / name, ["".join(texts[at : at + 5]) for at in range(0, 200, 5)])
-    else:
-        path = written(tmp_path / name, "".join(texts))
-    flags = [path, "--tokenizer", chat_file, "--eos_token", END]
-    assert "--parse_special_tokens" in inspect(*flags)[1]
-    assert not {1} & set(unpack(pack(read_all(path), Tokenizer.load(chat_file, END))).tolist())
-
-    figures, warnings = inspect(*flags, "--parse_special_tokens")
-    assert (figures["documents"], warnings) == (200, "")
-    ids = unpack(pack(read_all(path, parse_special_tokens=True), Tokenizer.load(chat_file, END, bos_token, True)))
-    assert [each for each in ids.tolist() if each in (1, 2)] == [1, 2] * 200
-
-
-def test_separators_part_documents_for_a_tokenizer_that_is_yet_to_be_trained(tmp_path, make_config, inspect, caplog):
-    path = written(tmp_path / "a.txt", "".join(f"{text}\n<|endoftext|>\n" for text in documents(500)))
-    assert inspect(path, "--parse_special_tokens")[0]["documents"] == 500
-    config = make_config(data_path=path, tokenizer=None, vocab_size=300, max_steps=2)
-    fit(replace(config, stop_step=1))
-    assert "<|endoftext|>" in caplog.text and "--parse_special_tokens" in caplog.text
-    with pytest.raises(InputError, match="parse_special_tokens was False"):
-        Trainer(replace(config, parse_special_tokens=True))
-    tokenizer = Trainer(replace(config, parse_special_tokens=True, overwrite=True)).tokenizer
-    assert tokenizer.encode("<|endoftext|>") == [0] and "endoftext" not in tokenizer.entries()
 
 
 def test_a_long_text_has_one_start_token(tmp_path, chat_file):
@@ -234,29 +200,6 @@ def test_a_stored_run_keeps_its_reading_under_a_warning(tmp_path, make_config, c
     assert read_documents(written(tmp_path / "b.tsv", UNQUOTED), _reads_as_release_1=True)[1:] == ["Fourth."]
 
 
-@pytest.mark.parametrize(
-    ("names", "named"),
-    [
-        (["train.jsonl", "validation.jsonl", "test.jsonl"], ["validation.jsonl", "test.jsonl"]),
-        (["train/0.jsonl", "dev/0.jsonl"], ["dev/0.jsonl"]),
-        (["c.jsonl", "c.jsonl.gz", "d.jsonl"], ["c.jsonl", "c.jsonl.gz"]),
-        (["interval.jsonl", "test_tube.jsonl", "a.1.jsonl", "a.2.jsonl"], []),
-    ],
-)
-def test_a_folder_with_other_splits_or_copies_names_them(tmp_path, inspect, names, named):
-    for name in names:
-        written(tmp_path / name, '"text"\n')
-    warnings = inspect(tmp_path)[1]
-    assert [name for name in names if str(tmp_path / name) in warnings] == named
-
-
-def test_an_archive_beyond_the_buffer_names_prepare(tmp_path, inspect, monkeypatch):
-    path = save(tmp_path / "a.jsonl.gz", documents(500))
-    assert not inspect(path)[1]
-    monkeypatch.setattr("minilm.data.order.BUFFER_BYTES", 10_000)
-    assert "minilm prepare" in inspect(path)[1]
-
-
 @pytest.mark.parametrize("last", ["c.jsonl", "c.jsonl.gz"])
 def test_every_validation_file_has_its_share(tmp_path, tokenizer, last):
     paths = [
@@ -277,6 +220,9 @@ def test_lost_text_is_named_and_does_not_flatter_bits_per_byte(tmp_path, make_co
     words.add_special_tokens(["<unk>", "</s>"])
     words.save(str(tmp_path / "words.json"))
     path = write_jsonl(tmp_path / "a.jsonl", ["a 話說天下大勢"] * 4000)
-    config = fit(make_config(data_path=path, tokenizer=tmp_path / "words.json", eval_tokens=eval_tokens))
+    other = write_jsonl(tmp_path / "b.jsonl", ["a 天下大勢話說"] * 40)
+    config = fit(
+        make_config(data_path=path, val_path=other, tokenizer=tmp_path / "words.json", eval_tokens=eval_tokens)
+    )
     assert "loses 95.0% of the bytes" in caplog.text  # the 18 of the Chinese, and the space
     assert 8 * 19 / 20 < metrics(config)[-1]["val_bpb"] < 8

@@ -8,7 +8,7 @@ import torch
 
 from minilm import Config, InputError, Trainer
 from minilm.data.files import standard_library
-from minilm.data.sources import open_data
+from minilm.data.held_out import open_data
 from tests.helpers import assert_same_run, column, documents, fit, succeed, write_jsonl
 from tests.saving import RECORD_FORMATS, read_all, read_documents, save, sources, whole_documents
 
@@ -69,7 +69,7 @@ def test_a_file_without_the_field_is_refused_before_training_reaches_it(tmp_path
 def test_data_in_a_folder_is_never_dropped_in_silence(tmp_path, name, content, message):
     (tmp_path / "possums.txt").write_text("kept")
     (tmp_path / "nothing.jsonl").touch()
-    assert (read_documents(tmp_path), sources(tmp_path)[0].passed_over) == (["kept"], [tmp_path / "nothing.jsonl"])
+    assert (read_documents(tmp_path), [*sources(tmp_path)[0].passed_over]) == (["kept"], [tmp_path / "nothing.jsonl"])
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         sources(tmp_path)
@@ -90,8 +90,8 @@ def test_a_recursive_glob_leaves_out_run_folders(tmp_path):
 
 
 def test_validation_files_are_taken_out_of_training(tmp_path):
-    train, val = (write_jsonl(tmp_path / name, documents(5)) for name in ("train.jsonl", "val.jsonl"))
-    assert [source.files for (source,) in open_data(Config(data_path=tmp_path, val_path=val))] == [[train], [val]]
+    train, val = (write_jsonl(tmp_path / name, documents(5, seed)) for seed, name in enumerate(["a.jsonl", "b.jsonl"]))
+    assert [source.files for (source,) in open_data(Config(data_path=tmp_path, val_path=val))[:2]] == [[train], [val]]
     with pytest.raises(InputError, match="covers all"):
         open_data(Config(data_path=val, val_path=val))
 
@@ -128,7 +128,7 @@ def test_a_save_to_disk_folder_gives_each_row_once(tmp_path):
     assert read_documents(tmp_path / "saved") == read_documents(tmp_path / "saved/train") == TEXTS
     for pattern in ("saved/*", "saved/train/*", "saved/train/*.arrow"):
         assert read_documents(tmp_path / pattern) == TEXTS
-    _, (validation,) = open_data(Config(data_path=tmp_path / "saved", val_path=tmp_path / "saved"))
+    _, (validation,), _ = open_data(Config(data_path=tmp_path / "saved", val_path=tmp_path / "saved"))
     assert whole_documents(validation.corpus.items()) == ["held out"]
 
 
@@ -136,7 +136,7 @@ def test_a_hub_name_takes_a_configuration_and_a_split(repository):
     assert read_documents(f"hf:{repository}:en") == TEXTS
     assert read_documents(f"hf:{repository}:en:validation") == documents(5, seed=1)
     assert read_documents(f"hf:{repository}:zh") == ["猫"]
-    (training,), (validation,) = open_data(Config(data_path=f"hf:{repository}:en", val_path=f"hf:{repository}:en"))
+    (training,), (validation,), _ = open_data(Config(data_path=f"hf:{repository}:en", val_path=f"hf:{repository}:en"))
     assert (len(training.corpus.parts), whole_documents(validation.corpus.items())) == (3, documents(5, seed=1))
     with pytest.raises(InputError, match="same data set"):
         open_data(Config(data_path=f"hf:{repository}:zh", val_path=f"hf:{repository}:zh"))
@@ -177,7 +177,7 @@ def test_rows_from_python(kind):
         "list": (TEXTS, TEXTS),
         "torch": (TorchRows(), TEXTS),
     }[kind]
-    (training,), (validation,) = open_data(Config(), data)
+    (training,), (validation,), _ = open_data(Config(), data)
     kept, held_out = (whole_documents(source.corpus.items()) for source in (training, validation))
     assert held_out and sorted(kept + held_out) == sorted(expected)
     assert (training.corpus.size is None) == (kind in ("iterable", "torch"))
@@ -237,6 +237,7 @@ def test_an_archive_that_turns_out_truncated_saves_the_run(make_config, tmp_path
     )
     with pytest.MonkeyPatch.context() as patch, caplog.at_level(logging.WARNING):
         patch.setattr("minilm.data.formats.text.TextFile._expansion", lambda _: 5)
+        patch.setattr("minilm.data.order.MAX_PASS_BYTES", 0)  # or it would be found before the first step
         with pytest.raises(InputError, match="truncated gzip"):
             fit_in_small_windows(config)
     assert f"saved step {column(config, 'step')[-1]}" in caplog.text

@@ -12,10 +12,10 @@ from minilm import Config, InputError
 from minilm.batch import IGNORE
 from minilm.data import order
 from minilm.data.formats import records
+from minilm.data.held_out import open_data
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.order import BlockCorpus
 from minilm.data.packing import Packer, estimate_tokens
-from minilm.data.sources import open_data
 from minilm.data.stream import BatchStream, Position
 from minilm.data.validation import ValidationSet
 from tests.helpers import documents, write_jsonl
@@ -190,7 +190,7 @@ def test_a_stalled_source_does_not_hold_up_the_end(tokenizer):
                     assert self.released.wait(60), "the stream waited for its reader"
                 yield text
 
-    training, _ = open_data(Config(), rows := Stalling())
+    training, _, _ = open_data(Config(), rows := Stalling())
     rows.patient = False
     batches = stream(training, tokenizer, num_workers=3).batches(Position())
     next(batches)

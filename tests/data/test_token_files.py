@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from minilm import Config, InputError, Trainer
 from minilm.cli import main
 from minilm.data.formats.megatron import TokenReader, TokenWriter
-from minilm.data.sources import open_data
+from minilm.data.held_out import open_data
 from tests.helpers import assert_same_run, column, documents, fit, metrics, write_jsonl
 from tests.saving import read_all, save, sources
 
@@ -86,7 +86,7 @@ def test_a_pair_is_named_by_prefix_file_folder_or_glob(tmp_path):
 )
 def test_split_cuts_sequences_in_file_order(tmp_path, split, count, ends):
     sequences = [[index] * (1 + index % 7) for index in range(count)]
-    (training,), (validation,) = open_data(Config(data_path=write_pair(tmp_path / "a", sequences), split=split))
+    (training,), (validation,), _ = open_data(Config(data_path=write_pair(tmp_path / "a", sequences), split=split))
     assert (ids(training), ids(validation)) == (sequences[: ends[0]], sequences[ends[0] : ends[1]])
 
 

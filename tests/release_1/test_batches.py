@@ -12,6 +12,8 @@ import pytest
 
 from minilm import Config, PackedDataset
 from minilm.cli import main
+from minilm.data.choices import EARLY_CHOICES, DataRecord
+from minilm.data.held_out import open_data
 from tests.helpers import documents
 from tests.saving import as_text, save
 
@@ -56,12 +58,15 @@ def write_files(folder):
 def digest(case, small_windows, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        as_stored = DataRecord([EARLY_CHOICES], [EARLY_CHOICES])
+        patch.setattr("minilm.data.dataset.open_data", lambda *args: open_data(*args[:3], as_stored))
         if small_windows:  # as many windows and buffers as large data has
             patch.setattr("minilm.data.order.WINDOW_BYTES", 8000)
             patch.setattr("minilm.data.order.BUFFER_BYTES", 60_000)
             patch.setattr("minilm.data.order.BLOCK_BYTES", 256)
         config = Config(**{"tokenizer": TOKENIZER, "max_seq_len": 64, "batch_size": 48, "epochs": 2} | CASES[case])
         dataset, seen = PackedDataset(config, data=TEXTS if case == "rows" else None), []
+        dataset.load_state_dict({"step": 0, "data": []})
         for batch in dataset:
             seen.append([[each.tolist() for each in batch.tensors().values()], dataset.state_dict()])
         seen += [[each.tolist() for each in batch.tensors().values()] for batch in dataset.validation()]
@@ -78,3 +83,14 @@ def folder(tmp_path_factory):
 def test_batches_and_positions_are_release_1s(folder, case):
     expected = json.loads((HERE / "batches.json").read_bytes())[case]
     assert [digest(case, small_windows, folder) for small_windows in (False, True)] == expected
+
+
+def test_a_position_that_a_loop_has_saved_keeps_its_order(folder, monkeypatch):
+    monkeypatch.setattr("minilm.data.order.BUFFER_BYTES", 60_000)
+    config = Config(data_path=folder / "a.jsonl.gz", tokenizer=TOKENIZER, max_seq_len=64, max_steps=2)
+    new, old, again = (PackedDataset(config) for _ in range(3))
+    old.load_state_dict({"step": 0, "data": []})
+    batches = iter(old)
+    assert not next(batches).tokens.equal(next(iter(new)).tokens)
+    again.load_state_dict(old.state_dict())
+    assert next(iter(again)).tokens.equal(next(batches).tokens)

@@ -14,7 +14,7 @@ from minilm.batch import IGNORE, Batch, CountedBatch, Counts
 from minilm.data import order
 from minilm.data.chat.examples import Encoder, Example, Row, length, pack, usable
 from minilm.data.items import Item, Tally, in_chunks
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.validation import short_names
 
 
@@ -100,11 +100,11 @@ def validation_rows(
     named: dict[str, list[Example]] = {}
     names, tally = iter(short_names(sources)), Tally()
     for source in sources:
-        files: list[Iterator[Item]] = [(item for part in parts for item in part.read()) for parts in source.by_file]
-        for items in files or [source.corpus.items()]:
+        shares = source.shares()
+        for share in shares:
             examples = named.setdefault(next(names), [])
-            room = max_tokens * source.weight / max(1, len(files)) or math.inf
-            for chunk in in_chunks(items, int(min(order.WINDOW_BYTES, 4 * room))):
+            room = max_tokens * source.weight / len(shares) or math.inf
+            for chunk in in_chunks(share(), int(min(order.WINDOW_BYTES, 4 * room))):
                 screened = packer.screen(chunk)
                 tally += Tally.of(screened, tally.examples_wanted)
                 for example in usable(screened):
@@ -137,7 +137,7 @@ class ExampleSet:
         self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
     ) -> Iterator[Batch]:
         """Equally many for every rank, as FSDP needs."""
-        size = min(batch_size, math.ceil(len(self._rows) / world_size))
+        size = min(batch_size, math.ceil(len(self._rows) / world_size)) or 1
         for first in range(0, len(self._rows), size * world_size):
             rows = self._rows[first : first + size * world_size]
             yield self._packer.batch(rows, slice(rank * size, (rank + 1) * size))

@@ -13,7 +13,7 @@ from minilm.data.chat.conversations import Message
 from minilm.data.chat.template import Rendered, Unrenderable
 from minilm.data.files import changed_in_use
 from minilm.data.items import Item, Parsed
-from minilm.data.sources import Source
+from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.vision.pictures import Picture
 from minilm.vision.processor import Processor

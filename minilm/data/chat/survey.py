@@ -10,7 +10,7 @@ from typing import Any
 from minilm.data import order
 from minilm.data.chat.examples import Encoder, Example, Text, length, pack, usable
 from minilm.data.items import Skipped, Tally, in_chunks
-from minilm.data.sources import Source
+from minilm.data.source import Source
 
 _SAMPLES, _NAMED = 3, 10  # the latter of each reason
 

@@ -3,17 +3,26 @@
 A new format is a file here and a branch in `open_file`. It gives a `RangeReader` if it can seek, else `Part`s.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from minilm.data.formats import json_files, plain, text
-from minilm.data.items import Part, RangeReader, Reading, refuse_lfs_pointer
+from minilm.data.items import Item, Part, RangeReader, Reading, refuse_lfs_pointer
 from minilm.errors import InputError
 from minilm.files import reading
 
-_JSON, _TABLES, _TEXT = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".txt", ".md", ".markdown")
+_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _COLUMNAR = (".parquet", ".arrow", ".feather")
-SUFFIXES = (*_JSON, *_TEXT, *_TABLES, *_COLUMNAR, ".idx")
-USUAL_SPLITS = {"data_path": ("train",), "val_path": ("validation", "valid", "val", "dev", "test")}
+RECORDS = (*_JSON, *_TABLES, *_COLUMNAR, ".idx")
+PROSE = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".rest", ".adoc", ".asciidoc", ".org", ".tex", ".textile")
+SUFFIXES = (*RECORDS, *PROSE)  # which a folder is searched for
+# Source files, which are text however much their first lines look like JSON or a table.
+_CODE = """asm bash bat c cc cfg clj cmake cpp cs css cu cxx dart el erl ex f90 go groovy h hpp hs htm html ini java jl
+js jsx kt lean lisp lua m ml nim php pl proto ps1 py pyi pyx r rb rs scala scm scss sh sql swift toml ts tsx v vb vue
+xml yaml yml zig zsh"""
+CODE = frozenset(f".{suffix}" for suffix in _CODE.split())
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+USUAL_SPLITS = {"data_path": ("train",), "val_path": (*VALIDATION_SPLITS, "test")}
 
 
 def inner_name(path: Path) -> Path:
@@ -54,7 +63,7 @@ def open_file(path: Path, how: Reading) -> RangeReader | list[Part]:
             return ArrayReader(path, how.piece_size)
 
         file, head = text.open_text(path, how.encoding)
-        unfamiliar = suffix not in SUFFIXES
+        unfamiliar = suffix not in (*RECORDS, *(how.text_suffixes or (*PROSE, *CODE)))
         if suffix in _JSON or (unfamiliar and json_files.looks_like_json(head)):
             return json_files.open_json(file, head, how, is_jsonl=suffix in (".jsonl", ".ndjson"))
         if suffix in _TABLES or unfamiliar:
@@ -63,3 +72,18 @@ def open_file(path: Path, how: Reading) -> RangeReader | list[Part]:
             if suffix in _TABLES or delimited.looks_like_a_table(file, head, how):
                 return delimited.open_delimited(file, head, how)
         return plain.open_plain(file, how)
+
+
+def as_parts(reader: RangeReader | list[Part], size: int = 4 << 20) -> list[Part]:
+    """A file that can seek is cut into parts of `size` bytes."""
+    if isinstance(reader, list):
+        return reader
+
+    def part(start: int, stop: int) -> Part:
+        def read() -> Iterator[Item]:
+            with reading(reader.path):
+                yield from reader.read(start, stop)
+
+        return Part(read, stop - start)
+
+    return [part(at, min(at + size, reader.size)) for at in range(0, reader.size, size)]

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.data.formats import USUAL_SPLITS
+from minilm.data.formats import USUAL_SPLITS, VALIDATION_SPLITS
 from minilm.data.formats.records import Record, field_of, to_items
 from minilm.data.items import Parsed, Part, Piece, Reading, Tokens
 from minilm.errors import InputError, MinilmError
@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     total: int | None
     fingerprint: str
     files: Sequence[Path] = ()  # those that are known to lie on this machine
+    validation: str | None = None  # the name of the split to validate on, where none was asked for
 
 
 class _Shard(NamedTuple):
@@ -43,6 +44,7 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
         if any(Path(path, file).exists() for file in ("state.json", "dataset_dict.json")):
             raise InputError(f"--{flag} {name} is a `save_to_disk` folder; give it without hf:")
         splits = datasets.load_dataset(path, configuration or None, revision=revision or None, streaming=True)
+    validation = next((usual for usual in VALIDATION_SPLITS if usual in splits and len(splits) > 1 and not split), None)
     split = split or next((usual for usual in USUAL_SPLITS[flag] if usual in splits), "")
     if not split and len(splits) == 1:
         (split,) = splits
@@ -55,7 +57,10 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
         for index in range(dataset.num_shards)
     ]
     rows = _open(shards, name, count, how, short=False)
-    rows = rows._replace(fingerprint=f"split {split} in {len(shards)} shard(s), {rows.fingerprint}")
+    rows = rows._replace(
+        fingerprint=f"split {split} in {len(shards)} shard(s), {rows.fingerprint}",
+        validation=validation and f"hf:{repository}:{configuration}:{validation}",
+    )
     if not Path(repository).is_dir():
         return rows
     with _reading(name):

@@ -1,7 +1,7 @@
 """Plain text. A file is one document, which is cut into pieces that can be shuffled."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from minilm.data.formats.text import BOM, UNDECODED, TextFile
@@ -20,19 +20,18 @@ def open_plain(file: TextFile, how: Reading) -> RangeReader | list[Part]:
     return TextReader(file, how) if file.seeks else [file.as_part(lambda: _read_forward(file, how))]
 
 
-def next_cut(text: str, near: int, reach: int, keep_markers: bool = False, end_tokens: Sequence[str] = ()) -> int:
+def next_cut(text: str, near: int, reach: int, keep_markers: bool = False, document_ends: Iterable[str] = ()) -> int:
     """The best place to cut `text` from `near` on, within `reach` characters."""
-    return near + _first_match([*_best_cuts(keep_markers, end_tokens), *_IN_TEXT], text[near : near + reach])
+    return near + _first_match([*_best_cuts(keep_markers, document_ends), *_IN_TEXT], text[near : near + reach])
 
 
-def _best_cuts(keep_markers: bool, end_tokens: Sequence[str]) -> list[str]:
-    after_documents = [f"(?<={re.escape(token)})" for token in end_tokens]
-    return [*after_documents, *_WHERE_TOKENS_END, *(_OUTSIDE_MARKERS if keep_markers else ())]
+def _best_cuts(keep_markers: bool, document_ends: Iterable[str]) -> list[str]:
+    return [*document_ends, *_WHERE_TOKENS_END, *(_OUTSIDE_MARKERS if keep_markers else ())]
 
 
 def _first_match(patterns: Sequence[Any], ahead: str | bytes) -> int:
     matches = (re.search(pattern, ahead) for pattern in patterns)
-    return next((match.start() for match in matches if match), 0)
+    return next((match.start(match.lastindex or 0) for match in matches if match), 0)
 
 
 class TextReader:
@@ -44,7 +43,7 @@ class TextReader:
         self.path, self.size, self._file = file.path, file.path.stat().st_size, file
         self._piece_size, self._count = how.piece_size, max(1, self.size // how.piece_size)
         self._end_tokens = tuple(token.encode() for token in how.end_tokens)
-        self._cuts = [cut.encode() for cut in (*_best_cuts(bool(how.end_tokens), how.end_tokens), *_IN_UTF8)]
+        self._cuts = [cut.encode() for cut in (*_best_cuts(bool(how.end_tokens), how.end_tokens.values()), *_IN_UTF8)]
 
     def read(self, start: int, stop: int) -> Iterator[Item]:
         with self.path.open("rb") as file:
@@ -72,13 +71,13 @@ class TextReader:
 
 
 def _read_forward(file: TextFile, how: Reading) -> Iterator[Item]:
-    size, end_tokens = how.piece_size, how.end_tokens
+    size, end_tokens = how.piece_size, tuple(how.end_tokens)
     with file.open() as opened:
         held, line, first, last, is_start = opened.read(1).removeprefix(BOM), 1, True, False, True
         while not last:
             held += opened.read(2 * size - len(held))
             last = len(held) < 2 * size
-            cut = len(held) if last else next_cut(held, size, size // 2, bool(end_tokens), end_tokens)
+            cut = len(held) if last else next_cut(held, size, size // 2, bool(end_tokens), how.end_tokens.values())
             text, held = held[:cut].replace("\r\n", "\n").replace(file.newline, "\n"), held[cut:]
             bad = UNDECODED.search(text)
             if bad:

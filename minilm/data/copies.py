@@ -1,0 +1,79 @@
+"""Finding the files of a source that repeat another: its copy, its archive, or its documents in another format."""
+
+import hashlib
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from pathlib import Path
+
+from minilm.data import order
+from minilm.data.digests import content
+from minilm.data.files import fingerprint
+from minilm.data.formats import PROSE, SUFFIXES, as_parts, inner_name, open_file
+from minilm.data.formats.text import ARCHIVE_SUFFIXES
+from minilm.data.items import Parsed, Reading
+from minilm.errors import InputError
+from minilm.files import reading
+
+_START_BYTES = 64 << 10
+
+
+def find_copies(files: Sequence[Path], how: Reading, within_folders: bool = False) -> list[Path]:
+    """All but one of each set of equal files. Cheap tests go first, so that few files are read to their end."""
+    sizes = {file: file.stat().st_size for file in files}
+    # The one that stays is the first: a plain file before its archive, and a name before that name's "copy".
+    ranked = sorted(filter(sizes.get, files), key=lambda file: (_is_packed(file), len(file.name)))
+    tests: list[Callable[[Path], Hashable]] = [lambda file: (sizes[file], within_folders and file.parent), _first_bytes]
+    copies = _repeated(ranked, [*tests, lambda file: fingerprint([file])])
+
+    reach = order.MAX_PASS_BYTES if sum(sizes.values()) <= order.MAX_PASS_BYTES else 16 * _START_BYTES
+    tests = [_stem, *(partial(_first_documents, how, size) for size in (_START_BYTES, reach))]
+    return sorted(copies | _repeated([file for file in ranked if file not in copies], tests))
+
+
+def _repeated(files: list[Path], tests: Sequence[Callable[[Path], Hashable]]) -> set[Path]:
+    """The files that are like an earlier one in every test."""
+    groups = [files]
+    for test in tests:
+        alike = defaultdict(list)
+        for number, group in enumerate(groups):
+            for file in group:
+                alike[number, test(file)].append(file)
+        groups = [group for group in alike.values() if len(group) > 1]
+    return {file for first, *others in groups for file in others if not _are_numbered_texts(first, file)}
+
+
+def _are_numbered_texts(first: Path, second: Path) -> bool:
+    """Such as page1.txt and page2.txt, which are two documents even where they say the same."""
+    are_alike = re.sub(r"\d+", "0", first.name) == re.sub(r"\d+", "0", second.name)
+    return are_alike and first.name != second.name and inner_name(first).suffix in PROSE
+
+
+def _is_packed(file: Path) -> bool:
+    return file.suffix.lower() in ARCHIVE_SUFFIXES
+
+
+def _stem(file: Path) -> tuple[Path, str]:
+    name = inner_name(file)
+    return file.parent, re.sub(r" \(\d+\)$", "", name.stem if name.suffix in SUFFIXES else name.name)
+
+
+def _first_bytes(file: Path) -> int:
+    with reading(file), file.open("rb") as opened:
+        return zlib.crc32(opened.read(4096))
+
+
+def _first_documents(how: Reading, size: int, file: Path) -> Hashable:
+    digest = hashlib.sha256()
+    try:
+        for item in (item for part in as_parts(open_file(file, how)) for item in part.read()):
+            data = (repr(item.value).encode() if isinstance(item, Parsed) else content(item))[:size]
+            digest.update(data)
+            size -= len(data)
+            if not size:
+                break
+    except InputError:  # whether that matters is decided when the source is opened
+        return file
+    return digest.digest()

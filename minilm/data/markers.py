@@ -1,0 +1,120 @@
+"""Special tokens that are spelt out between or around documents, as in TinyStories' and MiniMind's files.
+
+A sample of a source shows in which place each stands. There it is that token, and anywhere else it is text.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from minilm.data.items import Item, Piece
+from minilm.data.tokenizer import Tokenizer, any_of
+from minilm.errors import InputError
+
+# Usual spellings, which part documents even if the tokenizer has other ones.
+_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "</s>", "<eos>", "<eod>", "<｜end▁of▁sentence｜>")
+_STARTS = ("<|startoftext|>", "<|begin_of_text|>", "<|im_start|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>")
+
+ANYWHERE, AS_TEXT = "anywhere", "as text"
+_MARKER = r"(?:<[^<>\s]{1,30}>|\[[A-Z]{3}\])"
+_LINE_START, _LINE_END = rf"(?:\A|\n|{_MARKER})[ \t]*", rf"[ \t\r]*(?:\Z|\n|{_MARKER})"
+_SENTENCE_END = r"(?:[.!?]|。|！|？)(?:[\"']|”|’)?\s*"
+# What stands before and after a marker in each place, the narrowest first. They are also matched against bytes.
+_PLACES = {
+    "before each record": (rf"(?:\A|{_MARKER})\s*", ""),
+    "after each record": ("", rf"\s*(?:\Z|{_MARKER})"),
+    "on a line of its own": (_LINE_START, _LINE_END),
+    "at the end of a line": ("", _LINE_END),
+    "at the start of a line": (_LINE_START, ""),
+    "between sentences": (rf"(?:\A|\n|{_SENTENCE_END}|[A-Za-z0-9])", r"(?! +[a-z])"),
+}
+_BEFORE = {place: re.compile(rf"{before}\Z") for place, (before, _) in _PLACES.items()}
+_AFTER = {place: re.compile(after) for place, (_, after) in _PLACES.items()}
+_NEXT_TURN = re.compile(r"\s*<\|im_start\|>(user|assistant|tool)\n")  # of the same conversation
+
+
+def _stands(match: re.Match[str], place: str) -> bool:
+    if place not in _PLACES:
+        return place == ANYWHERE
+    text, (start, end) = match.string, match.span()
+    return bool(_AFTER[place].match(text, end) and _BEFORE[place].search(text, max(0, start - 48), start))
+
+
+def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: str, name: str) -> dict[str, str]:
+    """Where each special token that the sample spells is taken for that token."""
+    own = tokenizer.special_tokens if tokenizer else []
+    # `<unk>` and `[MASK]` are common in text, where they frame nothing.
+    framing = [token for token in own if not re.search("unk|mask|pad", token, re.IGNORECASE)]
+    spelling = re.compile(any_of({*_ENDS, *_STARTS, *framing, end_token}))
+    pieces = [item for item in sample if isinstance(item, Piece)]
+    found = defaultdict(list)
+    for number, piece in enumerate(pieces):
+        for match in spelling.finditer(piece.text):
+            found[match[0]].append((number, match))
+    return {token: _place(token, found[token], pieces, name) for token in sorted(found)}
+
+
+def _place(token: str, matches: list[tuple[int, re.Match[str]]], pieces: list[Piece], name: str) -> str:
+    are_records = all(piece.starts_document and piece.ends_document for piece in pieces)
+    places = list(_PLACES)[0 if are_records else 2 :]
+    # Each piece has one vote, which its markers share, so that one document cannot decide for all.
+    shares = Counter(number for number, _ in matches)
+    standing = [(number, [place for place in places if _stands(match, place)]) for number, match in matches]
+    votes = {place: sum(1 / shares[number] for number, own in standing if place in own) for place in places}
+    deliberate = sum(1 / shares[number] for number, own in standing if own)
+    place = next((place for place in places if votes[place] > 2 / 3 * deliberate), None)
+    marked = [number for number, own in standing if place in own]
+    if place is None or len(marked) < 2:
+        return AS_TEXT
+    count, agreement = len(set(marked)), votes[place] / len(shares)
+    documents = sum(piece.ends_document for piece in pieces)
+    if count >= documents / 2:
+        return place if place.endswith("record") or agreement >= 0.5 else AS_TEXT
+    if count >= max(10, documents / 10) and agreement >= 0.9:
+        raise InputError(
+            f"{token} stands like a marker in {count / documents:.0%} of a sample of {name}, but not in the rest; "
+            "give --parse_special_tokens true to read it as that token, or --parse_special_tokens false to keep it text"
+        )
+    return AS_TEXT
+
+
+@dataclass(frozen=True)
+class Markers:
+    places: Mapping[str, str] = field(default_factory=dict)  # by spelling
+    end_token: str = ""  # the tokenizer's
+
+    def __str__(self) -> str:
+        if ANYWHERE in self.places.values():
+            return "every special token, wherever it is spelt"
+        return ", ".join(f"{token} {place}" for token, place in self.places.items())
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        return [token for token, place in self.places.items() if place != AS_TEXT]
+
+    def document_ends(self) -> dict[str, str]:
+        """For each marker that ends a document, a pattern whose one group matches just after it."""
+        ends = {token: _PLACES[self.places[token]] for token in self.tokens if token in (*_ENDS, self.end_token)}
+        return {token: f"{before}{re.escape(token)}()(?={after})" for token, (before, after) in ends.items()}
+
+    def split(self, piece: Piece) -> Iterator[Piece]:
+        """Its documents, with their markers moved from the text to `marks`. White space alone is no document."""
+        text, starts, at = "", piece.starts_document, 0
+        marks: list[tuple[int, str]] = []
+        for match in re.finditer(any_of(self.tokens), piece.text):
+            token, place = match[0], self.places[match[0]]
+            if not _stands(match, place):
+                continue
+            text, at = text + piece.text[at : match.start()], match.end()
+            marks.append((len(text), token))
+            if place == ANYWHERE or (token in (*_ENDS, self.end_token) and not _NEXT_TURN.match(piece.text, at)):
+                if text.strip() or not starts:
+                    yield Piece(text, True, len(text.encode()), starts, tuple(marks))
+                text, starts, marks = "", True, []
+        text += piece.text[at:]
+        if not at:
+            yield piece
+        elif text.strip() or not starts or (marks and not piece.ends_document):
+            yield Piece(text, piece.ends_document, len(text.encode()), starts, tuple(marks))

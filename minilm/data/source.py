@@ -1,0 +1,106 @@
+"""A source that has been opened: its documents, and what is known of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from minilm.data import order
+from minilm.data.choices import Choices
+from minilm.data.digests import Digests
+from minilm.data.encoding import split_ids
+from minilm.data.files import FileWatch
+from minilm.data.items import Item, Part, Piece, Skipped, Tokens, in_chunks
+from minilm.data.markers import Markers
+from minilm.data.order import BlockCorpus, StreamedCorpus
+from minilm.data.unpacking import is_worth_unpacking, unpack
+
+_SAMPLES: "WeakKeyDictionary[BlockCorpus | StreamedCorpus, list[Item]]" = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    corpus: BlockCorpus | StreamedCorpus
+    fingerprint: str  # the same wherever the data lies
+    weight: float = 1  # its share of the tokens; those of a mix add up to 1
+    choices: Choices = field(default_factory=Choices)
+    is_known: bool = False  # whether those are a run's stored ones
+
+    files: list[Path] = field(default_factory=list)
+    passed_over: dict[Path, str] = field(default_factory=dict)  # and why
+    part_sizes: list[float] = field(default_factory=list)  # in bytes as stored, if it lies on this machine
+    watch: FileWatch = field(default_factory=FileWatch)
+    pictures: FileWatch = field(default_factory=FileWatch)  # of the files that its records name
+    notices: dict[str, str] = field(default_factory=dict)  # what its readers have to tell the user
+
+    tokenised: bool = False
+    markers: Markers = field(default_factory=Markers)
+    eos_id: int | None = None
+    without: Digests = field(default_factory=Digests)  # the documents that belong to the run's other part
+
+    open_validation: "Callable[[Choices], Source] | None" = None  # where it has a validation split
+    by_file: list[list[Part]] = field(default_factory=list)  # of validation data, in which each is to have a share
+    paths_by_file: list[str] = field(default_factory=list)  # for each of those, the path that the user gave
+
+    def with_choices(self, **changes: Any) -> "Source":
+        return replace(self, choices=replace(self.choices, **changes))
+
+    def shuffled_whole(self) -> "Source":
+        """Unpacked, if its documents would otherwise come nearly in their stored order."""
+        corpus, unpacks = self.corpus, self.choices.unpacks
+        if isinstance(corpus, StreamedCorpus):
+            unpacks = is_worth_unpacking(self.part_sizes) and not corpus.fits_a_buffer if unpacks is None else unpacks
+            corpus = corpus.cut_anew(partial(unpack, name=self.name)) if unpacks else corpus
+        return replace(self, corpus=corpus).with_choices(unpacks=bool(unpacks))
+
+    def split(self, items: Sequence[Item]) -> list[Item]:
+        """Cut where a marker, or an end token among ids, ends a document."""
+        found: list[Item] = []
+        for item in items:
+            if self.markers.tokens and isinstance(item, Piece):
+                found += self.markers.split(item)
+            elif self.eos_id is not None and isinstance(item, Tokens) and item.unindexed:
+                found += split_ids(item, self.eos_id)
+            else:
+                found.append(item)
+        return found
+
+    def documents(self, items: Sequence[Item]) -> list[Item]:
+        return self.without.remove_from(self.split(items))[0]
+
+    def shares(self) -> list[Callable[[], Iterator[Item]]]:
+        """For each file that is to have a share of the validation, or else for all of it: its documents, in order."""
+
+        def read(readers: Sequence[Callable[[], Iterator[Item]]]) -> Iterator[Item]:
+            items = chain.from_iterable(reader() for reader in readers)
+            return chain.from_iterable(map(self.documents, in_chunks(items, order.BLOCK_BYTES)))
+
+        by_file = [[part.read for part in parts] for parts in self.by_file]
+        return [partial(read, readers) for readers in by_file or [[self.corpus.items]]]
+
+    def sample(self, size: int) -> list[Item]:
+        """About `size` bytes, the same whatever the run's seed."""
+        return next(in_chunks(self.corpus.shuffled(), size), [])
+
+    @property
+    def usual_sample(self) -> list[Item]:
+        if self.corpus not in _SAMPLES:
+            _SAMPLES[self.corpus] = self.sample(order.SAMPLE_BYTES)
+        return _SAMPLES[self.corpus]
+
+    def has_documents(self) -> bool:
+        return any(not isinstance(each, Skipped) for item in self.usual_sample for each in self.documents([item]))
+
+    def remarks(self, validates: bool = False) -> list[str]:
+        """What was decided without the user. A run that `validates` on the validation split does not pass it over."""
+        reasons: dict[str, list[Path]] = {}
+        for file, why in self.passed_over.items():
+            if not (validates and "validation" in why):
+                reasons.setdefault(why, []).append(file)
+        omissions = [f"{len(files):,} file(s) {why}, such as {files[0].name}" for why, files in reasons.items()]
+        remarks = [f"{self.name}: passed over {'; '.join(omissions)}"] if omissions else []
+        return remarks + ([f"{self.name}: reading {self.markers}"] if self.markers.places else [])
