@@ -119,7 +119,7 @@ def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_markers
 
 
 def _sampling_flags(parser: Parser, max_new_tokens: int) -> None:
-    parser.flag("parse_special_tokens", nargs="?", const=True)
+    parser.flag("parse_special_tokens", "read a special token's spelling as that token", nargs="?", const=True)
     parser.flag("max_new_tokens", "most tokens to add", type=between(int, 0), default=max_new_tokens)
     parser.flag("temperature", "0 always takes the likeliest token", type=between(float, 0), default=0.8)
     parser.flag("top_k", "choose among this many tokens; 0 means all", type=between(int, 0), default=0)

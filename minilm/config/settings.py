@@ -126,7 +126,7 @@ class Config:
     data_path: Sequence[str] = setting(
         (), "files, folders, globs or hf:NAME; to mix, 0.7 A 0.3 B; by default Python's source"
     )
-    val_path: Sequence[str] = setting((), "validation data; by default a part of data_path is held out")
+    val_path: Sequence[str] = setting((), "validation data; by default the validation split, or a part of data_path")
     text_field: str | None = setting(
         None, "field or column of the text or ids, such as a.b, or a+b to join; by default text or content"
     )
