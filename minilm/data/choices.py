@@ -12,7 +12,7 @@ class Choices:
 
     fingerprint: str = ""  # of the source that they are for; empty if that is unknown
     seq_len: int = 0  # for which its long documents are cut
-    markers: dict[str, str] | None = None  # the place of each, unless `--parse_special_tokens` decides
+    markers: dict[str, str] = field(default_factory=dict)  # the place of each, unless `--parse_special_tokens` decides
     unpacks: bool | None = None
     holds_out: bool | None = None
     sifts: bool = True  # whether other splits and copies are left out of its files
@@ -23,7 +23,7 @@ class Choices:
 
 
 # What releases 1 and 2 did with every source.
-EARLY_CHOICES = Choices(markers={}, unpacks=False, sifts=False, text_suffixes=[".txt", ".md", ".markdown"])
+EARLY_CHOICES = Choices(unpacks=False, sifts=False, text_suffixes=[".txt", ".md", ".markdown"])
 
 
 class EarlierSource(NamedTuple):

@@ -20,7 +20,7 @@ from minilm.files import reading
 _START_BYTES = 64 << 10
 
 
-def find_copies(files: Sequence[Path], how: Reading, within_folders: bool = False) -> list[Path]:
+def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> set[Path]:
     """All but one of each set of equal files. Cheap tests go first, so that few files are read to their end."""
     sizes = {file: file.stat().st_size for file in files}
     # The one that stays is the first: a plain file before its archive, and a name before that name's "copy".
@@ -30,7 +30,7 @@ def find_copies(files: Sequence[Path], how: Reading, within_folders: bool = Fals
 
     reach = order.MAX_PASS_BYTES if sum(sizes.values()) <= order.MAX_PASS_BYTES else 16 * _START_BYTES
     tests = [_stem, *(partial(_first_documents, how, size) for size in (_START_BYTES, reach))]
-    return sorted(copies | _repeated([file for file in ranked if file not in copies], tests))
+    return copies | _repeated([file for file in ranked if file not in copies], tests)
 
 
 def _repeated(files: list[Path], tests: Sequence[Callable[[Path], Hashable]]) -> set[Path]:

@@ -98,7 +98,9 @@ def _divide(source: Source, config: Config) -> tuple[Source, Source]:
         if holds_out or kept.has_documents():
             return kept.with_choices(holds_out=True), held_out.with_choices(holds_out=True)
     elif source.open_validation and not config.val_path:
-        validation = replace(source.open_validation(source.choices), weight=source.weight)
+        validation = replace(
+            source.open_validation(), weight=source.weight, markers=source.markers, eos_id=source.eos_id
+        )
     source = source.with_choices(holds_out=False)
     return source, validation or replace(source, corpus=StreamedCorpus([]))
 

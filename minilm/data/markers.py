@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from minilm.data.items import Item, Piece
-from minilm.data.tokenizer import Tokenizer, any_of
+from minilm.data.tokenizer import EOS_TOKENS, Tokenizer, any_of
 from minilm.errors import InputError
 
 # Usual spellings, which part documents even if the tokenizer has other ones.
@@ -96,6 +96,8 @@ class Markers:
 
     def document_ends(self) -> dict[str, str]:
         """For each marker that ends a document, a pattern whose one group matches just after it."""
+        if ANYWHERE in self.places.values():  # stored runs were cut at the usual ones, whatever their tokenizer's was
+            return {token: f"{re.escape(token)}()" for token in EOS_TOKENS}
         ends = {token: _PLACES[self.places[token]] for token in self.tokens if token in (*_ENDS, self.end_token)}
         return {token: f"{before}{re.escape(token)}()(?={after})" for token, (before, after) in ends.items()}
 

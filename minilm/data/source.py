@@ -42,7 +42,7 @@ class Source:
     eos_id: int | None = None
     without: Digests = field(default_factory=Digests)  # the documents that belong to the run's other part
 
-    open_validation: "Callable[[Choices], Source] | None" = None  # where it has a validation split
+    open_validation: "Callable[[], Source] | None" = None  # where it has a validation split
     by_file: list[list[Part]] = field(default_factory=list)  # of validation data, in which each is to have a share
     paths_by_file: list[str] = field(default_factory=list)  # for each of those, the path that the user gave
 

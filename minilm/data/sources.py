@@ -1,11 +1,10 @@
 """Opening what `--data_path` and `--val_path` name, one source or a weighted mix, and checking a sample of each."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -23,7 +22,7 @@ from minilm.data.items import Part, Piece, RangeReader, Reading, Tally
 from minilm.data.markers import ANYWHERE, Markers, find_places
 from minilm.data.order import BlockCorpus, StreamedCorpus
 from minilm.data.source import Source
-from minilm.data.tokenizer import EOS_TOKENS, Tokenizer
+from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, user_path
 
@@ -44,8 +43,7 @@ def open_sources(
     groups, sources = weighted(getattr(config, flag), flag), []
     total = sum(weight for weight, _ in groups)
     for place, (weight, paths) in enumerate(groups):
-        opener = _Opener(config, flag, tokenizer)
-        source = _as_stored(partial(opener.open, paths, without), stored, place)
+        source = _settled(partial(_open, paths, config, flag, without), config, tokenizer, stored, place)
         sources.append(replace(source, weight=weight / total))
     counts = Counter(file.resolve() for source in sources for file in source.files) if sources[1:] else {}
     for file, times in counts.items():
@@ -59,107 +57,86 @@ def open_given(config: Config, rows: Any, tokenizer: Tokenizer | None = None, st
 
     _, how, _ = _reading(config, [])
     source = _of_rows("the given data", open_rows(rows, how), how)
-    return _as_stored(partial(_Opener(config, "data_path", tokenizer).with_markers, lambda _: source), stored, 0)
+    return _settled(lambda *_: source, config, tokenizer, stored, 0)
 
 
-def _as_stored(open_with: Callable[[Choices], Source], stored: Sequence[Choices], place: int) -> Source:
-    """A source keeps the choices that are stored for its fingerprint. Those at its `place` are tried first."""
-    if stored:
-        likely = stored[min(place, len(stored) - 1)]
-        with suppress(InputError):  # which may be for their sake
-            if likely.is_of((source := open_with(likely)).fingerprint):
-                return replace(source, is_known=True)
-    source = open_with(Choices())
-    own = next((each for each in stored if each.is_of(source.fingerprint)), None)
-    return replace(open_with(own), is_known=True) if own else source
-
-
-@dataclass
-class _Opener:
-    config: Config
-    flag: str
-    tokenizer: Tokenizer | None
-
-    def open(self, paths: list[str], without: Collection[Path], choices: Choices) -> Source:
-        config, flag = self.config, self.flag
-        name = (paths[0] if paths else "Python's standard library") + (
-            f" and {len(paths) - 1} more" if paths[1:] else ""
-        )
-        paths, how, description = _reading(config, paths)
-        how = replace(how, text_suffixes=choices.text_suffixes)
-        if any(map(_is_hub, paths)):
-            if len(paths) > 1:
-                raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
-            return self._open_hub(name, paths[0], flag, how, choices)
-
-        found = (
-            find_files(paths, flag, choices.text_suffixes or PROSE, choices.sifts)
-            if paths
-            else Found(standard_library())
-        )
-        if paths and choices.sifts:
-            if config.stage == "pretrain" and not choices.fingerprint:
-                require_most_text(found, paths, flag)
-            # Equal records in two folders may name different pictures.
-            copies = find_copies(found.files, how, within_folders=bool(config._sight))
-            found.passed_over |= dict.fromkeys(copies, "as a copy")
-        files = [file for file in found.files if file not in found.passed_over]
-        files = [file for file in files if not without or file.resolve() not in without]
-        if not files:
-            raise InputError(
-                f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead"
-            )
-
-        def open_files(name: str, files: list[Path], flag: str, choices: Choices) -> Source:
-            size = sum(file.stat().st_size for file in files)
-            cut = replace(how, piece_size=order.piece_size(size, self._seq_len(choices)))
-            opener = partial(_of_files, name, files, found, flag, paths, description)
-            return self.with_markers(lambda ends: opener(replace(cut, end_tokens=ends)), choices)
-
-        source = open_files(name, files, flag, choices)
-        if not found.validation:
-            return source
-        validation = sorted(set(found.validation) - set(find_copies(found.validation, how)))
-        return replace(source, open_validation=partial(open_files, name, validation, "val_path"))
-
-    def _open_hub(self, name: str, path: str, flag: str, how: Reading, choices: Choices) -> Source:
-        from minilm.data.formats.hub import open_hub
-
-        rows = open_hub(path, flag, how)
-        source = _of_rows(name, rows, how)
-        if rows.validation and choices.sifts:
-            source = replace(source, open_validation=partial(self._open_hub, name, rows.validation, "val_path", how))
-        return self.with_markers(lambda _: source, choices)
-
-    def with_markers(self, open_with: Callable[[dict[str, str]], Source], choices: Choices) -> Source:
-        """`open_with` takes the markers at which a text file is best cut."""
-        config, tokenizer, places = self.config, self.tokenizer, choices.markers
-        end_token = tokenizer.eos_token if tokenizer else config.eos_token or "<|endoftext|>"
-        if config.stage != "pretrain" or config.parse_special_tokens is False:
-            source, markers, places = open_with({}), Markers(), places or {}
-        elif config.parse_special_tokens:
-            source = open_with({token: f"{re.escape(token)}()" for token in EOS_TOKENS})
-            markers, places = Markers({end_token: ANYWHERE}), {}
-        elif places is None:
-            source = open_with({})
-            places = {} if source.tokenised else find_places(source.usual_sample, tokenizer, end_token, source.name)
-            markers = Markers(places, end_token)
-            source = open_with(markers.document_ends()) if markers.tokens else source
-        else:
-            markers = Markers(places, end_token)
-            source = open_with(markers.document_ends())
-        choices = replace(choices, fingerprint=source.fingerprint, seq_len=self._seq_len(choices), markers=places)
-        return replace(source, choices=choices, markers=markers, eos_id=tokenizer.eos_id if tokenizer else None)
-
-    def _seq_len(self, choices: Choices) -> int:
-        """The order of training data depends on where it is cut, so a branch with another context leaves that."""
-        return (self.flag == "data_path" and choices.seq_len) or self.config.max_seq_len
-
-
-def _of_files(
-    name: str, files: list[Path], found: Found, flag: str, paths: list[str], description: str, how: Reading
+def _settled(
+    open_as: Callable[[Choices, Markers], Source],
+    config: Config,
+    tokenizer: Tokenizer | None,
+    stored: Sequence[Choices],
+    place: int,
 ) -> Source:
-    watch, opened = FileWatch(files), _open_files(files, found, how)
+    """Opened with the choices that are stored for its fingerprint, or else with new ones."""
+    end_token = tokenizer.eos_token if tokenizer else config.eos_token or "<|endoftext|>"
+    parses = config.parse_special_tokens if config.stage == "pretrain" else False
+
+    def opened(choices: Choices, is_known: bool) -> Source:
+        places = choices.markers if parses is None else {end_token: ANYWHERE} if parses else {}
+        source = open_as(choices, markers := Markers(places, end_token))
+        choices = replace(choices, fingerprint=source.fingerprint, seq_len=choices.seq_len or config.max_seq_len)
+        eos_id = tokenizer.eos_id if tokenizer else None
+        return replace(source, choices=choices, is_known=is_known, markers=markers, eos_id=eos_id)
+
+    # The fingerprint depends on the choices, so try those that stood at this place in the mix.
+    for likely in stored[place : place + 1] or stored[-1:]:
+        with suppress(InputError):
+            if likely.is_of((source := opened(likely, is_known=True)).fingerprint):
+                return source
+    source = opened(Choices(), is_known=False)
+    for choices in stored:
+        if choices.is_of(source.fingerprint):
+            return opened(choices, is_known=True)
+    if parses is not None or source.tokenised:
+        return source
+    markers = Markers(find_places(source.usual_sample, tokenizer, end_token, source.name), end_token)
+    if markers.tokens and source.files:  # a text file is to be cut where its documents end
+        return opened(Choices(markers=dict(markers.places)), is_known=False)
+    return replace(source, markers=markers).with_choices(markers=dict(markers.places))
+
+
+def _open(
+    paths: list[str], config: Config, flag: str, without: Collection[Path], choices: Choices, markers: Markers
+) -> Source:
+    name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    paths, how, description = _reading(config, paths)
+    how = replace(how, end_tokens=markers.document_ends(), text_suffixes=choices.text_suffixes)
+    if any(map(_is_hub, paths)):
+        if len(paths) > 1:
+            raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
+        return _of_hub(name, paths[0], flag, how, choices.sifts)
+
+    found = _find(paths, config, flag, how, choices) if paths else Found(standard_library())
+    files = [file for file in found.files if not without or file.resolve() not in without]
+    if not files:
+        raise InputError(f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead")
+    # The order of training data depends on where it is cut, so a branch with another context leaves that as it was.
+    seq_len = (flag == "data_path" and choices.seq_len) or config.max_seq_len
+    source = _of_files(name, files, found, flag, how, seq_len)
+    return replace(
+        source,
+        fingerprint=source.fingerprint + description,
+        paths_by_file=[_given_for(file, paths) or name for file in source.files] if source.by_file else [],
+        open_validation=partial(_of_files, name, found.validation, found, "val_path", how, config.max_seq_len)
+        if found.validation
+        else None,
+    )
+
+
+def _find(paths: list[str], config: Config, flag: str, how: Reading, choices: Choices) -> Found:
+    found = find_files(paths, flag, choices.text_suffixes or PROSE, choices.sifts)
+    if config.stage == "pretrain" and not choices.fingerprint and choices.sifts:
+        require_most_text(found, paths, flag)
+    for files in (found.files, found.validation) if choices.sifts else ():
+        copies = find_copies(files, how, within_folders=bool(config._sight))  # records name the pictures beside them
+        found.passed_over |= dict.fromkeys(sorted(copies), "as a copy")
+        files[:] = [file for file in files if file not in copies]
+    return found
+
+
+def _of_files(name: str, files: list[Path], found: Found, flag: str, how: Reading, seq_len: int) -> Source:
+    watch, piece_size = FileWatch(files), order.piece_size(sum(file.stat().st_size for file in files), seq_len)
+    opened = _open_files(files, found, replace(how, piece_size=piece_size))
     readers = [each for each in opened.values() if not isinstance(each, list)]
     tokens = [file for file, each in opened.items() if _is_tokenised(each)]
     if tokens and len(tokens) < len(opened):
@@ -173,8 +150,8 @@ def _of_files(
     parts = {file: as_parts(each, order.WINDOW_BYTES) for file, each in opened.items() if shares_by_file or not seeks}
     return Source(
         name,
-        BlockCorpus(readers, how.piece_size) if seeks else StreamedCorpus(list(chain(*parts.values()))),
-        fingerprint(files) + description,
+        BlockCorpus(readers, piece_size) if seeks else StreamedCorpus(list(chain(*parts.values()))),
+        fingerprint(files),
         files=files,
         passed_over=found.passed_over,
         part_sizes=[file.stat().st_size / len(own) for file, own in parts.items() for _ in own],
@@ -182,8 +159,16 @@ def _of_files(
         watch=watch,
         notices=how.notices,
         by_file=list(parts.values()) if shares_by_file else [],
-        paths_by_file=[_given_for(file, paths) or name for file in files] if shares_by_file else [],
+        paths_by_file=[name] * len(files) if shares_by_file else [],
     )
+
+
+def _of_hub(name: str, path: str, flag: str, how: Reading, has_splits: bool = False) -> Source:
+    from minilm.data.formats.hub import open_hub
+
+    rows = open_hub(path, flag, how)
+    validation = partial(_of_hub, name, rows.validation, "val_path", how) if rows.validation and has_splits else None
+    return replace(_of_rows(name, rows, how), open_validation=validation)
 
 
 def _given_for(file: Path, paths: list[str]) -> str | None:
@@ -200,11 +185,8 @@ def _reading(config: Config, paths: list[str]) -> tuple[list[str], Reading, str]
         sees = bool(config._sight) and config.stage == "sft"
         paths, choose, description = described(paths, config.stage, config.text_field, sees)
         return paths, Reading(None, config.encoding, config.quoting, choose=choose), description
-    return (
-        paths,
-        Reading(config.text_field, config.encoding, config.quoting, as_release_1=config._reads_as_release_1),
-        "",
-    )
+    how = Reading(config.text_field, config.encoding, config.quoting, as_release_1=config._reads_as_release_1)
+    return paths, how, ""
 
 
 def _is_tokenised(reader: RangeReader | list[Part]) -> bool:
