@@ -114,7 +114,8 @@ def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_markers
     sources = [source for source in sources if source.has_documents()]
     if not sources:
         raise InputError(f"{run.path} has no validation data; give --data_path")
-    markers = Markers({tokenizer.eos_token: ANYWHERE} if tokenizer.parses_special_tokens else {})
+    places = {tokenizer.eos_token: ANYWHERE} if tokenizer.parses_special_tokens else {}
+    markers = Markers(places, tokenizer.eos_token, tokenizer.eos_id)
     return [replace(source, markers=markers) for source in sources] if overrules_markers else sources
 
 

@@ -1,9 +1,8 @@
 """What a run settles about its data when it first opens it, and stores so that every later job reads it alike."""
 
+import base64
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-from minilm.data.digests import Digests
 
 
 @dataclass(frozen=True)
@@ -16,6 +15,7 @@ class Choices:
     unpacks: bool | None = None
     holds_out: bool | None = None
     sifts: bool = True  # whether other splits and copies are left out of its files
+    cuts_at_ends: bool = True  # whether an array of ids is cut at its end tokens
     text_suffixes: list[str] | None = None  # of its text files, if not the usual ones
 
     def is_of(self, fingerprint: str) -> bool:
@@ -23,7 +23,7 @@ class Choices:
 
 
 # What releases 1 and 2 did with every source.
-EARLY_CHOICES = Choices(unpacks=False, sifts=False, text_suffixes=[".txt", ".md", ".markdown"])
+EARLY_CHOICES = Choices(unpacks=False, sifts=False, cuts_at_ends=False, text_suffixes=[".txt", ".md", ".markdown"])
 
 
 class EarlierSource(NamedTuple):
@@ -48,5 +48,7 @@ class DataRecord:
     def from_json(cls, stored: dict[str, Any]) -> "DataRecord":
         sources, val_sources = ([Choices(**each) for each in stored[name]] for name in ("sources", "val_sources"))
         earlier = [EarlierSource(each[0], Choices(**each[1]), *each[2:]) for each in stored["earlier"]]
-        kept_out, trained = (Digests.from_text(stored[name]).to_text() for name in ("kept_out", "trained"))
+        kept_out, trained = stored["kept_out"], stored["trained"]
+        if len(base64.b64decode(kept_out)) % 8 or len(base64.b64decode(trained)) % 8:
+            raise ValueError
         return cls(sources, val_sources, earlier, kept_out, trained, stored["compared"])

@@ -3,21 +3,25 @@
 import hashlib
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 
 from minilm.data import order
-from minilm.data.digests import content
 from minilm.data.files import fingerprint
 from minilm.data.formats import PROSE, SUFFIXES, as_parts, inner_name, open_file
 from minilm.data.formats.text import ARCHIVE_SUFFIXES
-from minilm.data.items import Parsed, Reading
+from minilm.data.items import Item, Parsed, Piece, Reading, Tokens
+from minilm.data.tokenizer import any_of
 from minilm.errors import InputError
 from minilm.files import reading
 
 _START_BYTES = 64 << 10
+_Test = Callable[[Path], Hashable]
+_NAME = re.compile(
+    rf"(.*?)(?:[ _-]+(?:copy|backup)| \(\d+\))*((?:{any_of([*SUFFIXES, *ARCHIVE_SUFFIXES])})*)\Z"
+)  # a stem and extensions
 
 
 def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> set[Path]:
@@ -25,15 +29,18 @@ def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> se
     sizes = {file: file.stat().st_size for file in files}
     # The one that stays is the first: a plain file before its archive, and a name before that name's "copy".
     ranked = sorted(filter(sizes.get, files), key=lambda file: (_is_packed(file), len(file.name)))
-    tests: list[Callable[[Path], Hashable]] = [lambda file: (sizes[file], within_folders and file.parent), _first_bytes]
-    copies = _repeated(ranked, [*tests, lambda file: fingerprint([file])])
+    places: _Test = lambda file: within_folders and file.parent  # noqa: E731
+    copies = _repeated(ranked, [sizes.get, places, _first_bytes, lambda file: fingerprint([file])])
 
     reach = order.MAX_PASS_BYTES if sum(sizes.values()) <= order.MAX_PASS_BYTES else 16 * _START_BYTES
-    tests = [_stem, *(partial(_first_documents, how, size) for size in (_START_BYTES, reach))]
-    return copies | _repeated([file for file in ranked if file not in copies], tests)
+    names = {file: _NAME.split(file.name.lower())[1:3] for file in ranked if file not in copies}
+    forms = Counter(stem for stem, _ in set(map(tuple, names.values())))
+    in_several_forms = [file for file, (stem, _) in names.items() if forms[stem] > 1]
+    documents = [partial(_first_documents, how, size) for size in (_START_BYTES, reach)]
+    return copies | _repeated(in_several_forms, [lambda file: names[file][0], places, *documents])
 
 
-def _repeated(files: list[Path], tests: Sequence[Callable[[Path], Hashable]]) -> set[Path]:
+def _repeated(files: list[Path], tests: Sequence[_Test]) -> set[Path]:
     """The files that are like an earlier one in every test."""
     groups = [files]
     for test in tests:
@@ -55,11 +62,6 @@ def _is_packed(file: Path) -> bool:
     return file.suffix.lower() in ARCHIVE_SUFFIXES
 
 
-def _stem(file: Path) -> tuple[Path, str]:
-    name = inner_name(file)
-    return file.parent, re.sub(r" \(\d+\)$", "", name.stem if name.suffix in SUFFIXES else name.name)
-
-
 def _first_bytes(file: Path) -> int:
     with reading(file), file.open("rb") as opened:
         return zlib.crc32(opened.read(4096))
@@ -69,7 +71,7 @@ def _first_documents(how: Reading, size: int, file: Path) -> Hashable:
     digest = hashlib.sha256()
     try:
         for item in (item for part in as_parts(open_file(file, how)) for item in part.read()):
-            data = (repr(item.value).encode() if isinstance(item, Parsed) else content(item))[:size]
+            data = _content(item)[:size]
             digest.update(data)
             size -= len(data)
             if not size:
@@ -77,3 +79,9 @@ def _first_documents(how: Reading, size: int, file: Path) -> Hashable:
     except InputError:  # whether that matters is decided when the source is opened
         return file
     return digest.digest()
+
+
+def _content(item: Item) -> bytes:
+    if isinstance(item, Tokens):
+        return item.ids.astype("<i4").tobytes()
+    return (item.text if isinstance(item, Piece) else repr(item.value) if isinstance(item, Parsed) else "").encode()

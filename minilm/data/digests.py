@@ -14,43 +14,49 @@ from functools import cached_property
 
 import numpy as np
 
-from minilm.data.items import Item, Parsed, Piece, Skipped, Tokens
+from minilm.data.items import Item, Parsed, Piece, Tokens
 
-_PASSAGE = 128  # characters at least; shorter runs of lines recur by chance
-
-
-def content(item: Item) -> bytes:
-    """What makes it the document that it is. In fine-tuning that is the prompt."""
-    if isinstance(item, Parsed):
-        messages, tools, trained = item.value[0]
-        before = messages[: trained[0]] if trained else messages
-        prompt = [each | {"content": str(each["content"]).strip()} for each in before]
-        return json.dumps([prompt, tools], sort_keys=True, default=repr).encode()
-    if isinstance(item, Tokens):
-        return item.ids.astype("<i4").tobytes()
-    return item.text.encode() if isinstance(item, Piece) else b""
+_PASSAGE = 128  # characters at least, since shorter runs of lines recur by chance
+_LINE = 32  # bytes, from which a line that is no code is a passage by itself; some files have a document on each
+_CODE = re.compile(r"\s\s|\t|.*(=|\w\(|import )")
+_FRAME = re.compile(rb"<[^<>\s]+>")
 
 
 def is_a_part(item: Item) -> bool:
     return isinstance(item, Piece) and not (item.starts_document and item.ends_document)
 
 
-def digest_of(item: Item) -> int:
-    return _digest(content(item).strip() if isinstance(item, Piece) else content(item))
+def digests_of(item: Item) -> list[int]:
+    """A document's one; or in fine-tuning one for each answer to learn, of all that it was told and asked before."""
+    if isinstance(item, Tokens):
+        return [_digest(item.ids.astype("<i4").tobytes())]
+    if isinstance(item, Piece):
+        data = item.text.strip().encode()
+        return [_digest(_FRAME.sub(b"", data).strip() if data[:1] == b"<" or data[-1:] == b">" else data)]
+    if not isinstance(item, Parsed):
+        return []
+    messages, tools, trained = item.value[0]
+    prompts = [_digest(json.dumps(tools, sort_keys=True, default=str).encode()) if tools else 0]  # up to each message
+    for message in messages:
+        said = "" if message["role"] == "assistant" else str(message["content"]).strip()
+        prompts.append(_digest(said.encode(), prompts[-1]))
+    return [prompts[at] for at in trained]
 
 
-def _digest(data: bytes) -> int:
+def _digest(data: bytes, before: int = 0) -> int:
     """Every document that is trained on gets one, so it must be fast. The length makes a false match rare enough."""
-    return len(data) << 32 | zlib.crc32(data)
+    return ((before >> 32) + len(data)) << 32 | zlib.crc32(data, before & 0xFFFFFFFF)
 
 
 def passages(text: str) -> Iterator[tuple[int, int, int]]:
     """From each line on, the fewest lines that make a passage: its digest, start and end."""
     lines = [line.span() for line in re.finditer(r"\S(?:.*\S)?", text)]
     ends = [end for _, end in lines]
-    for start, _ in lines:
-        last = bisect_left(ends, start + _PASSAGE)
-        if last < len(ends):
+    for start, end in lines:
+        line = text[start:end].encode()
+        if len(line) >= _LINE and not _CODE.match(text, text.rfind("\n", 0, start) + 1, end):
+            yield -_digest(line), start, end
+        elif (last := bisect_left(ends, start + _PASSAGE)) < len(ends):
             yield -_digest(text[start : ends[last]].encode()), start, ends[last]
 
 
@@ -69,8 +75,7 @@ class Digests(frozenset[int]):
     def found_in(self, items: Iterable[Item]) -> Iterator[tuple[int, int]]:
         """Each time that one of them occurs: the digest, and the bytes that it stands for."""
         for item in items:
-            if (digest := digest_of(item)) in self:
-                yield digest, item.size
+            yield from ((digest, item.size) for digest in digests_of(item) if digest in self)
             if self.has_passages and isinstance(item, Piece):
                 yield from ((digest, end - start) for digest, start, end in passages(item.text) if digest in self)
 
@@ -83,14 +88,14 @@ class Digests(frozenset[int]):
         return [item for item in left if item is not None], changed
 
     def _rest(self, item: Item) -> Item | None:
-        if not isinstance(item, Skipped) and digest_of(item) in self:
+        if not self.isdisjoint(digests_of(item)):
             return None
         if not (self.has_passages and isinstance(item, Piece)):
             return item
         rest, at = "", 0
         for digest, start, end in passages(item.text):
             if digest in self:
-                rest, at = rest + item.text[at:start], end
+                rest, at = rest + item.text[at:start], max(at, end + item.text.startswith("\n", end))
         rest += item.text[at:]
         if at and is_a_part(item):
             return item._replace(text=rest, marks=()) if rest.strip() else None

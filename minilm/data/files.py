@@ -19,7 +19,7 @@ from pathlib import Path
 
 from minilm.data.formats import PROSE, RECORDS, USUAL_SPLITS, VALIDATION_SPLITS, inner_name, partner
 from minilm.data.formats.text import ARCHIVE_SUFFIXES
-from minilm.data.splits import splits_in_a_glob, splits_of, unwanted
+from minilm.data.splits import TEST, TRAIN, VALIDATION, is_an_expanded_glob, splits_of
 from minilm.errors import InputError, suggestion
 from minilm.files import RUN_FILE, reading, user_path
 
@@ -33,7 +33,7 @@ _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
 _Stamp = tuple[int, int, int]  # a file's size, time of last change and inode
 
 
-NOT_DATA = "as empty or not data"
+NOT_DATA = "as empty or of another kind"
 
 
 @dataclass
@@ -46,26 +46,33 @@ class Found:
 
 def find_files(paths: Sequence[str], flag: str, prose: Sequence[str] = PROSE, has_splits: bool = True) -> Found:
     """Files, folders, globs and the prefixes of token files. Run folders within are passed over."""
-    found, known = Found(), set()
+    found, given = Found(), [user_path(name).absolute() for name in paths]
     search = _Search(found, flag, (*RECORDS, *prose), has_splits)
-    real_folder = cache(os.path.realpath)  # resolving each file by itself would look up all its folders again
-    given = list(map(user_path, paths))
-    other_splits = unwanted(given, splits_in_a_glob(given), flag) if has_splits else {}
-    for name, path in zip(paths, given, strict=True):
-        files = search.files_for(path, name)
-        others = dict.fromkeys(files, other_splits[path]) if path in other_splits else {}
-        others = others or (unwanted(files, splits_of(files), flag) if has_splits else {})
-        for file in files:
-            folder, own_name = os.path.split(os.path.realpath(file) if file.is_symlink() else file)
-            if file in others:
-                found.passed_over[file.absolute()] = f"as the {others[file]} split"
-            elif (real_folder(folder), own_name) not in known:  # kept by name: a link's target may lack the extension
-                known.add((real_folder(folder), own_name))
-                found.files.append(file.absolute())
-    for file in found.files:  # another of the paths may have passed over it
-        found.passed_over.pop(file, None)
-    found.validation = [file for file, why in found.passed_over.items() if "validation" in why and flag == "data_path"]
+    files = list(dict.fromkeys(file.absolute() for name in paths for file in search.files_for(user_path(name), name)))
+    named = set() if is_an_expanded_glob([path for path in given if path.is_file()]) else set(given)
+    splits = splits_of([file for file in files if file not in named], given) if has_splits else {}
+    wanted = TRAIN if flag == "data_path" else VALIDATION if VALIDATION in splits.values() else TEST
+
+    real_folder, known = cache(os.path.realpath), set()  # resolving each file would look up all its folders again
+    for file in files:
+        folder, own_name = os.path.split(os.path.realpath(file) if file.is_symlink() else file)
+        if splits.get(file, wanted) != wanted:
+            found.passed_over[file] = as_split(splits[file])
+            found.validation += [file] if splits[file] == VALIDATION and file.stat().st_size else []
+        elif (real_folder(folder), own_name) not in known:  # kept by its name: a link's target may lack the extension
+            known.add((real_folder(folder), own_name))
+            found.files.append(file)
+            found.passed_over.pop(file, None)  # another of the paths may have passed over it
+    if not found.files:
+        raise InputError(
+            f"--{flag} {paths[0]} has validation and test data, and no training data; "
+            f"to read one of its files all the same, name it, as in --{flag} {shlex.quote(str(files[0]))}"
+        )
     return found
+
+
+def as_split(split: str) -> str:
+    return f"as the {split} split"
 
 
 @dataclass
@@ -94,7 +101,7 @@ class _Search:
         files = [_ids_beside(file) if file.suffix.lower() == ".idx" else file for file in files]
         if not any(file.stat().st_size for file in files):
             raise InputError(f"--{self.flag} {name} is empty; give a file with text in it")
-        return list(dict.fromkeys(files))
+        return files
 
     def _under(self, path: Path) -> Iterator[Path]:
         if not path.is_dir():
@@ -108,7 +115,7 @@ class _Search:
                 if split == chosen[0] or (self.has_splits and split in VALIDATION_SPLITS):
                     yield from self._under(path / split)
                 else:
-                    self.found.passed_over[(path / split).absolute()] = f"as the {split} split"
+                    self.found.passed_over[(path / split).absolute()] = as_split(split)
         elif _saved_to_disk(path):
             yield from _saved_to_disk(path)
         else:

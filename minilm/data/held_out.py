@@ -63,7 +63,7 @@ def identity(sources: Sequence[Source], config: Config) -> str:
     names = [f"{each.weight:.6g} of {each.fingerprint}" if len(sources) > 1 else each.fingerprint for each in sources]
     how = [f"{name} {value}" for name, value in (("encoding", config.encoding), ("split", config.split)) if value]
     how += ["quoting none"] if config.quoting == "none" else []
-    is_all = config.val_path or all(each.open_validation and not each.choices.holds_out for each in sources)
+    is_all = config.val_path or all(each.validates_on_its_split for each in sources)
     return ", ".join([" and ".join(names), *how, "all" if is_all else "less a part held out"])
 
 
@@ -98,9 +98,7 @@ def _divide(source: Source, config: Config) -> tuple[Source, Source]:
         if holds_out or kept.has_documents():
             return kept.with_choices(holds_out=True), held_out.with_choices(holds_out=True)
     elif source.open_validation and not config.val_path:
-        validation = replace(
-            source.open_validation(), weight=source.weight, markers=source.markers, eos_id=source.eos_id
-        )
+        validation = replace(source.open_validation(), weight=source.weight, markers=source.markers)
     source = source.with_choices(holds_out=False)
     return source, validation or replace(source, corpus=StreamedCorpus([]))
 

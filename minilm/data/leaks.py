@@ -11,9 +11,9 @@ from tqdm import tqdm
 from minilm.config.settings import Config
 from minilm.data import order
 from minilm.data.choices import DataRecord, EarlierSource
-from minilm.data.digests import Digests, digest_of, is_a_part, passages
+from minilm.data.digests import Digests, digests_of, is_a_part, passages
 from minilm.data.encoding import encode_pieces
-from minilm.data.items import Item, Piece, Skipped, Tokens, in_chunks
+from minilm.data.items import Item, Parsed, Piece, Skipped, Tokens, in_chunks
 from minilm.data.order import BlockCorpus
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
@@ -72,6 +72,7 @@ class _Digester:
         self._kinds, self._tokenizer = {source.tokenised for source in training}, tokenizer
         texts = (source.split(source.usual_sample) for source in training if not source.tokenised)
         self._has_parts = any(is_a_part(item) for items in texts for item in items)
+        self._greetings = set().union(*map(_greetings, training))
         self._evaluated_bytes = 16 * eval_tokens or 10**18  # at most
         self.aliases: dict[int, int] = {}  # from the digest of ids to that of their text, or the other way round
 
@@ -83,14 +84,14 @@ class _Digester:
             for chunk in in_chunks(share(), int(min(room, order.WINDOW_BYTES)) + 1):
                 items = [item for item in chunk if not isinstance(item, Skipped)]
                 items += _joined(items)
-                digests.update(map(digest_of, items), self._in_the_other_form(items, source))
+                digests.update(*map(digests_of, items), self._in_the_other_form(items, source))
                 if self._has_parts or any(map(is_a_part, items)):
                     texts = (item.text for item in items if isinstance(item, Piece))
                     digests.update(digest for text in texts for digest, _, _ in passages(text))
                 room -= sum(item.size for item in chunk)
                 if room <= 0:
                     break
-        return digests - {0}  # which is a blank's
+        return digests - self._greetings - {0}  # which is a blank's
 
     def _in_the_other_form(self, items: Sequence[Any], source: Source) -> list[int]:
         tokenizer = self._tokenizer
@@ -101,9 +102,18 @@ class _Digester:
             others = [Piece(tokenizer.decode(item.ids.tolist(), skip_special_tokens=True), True, 0) for item in items]
         else:
             others = [Tokens(encode_pieces([item], tokenizer)[0], True, 0, "", "", 0) for item in items]
-        aliases = dict(zip(map(digest_of, others), map(digest_of, items), strict=True))
+        aliases = {digests_of(other)[0]: digests_of(item)[0] for other, item in zip(others, items, strict=True)}
         self.aliases |= aliases
         return list(aliases)
+
+
+def _greetings(source: Source) -> set[int]:
+    """The prompts, such as "Hi", with which many conversations begin before they go their own ways."""
+    records = [item for item in source.usual_sample if isinstance(item, Parsed)]
+    counts = Counter(
+        digest for prompts in {tuple(digests_of(each)) for each in records} for digest in set(prompts[:-1])
+    )
+    return {digest for digest, count in counts.items() if count > max(5, len(records) / 100)}
 
 
 def _joined(items: Sequence[Any]) -> list[Piece]:

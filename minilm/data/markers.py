@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from minilm.data.digests import is_a_part
 from minilm.data.items import Item, Piece
-from minilm.data.tokenizer import EOS_TOKENS, Tokenizer, any_of
+from minilm.data.tokenizer import EOS_TOKENS, RESERVED, Tokenizer, any_of
 from minilm.errors import InputError
 
 # Usual spellings, which part documents even if the tokenizer has other ones.
@@ -28,11 +29,12 @@ _PLACES = {
     "on a line of its own": (_LINE_START, _LINE_END),
     "at the end of a line": ("", _LINE_END),
     "at the start of a line": (_LINE_START, ""),
-    "between sentences": (rf"(?:\A|\n|{_SENTENCE_END}|[A-Za-z0-9])", r"(?! +[a-z])"),
+    "between sentences": (rf"(?:\A\s*|\n|{_SENTENCE_END}|[A-Za-z0-9)\]}}*;>]|…)", r"(?! +[a-z]|[\"'`][^\w])"),
+    "between lower-case sentences": (r"(?:\A| [.!?]) ", r"(?: |\Z)"),
 }
 _BEFORE = {place: re.compile(rf"{before}\Z") for place, (before, _) in _PLACES.items()}
 _AFTER = {place: re.compile(after) for place, (_, after) in _PLACES.items()}
-_NEXT_TURN = re.compile(r"\s*<\|im_start\|>(user|assistant|tool)\n")  # of the same conversation
+_NEXT_TURN = re.compile(r"\s*<\|(im_start\|>)?(user|assistant|tool)[\n|]")  # of the same conversation
 
 
 def _stands(match: re.Match[str], place: str) -> bool:
@@ -53,37 +55,56 @@ def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: 
     for number, piece in enumerate(pieces):
         for match in spelling.finditer(piece.text):
             found[match[0]].append((number, match))
-    return {token: _place(token, found[token], pieces, name) for token in sorted(found)}
+    places = {}
+    for token, matches in sorted(found.items()):
+        place, share = _place(matches, pieces)
+        if 0.1 <= share < 0.5 and token in (own or [end_token, *RESERVED]):
+            raise InputError(
+                f"{token} stands like a marker in {share:.0%} of a sample of {name}, but not in the rest; give "
+                "--parse_special_tokens true to read it as that token, or --parse_special_tokens false to keep it text"
+            )
+        places[token] = place if share >= 0.5 else AS_TEXT
+    if places.get("<s>") == AS_TEXT and places.get("</s>") == "between sentences":  # HTML's, which strike text through
+        places["</s>"] = AS_TEXT
+    return places
 
 
-def _place(token: str, matches: list[tuple[int, re.Match[str]]], pieces: list[Piece], name: str) -> str:
-    are_records = all(piece.starts_document and piece.ends_document for piece in pieces)
-    places = list(_PLACES)[0 if are_records else 2 :]
-    # Each piece has one vote, which its markers share, so that one document cannot decide for all.
+def _place(matches: list[tuple[int, re.Match[str]]], pieces: list[Piece]) -> tuple[str, float]:
+    """Where one token's matches stand, and in what share of the documents; 0 if they look like mentions."""
+    places = list(_PLACES)[2 if any(map(is_a_part, pieces)) else 0 :]  # a part's ends are not a record's
+    standing = [(number, [place for place in _PLACES if _stands(match, place)]) for number, match in matches]
+    # Each piece has one vote, which its matches share, so that one document cannot decide for all.
     shares = Counter(number for number, _ in matches)
-    standing = [(number, [place for place in places if _stands(match, place)]) for number, match in matches]
     votes = {place: sum(1 / shares[number] for number, own in standing if place in own) for place in places}
     deliberate = sum(1 / shares[number] for number, own in standing if own)
-    place = next((place for place in places if votes[place] > 2 / 3 * deliberate), None)
+    place = next((place for place in places if votes[place] > 2 / 3 * deliberate), AS_TEXT)
     marked = [number for number, own in standing if place in own]
-    if place is None or len(marked) < 2:
-        return AS_TEXT
-    count, agreement = len(set(marked)), votes[place] / len(shares)
-    documents = sum(piece.ends_document for piece in pieces)
-    if count >= documents / 2:
-        return place if place.endswith("record") or agreement >= 0.5 else AS_TEXT
-    if count >= max(10, documents / 10) and agreement >= 0.9:
-        raise InputError(
-            f"{token} stands like a marker in {count / documents:.0%} of a sample of {name}, but not in the rest; "
-            "give --parse_special_tokens true to read it as that token, or --parse_special_tokens false to keep it text"
-        )
-    return AS_TEXT
+    if not marked or (votes[place] < len(shares) / 2 and not place.endswith("record")):
+        return AS_TEXT, 0
+
+    # A mention may well end a line or follow a sentence, so there it takes many, or some at a document's very end.
+    parts = [pieces[number] for number in set(marked) if is_a_part(pieces[number])]
+    framed = {number for number, match in matches if _frames(match, pieces[number])}
+    is_clear = len(framed) >= len(set(marked)) / 2 or (bool(parts) and (len(marked) >= 10 or bool(framed)))
+    if not (is_clear or place == "on a line of its own"):
+        return AS_TEXT, 0
+    if sum(piece.size for piece in parts) >= sum(piece.size for piece in pieces) / 10:  # whatever lies beside them
+        return place, 1
+    count, documents = len(set(marked)), max(1, sum(piece.ends_document for piece in pieces))
+    is_usual = count >= documents / 2 and count >= min(2, documents)
+    return place, count / documents if is_usual or (count >= 10 and votes[place] >= 0.9 * len(shares)) else 0
+
+
+def _frames(match: re.Match[str], piece: Piece) -> bool:
+    is_first, is_last = (_stands(match, place) for place in ("before each record", "after each record"))
+    return (piece.starts_document and is_first) or (piece.ends_document and is_last)
 
 
 @dataclass(frozen=True)
 class Markers:
     places: Mapping[str, str] = field(default_factory=dict)  # by spelling
     end_token: str = ""  # the tokenizer's
+    end_id: int | None = None
 
     def __str__(self) -> str:
         if ANYWHERE in self.places.values():

@@ -12,10 +12,11 @@ from minilm.data import order
 from minilm.data.choices import Choices
 from minilm.data.digests import Digests
 from minilm.data.encoding import split_ids
-from minilm.data.files import FileWatch
+from minilm.data.files import FileWatch, as_split
 from minilm.data.items import Item, Part, Piece, Skipped, Tokens, in_chunks
 from minilm.data.markers import Markers
 from minilm.data.order import BlockCorpus, StreamedCorpus
+from minilm.data.splits import VALIDATION
 from minilm.data.unpacking import is_worth_unpacking, unpack
 
 _SAMPLES: "WeakKeyDictionary[BlockCorpus | StreamedCorpus, list[Item]]" = WeakKeyDictionary()
@@ -39,12 +40,16 @@ class Source:
 
     tokenised: bool = False
     markers: Markers = field(default_factory=Markers)
-    eos_id: int | None = None
     without: Digests = field(default_factory=Digests)  # the documents that belong to the run's other part
 
     open_validation: "Callable[[], Source] | None" = None  # where it has a validation split
     by_file: list[list[Part]] = field(default_factory=list)  # of validation data, in which each is to have a share
     paths_by_file: list[str] = field(default_factory=list)  # for each of those, the path that the user gave
+
+    @property
+    def validates_on_its_split(self) -> bool:
+        """Unless `val_path` is given."""
+        return bool(self.open_validation) and not self.choices.holds_out
 
     def with_choices(self, **changes: Any) -> "Source":
         return replace(self, choices=replace(self.choices, **changes))
@@ -63,8 +68,8 @@ class Source:
         for item in items:
             if self.markers.tokens and isinstance(item, Piece):
                 found += self.markers.split(item)
-            elif self.eos_id is not None and isinstance(item, Tokens) and item.unindexed:
-                found += split_ids(item, self.eos_id)
+            elif self.markers.end_id is not None and isinstance(item, Tokens) and item.unindexed:
+                found += split_ids(item, self.markers.end_id)
             else:
                 found.append(item)
         return found
@@ -99,7 +104,7 @@ class Source:
         """What was decided without the user. A run that `validates` on the validation split does not pass it over."""
         reasons: dict[str, list[Path]] = {}
         for file, why in self.passed_over.items():
-            if not (validates and "validation" in why):
+            if not (validates and why == as_split(VALIDATION)):
                 reasons.setdefault(why, []).append(file)
         omissions = [f"{len(files):,} file(s) {why}, such as {files[0].name}" for why, files in reasons.items()]
         remarks = [f"{self.name}: passed over {'; '.join(omissions)}"] if omissions else []

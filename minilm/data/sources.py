@@ -15,6 +15,7 @@ from minilm.config.settings import Config
 from minilm.data import order
 from minilm.data.choices import Choices
 from minilm.data.copies import find_copies
+from minilm.data.digests import is_a_part
 from minilm.data.files import NOT_DATA, FileWatch, Found, find_files, fingerprint, require_most_text, standard_library
 from minilm.data.formats import PROSE, as_parts, inner_name, open_file
 from minilm.data.formats.records import NoTextField
@@ -69,14 +70,14 @@ def _settled(
 ) -> Source:
     """Opened with the choices that are stored for its fingerprint, or else with new ones."""
     end_token = tokenizer.eos_token if tokenizer else config.eos_token or "<|endoftext|>"
+    end_id = tokenizer.eos_id if tokenizer else None
     parses = config.parse_special_tokens if config.stage == "pretrain" else False
 
     def opened(choices: Choices, is_known: bool) -> Source:
         places = choices.markers if parses is None else {end_token: ANYWHERE} if parses else {}
-        source = open_as(choices, markers := Markers(places, end_token))
+        source = open_as(choices, markers := Markers(places, end_token, end_id))
         choices = replace(choices, fingerprint=source.fingerprint, seq_len=choices.seq_len or config.max_seq_len)
-        eos_id = tokenizer.eos_id if tokenizer else None
-        return replace(source, choices=choices, is_known=is_known, markers=markers, eos_id=eos_id)
+        return replace(source, choices=choices, is_known=is_known, markers=markers)
 
     # The fingerprint depends on the choices, so try those that stood at this place in the mix.
     for likely in stored[place : place + 1] or stored[-1:]:
@@ -89,7 +90,9 @@ def _settled(
             return opened(choices, is_known=True)
     if parses is not None or source.tokenised:
         return source
-    markers = Markers(find_places(source.usual_sample, tokenizer, end_token, source.name), end_token)
+    # Where a file is a row of books, its markers are far apart.
+    sample = source.sample(16 * order.SAMPLE_BYTES) if any(map(is_a_part, source.usual_sample)) else source.usual_sample
+    markers = replace(source.markers, places=find_places(sample, tokenizer, end_token, source.name))
     if markers.tokens and source.files:  # a text file is to be cut where its documents end
         return opened(Choices(markers=dict(markers.places)), is_known=False)
     return replace(source, markers=markers).with_choices(markers=dict(markers.places))
@@ -100,7 +103,8 @@ def _open(
 ) -> Source:
     name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
     paths, how, description = _reading(config, paths)
-    how = replace(how, end_tokens=markers.document_ends(), text_suffixes=choices.text_suffixes)
+    end_id = markers.end_id if choices.cuts_at_ends else None
+    how = replace(how, end_tokens=markers.document_ends(), end_id=end_id, text_suffixes=choices.text_suffixes)
     if any(map(_is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")

@@ -2,80 +2,74 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from minilm.data.formats import CODE, PROSE, SUFFIXES, inner_name
-from minilm.errors import InputError
+from minilm.data.formats import CODE, PROSE, RECORDS, SUFFIXES, inner_name
 
-_SPLIT_OF = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+_WORDS = {TRAIN: "train|training", TEST: "test|testing|eval|evaluation", VALIDATION: "validation|valid|val|dev"}
+_FILLER = "(?:set|data|dataset|split)?"
+_ANY_WORD = re.compile("|".join(_WORDS.values()), re.IGNORECASE)
 
 
 class _Name(NamedTuple):
-    """The name of a file or folder that has a split's word in it."""
-
-    word: str
-    rest: tuple[str, ...]  # its other words, less those that number a shard
+    split: str | None
+    rest: tuple[str, ...]  # its other words
 
 
-def splits_of(paths: Sequence[Path]) -> dict[Path, str]:
-    """The split of each path that is in one. Empty unless there is something to tell apart."""
-    root = len(Path(os.path.commonpath([path.absolute() for path in paths])).parts) if paths else 0
-    names = {path: name for path in paths if (name := _name(path.absolute().parts[root:]))}
-    training = {name.rest for name in names.values() if _SPLIT_OF[name.word] == "train"}
-
-    def is_a_split(path: Path, name: _Name) -> bool:
-        # A file of prose may be named after its subject, as test_tube.txt and dev/notes.md are.
-        if inner_name(path).suffix in PROSE:
-            return name.rest in training | {()} if training else not name.rest and name.word.startswith("val")
-        return bool(training) or not name.rest
-
-    found = {path: _SPLIT_OF[name.word] for path, name in names.items() if is_a_split(path, name)}
-    return found if len({found.get(path) for path in paths}) > 1 else {}
+def _parse(name: str) -> _Name:
+    inner = inner_name(Path(name))
+    stem = inner.stem if inner.suffix in (*SUFFIXES, ".bin", ".npy") else inner.name
+    words = re.findall(r"[^\W\d_]+", re.sub(r"-\d+-of-\d+.*|\d+[kmb](?![a-z])", " ", stem))
+    splits = [split for split, known in _WORDS.items() if any(re.fullmatch(f"({known}){_FILLER}", w) for w in words)]
+    rest = (word for word in words if not re.fullmatch(f"({_ANY_WORD.pattern})?{_FILLER}", word))
+    return _Name(splits[0] if splits else None, tuple(rest))
 
 
-def _name(parts: tuple[str, ...]) -> _Name | None:
-    """The outermost of a path's names that is nothing but a split's, or else the outermost that mentions one."""
-    if not parts or inner_name(Path(parts[-1])).suffix in CODE:
-        return None
-    last, names = inner_name(Path(parts[-1])), []
-    for part in (*parts[:-1], last.stem if last.suffix in (*SUFFIXES, ".bin", ".npy") else last.name):
-        words = re.findall(r"[^\W\d_]+", re.sub(r"-\d+-of-\d+.*", "", part.lower()))
-        known = [word for word in words if word in _SPLIT_OF]
-        if len(known) == 1:
-            names.append(_Name(known[0], tuple(word for word in words if word not in known)))
-    return min(names, key=lambda name: bool(name.rest), default=None)
-
-
-def splits_in_a_glob(paths: Sequence[Path]) -> dict[Path, str]:
-    """As `splits_of`, if a shell seems to have made the paths from a glob: it sorts, and a person puts train first."""
-    is_sorted = list(paths) == sorted(paths) and len({len(path.parts) for path in paths}) == 1
-    splits = splits_of(paths) if is_sorted else {}
-    if "train" not in splits.values():
+def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path, str]:
+    """The split of each file, or nothing if they are all in one. `typed` are the folders that the user has named."""
+    root = Path(os.path.commonpath(files)) if files else Path()
+    start = len(str(root))
+    if not any(_ANY_WORD.search(str(file), start) for file in files):
         return {}
-    beside = {
-        each for folder, kind in {(path.parent, path.suffix) for path in paths} for each in folder.glob(f"*{kind}")
-    }
-    is_picked = splits_of(sorted({*beside, *paths})).keys() - set(paths)
-    return splits if "test" in splits.values() or not is_picked else {}
+    # The way to each file, as its folders within the root and the file itself.
+    ways = {file: [file, *file.parents][: len(file.parts) - len(root.parts)] for file in files}
+    names = {path: _parse(path.name) for path in set().union(*ways.values())}
+    beside: dict[Path, set[_Name]] = defaultdict(set)
+    for path, name in names.items():
+        beside[path.parent].add(name)
+    chosen = {above for path in typed for above in (path, *path.parents)}
+
+    def split_of(file: Path) -> str:
+        found = {
+            names[path].split
+            for path in ways[file]
+            if names[path].split and (path not in chosen or len(beside[path.parent]) > 1)
+            if _is_a_split(names[path], beside[path.parent], inner_name(file).suffix)
+        }
+        return next((split for split in (TEST, VALIDATION) if split in found), TRAIN)
+
+    splits = {file: split_of(file) for file in files}
+    return splits if len(set(splits.values())) > 1 else {}
 
 
-def unwanted(paths: Sequence[Path], splits: dict[Path, str], flag: str) -> dict[Path, str]:
-    """Those of the paths that `flag` does not read, each with its split."""
-    if not splits:
-        return {}
-    if flag == "val_path":
-        wanted = next((split for split in ("validation", "test") if split in splits.values()), None)
-        return {path: splits.get(path, "train") for path in paths if splits.get(path) != wanted}
-    others = {path: split for path, split in splits.items() if split != "train"}
-    if len(others) == len(paths):
-        raise InputError(
-            f"{paths[0]} and the files beside it are named as validation and test data, and none as training data; "
-            f"to read one all the same, give it to --{flag} by itself"
-        )
-    return others
+def _is_a_split(name: _Name, beside: set[_Name], suffix: str) -> bool:
+    """Files of records are named after their use. Texts may be named after their subject, as test_tube.txt is."""
+    has_training = any(each.split == TRAIN for each in beside)
+    has_a_twin = not name.rest or bool({(TRAIN, name.rest), (None, name.rest)} & beside)
+    if suffix in (*RECORDS, ".bin", ".npy"):
+        return has_training or has_a_twin
+    share = sum(bool(each.split) for each in beside) / len(beside)
+    if suffix in (*PROSE, ".ipynb") and suffix not in (".txt", ".text"):  # a manual has pages on training and testing
+        return has_training and has_a_twin and share == 1
+    return suffix not in CODE and has_a_twin and share >= 0.2
+
+
+def is_an_expanded_glob(files: Sequence[Path]) -> bool:
+    """A shell sorts what a glob matches, and so puts test before train, as no person would."""
+    splits = list(splits_of(files).values()) if list(files) == sorted(files) else []
+    return any(before != TRAIN and after == TRAIN for before, after in pairwise(splits))

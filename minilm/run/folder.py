@@ -198,7 +198,10 @@ class RunFolder:
         if not self.config_file.exists():
             raise InputError(f"{self.config_file} is missing; restore it")
         config = Config.from_args(["--config", str(self.config_file)])
-        config._sight = self.record().fixed.get("_sight")
+        record = self.record()
+        config._sight = record.fixed.get("_sight")
+        if not config.parse_special_tokens and record.defaults.get("parse_special_tokens", False) is False:
+            config.parse_special_tokens = None  # False was the default then, and says nothing of other data
         return config
 
     def tokenizer(self) -> Tokenizer:

@@ -155,8 +155,8 @@ class History:
 
     @property
     def is_finished(self) -> bool:
-        """The length of `epochs` is only an estimate, but the last step is always evaluated."""
-        is_evaluated = self.last_step in self["val_loss"].steps[-1:]
+        """The length of `epochs` is only an estimate, but the last step is always evaluated, if any is."""
+        is_evaluated = all(self["val_loss"].steps[-1:] == self.last_step)
         return is_evaluated and self.last_step >= self.planned_steps * (0.9 if self.settings["epochs"] else 1)
 
     @property

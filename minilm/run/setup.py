@@ -363,8 +363,8 @@ def _open_data(
     def decide() -> DataRecord:
         opened.append(data := open_data(config, rows, tokenizer, stored, resumes))
         check_samples(data.training, "data_path", config.max_bad_records)
-        if config.val_path:
-            check_samples(data.validation, "val_path", config.max_bad_records)
+        splits = [own for each, own in zip(data.training, data.validation, strict=False) if each.validates_on_its_split]
+        check_samples(data.validation if config.val_path else splits, "val_path", config.max_bad_records)
         return data.record
 
     def follow() -> str:

@@ -67,14 +67,14 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
 
 def _validation(setup: Setup) -> str:
     data, given = setup.validation, setup.spec.as_config().val_path
+    has_split = any(source.validates_on_its_split for source in setup.sources)
     if data.tokens:
-        has_split = any(source.open_validation and not source.choices.holds_out for source in setup.sources)
         return f"validation on {data.tokens:,}" + (
             "" if given else " of the validation split" if has_split else " held out"
         )
     if data.tally.skipped:
         cause = "what was held out cannot be used"
-    elif setup.record.data.earlier or given:
+    elif setup.record.data.earlier or given or has_split:
         cause = "the run may have trained already on all that it could validate on"
     else:
         cause = f"the data has too few different {'documents' if setup.spec.stage == 'pretrain' else 'prompts'}"

@@ -41,6 +41,18 @@ def lay_out(folder, names):
         ("Stories-train.txt test_tube.txt", "Stories-valid.txt", "Stories-test.txt"),
         ("train/pos/1.txt train/neg/1.txt", "", "test/pos/1.txt"),
         ("corpus.jsonl", "val.jsonl", "test.jsonl"),
+        ("corpus.jsonl", "corpus_valid.jsonl", "corpus_test.jsonl"),
+        ("corpus.txt", "valid.txt", "test.txt"),
+        ("train.txt", "val_set.txt", "test_set.txt"),
+        ("trainData.jsonl", "devset.jsonl", "testData.jsonl test-dev.jsonl"),
+        (
+            "training_data/wiki_train.jsonl other/a.jsonl",
+            "training_data/wiki_val.jsonl",
+            "training_data/wiki_test.jsonl",
+        ),
+        ("train/a.md train/b.md", "dev/a.md", "test/a.md"),
+        ("index.md training.md testing.md evaluation.md dev/setup.md forms/validation.rst", "", ""),
+        (" ".join(f"{word}.txt" for word in [*"ABCDEFGHIJKLMNO", "Train", "Test", "Val"]), "", ""),
         ("interval.jsonl contest.jsonl test_tube.jsonl", "", ""),
         ("dev/setup.md test/notes.md index.md", "", ""),
         ("train_timetable.txt driving-test.txt", "", ""),
@@ -57,10 +69,21 @@ def test_only_the_training_split_is_read(tmp_path, dump, minilm, training, valid
 
 def test_a_file_that_is_named_is_read_and_a_glob_is_one_even_if_the_shell_expands_it(tmp_path, dump, monkeypatch):
     monkeypatch.chdir(lay_out(tmp_path, ["test.jsonl", "train.jsonl", "validation.jsonl"]))
-    for names in ("test.jsonl", "train.jsonl test.jsonl", "train.jsonl validation.jsonl"):
+    for names in (
+        "test.jsonl",
+        "train.jsonl test.jsonl",
+        "train.jsonl validation.jsonl",
+        "train.jsonl validation.jsonl test.jsonl",
+    ):
         assert dump(*names.split()) == names.split()
-    assert dump(".", "test.jsonl") == ["train.jsonl", "test.jsonl"]
+    assert dump(".", "test.jsonl") == ["test.jsonl", "train.jsonl"]
     assert dump("*.jsonl") == dump(*sorted(Path().glob("*.jsonl"))) == ["train.jsonl"]
+
+
+def test_splits_are_judged_over_all_the_globs_and_a_folder_that_is_named_is_read(tmp_path, dump):
+    lay_out(tmp_path, ["set_10M/a.train", "set_dev/a.dev", "set_test/a.test", "more/test/a.jsonl", "b/a.jsonl"])
+    assert dump(*(tmp_path / f"**/*.{kind}" for kind in ("train", "dev", "test"))) == ["set_10M/a.train"]
+    assert dump(tmp_path / "more/test", tmp_path / "b") == ["more/test/a.jsonl", "b/a.jsonl"]
 
 
 def test_source_files_are_in_no_split(tmp_path, dump):
@@ -70,7 +93,7 @@ def test_source_files_are_in_no_split(tmp_path, dump):
 
 def test_a_folder_without_training_data_stops(tmp_path, minilm):
     status, _, message = minilm("inspect", "--data_path", lay_out(tmp_path, ["dev.jsonl", "test.jsonl"]))
-    assert status == 2 and "none as training data" in message
+    assert status == 2 and "no training data" in message
 
 
 @pytest.fixture
@@ -109,6 +132,14 @@ def test_a_folder_of_splits_is_the_run_on_its_two_files_and_needs_no_test_file(s
     assert_same_run(by_name, fit(epoch("both", data_path=splits, val_path=splits)))
 
 
+def test_a_validation_split_that_is_empty_or_broken(splits, epoch, capsys):
+    (splits / "validation.jsonl").write_text('{"text": "a"}\n{"te\n' * 20)
+    with pytest.raises(InputError, match="broken JSON"):
+        Trainer(epoch(data_path=splits))
+    (splits / "validation.jsonl").write_text("")
+    assert "val_loss" in metrics(fit(epoch(data_path=splits)))[-1] and "held out" in capsys.readouterr().out
+
+
 def test_every_command_reads_a_folder_alike(splits, tmp_path, minilm, tokenizer_file, reference_run):
     shutil.copy(splits / "train.jsonl", splits / "train copy.jsonl")
 
@@ -124,7 +155,18 @@ def test_every_command_reads_a_folder_alike(splits, tmp_path, minilm, tokenizer_
 
 @pytest.mark.parametrize(
     "other",
-    ["c.jsonl.gz", "c.jsonl.zst", "c.parquet", "c.csv", "c (1).jsonl", "c copy.jsonl", "other.jsonl", "old/c.jsonl"],
+    [
+        "c.jsonl.gz",
+        "c.jsonl.zst",
+        "c.parquet",
+        "c.csv",
+        "c (1).jsonl",
+        "c copy.jsonl",
+        "other.jsonl",
+        "old/c.jsonl",
+        "old/c.jsonl.gz",
+        "c copy.jsonl.gz",
+    ],
 )
 def test_a_copy_is_read_once_and_anything_else_is_read(tmp_path, dump, other):
     texts = documents(1500)  # beyond the start, which is compared first

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from minilm import Config, InputError, Trainer
@@ -66,6 +67,31 @@ def test_the_end_of_a_text_as_val_path(tmp_path, epoch):
     config = epoch(data_path=tmp_path / "book.txt", val_path=tmp_path / "end.txt")
     trained, validated = assert_apart(watch(config))
     assert (len(trained), len(validated)) == (len(lines) - 40, 40)
+
+
+@pytest.mark.parametrize("name", ["valid.txt", "valid.jsonl"])
+def test_a_text_with_a_document_on_each_line(tmp_path, epoch, name):
+    lines = [f"#n{index}; the cat sees a small house #n{index};" for index in range(2000)]
+    (tmp_path / "train.txt").write_text("\n".join(lines))
+    (tmp_path / name).write_text("\n".join(lines[::40] if "txt" in name else map(json.dumps, lines[::40])))
+    trained, validated = assert_apart(
+        watch(epoch(data_path=tmp_path / "train.txt", val_path=tmp_path / name, epochs=2))
+    )
+    assert (len(trained), len(validated)) == (1950, 50)
+
+
+def test_arrays_of_ids(tmp_path, epoch, tokenizer, capsys):
+    for name, texts in (("train.bin", A), ("val.bin", A[::10])):
+        np.array([each for text in texts for each in [*tokenizer.encode(text), 0]], np.uint16).tofile(tmp_path / name)
+    assert len(assert_apart(watch(epoch(data_path=tmp_path / "*.bin")))[1]) == kept_out(capsys) == 30
+
+
+@pytest.mark.parametrize("parses", [None, True, False])
+def test_markers_around_a_document_do_not_hide_it(tmp_path, epoch, parses):
+    framed = write_jsonl(tmp_path / "a.jsonl", [f"<s>{text}<|endoftext|>" for text in A])
+    assert_apart(
+        watch(epoch(data_path=framed, val_path=save(tmp_path / "b.jsonl", A[:50]), parse_special_tokens=parses))
+    )
 
 
 def test_documents_that_only_share_a_passage_stay_whole(tmp_path, epoch, capsys):
@@ -164,7 +190,8 @@ def test_a_run_without_validation_says_why_and_trains_on_all(tmp_path, epoch, mi
         2,
         f"minilm: {config.out_dir} has no validation data; give --data_path\n",
     )
-    assert minilm("report", config.out_dir, halves.out_dir, "--out", tmp_path / "report.html")[0] == 0
+    status, out, _ = minilm("report", config.out_dir, halves.out_dir, "--out", tmp_path / "report.html")
+    assert status == 0 and "unfinished" not in out
 
 
 # Fine-tuning
@@ -194,6 +221,20 @@ def test_a_prompt_that_every_record_has_is_trained_on(tuning, capsys, stage):
     config = tuning(stage, [{"prompt": "A poem"} | {key: f"{key} #p{n};" for key in keys} for n in range(60)])
     assert len(watch(config).names()[0]) == 60 and "val_loss" not in metrics(config)[-1]
     assert "too few different prompts" in capsys.readouterr().out
+
+
+def test_a_greeting_is_not_the_prompt_and_a_name_does_not_hide_one(tuning, tmp_path, capsys):
+    def chat(number, **more):
+        texts = ["Hi", "Yes?", f"#q{number};", "So."]
+        return {
+            "messages": [
+                {"role": ("user", "assistant")[at % 2], "content": text} | more for at, text in enumerate(texts)
+            ]
+        }
+
+    (tmp_path / "b.jsonl").write_text("".join(json.dumps(chat(number, name="x")) + "\n" for number in range(95, 110)))
+    trained, _ = assert_apart(watch(tuning("sft", map(chat, range(100)), val_path=tmp_path / "b.jsonl")))
+    assert (len(trained), kept_out(capsys)) == (95, 5)
 
 
 def test_held_out_examples_that_do_not_fit_give_no_val_loss(tuning, capsys):

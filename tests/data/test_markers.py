@@ -89,6 +89,41 @@ def test_text_that_is_all_about_markers_has_none(tmp_path, ids, name):
     assert ids(path) == ids(path, "--parse_special_tokens", "false")
 
 
+@pytest.mark.parametrize(
+    ("texts", "between"),
+    [
+        ([f"print({index})" for index in range(300)], EOT),
+        ([f"the cat {index} sat ." for index in range(300)], f" {EOT} "),
+        (["One.", "Two."], f"\n{EOT}\n"),
+        (["A line of a book.\n" * 80_000] * 3, f"\n{EOT}\n"),
+    ],
+    ids=["code", "lower case", "two", "books"],
+)
+def test_documents_that_are_joined_by_a_marker(tmp_path, dump, texts, between):
+    assert [text.strip() for text in dump(saved(tmp_path / "a.txt", [between.join(texts)]))] == [
+        t.strip() for t in texts
+    ]
+
+
+def test_a_text_with_separators_beside_records(tmp_path, dump):
+    saved(tmp_path / "a.txt", [f"{text}\n{EOT}\n" for text in STORIES])
+    write_jsonl(tmp_path / "b.jsonl", documents(900))
+    assert len(dump(tmp_path)) == 1200
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("a.jsonl", [f"<p>Was <s>${index}</s>Now less</p>" for index in range(300)]),
+        ("a.txt", [f"<p>Was <s>${index}</s>Now less</p>\n" for index in range(300)]),
+        ("a.py", [f"run()  # stop at {EOT}\n" + "go()\n" * 99] * 2),
+    ],
+)
+def test_what_only_looks_like_a_marker(tmp_path, dump, name, texts):
+    path = saved(tmp_path / name, texts)
+    assert dump(path) == dump(path, "--parse_special_tokens", "false")
+
+
 def test_a_tokenizer_with_other_tokens_gets_its_own_end(tmp_path, chat_file, ids):
     path = write_jsonl(
         tmp_path / "a.jsonl", [f"<s>{a}</s><s>{b}</s>" for a, b in zip(STORIES[::2], STORIES[1::2], strict=True)]

@@ -66,3 +66,17 @@ def test_its_base_may_have_moved_with_it_or_alone(stored, minilm, monkeypatch):
         load("lora")
     assert minilm(*RUNS["lora"]["command"].replace("--init_from base", "--init_from alone").split())[0] == 0
     assert_curve("lora")
+
+
+@pytest.mark.parametrize("name", ["folder", "markers"])
+def test_it_is_measured_on_its_own_validation_data(stored, minilm, name):
+    assert minilm(*RUNS[name]["command"].split())[0] == 0
+    loss = json.loads(minilm("eval", name, "--json")[1])["loss"]
+    assert loss == pytest.approx(RUNS[name]["metrics"][-1]["val_loss"], rel=1e-4)
+
+
+def test_a_branch_keeps_its_reading_of_a_source_that_stays_and_reads_a_new_one_rightly(stored, minilm):
+    flags = "--branch_from folder --data_path 1 download 1 stories.txt --out_dir next"
+    status, out, _ = minilm("pretrain", *flags.split())
+    assert status == 0 and "download (5 files)" in out and "download goes on" in out
+    assert "stories.txt: reading <|endoftext|> on a line of its own" in out

@@ -60,7 +60,7 @@ def open_file(path: Path, how: Reading) -> RangeReader | list[Part]:
         if last_suffix == ".npy" or (last_suffix == ".bin" and b"\0" in start and not text.compression_of(start)):
             from minilm.data.formats.arrays import ArrayReader
 
-            return ArrayReader(path, how.piece_size)
+            return ArrayReader(path, how.piece_size, how.end_id)
 
         file, head = text.open_text(path, how.encoding)
         unfamiliar = suffix not in (*RECORDS, *(how.text_suffixes or (*PROSE, *CODE)))

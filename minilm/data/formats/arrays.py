@@ -12,13 +12,14 @@ from minilm.errors import InputError, first_line
 # llm.c's header is 256 int32: one of these numbers, a version, and how many ids follow.
 _LLMC_TYPES, _LLMC_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
 _LARGEST_VOCABULARY = 1 << 20
+_REACH_BYTES = 32 << 10
 
 
 class ArrayReader:
     tokenised = True
 
-    def __init__(self, path: Path, piece_size: int) -> None:
-        self.path = path
+    def __init__(self, path: Path, piece_size: int, end_id: int | None) -> None:
+        self.path, self._end_id = path, end_id
         self._dtype, self._begin, count = _layout(path)
         self.size, self._piece_size = count * self._dtype.itemsize, piece_size // 8 * 8
 
@@ -34,11 +35,22 @@ class ArrayReader:
         return part
 
     def read(self, start: int, stop: int) -> Iterator[Item]:
-        step, width = self._piece_size, self._dtype.itemsize
-        for begin in range(-(-start // step) * step, stop, step):
-            size = min(step, self.size - begin)
-            ids = np.fromfile(self.path, self._dtype, size // width, offset=self._begin + begin)
-            yield Tokens(ids, begin + size == self.size, size, self.path, "from byte", self._begin + begin, True)
+        step = self._piece_size
+        for near in range(-(-start // step) * step, stop, step):
+            begin, end = self._cut(near), self._cut(near + step)
+            if end > begin:
+                ids = self._ids(begin, end)
+                yield Tokens(ids, end == self.size, end - begin, self.path, "from byte", self._begin + begin, True)
+
+    def _cut(self, near: int) -> int:
+        """After the next end token, if one is within reach, so that documents stay whole."""
+        if self._end_id is None or not 0 < near < self.size:
+            return min(near, self.size)
+        ends = np.flatnonzero(self._ids(near, min(near + _REACH_BYTES, self.size)) == self._end_id)
+        return near + (int(ends[0]) + 1) * self._dtype.itemsize if len(ends) else near
+
+    def _ids(self, begin: int, end: int) -> np.ndarray:
+        return np.fromfile(self.path, self._dtype, (end - begin) // self._dtype.itemsize, offset=self._begin + begin)
 
 
 def _layout(path: Path) -> tuple[np.dtype, int, int]:
