@@ -49,7 +49,7 @@ def find_files(paths: Sequence[str], flag: str, prose: Sequence[str] = PROSE, ha
     found, given = Found(), [user_path(name).absolute() for name in paths]
     search = _Search(found, flag, (*RECORDS, *prose), has_splits)
     files = list(dict.fromkeys(file.absolute() for name in paths for file in search.files_for(user_path(name), name)))
-    named = set() if is_an_expanded_glob([path for path in given if path.is_file()]) else set(given)
+    named = set() if is_an_expanded_glob(given, files) else set(given)
     splits = splits_of([file for file in files if file not in named], given) if has_splits else {}
     wanted = TRAIN if flag == "data_path" else VALIDATION if VALIDATION in splits.values() else TEST
 

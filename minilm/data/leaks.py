@@ -41,25 +41,28 @@ def keep_apart(
         (held_out if source.choices.holds_out else given).update(found)
         fresh.update(found if source.choices.holds_out and not source.is_known else ())
 
-    # What the run has trained on already. A resume counts all of its data, so that its batches stay as they were.
-    earlier, current = [], {source.fingerprint: source for source in training}
-    for each in [*record.earlier, *(EarlierSource({}, source.choices, 10**18) for source in training if resumes)]:
-        read = next((current[name] for name in current if each.choices.is_of(name)), None)
-        is_gone = read is None
-        if is_gone and (given or held_out) and (reopened := reopen(each)):
-            read = reopened[0]
-            held_out |= digester.of(reopened[1]) - kept_out - trained
-        seen = _trained_on(read, each.windows, config.seed, Digests(given | held_out))
+    # A branch cannot validate on what its trunks have trained on.
+    earlier, is_unsure = [], False
+    for each in record.earlier:
+        read = next((source for source in training if each.choices.is_of(source.fingerprint)), None)
+        if read is None and (given or held_out) and (reopened := reopen(each)):
+            read, its_validation = reopened
+            held_out |= digester.of(its_validation) - kept_out - trained
+        seen = _occurring(Digests(given | held_out), read, config.seed, each.windows)
         trained |= fresh if seen is None else seen
-        is_continued = is_gone and len(fresh & (seen or set())) > len(fresh) / 10
-        earlier.append(each._replace(validates=each.validates or is_continued))
+        is_unsure |= seen is None
+        is_replaced = all(read is not source for source in training) and len(fresh & (seen or set())) > len(fresh) / 10
+        earlier.append(each._replace(validates=each.validates or is_replaced))
 
+    # The present data may be a trunk's in other files. And keeping more out would change a resumed run's batches.
+    for source in training if is_unsure or resumes else ():
+        trained |= _occurring(Digests(given - trained), source, config.seed) or set()
     for source in training:
         trained |= _too_common(source, Digests(held_out - given - trained))
     trained |= {digester.aliases[digest] for digest in trained & digester.aliases.keys()}
     return replace(
         record,
-        earlier=earlier[: len(record.earlier)],
+        earlier=earlier,
         kept_out=Digests(kept_out | (given | held_out) - trained).to_text(),
         trained=Digests(trained - kept_out).to_text(),
     )
@@ -142,8 +145,8 @@ def _too_common(source: Source, held_out: Digests) -> set[int]:
     return common
 
 
-def _trained_on(source: Source | None, windows: int, seed: int, digests: Digests) -> set[int] | None:
-    """Those that occur in its first windows. None if that cannot be told in a few minutes."""
+def _occurring(digests: Digests, source: Source | None, seed: int, windows: int = 10**12) -> set[int] | None:
+    """Those that occur in the source's first windows. None if that cannot be told in a few minutes."""
     if not digests:
         return set()
     if source is None or min(windows * order.WINDOW_BYTES, source.corpus.size or 10**18) > order.MAX_PASS_BYTES:

@@ -29,7 +29,7 @@ _PLACES = {
     "on a line of its own": (_LINE_START, _LINE_END),
     "at the end of a line": ("", _LINE_END),
     "at the start of a line": (_LINE_START, ""),
-    "between sentences": (rf"(?:\A\s*|\n|{_SENTENCE_END}|[A-Za-z0-9)\]}}*;>]|…)", r"(?! +[a-z]|[\"'`][^\w])"),
+    "between sentences": (rf"(?:\A\s*|\n|{_SENTENCE_END}|[!-~]|…)", r"(?! +[a-z]|[\"'`](?!\w)|[),.])"),
     "between lower-case sentences": (r"(?:\A| [.!?]) ", r"(?: |\Z)"),
 }
 _BEFORE = {place: re.compile(rf"{before}\Z") for place, (before, _) in _PLACES.items()}
@@ -79,7 +79,8 @@ def _place(matches: list[tuple[int, re.Match[str]]], pieces: list[Piece]) -> tup
     deliberate = sum(1 / shares[number] for number, own in standing if own)
     place = next((place for place in places if votes[place] > 2 / 3 * deliberate), AS_TEXT)
     marked = [number for number, own in standing if place in own]
-    if not marked or (votes[place] < len(shares) / 2 and not place.endswith("record")):
+    needed = 0 if place.endswith("record") else 0.5 if len(marked) >= 10 else 0.99  # a few must all agree
+    if not marked or votes[place] < needed * len(shares):
         return AS_TEXT, 0
 
     # A mention may well end a line or follow a sentence, so there it takes many, or some at a document's very end.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from minilm.data.formats import CODE, PROSE, RECORDS, SUFFIXES, inner_name
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
-_WORDS = {TRAIN: "train|training", TEST: "test|testing|eval|evaluation", VALIDATION: "validation|valid|val|dev"}
+_WORDS = {TRAIN: "train|training", TEST: "test|testing|devtest|eval|evaluation", VALIDATION: "validation|valid|val|dev"}
 _FILLER = "(?:set|data|dataset|split)?"
 _ANY_WORD = re.compile("|".join(_WORDS.values()), re.IGNORECASE)
 
@@ -69,7 +69,9 @@ def _is_a_split(name: _Name, beside: set[_Name], suffix: str) -> bool:
     return suffix not in CODE and has_a_twin and share >= 0.2
 
 
-def is_an_expanded_glob(files: Sequence[Path]) -> bool:
-    """A shell sorts what a glob matches, and so puts test before train, as no person would."""
-    splits = list(splits_of(files).values()) if list(files) == sorted(files) else []
+def is_an_expanded_glob(paths: Sequence[Path], files: Sequence[Path]) -> bool:
+    """Whether the `paths` that led to the `files` are a shell's: it sorts, and so puts test before train."""
+    letters = [re.sub("[^a-z]", "", str(path).lower()) for path in paths]  # by which shells sort in any language
+    is_sorted = paths[1:] and letters == sorted(letters) and len({len(path.parts) for path in paths}) == 1
+    splits = splits_of(files).values() if is_sorted else []
     return any(before != TRAIN and after == TRAIN for before, after in pairwise(splits))

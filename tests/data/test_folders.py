@@ -78,6 +78,8 @@ def test_a_file_that_is_named_is_read_and_a_glob_is_one_even_if_the_shell_expand
         assert dump(*names.split()) == names.split()
     assert dump(".", "test.jsonl") == ["test.jsonl", "train.jsonl"]
     assert dump("*.jsonl") == dump(*sorted(Path().glob("*.jsonl"))) == ["train.jsonl"]
+    Path("train.jsonl").unlink()
+    assert dump(*sorted(lay_out(tmp_path, ["train/0.jsonl"]).iterdir())) == ["train/0.jsonl"]
 
 
 def test_splits_are_judged_over_all_the_globs_and_a_folder_that_is_named_is_read(tmp_path, dump):

@@ -170,6 +170,12 @@ def test_where_the_trunks_data_has_changed_nothing_is_held_out(trunk, capsys):
     assert "no validation, since the run may have trained already" in capsys.readouterr().out
 
 
+def test_nor_is_val_path_then_taken_as_it_is(trunk):
+    Path("a.jsonl").unlink()
+    _, validated = assert_apart(trunk, watch(branch(data_path="a.csv", val_path="both.jsonl")))
+    assert len(validated) == 30 + len(trunk.names()[1])
+
+
 # Where nothing can be held out
 
 

@@ -116,6 +116,7 @@ def test_a_text_with_separators_beside_records(tmp_path, dump):
     [
         ("a.jsonl", [f"<p>Was <s>${index}</s>Now less</p>" for index in range(300)]),
         ("a.txt", [f"<p>Was <s>${index}</s>Now less</p>\n" for index in range(300)]),
+        ("a.md", [f"The token {EOT} parts them:\n\none\n{EOT}\ntwo\n{EOT}\n"]),
         ("a.py", [f"run()  # stop at {EOT}\n" + "go()\n" * 99] * 2),
     ],
 )
