@@ -19,7 +19,7 @@ _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "</s>", "<eos>", "<eo
 _STARTS = ("<|startoftext|>", "<|begin_of_text|>", "<|im_start|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>")
 
 ANYWHERE, AS_TEXT = "anywhere", "as text"
-_MARKER = r"(?:<[^<>\s]{1,30}>|\[[A-Z]{3}\])"
+_MARKER = r"(?:<\|\w+\|>|<｜[^<>]+｜>|<(?:/?s|bos|eos|eod|[A-Z_]{3,})>|\[[A-Z]{3}\])"  # a neighbour; no HTML tag is one
 _LINE_START, _LINE_END = rf"(?:\A|\n|{_MARKER})[ \t]*", rf"[ \t\r]*(?:\Z|\n|{_MARKER})"
 _SENTENCE_END = r"(?:[.!?]|。|！|？)(?:[\"']|”|’)?\s*"
 # What stands before and after a marker in each place, the narrowest first. They are also matched against bytes.

@@ -77,7 +77,14 @@ def test_a_mention_stays_text_beside_true_markers(tmp_path, dump, name, form):
 
 @pytest.mark.parametrize("closing", ["", EOT])
 def test_no_document_can_forge_a_marker(tmp_path, dump, ids, closing):
-    texts = [*STORIES, f"a\n{EOT}\n" * 500 + "b", f"{START}framed{END}", f"{EOT} comes first", *MENTIONS]
+    texts = [
+        *STORIES,
+        f"a\n{EOT}\n" * 500 + "b",
+        f"{START}framed{END}",
+        f"{EOT} comes first",
+        f"<b>{EOT}</b>",
+        *MENTIONS,
+    ]
     path = write_jsonl(tmp_path / "a.jsonl", [text + closing for text in texts])
     assert dump(path) == texts
     assert [each for each in ids(path) if each < 3] == [0] * len(texts)
