@@ -11,6 +11,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from minilm.data.items import Item, Parsed, Piece, Tokens
 
 _PASSAGE = 128  # characters at least, since shorter runs of lines recur by chance
 _LINE = 32  # bytes, from which a line that is no code is a passage by itself; some files have a document on each
-_CODE = re.compile(r"\s\s|\t|.*(=|\w\(|import )")
+_CALL = re.compile(r"\((?<=\w\()")  # looking behind second is much faster
 _FRAME = re.compile(rb"<[^<>\s]+>")
 
 
@@ -50,14 +51,23 @@ def _digest(data: bytes, before: int = 0) -> int:
 
 def passages(text: str) -> Iterator[tuple[int, int, int]]:
     """From each line on, the fewest lines that make a passage: its digest, start and end."""
-    lines = [line.span() for line in re.finditer(r"\S(?:.*\S)?", text)]
-    ends = [end for _, end in lines]
-    for start, end in lines:
-        line = text[start:end].encode()
-        if len(line) >= _LINE and not _CODE.match(text, text.rfind("\n", 0, start) + 1, end):
-            yield -_digest(line), start, end
-        elif (last := bisect_left(ends, start + _PASSAGE)) < len(ends):
-            yield -_digest(text[start : ends[last]].encode()), start, ends[last]
+    lines = text.split("\n")
+    ends = list(accumulate((len(line) + 1 for line in lines), initial=-1))[1:]
+    for line, end in zip(lines, ends, strict=True):
+        start, passage = end - len(line), line.strip().encode()
+        if len(passage) < _LINE or _is_code(line):
+            last = bisect_left(ends, start + _PASSAGE)
+            if not passage or last == len(ends):
+                continue
+            end = ends[last]
+            passage = text[start:end].strip().encode()
+        yield -_digest(passage), start, end
+
+
+def _is_code(line: str) -> bool:
+    return (
+        line.startswith(("  ", "\t")) or "=" in line or "import " in line or ("(" in line and bool(_CALL.search(line)))
+    )
 
 
 class Digests(frozenset[int]):
@@ -72,6 +82,10 @@ class Digests(frozenset[int]):
     def has_passages(self) -> bool:
         return min(self, default=0) < 0
 
+    @cached_property
+    def _id_counts(self) -> set[int]:
+        return {(digest >> 32) // 4 for digest in self}
+
     def found_in(self, items: Iterable[Item]) -> Iterator[tuple[int, int]]:
         """Each time that one of them occurs: the digest, and the bytes that it stands for."""
         for item in items:
@@ -83,9 +97,14 @@ class Digests(frozenset[int]):
         """What is left of the items, and how many were removed or shortened."""
         if not self:
             return items, 0
-        left = list(map(self._rest, items))
-        changed = sum(new is not old for new, old in zip(left, items, strict=True))
-        return [item for item in left if item is not None], changed
+        left, changed, counts = [], 0, self._id_counts
+        for item in items:
+            # Ids are read so fast that a digest for every document would show, and most differ in their length.
+            rest = item if isinstance(item, Tokens) and len(item.ids) not in counts else self._rest(item)
+            changed += rest is not item
+            if rest is not None:
+                left.append(rest)
+        return left, changed
 
     def _rest(self, item: Item) -> Item | None:
         if not self.isdisjoint(digests_of(item)):

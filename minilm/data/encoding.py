@@ -18,15 +18,15 @@ _BOOK = 1 << 18  # characters, from which texts are tokenised one after the othe
 
 def split_ids(piece: Tokens, eos_id: int) -> Iterator[Tokens]:
     """Cut where an end token ends a document."""
-    cuts = [0, *(np.flatnonzero(piece.ids[:-1] == eos_id) + 1).tolist(), len(piece.ids)]
+    ids, ends, size, *place = piece
+    cuts = [0, *(np.flatnonzero(ids[:-1] == eos_id) + 1).tolist(), len(ids)]
     for start, stop in pairwise(cuts):
-        ends = stop < len(piece.ids) or piece.ends_document or piece.ids[-1] == eos_id
-        size = piece.size * (stop - start) // len(piece.ids)
-        yield piece._replace(ids=piece.ids[start:stop], ends_document=bool(ends), size=size)
+        is_end = stop < len(ids) or ends or bool(ids[-1] == eos_id)
+        yield Tokens(ids[start:stop], is_end, size * (stop - start) // len(ids), *place)  # type: ignore[arg-type]
 
 
 def usable_pieces(items: Iterable[Item]) -> list[Piece | Tokens]:
-    return [item for item in items if isinstance(item, Piece | Tokens)]
+    return [item for item in items if isinstance(item, (Piece, Tokens))]
 
 
 def encode_pieces(pieces: Sequence[Piece | Tokens], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:

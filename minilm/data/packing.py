@@ -52,7 +52,7 @@ class Packer:
 
         Where `own` reaches past them it repeats the first rows, so that experts are evenly loaded, without targets.
         """
-        batch = to_batch(np.stack(list(islice(cycle(rows), own.start, own.stop))), self.document_mask)
+        batch = to_batch(np.array(list(islice(cycle(rows), own.start, own.stop))), self.document_mask)
         batch.targets[max(0, len(rows) - own.start) :] = IGNORE
         return counted(batch, Counts(targets=len(rows) * self.seq_len, sequences=len(rows)))
 

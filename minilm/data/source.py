@@ -65,11 +65,12 @@ class Source:
     def split(self, items: Sequence[Item]) -> list[Item]:
         """Cut where a marker, or an end token among ids, ends a document."""
         found: list[Item] = []
+        has_markers, end_id = bool(self.markers.tokens), self.markers.end_id
         for item in items:
-            if self.markers.tokens and isinstance(item, Piece):
+            if isinstance(item, Tokens) and item.unindexed and end_id is not None:
+                found += split_ids(item, end_id)
+            elif has_markers and isinstance(item, Piece):
                 found += self.markers.split(item)
-            elif self.markers.end_id is not None and isinstance(item, Tokens) and item.unindexed:
-                found += split_ids(item, self.markers.end_id)
             else:
                 found.append(item)
         return found
