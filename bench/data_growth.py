@@ -1,6 +1,7 @@
 """The time to the end of step 1 and the peak memory, for awkward shapes of data at one and ten times their size."""
 
 import argparse
+import gzip
 import json
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def parquet_of_books(folder: Path, text: str, times: int) -> Path:
     return folder / "books.parquet"
 
 
+def archive(folder: Path, text: str, times: int) -> Path:
+    with gzip.open(folder / "pages.jsonl.gz", "wt", compresslevel=1, encoding="utf-8") as file:
+        for index, start in enumerate(islice(cycle(range(0, len(text) - 1000, 1000)), 200_000 * times)):
+            file.write(json.dumps({"text": f"{index} {text[start : start + 1000]}"}) + "\n")
+    return folder / "pages.jsonl.gz"
+
+
 def small_files(folder: Path, text: str, times: int) -> Path:
     for index, start in enumerate(islice(cycle(range(0, len(text) - 1000, 1000)), 20_000 * times)):
         (folder / f"{index}.txt").write_text(text[start : start + 1000], encoding="utf-8")
@@ -51,7 +59,7 @@ def short_sequences(folder: Path, _text: str, times: int) -> Path:
     return folder / "ids"
 
 
-SHAPES: list[Callable[[Path, str, int], Path]] = [text_file, parquet_of_books, small_files, short_sequences]
+SHAPES: list[Callable[[Path, str, int], Path]] = [text_file, parquet_of_books, archive, small_files, short_sequences]
 
 
 def first_step(data: Path, tokenizer: Path, out: Path) -> str:

@@ -27,8 +27,8 @@ import tokenizers
 import torch
 
 from minilm import Config, Trainer, cli
+from minilm.data.held_out import open_data
 from minilm.data.packing import Packer
-from minilm.data.sources import open_sources
 from minilm.data.stream import BatchStream, Position, SourcePosition
 from minilm.data.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ class Bench:
         self.texts = [json.loads(line)["text"] for line in self.data.read_bytes().splitlines()]
 
     def stream(self, path: Path) -> BatchStream:
-        sources = open_sources(Config(data_path=[str(path)]), "data_path")
+        sources = open_data(Config(data_path=[str(path)]), tokenizer=self.tokenizer).training
         return BatchStream(
             sources=sources, packer=Packer(self.tokenizer, SEQ_LEN), global_batch_size=BATCH_SIZE, epochs=1
         )
@@ -137,7 +137,8 @@ class Bench:
             seconds: list[list[float]] = [[], []]
             for _ in range(ROUNDS):
                 for position, times in zip(positions, seconds, strict=True):
-                    began, batches = time.perf_counter(), self.stream(path).batches(position)
+                    began = time.perf_counter()
+                    batches = self.stream(path).batches(position)
                     next(batches)
                     times.append(time.perf_counter() - began)
                     batches.close()

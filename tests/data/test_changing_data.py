@@ -56,7 +56,8 @@ def data(request, tmp_path, tokenizer_file):
     indirect=["data"],
 )
 def test_the_run_saves_names_the_file_and_resumes_once_it_is_restored(make_config, capsys, data, change):
-    config, content = make_config(data_path=data), data.read_bytes()
+    # An index is mapped, and cutting it short while a thread reads ahead in it would kill the process.
+    config, content = make_config(data_path=data, num_workers=int(data.suffix != ".idx")), data.read_bytes()
     with pytest.raises(InputError, match=f"{data.name} changed"):
         change_at_step_3(config, data, CHANGES[change])
     assert checkpoints(config) == column(config, "step")[-1:] and "finished" not in capsys.readouterr().out
