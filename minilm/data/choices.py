@@ -14,7 +14,7 @@ class Choices:
     markers: dict[str, str] = field(default_factory=dict)  # the place of each, unless `--parse_special_tokens` decides
     unpacks: bool | None = None
     holds_out: bool | None = None
-    sifts: bool = True  # whether other splits and copies are left out of its files
+    picks_files: bool = True  # whether other splits and copies are left out of its files
     cuts_at_ends: bool = True  # whether an array of ids is cut at its end tokens
     text_suffixes: list[str] | None = None  # of its text files, if not the usual ones
 
@@ -23,7 +23,9 @@ class Choices:
 
 
 # What releases 1 and 2 did with every source.
-EARLY_CHOICES = Choices(unpacks=False, sifts=False, cuts_at_ends=False, text_suffixes=[".txt", ".md", ".markdown"])
+EARLY_CHOICES = Choices(
+    unpacks=False, picks_files=False, cuts_at_ends=False, text_suffixes=[".txt", ".md", ".markdown"]
+)
 
 
 class EarlierSource(NamedTuple):

@@ -19,9 +19,8 @@ from minilm.files import reading
 
 _START_BYTES = 64 << 10
 _Test = Callable[[Path], Hashable]
-_NAME = re.compile(
-    rf"(.*?)(?:[ _-]+(?:copy|backup)| \(\d+\))*((?:{any_of([*SUFFIXES, *ARCHIVE_SUFFIXES])})*)\Z"
-)  # a stem and extensions
+_EXTENSIONS = f"(?:{any_of([*SUFFIXES, *ARCHIVE_SUFFIXES])})*"
+_STEM_AND_EXTENSIONS = re.compile(rf"(.*?)(?:[ _-]+(?:copy|backup)| \(\d+\))*({_EXTENSIONS})\Z")
 
 
 def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> set[Path]:
@@ -29,15 +28,19 @@ def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> se
     sizes = {file: file.stat().st_size for file in files}
     # The one that stays is the first: a plain file before its archive, and a name before that name's "copy".
     ranked = sorted(filter(sizes.get, files), key=lambda file: (_is_packed(file), len(file.name)))
-    places: _Test = lambda file: within_folders and file.parent  # noqa: E731
-    copies = _repeated(ranked, [sizes.get, places, _first_bytes, lambda file: fingerprint([file])])
 
+    def place(file: Path) -> Path | None:
+        return file.parent if within_folders else None
+
+    copies = _repeated(ranked, [sizes.get, place, _first_bytes, lambda file: fingerprint([file])])
+
+    # One name in several formats: only the documents can tell.
+    names = {file: _STEM_AND_EXTENSIONS.findall(file.name.lower())[0] for file in ranked if file not in copies}
+    formats = Counter(stem for stem, _ in set(names.values()))
+    suspects = [file for file, (stem, _) in names.items() if formats[stem] > 1]
     reach = order.MAX_PASS_BYTES if sum(sizes.values()) <= order.MAX_PASS_BYTES else 16 * _START_BYTES
-    names = {file: _NAME.split(file.name.lower())[1:3] for file in ranked if file not in copies}
-    forms = Counter(stem for stem, _ in set(map(tuple, names.values())))
-    in_several_forms = [file for file, (stem, _) in names.items() if forms[stem] > 1]
     documents = [partial(_first_documents, how, size) for size in (_START_BYTES, reach)]
-    return copies | _repeated(in_several_forms, [lambda file: names[file][0], places, *documents])
+    return copies | _repeated(suspects, [lambda file: names[file][0], place, *documents])
 
 
 def _repeated(files: list[Path], tests: Sequence[_Test]) -> set[Path]:

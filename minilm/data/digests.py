@@ -20,6 +20,7 @@ from minilm.data.items import Item, Parsed, Piece, Tokens
 _PASSAGE = 128  # characters at least, since shorter runs of lines recur by chance
 _LINE = 32  # bytes, from which a line that is no code is a passage by itself; some files have a document on each
 _CALL = re.compile(r"\((?<=\w\()")  # looking behind second is much faster
+_ID = np.dtype("<i4")
 _FRAME = re.compile(rb"<[^<>\s]+>")
 
 
@@ -30,7 +31,7 @@ def is_a_part(item: Item) -> bool:
 def digests_of(item: Item) -> list[int]:
     """A document's one; or in fine-tuning one for each answer to learn, of all that it was told and asked before."""
     if isinstance(item, Tokens):
-        return [_digest(item.ids.astype("<i4").tobytes())]
+        return [_digest(item.ids.astype(_ID).tobytes())]
     if isinstance(item, Piece):
         data = item.text.strip().encode()
         return [_digest(_FRAME.sub(b"", data).strip() if data[:1] == b"<" or data[-1:] == b">" else data)]
@@ -65,9 +66,8 @@ def passages(text: str) -> Iterator[tuple[int, int, int]]:
 
 
 def _is_code(line: str) -> bool:
-    return (
-        line.startswith(("  ", "\t")) or "=" in line or "import " in line or ("(" in line and bool(_CALL.search(line)))
-    )
+    has_a_call = "(" in line and bool(_CALL.search(line))
+    return has_a_call or line.startswith(("  ", "\t")) or "=" in line or "import " in line
 
 
 class Digests(frozenset[int]):
@@ -89,7 +89,8 @@ class Digests(frozenset[int]):
     def found_in(self, items: Iterable[Item]) -> Iterator[tuple[int, int]]:
         """Each time that one of them occurs: the digest, and the bytes that it stands for."""
         for item in items:
-            yield from ((digest, item.size) for digest in digests_of(item) if digest in self)
+            for digest in self.intersection(digests_of(item)):
+                yield digest, item.size
             if self.has_passages and isinstance(item, Piece):
                 yield from ((digest, end - start) for digest, start, end in passages(item.text) if digest in self)
 
@@ -97,20 +98,22 @@ class Digests(frozenset[int]):
         """What is left of the items, and how many were removed or shortened."""
         if not self:
             return items, 0
-        left, changed, counts = [], 0, self._id_counts
+        left: list[Item] = []
+        changed, counts, has_passages = 0, self._id_counts, self.has_passages
         for item in items:
             # Ids are read so fast that a digest for every document would show, and most differ in their length.
-            rest = item if isinstance(item, Tokens) and len(item.ids) not in counts else self._rest(item)
-            changed += rest is not item
-            if rest is not None:
-                left.append(rest)
+            if isinstance(item, Tokens) and len(item.ids) not in counts:
+                left.append(item)
+            elif not self.isdisjoint(digests_of(item)):
+                changed += 1
+            elif has_passages and isinstance(item, Piece) and (rest := self._without_passages(item)) is not item:
+                changed += 1
+                left += [rest] if rest else []
+            else:
+                left.append(item)
         return left, changed
 
-    def _rest(self, item: Item) -> Item | None:
-        if not self.isdisjoint(digests_of(item)):
-            return None
-        if not (self.has_passages and isinstance(item, Piece)):
-            return item
+    def _without_passages(self, item: Piece) -> Piece | None:
         rest, at = "", 0
         for digest, start, end in passages(item.text):
             if digest in self:

@@ -152,11 +152,8 @@ def require_most_text(found: Found, paths: Sequence[str], flag: str) -> None:
 def _texts_among(passed_over: Mapping[Path, str]) -> list[Path]:
     def is_text(file: Path) -> bool:
         is_media = re.match("image|audio|video|application/pdf", mimetypes.guess_type(file.name)[0] or "")
-        if (
-            is_media
-            or _ABOUT_THE_DATA.fullmatch(file.name.lower() + ("" if file.suffix else ".txt"))
-            or not file.is_file()
-        ):
+        is_about_the_data = _ABOUT_THE_DATA.fullmatch(file.name.lower() + ("" if file.suffix else ".txt"))
+        if is_media or is_about_the_data or not file.is_file():
             return False
         with reading(file), file.open("rb") as opened:
             start = opened.read(1024)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from tqdm import tqdm
@@ -87,7 +87,7 @@ class _Digester:
             for chunk in in_chunks(share(), int(min(room, order.WINDOW_BYTES)) + 1):
                 items = [item for item in chunk if not isinstance(item, Skipped)]
                 items += _joined(items)
-                digests.update(*map(digests_of, items), self._in_the_other_form(items, source))
+                digests.update(chain.from_iterable(map(digests_of, items)), self._in_the_other_form(items, source))
                 if self._has_parts or any(map(is_a_part, items)):
                     texts = (item.text for item in items if isinstance(item, Piece))
                     digests.update(digest for text in texts for digest, _, _ in passages(text))

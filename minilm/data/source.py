@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -99,7 +99,8 @@ class Source:
         return _SAMPLES[self.corpus]
 
     def has_documents(self) -> bool:
-        return any(not isinstance(each, Skipped) for item in self.usual_sample for each in self.documents([item]))
+        sample = islice(self.corpus.shuffled(), 10_000)
+        return any(not isinstance(each, Skipped) for item in sample for each in self.documents([item]))
 
     def remarks(self, validates: bool = False) -> list[str]:
         """What was decided without the user. A run that `validates` on the validation split does not pass it over."""

@@ -108,7 +108,7 @@ def _open(
     if any(map(_is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
-        return _of_hub(name, paths[0], flag, how, choices.sifts)
+        return _of_hub(name, paths[0], flag, how, choices.picks_files)
 
     found = _find(paths, config, flag, how, choices) if paths else Found(standard_library())
     files = [file for file in found.files if not without or file.resolve() not in without]
@@ -128,10 +128,10 @@ def _open(
 
 
 def _find(paths: list[str], config: Config, flag: str, how: Reading, choices: Choices) -> Found:
-    found = find_files(paths, flag, choices.text_suffixes or PROSE, choices.sifts)
-    if config.stage == "pretrain" and not choices.fingerprint and choices.sifts:
+    found = find_files(paths, flag, choices.text_suffixes or PROSE, choices.picks_files)
+    if config.stage == "pretrain" and not choices.fingerprint and choices.picks_files:
         require_most_text(found, paths, flag)
-    for files in (found.files, found.validation) if choices.sifts else ():
+    for files in (found.files, found.validation) if choices.picks_files else ():
         copies = find_copies(files, how, within_folders=bool(config._sight))  # records name the pictures beside them
         found.passed_over |= dict.fromkeys(sorted(copies), "as a copy")
         files[:] = [file for file in files if file not in copies]

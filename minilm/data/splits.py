@@ -32,7 +32,7 @@ def _parse(name: str) -> _Name:
 
 def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path, str]:
     """The split of each file, or nothing if they are all in one. `typed` are the folders that the user has named."""
-    root = Path(os.path.commonpath(files)) if files else Path()
+    root = Path(*os.path.commonprefix([file.parts for file in files]))  # noqa: RUF071 (commonpath refuses two drives)
     start = len(str(root))
     if not any(_ANY_WORD.search(str(file), start) for file in files):
         return {}

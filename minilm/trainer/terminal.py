@@ -151,7 +151,9 @@ class DataWatch:
         elif all(source.tokenised for source in self._setup.sources):
             remedy = f"These are token files already, as from `minilm prepare`, so try a faster disk, or {workers}"
         else:
-            remedy = f"`minilm prepare` tokenises it once, into files that read 20 times as fast; or try {workers}"
+            remedy = (
+                f"`minilm prepare` tokenises it once, into files that read over ten times as fast; or try {workers}"
+            )
         share = self._waited_ms / self._total_ms
         return [f"the data cannot keep up: the steps so far have spent {share:.0%} of their time waiting. {remedy}"]
 
