@@ -46,7 +46,7 @@ def _stands(match: re.Match[str], place: str) -> bool:
 
 def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: str, name: str) -> dict[str, str]:
     """Where each special token that the sample spells is taken for that token."""
-    own = tokenizer.special_tokens if tokenizer else []
+    own = tokenizer.special_tokens if tokenizer else [end_token, *RESERVED]
     # `<unk>` and `[MASK]` are common in text, where they frame nothing.
     framing = [token for token in own if not re.search("unk|mask|pad", token, re.IGNORECASE)]
     spelling = re.compile(any_of({*_ENDS, *_STARTS, *framing, end_token}))
@@ -58,7 +58,7 @@ def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: 
     places = {}
     for token, matches in sorted(found.items()):
         place, share = _place(matches, pieces)
-        if 0.1 <= share < 0.5 and token in (own or [end_token, *RESERVED]):
+        if 0.1 <= share < 0.5 and token in own:
             raise InputError(
                 f"{token} stands like a marker in {share:.0%} of a sample of {name}, but not in the rest; give "
                 "--parse_special_tokens true to read it as that token, or --parse_special_tokens false to keep it text"
@@ -66,7 +66,7 @@ def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: 
         places[token] = place if share >= 0.5 else AS_TEXT
     if places.get("<s>") == AS_TEXT and places.get("</s>") == "between sentences":  # HTML's, which strike text through
         places["</s>"] = AS_TEXT
-    return places
+    return {token: place for token, place in places.items() if place != AS_TEXT or token in own}
 
 
 def _place(matches: list[tuple[int, re.Match[str]]], pieces: list[Piece]) -> tuple[str, float]:
