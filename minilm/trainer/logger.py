@@ -91,7 +91,8 @@ class Logger:
         for source in setup.sources:
             if not source.corpus.resumes_at_once:
                 remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
-                self.say(f"{source.name} cannot seek, so a resume reads up to its place; {remedy} avoids that")
+                cost = "unpacks it again" if source.choices.unpacks else "reads up to its place"
+                self.say(f"{source.name} cannot seek, so a resume {cost}; {remedy} avoids that")
         if self._spec.sample_prompt and not self._spec.writes_samples:
             self.say("there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints")
         if setup.branch and setup.starts_from_trunk:

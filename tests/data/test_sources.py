@@ -218,7 +218,7 @@ def test_a_mix_is_the_same_on_any_ranks_and_logs_its_shares(make_config, tmp_pat
     log = capsys.readouterr().out
     for line in ("50.0% of the tokens", f"came from {table}", f"{packed} ended", f"{packed} cannot seek"):
         assert line in log
-    assert f"{table} cannot seek" not in log
+    assert f"{table} cannot seek, so a resume unpacks it again" in log and f"{corpus} cannot seek" not in log
 
     several = make_config("several", batch_size=2, **settings)
     succeed(2, fit_in_small_windows, replace(several, stop_step=7))
