@@ -38,23 +38,31 @@ def open_data(
     validation, reopen = given or own, partial(_reopen, config, tokenizer)
 
     compared = " ".join(source.fingerprint for source in (*training, *validation))
-    if not (all(source.is_known for source in (*sources, *given)) and record.compared in (None, compared)):
+    is_settled = all(source.is_known for source in (*sources, *given)) and record.compared in (None, compared)
+    if not is_settled:
         record = keep_apart(config, tokenizer, record, training, validation, reopen, resumes)
+    kept_out, trained = Digests.from_text(record.kept_out), Digests.from_text(record.trained)
+
+    if not is_settled:
         for place, source in enumerate(training):
             is_new = source.choices.holds_out and not source.is_known
-            if is_new and not replace(own[place], without=Digests.from_text(record.trained)).has_documents():
+            if is_new and not replace(own[place], without=trained).has_documents():  # so it is all trained on
                 training[place], own[place] = _divide(sources[place].with_choices(holds_out=False), config)
-            _require_something_left(replace(training[place], without=Digests.from_text(record.kept_out)), config)
+            _require_something_left(replace(training[place], without=kept_out), config)
     for earlier in record.earlier:
         if earlier.validates and not given and (reopened := reopen(earlier)):
             validation.append(reopened[1])
 
-    kept_out, trained = Digests.from_text(record.kept_out), Digests.from_text(record.trained)
-    choices = {"sources": [each.choices for each in training], "val_sources": [each.choices for each in given]}
+    record = replace(
+        record,
+        sources=[source.choices for source in training],
+        val_sources=[source.choices for source in given],
+        compared=compared,
+    )
     return Data(
         [replace(source, without=kept_out) for source in training],
         [replace(source, without=trained) for source in validation],
-        replace(record, **choices, compared=compared),  # type: ignore[arg-type]
+        record,
     )
 
 

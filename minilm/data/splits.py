@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -42,6 +42,7 @@ def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path,
     beside: dict[Path, set[_Name]] = defaultdict(set)
     for path, name in names.items():
         beside[path.parent].add(name)
+    counts = {folder: Counter(name.split for name in own) for folder, own in beside.items()}
     chosen = {above for path in typed for above in (path, *path.parents)}
 
     def split_of(file: Path) -> str:
@@ -49,7 +50,7 @@ def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path,
             names[path].split
             for path in ways[file]
             if names[path].split and (path not in chosen or len(beside[path.parent]) > 1)
-            if _is_a_split(names[path], beside[path.parent], inner_name(file).suffix)
+            if _is_a_split(names[path], beside[path.parent], counts[path.parent], inner_name(file).suffix)
         }
         return next((split for split in (TEST, VALIDATION) if split in found), TRAIN)
 
@@ -57,13 +58,13 @@ def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path,
     return splits if len(set(splits.values())) > 1 else {}
 
 
-def _is_a_split(name: _Name, beside: set[_Name], suffix: str) -> bool:
+def _is_a_split(name: _Name, beside: set[_Name], counts: Counter[str | None], suffix: str) -> bool:
     """Files of records are named after their use. Texts may be named after their subject, as test_tube.txt is."""
-    has_training = any(each.split == TRAIN for each in beside)
+    has_training = TRAIN in counts
     has_a_twin = not name.rest or bool({(TRAIN, name.rest), (None, name.rest)} & beside)
     if suffix in (*RECORDS, ".bin", ".npy"):
         return has_training or has_a_twin
-    share = sum(bool(each.split) for each in beside) / len(beside)
+    share = (len(beside) - counts[None]) / len(beside)
     if suffix in (*PROSE, ".ipynb") and suffix not in (".txt", ".text"):  # a manual has pages on training and testing
         return has_training and has_a_twin and share == 1
     return suffix not in CODE and has_a_twin and share >= 0.2

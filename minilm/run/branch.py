@@ -34,14 +34,8 @@ from minilm.runtime.group import Runtime
 # Of what a resume may not change.
 _DATA = {"data_path", "pictures", "text_field", "parse_special_tokens", "global_batch_size"}
 _CONTEXT = {"max_seq_len", "document_mask", "rope_theta", "rope_scaling", *ROPE_DETAILS}
-_READING = (
-    "val_path",
-    "text_field",
-    "encoding",
-    "quoting",
-    "split",
-    "parse_special_tokens",
-)  # which find a source again
+# With its paths, these open a source again.
+_READING = ("val_path", "text_field", "encoding", "quoting", "split", "parse_special_tokens")
 
 
 def may_change(stage: str) -> set[str]:
@@ -164,11 +158,11 @@ def _places(branch: Branch) -> tuple[SourcePosition, ...]:
 
 
 def _is_read_alike(branch: Branch, trunk: RunRecord, config: Config) -> bool:
+    parsed = branch.settings["parse_special_tokens"], trunk.fixed.get("parse_special_tokens")  # as asked, and as found
     return (
         trunk.fixed["text_field"] == (config.text_field or "text")
         and all(branch.settings[name] == getattr(config, name) for name in ("encoding", "quoting", "split"))
-        and config.parse_special_tokens
-        in (branch.settings["parse_special_tokens"], trunk.fixed.get("parse_special_tokens"))
+        and config.parse_special_tokens in parsed
     )
 
 
