@@ -3,20 +3,24 @@
 import json
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from minilm.cli import say
 from minilm.cli.data import file_rows, quoted
-from minilm.config.settings import Config
-from minilm.config.tuning import with_stage_defaults
+from minilm.config.settings import Config, is_given
+from minilm.config.tuning import longest_row, with_stage_defaults
 from minilm.data.chat.examples import Encoder
+from minilm.data.chat.sample import Sample, fitting_length
 from minilm.data.chat.survey import ExampleSurvey
-from minilm.data.chat.template import ChatTemplate, read_template, template_of, with_template
+from minilm.data.chat.template import ChatTemplate, choose_template, read_template, template_of
+from minilm.data.items import Piece, Tokens
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.source import Source
+from minilm.data.sources import open_sources, require_every_field
 from minilm.data.tokenizer import Tokenizer
-from minilm.errors import InputError
+from minilm.errors import InputError, log
 from minilm.files import RUN_FILE, user_path
 
 if TYPE_CHECKING:
@@ -25,17 +29,26 @@ if TYPE_CHECKING:
 
 
 def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, dump: bool) -> None:
+    has_length = is_given(config, "max_seq_len")
     config = with_stage_defaults(config, {})
-    tokenizer = _tokenizer(config)
-    template = read_template(config.chat_template) if config.chat_template else template_of(tokenizer.settings)
-    seq_len = config.max_seq_len if config.init_from or config.tokenizer else None
-    tokenizer, sight = with_template(tokenizer, template), None
+    for source in sources:
+        require_every_field(source)
+    tokenizer, given = _tokenizer(config), read_template(config.chat_template) if config.chat_template else None
+    is_chatml = not (given or template_of(tokenizer.settings))
+    tokenizer, sight = choose_template(tokenizer, given)[0], None
     if config._sight and config.stage == "sft":
         from minilm.run.vision import with_placeholder, with_sight
 
         sight = with_sight(replace(config, vision_tower=None))._sight or ""
         tokenizer, _ = with_placeholder(tokenizer, sight)
-    survey = ExampleSurvey(Encoder(ChatTemplate(tokenizer), sight), seq_len)
+    encoder = Encoder(ChatTemplate(tokenizer), sight)
+    seq_len = (
+        (config.max_seq_len if has_length else _length_limit(config)) if config.init_from or config.tokenizer else None
+    )
+    samples = [Sample(source, encoder, seq_len) for source in sources]
+    if seq_len and not has_length:
+        seq_len = fitting_length(samples, [], seq_len)
+    survey = ExampleSurvey(encoder, seq_len)
     if dump:
         for example in survey.read(sources):
             print("\n".join(quoted(survey.marked(text)) for text in example))
@@ -44,12 +57,28 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
         deque(survey.read(sources), maxlen=0)
         found = survey.to_json() | {"stage": config.stage, "files": sum(len(source.files) for source in sources)}
         found["passed_over"] = [str(file) for source in sources for file in source.passed_over]
+        found["unused_fields"] = list(dict.fromkeys(name for source in sources for name in source.unused_fields))
         if as_json:
             print(json.dumps(found))
         else:
-            _show(found, sources, is_chatml=template is None)
+            _show(found, sources, is_chatml)
+    for sample in samples:
+        for notice in sample.notices():
+            log.warning("%s", notice)
+        if refusal := sample.refusal(config.max_bad_records):
+            log.warning("a run would stop: %s", refusal)
     survey.tally.require_documents(f"--data_path {sources[0].name}")
     survey.tally.check(config.max_bad_records)
+
+
+def as_conversations(config: Config) -> tuple[Config, list[Source]] | None:
+    """For records that have a `text` beside their question and answer, as Alpaca's do."""
+    for stage in ("dpo", "sft"):
+        with suppress(InputError):
+            sources = open_sources(replace(config, stage=stage), "data_path")
+            if not any(isinstance(item, Piece | Tokens) for source in sources for item in source.usual_sample):
+                return replace(config, stage=stage), sources
+    return None
 
 
 def with_sight_of_model(config: Config) -> Config:
@@ -64,9 +93,23 @@ def with_sight_of_model(config: Config) -> Config:
     return with_sight(config)
 
 
+def _length_limit(config: Config) -> int:
+    if not config.init_from:
+        return longest_row(1 << 30, is_a_run=False)
+    from minilm.run.saved import open_model
+
+    origin = open_model(config.init_from)
+    return longest_row(origin.inherited["context"], is_a_run=bool(origin.run))
+
+
 def _tokenizer(config: Config) -> Tokenizer:
     """Without one, a token for each byte still shows what is trained on."""
     source, parses = config.tokenizer or config.init_from, bool(config.parse_special_tokens)
+    if config.tokenizer and config.init_from:  # as in a run, the model says what the tokens are for
+        own = _tokenizer(replace(config, tokenizer=None))
+        given = Tokenizer.load(config.tokenizer, config.eos_token or own.eos_token, config.bos_token or own.bos_token)
+        given.settings = own.settings | given.settings
+        return given.parsing(parses)
     if not source:
         return train_tokenizer(["a"], 512, config.eos_token, parse_special_tokens=parses)
     if config.tokenizer and not (user_path(source) / RUN_FILE).exists():
@@ -83,6 +126,7 @@ def _show(found: dict[str, Any], sources: Sequence[Source], is_chatml: bool) -> 
         "stage": [f"{found['stage']}, in {'ChatML' if is_chatml else 'the chat template'}"],
         "examples": [f"{found['examples']:,}, from {found['documents']:,} records"],
         "tokens": ["give --init_from to count them, and the padding"],
+        "unused": [", ".join(name[:40] for name in found["unused_fields"][:20])] if found["unused_fields"] else [],
         "skipped": [reasons or "none", *found["skipped_examples"]],
         "samples": ["the model learns what lies between ⟦ and ⟧", *map(quoted, found["samples"])],
     }

@@ -121,7 +121,10 @@ def inspect(args: Sequence[str]) -> None:
     parser.flag("chat_template")
     parser.flag("vision_tower")
     parser.flag("image_max_pixels")
-    parser.flag("max_seq_len", "for conversations: tokens in a row; by default 1024", default=argparse.SUPPRESS)
+    parser.flag(
+        "max_seq_len", "for conversations: tokens in a row; by default what fits them", default=argparse.SUPPRESS
+    )
+    parser.flag("max_samples")
     parser.flag("stage", "pretrain, sft or dpo; by default the first that can read the data", default=argparse.SUPPRESS)
     parser.flag("json", "print one JSON object", action="store_true")
     parser.flag("dump", "print only the documents, each as a JSON string on a line", action="store_true")
@@ -145,6 +148,10 @@ def inspect(args: Sequence[str]) -> None:
     with suppress(InputError):  # conversations have other ways to a tokenizer
         vocabulary = named_tokenizer(for_text)
     config, sources = open_any_stage(config, vocabulary, may_change="stage" not in options)
+    if config.stage == "pretrain" and config.init_from and not config.text_field and "stage" not in options:
+        from minilm.cli.conversations import as_conversations
+
+        config, sources = as_conversations(config) or (config, sources)
     if config.stage != "pretrain":
         from minilm.cli.conversations import inspect_examples
 
@@ -176,12 +183,15 @@ def open_any_stage(
     from minilm.data.formats.records import NoTextField
     from minilm.data.sources import open_sources
 
-    if may_change and any(f"{DATASET_INFO}:" in path for path in config.data_path):
+    names_parts = bool(config.text_field) and not re.search(r"(^|,)\s*[+-]", config.text_field or "")
+    if may_change and (
+        (config.text_field and not names_parts) or any(f"{DATASET_INFO}:" in path for path in config.data_path)
+    ):
         config = replace(config, stage="sft")
     try:
         return config, open_sources(config, "data_path", tokenizer)
     except NoTextField as refusal:
-        if not may_change or not refusal.stage or config.text_field:
+        if not may_change or not refusal.stage or names_parts:
             raise
         config = replace(config, stage=refusal.stage)
     return config, open_sources(config, "data_path", tokenizer)

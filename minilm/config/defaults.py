@@ -21,7 +21,7 @@ def device_defaults(config: Config, hardware: Hardware, epoch_tokens: int | None
     if has_no_batch_flag(config) and config.stage != "pretrain":
         from minilm.config.tuning import default_batch
 
-        chosen["global_batch_size"] = default_batch(config, epoch_tokens)
+        chosen |= default_batch(config, epoch_tokens)
     elif has_no_batch_flag(config) and hardware.has_caching_allocator:
         chosen["global_batch_size"] = _global_batch_size(config, epoch_tokens)
     return chosen

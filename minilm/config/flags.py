@@ -62,8 +62,10 @@ _MAX_YAML_BYTES, _MAX_YAML_DEPTH, _MAX_YAML_ALIASES = 16 << 20, 10, 20
 class Parser(argparse.ArgumentParser):
     """Every command's parser. It takes flags with `_` or `-`, and fails with one message instead of the usage."""
 
-    def __init__(self, name: str, description: str | None, **options: Any) -> None:
-        super().__init__(f"minilm {name}", description=description, allow_abbrev=False, **options)
+    def __init__(self, name: str, description: str | None, add_help: bool = True, **options: Any) -> None:
+        super().__init__(f"minilm {name}", description=description, allow_abbrev=False, add_help=False, **options)
+        if add_help:  # without -h, which would claim every value that begins so
+            self.add_argument("--help", action="help", help="show this help")
         self.flags: list[str] = []
         self._negative_number_matcher = re.compile(r"-[^-]")  # so that a value may begin with one dash
 
@@ -76,7 +78,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(f"--{name}", help=help, **options)
 
     def read(self, args: Sequence[str]) -> argparse.Namespace:
-        options, unknown = self.parse_known_args([_with_underscores(arg) for arg in args])
+        options, unknown = self.parse_known_args(["--help" if arg == "-h" else _with_underscores(arg) for arg in args])
         self.refuse(unknown)
         return options
 

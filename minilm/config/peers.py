@@ -1,5 +1,6 @@
 """MiniMind's flags for fine-tuning and LLaMA-Factory's keys, in our terms."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -9,7 +10,7 @@ from typing import Any
 from minilm.config.counterparts import counterpart
 from minilm.config.settings import SETTINGS, to_boolean
 from minilm.errors import InputError, brief, log, suggestion
-from minilm.files import DATASET_INFO, is_hub_name, user_path
+from minilm.files import DATASET_INFO, is_hub_name, reading, user_path
 
 SAME = {
     "beta": "dpo_beta",
@@ -38,7 +39,7 @@ SAME = {
 
 NO_EFFECT = {
     *("preprocessing_num_workers", "preprocessing_batch_size", "dataloader_num_workers", "dataloader_pin_memory"),
-    *("overwrite_cache", "cache_dir", "tokenized_path", "streaming", "buffer_size", "packing", "neat_packing"),
+    *("overwrite_cache", "cache_dir", "tokenized_path", "streaming", "buffer_size", "neat_packing"),
     *("flash_attn", "use_v1_kernels", "enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "use_reentrant_gc"),
     *("use_fast_tokenizer", "low_cpu_mem_usage", "trust_remote_code", "gradient_checkpointing_kwargs"),
     *("plot_loss", "run_name", "save_only_model", "save_safetensors", "overwrite_output_dir", "do_eval"),
@@ -68,6 +69,7 @@ _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {
     "quantization_method": {"bnb": {}, "bitsandbytes": {}},
     "pref_loss": {"sigmoid": {}},
     "do_train": {True: {}},
+    **{name: {True: {}} for name in ("freeze_vision_tower", "freeze_multi_modal_projector")},
 }
 
 # These would change the result, unless they are off.
@@ -84,11 +86,12 @@ REFUSED = {
     "quantization_method": "use bnb, which is --quantize nf4",
     "pref_loss": "use sigmoid",
     "do_train": "use `minilm eval` to measure without training",
-    "max_samples": "use --max_steps, or a shorter file",
-    "val_size": "use --val_path, or omit it to have 1% held out",
+    "freeze_vision_tower": "the tower is always frozen",
+    "freeze_multi_modal_projector": "a projector trains in a full run, and is frozen under LoRA",
+    "freeze_language_model": "use --lora_rank to change it less",
+    "val_size": "use --val_path, or omit it to have a part held out",
     "interleave_probs": "put a weight before each source in --data_path",
     "mix_strategy": "put a weight before each source in --data_path",
-    "deepspeed": "use --parallel zero2 or fsdp",
     "fsdp": "use --parallel fsdp",
     "pure_bf16": "use --dtype bfloat16, which keeps what trains in float32",
     "mask_history": 'give the earlier answers "weight": 0',
@@ -105,7 +108,12 @@ REFUSED = {
     **dict.fromkeys(("do_predict", "predict_with_generate"), "use `minilm chat --prompt`"),
     "neftune_noise_alpha": "omit it, for plain embeddings",
 }
-_SPECIAL = ("dataset", "eval_dataset", "dataset_dir", "adam_beta1", "adam_beta2")
+_SPECIAL = ("dataset", "eval_dataset", "dataset_dir", "adam_beta1", "adam_beta2", "deepspeed")
+
+# What LLaMA-Factory does where its file is silent. It packs only in pretraining, so its batches count examples.
+_THEIR_DEFAULTS: dict[str, Any] = {"max_seq_len": 2048, "epochs": 3, "batch_size": 8, "packing": False}
+_THEIR_DEFAULTS |= {"optimizer": "adamw", "adam_betas": [0.9, 0.999], "weight_decay": 0, "compile": "false"}
+_THEIR_DEFAULTS |= {"learning_rate": 5e-5, "lr_schedule": "linear", "min_lr": 0, "warmup_iters": 0}
 
 
 def translate(
@@ -114,18 +122,23 @@ def translate(
     """A YAML file's settings and the flags, with only our names. `unknown` has the words that were no flag of ours."""
     flags = {**_as_flags(unknown), **flags}
     everything, refusals, idle = {**file, **flags}, [], []
-    if stage and everything.get("stage", stage) not in (stage, "pretrain"):
-        raise InputError(f"the settings are for the stage {brief(everything['stage'])}, and the command is {stage}")
+    own = everything.get("stage", "pretrain")
+    if stage and own not in (stage, "pretrain"):
+        advice = f"; use `minilm {own.replace('pt', 'pretrain')}`" if own in ("pt", "sft", "dpo") else ""
+        raise InputError(f"the settings are for the stage {brief(own)}, and the command is {stage}{advice}")
+    stage = stage or ("pretrain" if own == "pt" else None)
     folder = user_path(str(everything.get("dataset_dir") or "data"))
 
     def ours(name: str, value: Any) -> dict[str, Any]:
         is_off = value is None or to_boolean(value) is False or value in ("0.0", "none")
         if name in SETTINGS or name == "preset":
-            return {} if (name, value) == ("max_steps", "-1") else {name: value}
+            return {} if (name, value) in (("max_steps", "-1"), ("packing", None), ("stage", "pt")) else {name: value}
         if name in NO_EFFECT:
             idle.append(name)
         elif name in ("dataset", "eval_dataset") and value:
-            return {"data_path" if name == "dataset" else "val_path": _data_sets(folder, value)}
+            return _data_sets("data_path" if name == "dataset" else "val_path", folder, value, stage)
+        elif name == "deepspeed" and not is_off:
+            return {"parallel": _sharding_of(user_path(str(value)))}
         elif name in ("adam_beta1", "adam_beta2"):
             return {"adam_betas": [everything.get("adam_beta1", 0.9), everything.get("adam_beta2", 0.999)]}
         elif name in SAME:
@@ -161,7 +174,41 @@ def translate(
         flags = flags if "lora_rank" in file else {"lora_rank": 8} | flags
     elif kind == "full":
         file = {name: value for name, value in file.items() if not name.startswith("lora_")}
-    return file, flags | ({"stage": stage} if stage else {})
+    flags |= {"stage": stage} if stage else {}
+    if "model_name_or_path" not in everything:
+        return file, flags
+    implied = _implied(everything, file | flags)
+    return file, flags | implied | {"_peer_defaults": tuple(implied)}
+
+
+def _implied(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    """LLaMA-Factory's defaults for what is not given, and its choice where two keys say the same thing."""
+    implied = {name: value for name, value in _THEIR_DEFAULTS.items() if name not in ours}
+    if "global_batch_size" in ours:
+        implied.pop("batch_size", None)
+    if ours.get("stage") == "pretrain" or to_boolean(theirs.get("neat_packing")):
+        implied.pop("packing", None)
+    if (ours.get("max_steps") or ours.get("max_tokens")) and "epochs" not in theirs:
+        implied["epochs"] = None
+    if to_boolean(theirs.get("warmup_steps") or 0) is not False and "warmup_iters" not in theirs:
+        implied["warmup_iters"] = theirs["warmup_steps"]
+    if theirs.get("lr_scheduler_type") == "constant" and "warmup_iters" not in theirs:
+        implied["warmup_iters"] = 0
+    return implied
+
+
+def _sharding_of(path: Path) -> str:
+    """From a config of DeepSpeed, of which only the stage of ZeRO changes anything here."""
+    try:
+        with reading(f"--deepspeed {path}"):
+            zero = json.loads(path.read_bytes()).get("zero_optimization", {})
+        if any(key.startswith("offload") and each.get("device", "none") != "none" for key, each in zero.items()):
+            raise InputError(f"--deepspeed {path} offloads, which minilm lacks; omit it, and give --parallel fsdp")
+        return ("ddp", "zero2", "zero2", "fsdp")[zero.get("stage", 0)]
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"--deepspeed {path} is no config of DeepSpeed; omit it, and give --parallel") from None
 
 
 def _as_flags(words: Sequence[str]) -> dict[str, str]:
@@ -178,9 +225,16 @@ def _as_flags(words: Sequence[str]) -> dict[str, str]:
     return flags
 
 
-def _data_sets(folder: Path, names: Any) -> list[str]:
+def _data_sets(flag: str, folder: Path, names: Any, stage: str | None) -> dict[str, Any]:
     words = ",".join(map(str, names)) if isinstance(names, list) else str(names)
-    return [f"{folder / DATASET_INFO}:{name.strip()}" for name in words.split(",") if name.strip()]
+    entries = [f"{folder / DATASET_INFO}:{name.strip()}" for name in words.split(",") if name.strip()]
+    if stage != "pretrain":
+        return {flag: entries}
+    from minilm.data.chat.dataset_info import look_up
+
+    found = [each for entry in entries if (each := look_up(entry, stage))]
+    fields = dict.fromkeys(each.columns.get("prompt", "instruction") for each in found)
+    return {flag: [each.path for each in found]} | ({"text_field": ",".join(fields)} if flag == "data_path" else {})
 
 
 def _is_a_model(source: str) -> bool:

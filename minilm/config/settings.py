@@ -128,11 +128,12 @@ class Config:
     )
     val_path: Sequence[str] = setting((), "validation data; by default the validation split, or a part of data_path")
     text_field: str | None = setting(
-        None, "field or column of the text or ids, such as a.b, or a+b to join; by default text or content"
+        None, "field of the text or ids, such as a.b, or a+b to join; for conversations also +use or -leave_out"
     )
     quoting: str = setting("auto", "whether a table's quotes enclose cells or are text", choices="auto csv none")
     encoding: str | None = setting(None, "of the files that are not UTF-8 and have no BOM, such as gb18030")
     split: str | None = setting(None, "shares of token files for training, validation and test, such as 949,50,1")
+    max_samples: int | None = setting(None, "read only the first so many records of each path", least=1, most=10**18)
     tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
     vocab_size: int | None = setting(
         None, "entries; by default the tokenizer's, or 6400 to train", least=1, most=1 << 24
@@ -147,7 +148,9 @@ class Config:
     num_workers: int = setting(1, "background threads that read and tokenise; 0 means none", least=0, most=1024)
 
     # Length
-    epochs: int | None = setting(None, "passes over the data; 1 unless another length is given", least=1, most=10**18)
+    epochs: int | None = setting(
+        None, "passes over the data; by default 1, or more for sft on little data", least=1, most=10**18
+    )
     max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=10**18)
     max_tokens: int | None = setting(None, "the same in tokens, such as 2e9, 2B or 300M", least=1, most=10**18)
     stop_step: int | None = setting(None, "save and stop at this step, on the same schedule", least=1)
@@ -220,6 +223,9 @@ class Config:
     # Fine-tuning
     stage: str = setting("pretrain", "what is learnt; the command sets it", choices="pretrain sft dpo")
     chat_template: str | None = setting(None, "Jinja, or a file or model with it; by default the model's, or ChatML")
+    packing: bool = setting(
+        True, "fill each row with examples; false gives each a row, so that a batch counts examples"
+    )
     lora_rank: int = setting(
         0, "freeze the model, and train adapters of this rank; 0 trains it all", least=0, most=4096
     )
@@ -260,7 +266,9 @@ class Config:
     _reads_as_release_1: bool = field(default=False, repr=False, compare=False)  # for a run that began that way
     _sight: str | None = field(default=None, repr=False, compare=False)  # that of a model which sees
     _start: Start = field(default=Start(), repr=False, compare=False)
-    _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # ChatML's, in a model that is new to it
+    _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # the tokens whose rows train under LoRA
+    _fits_length: bool = field(default=False, repr=False, compare=False)  # whether the examples decide max_seq_len
+    _peer_defaults: tuple[str, ...] = field(default=(), repr=False, compare=False)  # set as LLaMA-Factory would
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         config = super().__new__(cls)
@@ -319,7 +327,7 @@ def is_given(config: Config, name: str) -> bool:
 def is_tuning(config: Config) -> bool:
     """Whether it asks for anything beyond plain pretraining."""
     lora = config.lora_rank or config.lora_alpha or config.lora_targets or config.quantize != "none"
-    chats = config.chat_template or config.vision_tower or config.dpo_beta != Config.dpo_beta
+    chats = config.chat_template or config.vision_tower or config.dpo_beta != Config.dpo_beta or not config.packing
     return bool(config.stage != "pretrain" or lora or chats)
 
 

@@ -17,6 +17,8 @@ class Choices:
     picks_files: bool = True  # whether other splits and copies are left out of its files
     cuts_at_ends: bool = True  # whether an array of ids is cut at its end tokens
     text_suffixes: list[str] | None = None  # of its text files, if not the usual ones
+    reads_every_field: bool = True  # of a conversation's record
+    held_out_share: float | None = None
 
     def is_of(self, fingerprint: str) -> bool:
         return not self.fingerprint or fingerprint in self.fingerprint
@@ -24,7 +26,12 @@ class Choices:
 
 # What releases 1 and 2 did with every source.
 EARLY_CHOICES = Choices(
-    unpacks=False, picks_files=False, cuts_at_ends=False, text_suffixes=[".txt", ".md", ".markdown"]
+    unpacks=False,
+    picks_files=False,
+    cuts_at_ends=False,
+    text_suffixes=[".txt", ".md", ".markdown"],
+    reads_every_field=False,
+    held_out_share=0.01,
 )
 
 

@@ -1,5 +1,6 @@
 """Dividing a run's data into training and validation, so that no document is in both."""
 
+import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,8 @@ from minilm.data.source import Source
 from minilm.data.sources import open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
+
+_ENOUGH_RECORDS, _LARGEST_SHARE = 50, 0.1  # to hold out
 
 
 class Data(NamedTuple):
@@ -70,6 +73,7 @@ def identity(sources: Sequence[Source], config: Config) -> str:
     """All about the training data that may not change on resume."""
     names = [f"{each.weight:.6g} of {each.fingerprint}" if len(sources) > 1 else each.fingerprint for each in sources]
     how = [f"{name} {value}" for name, value in (("encoding", config.encoding), ("split", config.split)) if value]
+    how += [f"max_samples {config.max_samples}"] if config.max_samples else []
     how += ["quoting none"] if config.quoting == "none" else []
     is_all = config.val_path or all(each.validates_on_its_split for each in sources)
     return ", ".join([" and ".join(names), *how, "all" if is_all else "less a part held out"])
@@ -102,13 +106,25 @@ def _divide(source: Source, config: Config) -> tuple[Source, Source]:
 
     holds_out = source.choices.holds_out
     if holds_out or (holds_out is None and not config.val_path and not source.open_validation):
-        kept, held_out = (replace(source, corpus=part) for part in source.corpus.hold_out())
+        share = source.choices.held_out_share or _share_to_hold_out(source, config)
+        source = source.with_choices(held_out_share=share)
+        kept, held_out = (replace(source, corpus=part) for part in source.corpus.hold_out(share))
         if holds_out or kept.has_documents():
             return kept.with_choices(holds_out=True), held_out.with_choices(holds_out=True)
     elif source.open_validation and not config.val_path:
         validation = replace(source.open_validation(), weight=source.weight, markers=source.markers)
     source = source.with_choices(holds_out=False)
     return source, validation or replace(source, corpus=StreamedCorpus([]))
+
+
+def _share_to_hold_out(source: Source, config: Config) -> float:
+    """In fine-tuning, the usual share of a few hundred records would be too few to mean anything."""
+    if config.stage == "pretrain" or not source.corpus.size or not source.usual_sample:
+        return order.HELD_OUT_SHARE
+    sizes = [item.size for item in source.usual_sample]
+    records = min(_ENOUGH_RECORDS, _LARGEST_SHARE * source.corpus.size / max(statistics.mean(sizes), 1))
+    # By the median, or beside a few very long records all the others would go.
+    return min(max(order.HELD_OUT_SHARE, records * statistics.median(sizes) / source.corpus.size), _LARGEST_SHARE)
 
 
 def _cut(source: Source, config: Config, low: float, high: float) -> Source:

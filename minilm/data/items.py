@@ -15,10 +15,11 @@ MAX_RECORD_BYTES = 32 << 20  # a record must be read whole
 TOO_LONG = f"longer than {MAX_RECORD_BYTES >> 20} MiB (a text file may be)"
 BLANK, BROKEN_QUOTING = "empty text", "broken quoting"
 # Why fine-tuning leaves out a record that is sound.
-LEFT_OUT = BEYOND_A_ROW, NO_TARGET, LOSES_TOOL_CALLS = (
+LEFT_OUT = BEYOND_A_ROW, NO_TARGET, LOSES_TOOL_CALLS, MARKED = (
     "too long for --max_seq_len",
     "with no target",
     "whose tool calls the chat template drops",
+    "marked as not to be learnt",
 )
 
 
@@ -29,6 +30,7 @@ class Reading:
     text_field: str | None = None
     encoding: str | None = None
     quoting: str = "auto"
+    max_samples: int | None = None
     piece_size: int = 256  # bytes, of a long document
     end_tokens: Mapping[str, str] = field(default_factory=dict)  # as `Markers.document_ends` gives them
     end_id: int | None = None  # after which an array of ids is best cut
@@ -79,6 +81,7 @@ class Skipped(NamedTuple):
     place: int
     size: int
     large: bool = False  # whether it may be much of the data, and so counts by its size as well
+    advice: str = ""  # if a flag would have it read; one such record in a sample stops the command
 
     def describe(self, max_scan_bytes: float = 1 << 30) -> str:
         """A byte becomes a line, unless that means reading more than `max_scan_bytes` bytes."""
@@ -98,6 +101,7 @@ class Parsed(NamedTuple):
     source: Path | str
     unit: str
     place: int
+    unused: tuple[str, ...] = ()  # the names of its fields that are not trained on
 
     def skipped(self, reason: str) -> Skipped:
         return Skipped(reason, self.source, self.unit, self.place, self.size)

@@ -89,9 +89,9 @@ class BlockCorpus:
         """To take a sample from: items from all over the corpus, the same whatever the run's seed."""
         return self._read(self.blocks[permutation(len(self.blocks))])
 
-    def hold_out(self) -> tuple["BlockCorpus", "BlockCorpus"]:
+    def hold_out(self, share: float = HELD_OUT_SHARE) -> tuple["BlockCorpus", "BlockCorpus"]:
         """Training and validation parts. The latter has a document if the whole has, whatever the run's seed."""
-        wanted = min(self.size * HELD_OUT_SHARE, HELD_OUT_MAX_BYTES)
+        wanted = min(self.size * share, HELD_OUT_MAX_BYTES)
         taken, too_large, found = [], [], 0
         for block in self.blocks[permutation(len(self.blocks))]:
             size = sum(item.size for item in self._read([block]) if not isinstance(item, Skipped))
@@ -139,7 +139,7 @@ class StreamedCorpus:
     """
 
     def __init__(self, parts: list[Part], sized: bool = True) -> None:
-        self._parts, self._sized, self._holds_out = lambda: parts, sized, False
+        self._parts, self._sized, self._held_out_share = lambda: parts, sized, 0.0
         self.resumes_at_once = all(part.short for part in parts)
 
     @property
@@ -202,10 +202,10 @@ class StreamedCorpus:
         """To take a sample from: one buffer's items, the same whatever the run's seed."""
         return iter(self._shuffle(self._head[0]))
 
-    def hold_out(self) -> tuple["StreamedCorpus", "StreamedCorpus"]:
+    def hold_out(self, share: float = HELD_OUT_SHARE) -> tuple["StreamedCorpus", "StreamedCorpus"]:
         """Training and validation parts. The latter has a document if the first buffer has."""
         training = copy.copy(self)  # with the first buffer, if that has been read
-        training._holds_out = True
+        training._held_out_share = share
         vars(training).pop("_held_out", None)
         return training, StreamedCorpus([Part(lambda: iter(training._held_out.values()))])
 
@@ -259,10 +259,10 @@ class StreamedCorpus:
 
     @cached_property
     def _held_out(self) -> dict[Key, Item]:
-        if not self._holds_out:
+        if not self._held_out_share:
             return {}
         pieces = [(key, item) for key, item in self._head[0].items() if not isinstance(item, Skipped) and item.size]
-        room, taken = min(self._whole_size * HELD_OUT_SHARE, HELD_OUT_MAX_BYTES), []
+        room, taken = min(self._whole_size * self._held_out_share, HELD_OUT_MAX_BYTES), []
         for place in permutation(len(pieces), -1).tolist():
             if room > 0 and pieces[place][1].size <= self._whole_size / 10:
                 taken.append(pieces[place])

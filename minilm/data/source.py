@@ -13,7 +13,7 @@ from minilm.data.choices import Choices
 from minilm.data.digests import Digests
 from minilm.data.encoding import split_ids
 from minilm.data.files import FileWatch, as_split
-from minilm.data.items import Item, Part, Piece, Skipped, Tokens, in_chunks
+from minilm.data.items import Item, Parsed, Part, Piece, Skipped, Tokens, in_chunks
 from minilm.data.markers import Markers
 from minilm.data.order import BlockCorpus, StreamedCorpus
 from minilm.data.splits import VALIDATION
@@ -98,6 +98,23 @@ class Source:
             _SAMPLES[self.corpus] = self.sample(order.SAMPLE_BYTES)
         return _SAMPLES[self.corpus]
 
+    @property
+    def unused_fields(self) -> list[str]:
+        """Of the conversations in a sample."""
+        return sorted({name for item in self.usual_sample if isinstance(item, Parsed) for name in item.unused})
+
+    def first(self, count: int, groups: Sequence[Sequence[Part]]) -> "Source":
+        """With only the first `count` records of each group of its parts."""
+
+        def read(parts: Sequence[Part]) -> Iterator[Item]:
+            return islice(chain.from_iterable(part.read() for part in parts), count)
+
+        rows = [sum(1 for _ in read(parts)) for parts in groups]
+        parts = [
+            Part(partial(read, own), rows=n, tokenised=self.tokenised) for own, n in zip(groups, rows, strict=True)
+        ]
+        return replace(self, corpus=StreamedCorpus(parts), part_sizes=[], by_file=[], paths_by_file=[])
+
     def has_documents(self) -> bool:
         sample = islice(self.corpus.shuffled(), 10_000)
         return any(not isinstance(each, Skipped) for item in sample for each in self.documents([item]))
@@ -110,4 +127,6 @@ class Source:
                 reasons.setdefault(why, []).append(file)
         omissions = [f"{len(files):,} file(s) {why}, such as {files[0].name}" for why, files in reasons.items()]
         remarks = [f"{self.name}: passed over {'; '.join(omissions)}"] if omissions else []
+        if self.unused_fields:
+            remarks.append(f"{self.name}: unused fields: {', '.join(name[:40] for name in self.unused_fields[:20])}")
         return remarks + ([f"{self.name}: reading {self.markers}"] if self.markers.places else [])

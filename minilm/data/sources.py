@@ -1,7 +1,7 @@
 """Opening what `--data_path` and `--val_path` name, one source or a weighted mix, and checking a sample of each."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +19,7 @@ from minilm.data.digests import is_a_part
 from minilm.data.files import NOT_DATA, FileWatch, Found, find_files, fingerprint, require_most_text, standard_library
 from minilm.data.formats import PROSE, as_parts, inner_name, open_file
 from minilm.data.formats.records import NoTextField
-from minilm.data.items import Part, Piece, RangeReader, Reading, Tally
+from minilm.data.items import Part, Piece, RangeReader, Reading, Skipped, Tally
 from minilm.data.markers import ANYWHERE, Markers, find_places
 from minilm.data.order import BlockCorpus, StreamedCorpus
 from minilm.data.source import Source
@@ -56,9 +56,11 @@ def open_sources(
 def open_given(config: Config, rows: Any, tokenizer: Tokenizer | None = None, stored: Sequence[Choices] = ()) -> Source:
     from minilm.data.formats.hub import open_rows
 
-    _, how, _ = _reading(config, [])
-    source = _of_rows("the given data", open_rows(rows, how), how)
-    return _settled(lambda *_: source, config, tokenizer, stored, 0)
+    def open_as(choices: Choices, _: Markers) -> Source:
+        how = _reading(config, [], choices)[1]
+        return _of_rows("the given data", open_rows(rows, how), how)
+
+    return _settled(open_as, config, tokenizer, stored, 0)
 
 
 def _settled(
@@ -102,7 +104,7 @@ def _open(
     paths: list[str], config: Config, flag: str, without: Collection[Path], choices: Choices, markers: Markers
 ) -> Source:
     name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
-    paths, how, description = _reading(config, paths)
+    paths, how, description = _reading(config, paths, choices)
     end_id = markers.end_id if choices.cuts_at_ends else None
     how = replace(how, end_tokens=markers.document_ends(), end_id=end_id, text_suffixes=choices.text_suffixes)
     if any(map(_is_hub, paths)):
@@ -116,7 +118,7 @@ def _open(
         raise InputError(f"--val_path covers all of --data_path {name}; leave it out to have a part held out instead")
     # The order of training data depends on where it is cut, so a branch with another context leaves that as it was.
     seq_len = (flag == "data_path" and choices.seq_len) or config.max_seq_len
-    source = _of_files(name, files, found, flag, how, seq_len)
+    source = _of_files(name, files, found, flag, how, seq_len, paths)
     return replace(
         source,
         fingerprint=source.fingerprint + description,
@@ -138,7 +140,9 @@ def _find(paths: list[str], config: Config, flag: str, how: Reading, choices: Ch
     return found
 
 
-def _of_files(name: str, files: list[Path], found: Found, flag: str, how: Reading, seq_len: int) -> Source:
+def _of_files(
+    name: str, files: list[Path], found: Found, flag: str, how: Reading, seq_len: int, paths: Sequence[str] = ()
+) -> Source:
     watch, piece_size = FileWatch(files), order.piece_size(sum(file.stat().st_size for file in files), seq_len)
     opened = _open_files(files, found, replace(how, piece_size=piece_size))
     readers = [each for each in opened.values() if not isinstance(each, list)]
@@ -152,7 +156,7 @@ def _of_files(name: str, files: list[Path], found: Found, flag: str, how: Readin
     files, seeks = list(opened), len(readers) == len(opened)
     shares_by_file = flag == "val_path" and len(opened) > 1 and not how.as_release_1
     parts = {file: as_parts(each, order.WINDOW_BYTES) for file, each in opened.items() if shares_by_file or not seeks}
-    return Source(
+    source = Source(
         name,
         BlockCorpus(readers, piece_size) if seeks else StreamedCorpus(list(chain(*parts.values()))),
         fingerprint(files),
@@ -165,6 +169,12 @@ def _of_files(name: str, files: list[Path], found: Found, flag: str, how: Readin
         by_file=list(parts.values()) if shares_by_file else [],
         paths_by_file=[name] * len(files) if shares_by_file else [],
     )
+    if not how.max_samples:
+        return source
+    by_path: dict[str | None, list[Part]] = defaultdict(list)
+    for file, each in opened.items():
+        by_path[_given_for(file, paths)] += as_parts(each)
+    return source.first(how.max_samples, list(by_path.values()))
 
 
 def _of_hub(name: str, path: str, flag: str, how: Reading, has_splits: bool = False) -> Source:
@@ -175,22 +185,22 @@ def _of_hub(name: str, path: str, flag: str, how: Reading, has_splits: bool = Fa
     return replace(_of_rows(name, rows, how), open_validation=validation)
 
 
-def _given_for(file: Path, paths: list[str]) -> str | None:
+def _given_for(file: Path, paths: Sequence[str]) -> str | None:
     """None for a glob's, and where the shell has spelt out the many shards of one data set."""
     few = paths if len(paths) <= _MOST_NAMED else []
     return next((path for path in few if file.absolute().is_relative_to(user_path(path).absolute())), None)
 
 
-def _reading(config: Config, paths: list[str]) -> tuple[list[str], Reading, str]:
+def _reading(config: Config, paths: list[str], choices: Choices) -> tuple[list[str], Reading, str]:
     """The paths themselves, how they are read, and what that adds to their fingerprint."""
+    how = Reading(config.text_field, config.encoding, config.quoting, max_samples=config.max_samples)
     if config.stage != "pretrain":
         from minilm.data.chat.dataset_info import described
 
         sees = bool(config._sight) and config.stage == "sft"
-        paths, choose, description = described(paths, config.stage, config.text_field, sees)
-        return paths, Reading(None, config.encoding, config.quoting, choose=choose), description
-    how = Reading(config.text_field, config.encoding, config.quoting, as_release_1=config._reads_as_release_1)
-    return paths, how, ""
+        paths, choose, description = described(paths, config.stage, config.text_field, sees, choices.reads_every_field)
+        return paths, replace(how, text_field=None, choose=choose), description
+    return paths, replace(how, as_release_1=config._reads_as_release_1), ""
 
 
 def _is_tokenised(reader: RangeReader | list[Part]) -> bool:
@@ -217,7 +227,7 @@ def _open_files(files: list[Path], found: Found, how: Reading) -> dict[Path, Ran
 
 
 def _of_rows(name: str, rows: "Rows", how: Reading) -> Source:
-    return Source(
+    source = Source(
         name,
         StreamedCorpus(rows.parts, sized=rows.total is not None),
         rows.fingerprint,
@@ -226,6 +236,7 @@ def _of_rows(name: str, rows: "Rows", how: Reading) -> Source:
         watch=FileWatch(rows.files),
         notices=how.notices,
     )
+    return source.first(how.max_samples, [rows.parts]) if how.max_samples else source
 
 
 def _is_hub(path: str) -> bool:
@@ -285,9 +296,17 @@ def _absolute_source(path: str) -> str:
 def check_samples(sources: Sequence[Source], flag: str, max_bad_records: float) -> None:
     """Refuse data whose sample is bad."""
     for source in sources:
+        require_every_field(source)
         tally = Tally.of(source.usual_sample, examples=2)
         tally.require_documents(f"--{flag} {source.name}")
         tally.check(max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
+
+
+def require_every_field(source: Source) -> None:
+    advised = [item for item in source.usual_sample if isinstance(item, Skipped) and item.advice]
+    if advised:
+        first = min(advised, key=lambda item: (-len(item.reason), item.place))  # of those that name the most
+        raise InputError(f"{first.describe()}; {first.advice}")
 
 
 def named_tokenizer(config: Config) -> Tokenizer | None:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ _LATENT = {
     **{name: {"q_proj"} for name in ("q_a_proj", "q_b_proj")},
     **{name: {"k_proj", "v_proj"} for name in ("kv_a_proj_with_mqa", "kv_b_proj")},
 }
+_FEW_ROWS = 64  # a chat template has fewer markers, and an extended tokenizer may have thousands of new entries
 _FACTOR = Role(init="zeros", group="vectors")  # which is AdamW's: Muon would give every rank of B A the same size
 
 
@@ -51,7 +53,7 @@ class LoraLinear(Linear):
 
 
 class MarkerRows(nn.Module):
-    """What is added to the chat markers' rows of a frozen embedding and head.
+    """What is added to some tokens' rows of a frozen embedding and head.
 
     A base model has never seen its markers. With their rows frozen it could not tell them apart, and would never stop.
     """
@@ -61,19 +63,35 @@ class MarkerRows(nn.Module):
         self.ids = list(ids)
         self.rows = nn.Parameter(torch.empty(1 if tied else 2, len(ids), dim))  # the embedding's, and the head's
         self.roles = {"rows": _FACTOR}
+        # Each range of neighbouring ids: its first one's place in `ids`, and its length.
+        firsts = [at for at, token in enumerate(ids) if not at or token != ids[at - 1] + 1]
+        self._ranges = [(first, last - first) for first, last in pairwise([*firsts, len(ids)])]
 
     def embed(self, x: Tensor, tokens: Tensor) -> Tensor:
+        if len(self.ids) > _FEW_ROWS:
+            return x + self._look_up(tokens, self.rows[0].to(x.dtype))
         return x + self._one_hot(tokens, x.dtype) @ self.rows[0].to(x.dtype)
 
     def widen(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-        """What the rows add to their logits becomes a few more features. So the head needs no gradient."""
+        """What a few rows add to their logits becomes a few more features. So the head needs no gradient."""
+        vocabulary = torch.arange(len(head), device=head.device)
+        if len(self.ids) > _FEW_ROWS:
+            return hidden, head + self._look_up(vocabulary, self.rows[-1])
         features = F.linear(hidden, self.rows[-1].to(hidden.dtype))
-        columns = self._one_hot(torch.arange(len(head), device=head.device), head.dtype)
+        columns = self._one_hot(vocabulary, head.dtype)
         padding = (0, -len(self.ids) % 8)  # a GPU's matmuls want multiples of 8
         return torch.cat([hidden, F.pad(features, padding)], dim=-1), torch.cat([head, F.pad(columns, padding)], dim=-1)
 
     def _one_hot(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.stack([tokens == each for each in self.ids], dim=-1).to(dtype)
+
+    def _look_up(self, tokens: Tensor, rows: Tensor) -> Tensor:
+        """Each token's row, or zeros."""
+        places = torch.full_like(tokens, len(self.ids))
+        for first, count in self._ranges:
+            offsets = tokens - self.ids[first]
+            places = torch.where((offsets >= 0) & (offsets < count), first + offsets, places)
+        return F.embedding(places, F.pad(rows, (0, 0, 0, 1)))
 
 
 def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:

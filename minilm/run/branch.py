@@ -35,7 +35,7 @@ from minilm.runtime.group import Runtime
 _DATA = {"data_path", "pictures", "text_field", "parse_special_tokens", "global_batch_size"}
 _CONTEXT = {"max_seq_len", "document_mask", "rope_theta", "rope_scaling", *ROPE_DETAILS}
 # With its paths, these open a source again.
-_READING = ("val_path", "text_field", "encoding", "quoting", "split", "parse_special_tokens")
+_READING = ("val_path", "text_field", "encoding", "quoting", "split", "max_samples", "parse_special_tokens")
 
 
 def may_change(stage: str) -> set[str]:
@@ -161,7 +161,9 @@ def _is_read_alike(branch: Branch, trunk: RunRecord, config: Config) -> bool:
     parsed = branch.settings["parse_special_tokens"], trunk.fixed.get("parse_special_tokens")  # as asked, and as found
     return (
         trunk.fixed["text_field"] == (config.text_field or "text")
-        and all(branch.settings[name] == getattr(config, name) for name in ("encoding", "quoting", "split"))
+        and all(
+            branch.settings[name] == getattr(config, name) for name in ("encoding", "quoting", "split", "max_samples")
+        )
         and config.parse_special_tokens in parsed
     )
 
@@ -222,9 +224,9 @@ def with_tokens_read(
     def epoch_of(source: Source) -> int:
         if config.stage == "pretrain":
             return estimate_tokens([source], packer.tokenizer) or 0
-        from minilm.run import tuning
+        from minilm.data.chat.sample import Sample
 
-        return tuning.epoch_tokens(source, packer, packer.screen(source.documents(source.usual_sample)))
+        return Sample(source, packer.encoder, packer.seq_len).epoch_tokens(packer.seq_len, packer.packing) or 0
 
     pairs = zip(sources, branch.sources, strict=True)
     left = min(epochs * epoch_of(source) - (kept["read"] if kept else 0) / source.weight for source, kept in pairs)

@@ -13,6 +13,8 @@ def upgraded(content: dict[str, Any], version: int, run_id: str) -> dict[str, An
         content = {"id": run_id} | content | {"recipe": {}, "defaults": RELEASE_1_DEFAULTS}
     if version < 3:
         content = content | {"data": asdict(_data_record(content))}
+        if "markers" in content["fixed"]:  # it is a run of fine-tuning
+            content = _tuned_as_release_2(content)
     return content
 
 
@@ -25,3 +27,10 @@ def _data_record(content: dict[str, Any]) -> DataRecord:
         seq_len = kept.get("seq_len", fixed["max_seq_len"])
         sources.append(replace(EARLY_CHOICES, fingerprint=description, seq_len=seq_len, holds_out=holds_out))
     return DataRecord(sources, [EARLY_CHOICES])
+
+
+def _tuned_as_release_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Only ChatML had markers that were new to the model, and examples were always packed."""
+    added = ["<|im_start|>", "<|im_end|>"] if content["fixed"]["markers"] else []
+    chat = content["inherited"]["chat"] | {"added_tokens": added, "as_release_2": True}
+    return content | {"inherited": content["inherited"] | {"chat": chat}, "fixed": content["fixed"] | {"packing": True}}

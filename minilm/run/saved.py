@@ -27,10 +27,10 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class SavedModel:
-    """Making one reads no weights."""
+    """Making one reads no weights. A LoRA run that is `untrained` has the frozen weights alone, as it held them."""
 
-    def __init__(self, source: str) -> None:
-        self.source, self.folder = source, user_path(source)
+    def __init__(self, source: str, untrained: bool = False) -> None:
+        self.source, self.folder, self._untrained = source, user_path(source), untrained
         self.run: RunFolder | None = None
         self.checkpoint: Path | None = None
         if "/" in source and is_hub_name(source):
@@ -155,7 +155,7 @@ class SavedModel:
             if self.has_adapters:
                 from minilm.run.base import read_merged
 
-                return read_merged(self, held, shapes, weights)
+                return read_merged(self, held, shapes, weights, self._untrained)
             if self.run:
                 stored = weight_shapes(held)
                 for name in stored:

@@ -84,10 +84,12 @@ class Setup:
         return find_base(self.record.base, self.folder, self.record.id)
 
     def batch_stream(self) -> BatchStream:
-        spec, runtime = self.spec, self.runtime
+        spec, runtime, packer = self.spec, self.runtime, self.packer
+        if not isinstance(packer, Packer) and not spec.compile and spec.layout.axes.keys() <= {"ep"}:
+            packer = replace(packer, may_narrow=True)  # the compiler and the other axes want one shape
         stream = BatchStream(
             sources=self.sources,
-            packer=self.packer,
+            packer=packer,
             global_batch_size=spec.global_batch_size,
             seed=spec.seed,
             epochs=spec.epochs,
@@ -115,6 +117,7 @@ def set_up(
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     has_batch_size = is_given(config, "batch_size")
+    has_length = is_given(config, "max_seq_len") or is_given(config, "rope_scaling")
     config = with_earlier_choices(config)
     config = config if data is None else replace(config, data_path=[])
     if is_tuning(config):
@@ -166,9 +169,10 @@ def set_up(
     if config.stage != "pretrain":
         settled = runtime.on_rank(0, lambda: tuning.settle_template(config, tokenizer, inherited, earlier))
         changes, tokenizer, inherited = settled
-        config = replace(config, **changes)
+        config = replace(config, **changes, _fits_length=not has_length and not earlier)
 
     if earlier:
+        config = replace(config, _markers=tuple(earlier.fixed.get("markers", ())))
         now = _fixed_settings(config, layout, tokenizer, sources) | pictures
         _refuse_differences(earlier_folder, earlier, now, is_trunk=not previous)
     if (config.vocab_size or 0) < tokenizer.vocab_size:
@@ -176,14 +180,22 @@ def set_up(
 
     packer: Packer | ExamplePacker
     validation: ValidationSet | ExampleSet
+    used_ids: set[int] = set()
     if config.stage == "pretrain":
         packer = Packer(tokenizer, config.max_seq_len, config.document_mask)
         estimate = None if previous else runtime.on_rank(0, lambda: estimate_tokens(sources, tokenizer))
         validation = runtime.on_rank(0, lambda: _look_at_text(config, sources, val_sources, tokenizer))
     else:
-        packer, validation, estimate = tuning.look_at_examples(
+        packer, validation, estimate, used_ids = tuning.look_at_examples(
             config, sources, val_sources, tokenizer, inherited, runtime
         )
+        config = replace(config, max_seq_len=packer.seq_len)
+        layout_of(config, runtime.world_size)  # which has to divide that length
+    if config.lora_rank and not earlier:
+        from minilm.run.new_tokens import rows_to_train
+
+        rows = runtime.on_rank(0, partial(rows_to_train, config, tokenizer, inherited, used_ids))
+        config = replace(config, _markers=tuple(rows))
     epoch_tokens = previous.epoch_tokens if previous else estimate
     if epoch_tokens is None and not (config.max_steps or config.max_tokens):
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
@@ -277,6 +289,9 @@ def with_earlier_choices(config: Config) -> Config:
         bos_token = config.bos_token or record.fixed.get("bos_token") or "none"
         config = replace(config, bos_token=bos_token, _reads_as_release_1=record.reading == 1)
 
+    if record and last_config and "packing" not in record.defaults:  # release 2 did not know LLaMA-Factory's defaults
+        config = replace(config, **{name: getattr(last_config, name) for name in (*config._peer_defaults, "packing")})
+
     if is_tuning(config):
         from minilm.config.tuning import with_stage_defaults
 
@@ -301,6 +316,8 @@ def with_earlier_choices(config: Config) -> Config:
         and not is_given(config, name)
         and getattr(last_config, name, default) != getattr(config, name)
     }
+    if config.max_steps or config.max_tokens:  # which take the place of a default length
+        defaults.pop("epochs", None)
     if "batch_size" in defaults:
         config = with_default_batch_size(config, defaults.pop("batch_size"))
     config = replace(config, **defaults)
@@ -326,7 +343,8 @@ def _with_device_defaults(
         return with_defaults(config, chosen), chosen
     from minilm.config.tuning import stage_defaults
 
-    return with_defaults(config, chosen), stage_defaults(config) | chosen
+    fitted = {"max_seq_len": config.max_seq_len} if config._fits_length else {}
+    return with_defaults(config, chosen), stage_defaults(config) | chosen | fitted
 
 
 def _fill_the_device(spec: Spec, runtime: Runtime, resumed: RunFolder | None, choose: ChooseMicroBatch | None) -> Spec:

@@ -1,27 +1,30 @@
 """What `set_up` does besides for fine-tuning or LoRA: the template, the examples, and what a resume must keep."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minilm.config.settings import Config
-from minilm.config.tuning import check_targets
+from minilm.config.tuning import check_targets, longest_row
 from minilm.data import order
 from minilm.data.chat.batches import ExamplePacker, ExampleSet, validation_rows
-from minilm.data.chat.examples import Encoder, Row, length, pack, usable
-from minilm.data.chat.template import CHATML_MARKERS, ChatTemplate, is_jinja, read_template, template_of, with_template
-from minilm.data.items import BEYOND_A_ROW, Parsed, Skipped, Tally
-from minilm.data.order import BlockCorpus
+from minilm.data.chat.examples import Encoder, Row
+from minilm.data.chat.sample import Sample, fitting_length
+from minilm.data.chat.template import ChatTemplate, choose_template, is_jinja, read_template, template_of, with_template
+from minilm.data.items import Tally
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_unless_hub, is_hub_name, is_same_source, is_the_users_own
 from minilm.run.base import describe_base, places_of, require_weights
 from minilm.run.folder import RunFolder, RunRecord
+from minilm.run.saved import SavedModel
 from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
 
@@ -77,52 +80,45 @@ def settle_template(
     tokenizer, given = tokenizer.parsing(bool(config.parse_special_tokens)), config.chat_template
     tokenizer.settings = tokenizer.settings | inherited.get("tokenizer", {})
     template, chat = template_of(tokenizer.settings), inherited.get("chat", {})
-    if previous and previous.fixed.get("markers"):
-        tokenizer = with_template(tokenizer, None)  # the origin's tokenizer may have been read again
     has_its_copy = previous and given and not is_jinja(given) and is_same_source(given, chat.get("source"))
-    if given and (not has_its_copy or is_the_users_own(given)):
-        if template is None and config.lora_rank:
-            log.warning(
-                "LoRA leaves this template's markers frozen, and a model that never saw them may not learn to stop. "
-                "Without --chat_template it gets ChatML, whose markers are trained"
-            )
-        template = read_template(given)
+    new = read_template(given) if given and (not has_its_copy or is_the_users_own(given)) else None
+    if previous:  # the origin's tokenizer may have been read again
+        tokenizer = with_template(tokenizer, new or template, chat["added_tokens"])
+    else:
+        tokenizer, added = choose_template(tokenizer, new)
 
-    tokenizer = with_template(tokenizer, template)
     placeholder = 0
     if config._sight and config.stage == "sft":
         from minilm.run.vision import with_placeholder
 
         tokenizer, placeholder = with_placeholder(tokenizer, config._sight)
-    entries = tokenizer.entries()
-    markers = [entries[marker] for marker in CHATML_MARKERS] if template is None else []
-    source = given if not given or is_jinja(given) else absolute_unless_hub(given)
-    markers = previous.fixed.get("markers", []) if previous else markers
-    rows = max([config.vocab_size or 0, *(each + 1 for each in [*markers, placeholder])])
-    changes = {"chat_template": source, "vocab_size": rows, "_markers": tuple(markers)}
+    entries, source = tokenizer.entries(), given if not given or is_jinja(given) else absolute_unless_hub(given)
     if not previous:
         end = entries[ChatTemplate(tokenizer).end_token]
-        chat = {"end_of_turn": end, "date": date.today().isoformat(), "source": source}
+        chat = {"end_of_turn": end, "date": date.today().isoformat(), "source": source, "added_tokens": added}
+    rows = max([config.vocab_size or 0, placeholder + 1, *(entries[token] + 1 for token in chat["added_tokens"])])
     roles = inherited.get("tokenizer", {}) | {"chat_template": tokenizer.settings["chat_template"]}
-    return changes, tokenizer, inherited | {"tokenizer": roles, "chat": chat}
+    return {"chat_template": source, "vocab_size": rows}, tokenizer, inherited | {"tokenizer": roles, "chat": chat}
 
 
 def fixed_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     """Those that plain pretraining lacks."""
     fixed = {name: getattr(config, name) for name in ("stage", "lora_rank", "lora_alpha", "lora_targets", "quantize")}
+    fixed |= {"markers": list(config._markers)} if config._markers or config.stage != "pretrain" else {}
     if config.stage != "pretrain":
         template = hashlib.sha256(tokenizer.settings["chat_template"].encode(errors="replace")).hexdigest()[:16]
-        fixed |= {"chat_template": template, "markers": list(config._markers)}
+        fixed |= {"chat_template": template, "packing": config.packing}
     if config._sight:
         fixed |= {"vision_tower": absolute_unless_hub(config.vision_tower), "image_max_pixels": config.image_max_pixels}
     return fixed
 
 
 def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, Any]) -> ExamplePacker:
-    began = inherited.get("chat", {}).get("date")
-    template = ChatTemplate(tokenizer, date.fromisoformat(began) if began else None)
+    chat = inherited.get("chat", {})
+    began = date.fromisoformat(chat["date"]) if chat.get("date") else None
+    template = ChatTemplate(tokenizer, began, chat.get("as_release_2", False))
     encoder = Encoder(template, config._sight if config.stage == "sft" else None)
-    return ExamplePacker(encoder, config.max_seq_len, has_pairs=config.stage == "dpo")
+    return ExamplePacker(encoder, config.max_seq_len, has_pairs=config.stage == "dpo", packing=config.packing)
 
 
 def look_at_examples(
@@ -132,60 +128,38 @@ def look_at_examples(
     tokenizer: Tokenizer,
     inherited: dict[str, Any],
     runtime: Runtime,
-) -> tuple[ExamplePacker, ExampleSet, int | None]:
-    """Collective. The last is an estimate of the tokens in an epoch's rows."""
+) -> tuple[ExamplePacker, ExampleSet, int | None, set[int]]:
+    """Collective. Also an estimate of the tokens in an epoch's rows, and the ids that occur in a sample of them."""
     packer = example_packer(config, tokenizer, inherited)
-    tokens = runtime.on_rank(0, lambda: _look_at_samples(config, training, packer))
+    seq_len, tokens, ids = runtime.on_rank(0, lambda: _look_at_samples(config, training, validation, packer.encoder))
+    packer = replace(packer, seq_len=seq_len)
     held_out = runtime.on_rank(0, lambda: _validation(config, validation, packer))
-    return packer, ExampleSet(packer, *held_out), tokens
+    return packer, ExampleSet(packer, *held_out), tokens, ids
 
 
-def _look_at_samples(config: Config, sources: Sequence[Source], packer: ExamplePacker) -> int | None:
-    """Says what a sample shows will be left out. Gives the tokens in an epoch's rows, or None if a size is unknown."""
-    totals = []
-    for source in sources:
-        records = source.documents(source.usual_sample)
-        items = packer.screen(records)
-        for notice in [*source.notices.values(), *_left_out(source, records, items, packer)]:
+def length_limit(origin: SavedModel) -> int:
+    return longest_row(origin.inherited["context"], is_a_run=bool(origin.run))
+
+
+def _look_at_samples(
+    config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder
+) -> tuple[int, int | None, set[int]]:
+    """Says what will be left out, and stops if that is much. Gives the length of a row first."""
+    seq_len = length_limit(SavedModel(config.init_from or "")) if config._fits_length else config.max_seq_len
+    samples = [Sample(source, encoder, seq_len) for source in sources]
+    for sample in samples:
+        source = sample.source
+        if not source.is_known and (refusal := sample.refusal(config.max_bad_records)):
+            raise InputError(refusal)
+        sample.tally.require_documents(f"--data_path {source.name}")
+        sample.tally.check(config.max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
+        for notice in sample.notices() + sample.left_out():
             log.warning("%s", notice)
-        tally = Tally.of(items, examples=2)
-        tally.require_documents(f"--data_path {source.name}")
-        tally.check(config.max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
-        if source.corpus.size is not None:
-            totals.append(epoch_tokens(source, packer, items))
-    return min(totals) if len(totals) == len(sources) else None
-
-
-def epoch_tokens(source: Source, packer: ExamplePacker, screened_sample: Sequence[Any]) -> int:
-    """In the rows of the whole mix, until this source ends."""
-    scale = 1 if _sample_is_all(source) else (source.corpus.size or 0) / sum(item.size for item in source.usual_sample)
-    return round(len(pack(usable(screened_sample), packer.seq_len)) * scale / source.weight) * packer.seq_len
-
-
-def _sample_is_all(source: Source) -> bool:
-    size = sum(item.size for item in source.usual_sample)
-    return size < order.SAMPLE_BYTES and (isinstance(source.corpus, BlockCorpus) or size == source.corpus.size)
-
-
-def _left_out(source: Source, records: Sequence[Any], items: Sequence[Any], packer: ExamplePacker) -> list[str]:
-    """`items` are the `records` as they are screened."""
-    notices, encoder, is_all = [], packer.encoder, _sample_is_all(source)
-    for reason, count in Tally.of(items, examples=0).skipped.items():
-        places = [place for place, item in enumerate(items) if isinstance(item, Skipped) and item.reason == reason]
-        notice = f"{count:,} of {len(items):,} records {'in' if is_all else 'sampled from'} {source.name} are left out"
-        notice += f", such as {min((items[place] for place in places), key=lambda item: item.place).describe()}"
-        if reason == BEYOND_A_ROW:
-            longest = max(map(length, usable(encoder.examples([records[at] for at in places], None))))
-            notice += f" {packer.seq_len}; --max_seq_len {2 ** math.ceil(math.log2(longest))} would hold them"
-        notices.append(notice)
-    sides = (side for item in source.usual_sample if isinstance(item, Parsed) for side in item.value)
-    if not encoder.template.shows_reasoning and any(
-        "reasoning_content" in each for side in sides for each in side.messages
-    ):
-        notices.append(
-            f"the chat template does not show the reasoning in {source.name}, so only the answers are learnt"
-        )
-    return notices
+    if config._fits_length:
+        seq_len = fitting_length(samples, [Sample(source, encoder, seq_len) for source in validation], seq_len)
+    totals = [sample.epoch_tokens(seq_len, config.packing) for sample in samples]
+    ids = np.concatenate([text.ids for sample in samples for example in sample.examples for text in example])
+    return seq_len, None if None in totals else min(filter(None, totals), default=0), set(np.unique(ids).tolist())
 
 
 def _validation(

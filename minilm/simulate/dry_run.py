@@ -10,7 +10,7 @@ from minilm.config.defaults import device_defaults, with_defaults
 from minilm.config.hardware import Hardware, Target, find_target, target_for_device
 from minilm.config.layout import Layout
 from minilm.config.model import DEFAULT_VOCAB_SIZE
-from minilm.config.settings import Config, has_no_batch_flag, is_tuning
+from minilm.config.settings import Config, has_no_batch_flag, is_given, is_tuning
 from minilm.config.spec import Spec, resolve, with_micro_batch
 from minilm.config.tuning import with_stage_defaults
 from minilm.errors import InputError
@@ -77,6 +77,7 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
 
 def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
     """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
+    fits_length = config.stage != "pretrain" and not is_given(config, "max_seq_len") and not config.branch_from
     if config.init_from or config.branch_from:
         from minilm.run.branch import find
         from minilm.run.setup import with_earlier_choices
@@ -86,13 +87,18 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
             config = replace(config, _start=find(config, None)[0].start, branch_from=None, init_from=None)
     elif is_tuning(config):
         config = with_stage_defaults(config, {})
-    if config.init_from and config.lora_rank and config.stage != "pretrain" and not config.chat_template:
+    if config.init_from and config.lora_rank:
         from minilm.run.saved import SavedModel
 
-        has_template = SavedModel(config.init_from).inherited.get("tokenizer", {}).get("chat_template")
-        config = replace(config, _markers=() if has_template else (0, 1))  # which ones makes no difference
+        origin = SavedModel(config.init_from)
+        has_template = origin.inherited.get("tokenizer", {}).get("chat_template") and not config.chat_template
+        rows = (config.vocab_size or 0) - origin.settings["vocab_size"]
+        rows += 0 if has_template or config.stage == "pretrain" else 2
+        config = replace(config, _markers=tuple(range(rows)))  # which ones makes no difference
     config = replace(config, init_from=None)
     target, notes = _find_target(config), []
+    if fits_length:
+        notes.append("A run fits its rows to the examples; `minilm inspect` gives the --max_seq_len to simulate.")
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:
         from minilm.data.tokenizer import Tokenizer

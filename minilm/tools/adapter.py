@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minilm.config.model import ModelConfig
-from minilm.errors import InputError, MinilmError, log
+from minilm.errors import InputError, MinilmError
 from minilm.files import is_hub_name, name_and_revision, staged, write_json
 from minilm.run import huggingface, huggingface_weights
 from minilm.run.base import plain_shapes, read_trained, require_weights
 from minilm.run.saved import SavedModel, open_model
-from minilm.tools.export import generation_settings, stock_shape, write_tokenizer
-from minilm.tools.overwrite import files_to_replace
+from minilm.tools.export import generation_settings, stock_shape, write_model, write_tokenizer
+from minilm.tools.overwrite import BASE, files_to_replace, remove
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -33,6 +33,10 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
     earlier = files_to_replace(saved, out, overwrite)
     fixed, tokenizer, base = saved.run.record().fixed, saved.require_tokenizer(), SavedModel(_base_for_peft(saved))
     base_name, revision = name_and_revision(base.source) if is_hub_name(base.source) else (base.source, None)
+    difference = _difference(saved, base)
+    if difference:
+        earlier = list(dict.fromkeys(files_to_replace(saved, out / BASE, overwrite=True) + earlier))
+        base_name, revision = str((out / BASE).absolute()), None
     with saved.held() as held:
         shape, trained = stock_shape(saved, held), read_trained(held)
         family, factors = huggingface.family_of(shape), [name for name in trained if ".lora_" in name]
@@ -41,7 +45,7 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
         config: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": None if base.run else base_name,
+            "base_model_name_or_path": base_name,
             "revision": revision,
             "r": fixed["lora_rank"],
             "lora_alpha": int(fixed["lora_alpha"]) if float(fixed["lora_alpha"]).is_integer() else fixed["lora_alpha"],
@@ -75,20 +79,28 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
             }
             save_file(named, stage / _WEIGHTS, {"format": "pt"})
             shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors makes its files private
-            for file in earlier:
-                file.unlink(missing_ok=True)
+            of_its_base = [file for file in earlier if file.parent != out]
+            if difference:
+                write_model(SavedModel(saved.source, untrained=True), out / BASE, dtype, of_its_base)
+            remove([file for file in earlier if not difference or file not in of_its_base])
     except (OSError, SafetensorError) as error:
         raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
 
-    if base.run:
-        log.warning("its base is a run, which peft cannot read; load it over `minilm export %s FOLDER`", base.source)
-    if shape.vocab_size > base.settings["vocab_size"]:
-        log.warning("its base lacks some tokens; call resize_token_embeddings(%d) before loading it", shape.vocab_size)
-    if fixed["quantize"] != "none":
-        log.warning(
-            "it was trained on the base in NF4, and gives other logits on the original; a merged export has both"
-        )
-    return "LoRA adapter"
+    return f"LoRA adapter for the model in {out / BASE}, since {difference}" if difference else "LoRA adapter"
+
+
+def _difference(saved: SavedModel, base: SavedModel) -> str | None:
+    """Why peft would not give the run's answers on the original base."""
+    assert saved.run
+    fixed, tokenizer = saved.run.record().fixed, saved.require_tokenizer()
+    reasons = {
+        "peft cannot read a run": base.run,
+        "it was trained on weights that were rounded to NF4": fixed["quantize"] != "none",
+        "the original lacks some of its tokens": fixed["vocab_size"] > base.settings["vocab_size"],
+        # peft's `generate` goes by the base's settings.
+        "the original does not stop where it does": not {tokenizer.eos_id, *saved.stops()} <= set(base.stops()),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _base_for_peft(saved: SavedModel) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from minilm.model.decoder import Decoder
 from minilm.model.layers import model_weights
 from minilm.run import huggingface, huggingface_weights
 from minilm.run.saved import SavedModel, open_model
-from minilm.tools.overwrite import files_to_replace
+from minilm.tools.overwrite import files_to_replace, remove
 
 _PRECISE = "router.bias"  # rounded, it would choose other experts
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
@@ -32,8 +32,12 @@ _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export take
 def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
     """Gives the name of the class that loads it."""
     saved = open_model(os.fspath(source))
+    return write_model(saved, out, dtype, files_to_replace(saved, out, overwrite))
+
+
+def write_model(saved: SavedModel, out: Path, dtype: str, earlier: Sequence[Path] = ()) -> str:
+    """The `earlier` files are removed once the new ones are whole."""
     tokenizer, inherited = saved.require_tokenizer(), saved.inherited
-    earlier = files_to_replace(saved, out, overwrite)
     with saved.held() as held:
         shape = stock_shape(saved, held)
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
@@ -50,8 +54,7 @@ def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", ov
                 write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
                 write_tokenizer(stage, tokenizer, inherited)
                 _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
-                for file in earlier:
-                    file.unlink(missing_ok=True)
+                remove(earlier)
         except (OSError, SafetensorError) as error:
             raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
     return whole["architectures"][0]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from minilm.run.base import places_of
 from minilm.run.folder import keeper_of
 from minilm.run.saved import SavedModel
 
+BASE = "base"  # the folder within an adapter's that has the model to load it on
 _CONFIGS = ("config.json", "adapter_config.json")  # each is written last, and so marks an export that is whole
 # The files of each kind of export.
 _COMMON = r"(generation_config|tokenizer|tokenizer_config)\.json"
@@ -44,6 +45,10 @@ def files_to_replace(saved: SavedModel, out: Path, overwrite: bool) -> list[Path
         names = ""
     present = sorted(set(out.iterdir()) - set(stages), key=lambda file: (file in configs, file.name))
     ours = [file for file in present if file.is_file() and re.fullmatch(names, file.name)]
+    of_its_base = []
+    if names in (_OF_AN_ADAPTER, _WRITTEN) and (out / BASE).is_dir():
+        present.remove(out / BASE)
+        of_its_base = files_to_replace(saved, out / BASE, overwrite=True)
     for file in present:
         if file not in ours and re.fullmatch(f"{_WRITTEN}|{_READ_BESIDE}", file.name):
             raise InputError(f"{file} is in the way, and no export of minilm wrote it; move it, or give another folder")
@@ -51,7 +56,15 @@ def files_to_replace(saved: SavedModel, out: Path, overwrite: bool) -> list[Path
         raise InputError(f"{out} is not empty; give another folder")
     if not overwrite and configs:
         raise InputError(f"{out} is not empty; give another folder, or add --overwrite to replace the export there")
-    return ours
+    return of_its_base + ours
+
+
+def remove(files: Sequence[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
+    for folder in {file.parent for file in files if file.parent.name == BASE}:
+        with suppress(OSError):  # it is not empty
+            folder.rmdir()
 
 
 def _folders_behind(saved: SavedModel) -> Iterator[Path]:

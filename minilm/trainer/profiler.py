@@ -71,24 +71,28 @@ class Profile:
         self.flops_per_token = spec.model.flops_per_token
         self._steps: list[int] = []
         self._ms: Counter[str] = Counter()
+        self._tokens = 0
 
     def fill_in(self, stats: StepStats, ms: dict[str, float], is_warm: bool) -> None:
         """Give a step its phases' times. One that warms up or compiles is left out of the table."""
         vars(stats).update({f"{phase}_time_ms": ms[phase] for phase in PHASES})
+        tokens = stats.tokens_per_s * stats.step_time_ms / 1000
         stats.step_time_ms = sum(ms[phase] for phase in PHASES)  # the host's clock stops when an update is only queued
-        stats.tokens_per_s = 1000 * self._spec.tokens_per_step / stats.step_time_ms
+        stats.tokens_per_s = 1000 * tokens / stats.step_time_ms
         if is_warm:
             self._steps.append(stats.step)
             self._ms.update(ms)
+            self._tokens += round(tokens)
 
     def take(self) -> Summary | None:
         """Collective. None if a rank has timed no step since the last."""
         steps, means = self._steps, {name: ms / len(self._steps) for name, ms in self._ms.items()}
-        self._steps, self._ms = [], Counter()
+        tokens = self._tokens // max(len(steps), 1)
+        self._steps, self._ms, self._tokens = [], Counter(), 0
         ranks = self._runtime.on_all(lambda: (means, gauges.memory(self._runtime.device)))
         if not all(ms for ms, _ in ranks):
             return None
-        tokens, (times, uses) = self._spec.tokens_per_step, zip(*ranks, strict=True)
+        times, uses = zip(*ranks, strict=True)
         flops = tokens * self.flops_per_token
         summary = Summary((steps[0], steps[-1]), list(times), list(uses), tokens, flops, *self._peak)
         if self._runtime.hardware.is_host and summary.mfu > _SUSPECT_MFU:

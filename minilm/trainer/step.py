@@ -138,15 +138,15 @@ def train_steps(
         with meter.step(partial(held_tensors, state, batch), state.model.zero_grad) if meter else nullcontext():
             result = train_step(state, batch, poll_events)
         state.timer.end_step()
-        stats = _stats(state, result, time.perf_counter() - began)
+        stats = _stats(state, batch, result, time.perf_counter() - began)
         if meter:
             meter.count(updated=not stats.skipped)
         yield FinishedStep(stats, result, position, following is None, batch if stats.skipped else None, data_wait_ms)
         del batch  # so that no more than two are in memory
 
 
-def _stats(state: TrainState, result: StepResult, seconds: float) -> StepStats:
-    tokens, load = state.spec.tokens_per_step, expert_load(result)
+def _stats(state: TrainState, batch: Batch, result: StepResult, seconds: float) -> StepStats:
+    tokens, load = state.spec.global_batch_size * batch.tokens.shape[1], expert_load(result)
     return StepStats(
         step=state.step,
         loss=result.totals["loss"],

@@ -44,7 +44,7 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
     epoch = setup.record.epoch_tokens
     size = f"about {epoch:,} tokens" if epoch else "of unknown size"
     if spec.stage != "pretrain":
-        names[-1] += f", for {spec.stage} in {'ChatML' if spec.markers else 'the chat template'}"
+        names[-1] += f", for {spec.stage} in {'ChatML' if _is_chatml(setup) else 'the chat template'}"
     steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
     if epoch:
         steps += f" ({(spec.start.read + spec.tokens_at(spec.steps) - spec.start.tokens) / epoch:.2f} epochs)"
@@ -52,17 +52,25 @@ def header(setup: Setup, parameters: int, own_model: bool = False, trained: int 
     rates = f"at {peak:.3g}" if spec.lr_schedule == "constant" else f"from {peak:.3g} to {final:.3g}"
     optimizer = f"{own['optimizer_fn']} from optimizer_fn" if "optimizer_fn" in own else spec.optimizer
     precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
+    at_most = "" if spec.as_config().packing else "up to "
     padding = f", of which {spec.padding} sequence(s) are padding" if spec.padding else ""
     return [
         f"model    {model}",
         f"data     {' + '.join(names)}, {size}; {_validation(setup)}",
         *(f"         {remark}" for each in setup.sources for remark in each.remarks(not spec.as_config().val_path)),
-        f"batch    {spec.tokens_per_step:,} tokens per step: {layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
+        f"batch    {at_most}{spec.tokens_per_step:,} tokens per step: "
+        f"{layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
         f"{spec.batch_size} sequences x {shape.max_seq_len}{padding}",
         f"schedule {steps} of {optimizer}, {spec.lr_schedule} {rates}",
         f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
         f"folder   {setup.folder.path}",
     ]
+
+
+def _is_chatml(setup: Setup) -> bool:
+    """Whether the model had no template, and was given none."""
+    chat = setup.record.inherited["chat"]
+    return bool(chat["added_tokens"]) and not chat["source"]
 
 
 def _validation(setup: Setup) -> str:
@@ -98,6 +106,7 @@ class ProgressBar:
     def __init__(self, spec: Spec, first_step: int) -> None:
         self._spec, self._first_step = spec, first_step
         self._recent_ms: deque[float] = deque(maxlen=30)
+        self._recent_speeds: deque[float] = deque(maxlen=30)
         self._bar = None
         if sys.stdout.isatty():
             columns, lines = shutil.get_terminal_size()  # tqdm shows nothing where the size is unknown
@@ -110,11 +119,12 @@ class ProgressBar:
         steps, interval = max(stats.step, self._spec.steps), self._spec.log_interval
         if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says nothing about the rest
             self._recent_ms.append(stats.step_time_ms)
+            self._recent_speeds.append(stats.tokens_per_s)
         status = f"loss {stats.loss:.4f}  lr {stats.lr:.3g}  grad_norm {stats.grad_norm:.3g}"
         if len(self._recent_ms) > 1:
             seconds = statistics.median_low(self._recent_ms) / 1000  # which one slow step does not move
             left = tqdm.format_interval((steps - stats.step) * seconds)
-            status += f"  {self._spec.tokens_per_step / seconds:,.0f} tokens/s  {left} left"
+            status += f"  {statistics.median_high(self._recent_speeds):,.0f} tokens/s  {left} left"
         if self._bar is not None:
             self._bar.total = steps
             self._bar.set_postfix_str(status, refresh=False)

@@ -1,11 +1,14 @@
+import shutil
+
 import pytest
 import tokenizers
+import torch
 
 from minilm import Config
 from minilm.data.tokenizer import Tokenizer
 from tests.foreign import saved_llama
 from tests.helpers import DEEPSEEK, TINY, fit_from_random_weights
-from tests.tuning.parts import PLAIN, conversations, pairs, with_markers, write_records
+from tests.tuning.parts import PLAIN, conversations, pairs, their_model, with_markers, write_records
 
 
 @pytest.fixture(scope="session")
@@ -15,10 +18,18 @@ def marked_tokenizer(tokenizer):
 
 @pytest.fixture(scope="session")
 def bases(tokenizer, tokenizer_file, corpus, tmp_path_factory):
-    """Only `chat` has a template. Do not change them."""
+    """`chat`, `unseen` and `instruct` have a template. Do not change them."""
     folder = tmp_path_factory.mktemp("bases")
     shape = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
     saved_llama(folder / "chat", with_markers(tokenizer.definition), PLAIN, **shape)
+    model, theirs = their_model(folder / "chat")
+    with torch.no_grad():
+        model.generation_config.eos_token_id = [theirs.eos_token_id, theirs.convert_tokens_to_ids("<|close|>")]
+        model.save_pretrained(shutil.copytree(folder / "chat", folder / "instruct"))
+        model, _ = their_model(folder / "chat")
+        for weight in (model.lm_head.weight, model.model.embed_tokens.weight):  # as if it had never seen its markers
+            weight[300:] = weight[300] + 1e-4 * weight[300:]
+        model.save_pretrained(shutil.copytree(folder / "chat", folder / "unseen"))
     for name, tied in [("tied", True), ("untied", False)]:
         plain = tokenizers.Tokenizer.from_str(tokenizer.definition)
         saved_llama(folder / name, plain, tie_word_embeddings=tied, attention_bias=False, **shape)

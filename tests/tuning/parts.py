@@ -7,8 +7,8 @@ import tokenizers
 import transformers
 
 from minilm import Trainer
-from minilm.data.chat.conversations import Shape
 from minilm.data.chat.examples import Encoder, usable
+from minilm.data.chat.fields import Shape
 from minilm.data.chat.survey import ExampleSurvey
 from minilm.data.chat.template import ChatTemplate, with_template
 from tests.helpers import WORDS, whole
@@ -49,6 +49,24 @@ TRIMS = (
     "{{ bos_token }}{{ strftime_now('%Y') }}{% for m in messages %}"
     "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('roles must alternate') }}{% endif %}"
     "<|open|>{{ m.role }}: {{ m.content | trim }}<|close|>{% endfor %}<|open|>assistant: "
+)
+# As DeepSeek-R1's: the prompt opens a thought, and a finished turn never shows one.
+STRIPS_THOUGHT = (
+    "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|close|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|open|>assistant\n<think>\n{% endif %}"
+)
+# As Mistral's: the system's message goes into the last turn, if that is the user's.
+MOVES_SYSTEM = (
+    "{% for m in messages if m.role != 'system' %}<|open|>{{ m.role }}\n"
+    "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+    "{{ m.content }}<|close|>\n{% endfor %}" + PROMPT
+)
+# As gpt-oss's: reasoning has another key and a channel, the last turn ends otherwise, and only one call is shown.
+CHANNELS = (
+    "{% for m in messages %}<|open|>{{ m.role }}\n"
+    "{% if loop.last and m.thinking %}<|bot|>{{ m.thinking }}<|bot|>{% endif %}"
+    "{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}{% endif %}"
+    "{{ '<|user|>' if loop.last and m.role == 'assistant' else '<|close|>\n' }}{% endfor %}" + PROMPT
 )
 # As GLM's: a turn ends where the next begins.
 ENDLESS = (
@@ -98,8 +116,8 @@ def encoder_for(tokenizer, template):
     return Encoder(ChatTemplate(with_template(tokenizer, template)))
 
 
-def encoded(encoder, record, stage="sft"):
-    return encoder.examples([Shape(stage).to_item((1, record, 1), "file", "row")], None)
+def encoded(encoder, record, stage="sft", seq_len=None):
+    return encoder.examples([Shape(stage).to_item((1, record, 1), "file", "line")], seq_len)
 
 
 def marked(encoder, record, stage="sft"):

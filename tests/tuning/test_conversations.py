@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from minilm import Config, InputError, Trainer
-from minilm.data.chat.conversations import Conversation, Shape
+from minilm.data.chat.conversations import Conversation
+from minilm.data.chat.fields import Shape
 from minilm.data.items import Skipped
 from minilm.data.sources import open_sources
 from tests.helpers import column
@@ -23,7 +24,7 @@ ALPACA = [{"instruction": f'Say "{n}",\nplease', "input": "ñ" * (n % 2), "outpu
 
 
 def read(record, stage="sft", text_field=None):
-    item = Shape.named(stage, text_field).to_item((1, record, 1), "file", "row")
+    item = Shape.named(stage, text_field).to_item((1, record, 1), "file", "line")
     return item.reason if isinstance(item, Skipped) else item.value
 
 

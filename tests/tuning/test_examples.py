@@ -1,5 +1,6 @@
 """Which tokens are trained on under any template, and how examples are packed."""
 
+import re
 from collections import Counter
 from datetime import date
 
@@ -20,6 +21,8 @@ TWO_TURNS = {"messages": turns("a", "b", "c", "d")}
 REASONED = {"messages": [each | {"reasoning_content": "r"} for each in turns("a", "b", "c", "d")]}
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"x": "<é>"}'}}]}
 CALLING = {"messages": [*turns("a"), CALL, {"role": "tool", "content": "t"}, {"role": "assistant", "content": "b"}]}
+INLINE = {"messages": turns("a", "<think>\nr\n</think>\n\nb")}
+WITH_SYSTEM = {"system": "s", **TWO_TURNS}
 
 
 def turn(role, text):
@@ -50,6 +53,33 @@ CALLED = f'{A}{BOT}⟦[f {{"x": "<é>"}}]<|close|>⟧\n<|open|>user\nt<|close|>\
         ),
         ("ENDLESS", TWO_TURNS, ["<|user|>a<|bot|>⟦b<|user|>⟧c<|bot|>⟦d<|user|>⟧"]),
         ("UNMARKED", {"messages": turns("a", "b")}, ["user: a\n\nassistant:⟦ b<|endoftext|>⟧"]),
+        ("STRIPS_THOUGHT", INLINE, [f"{A}{BOT}<think>\n⟦r\n</think>\n\nb<|close|>⟧"]),
+        ("STRIPS_THOUGHT", {"messages": REASONED["messages"][:2]}, [f"{A}{BOT}<think>\n⟦r\n</think>\n\nb<|close|>⟧"]),
+        ("STRIPS_THOUGHT", {"messages": turns("a", "<b>")}, [f"{A}{BOT}<think>\n⟦</think>\n\n<b><|close|>⟧"]),
+        ("TOOLS", {"messages": REASONED["messages"][:2]}, [f"{A}{BOT}⟦<think>\nr\n</think>\n\nb<|close|>⟧"]),
+        ("CHANNELS", INLINE, [f"{A}{BOT}⟦<|bot|>r<|bot|>b<|user|>⟧"]),
+        ("CHANNELS", {"messages": [*turns("a"), CALL | {"tool_calls": CALL["tool_calls"] * 2}]}, LOSES_TOOL_CALLS),
+        (
+            "MOVES_SYSTEM",
+            WITH_SYSTEM,
+            [
+                f"<|open|>user\ns a<|close|>\n{BOT}⟦b<|close|>⟧",
+                f"{A}{BOT}b<|close|>\n<|open|>user\ns c<|close|>\n{BOT}⟦d<|close|>⟧",
+            ],
+        ),
+        (
+            "TRIMS",
+            {"system": "s", "messages": turns("a", "x")},
+            [f"{date.today().year}<|open|>user: s\n\na<|close|><|open|>assistant: ⟦x<|close|>⟧"],
+        ),
+        ("TOOLS", {"prompt": A + BOT, "completion": "b<|close|>\n"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
+        ("TOOLS", {"prompt": A, "completion": f"{BOT}b"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
+        ("TOOLS", {"prompt": "a", "completion": "b<|endoftext|>"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
+        (
+            "TOOLS",
+            {"prompt": "<s>[INST] a [/INST]", "completion": "b"},
+            "is in another chat template already; give that one as --chat_template",
+        ),
         ("PLAIN", CALLING, LOSES_TOOL_CALLS),
         ("PLAIN", {"messages": turns("a")}, NO_TARGET),
         ("TRIMS", {"messages": turns("a") + turns("a", "b")}, "refused by the chat template (roles must alternate)"),
@@ -57,6 +87,30 @@ CALLED = f'{A}{BOT}⟦[f {{"x": "<é>"}}]<|close|>⟧\n<|open|>user\nt<|close|>\
 )
 def test_the_answers_and_their_ends_are_the_targets(marked_tokenizer, template, record, texts):
     assert marked(encoder_for(marked_tokenizer, getattr(parts, template)), record) == texts
+
+
+@pytest.mark.parametrize("name", ["PLAIN", "FORGETFUL", "STRIPS_THOUGHT", "MOVES_SYSTEM", "CHANNELS", "ENDLESS"])
+@settings(derandomize=True, deadline=None, max_examples=10)
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from("ab"), st.booleans()), min_size=11, max_size=14))
+def test_each_answer_follows_the_prompt_that_transformers_gives(marked_tokenizer, ours_and_theirs, name, exchanges):
+    template, messages = getattr(parts, name), [{"role": "system", "content": "s"}]
+    for question, answer, is_learnt in [*exchanges, ("a", "b", True)]:
+        messages += [*turns(question), {"role": "assistant", "content": answer, "weight": int(is_learnt)}]
+    asking = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+    places = [place for place, message in enumerate(messages) if message.get("weight")]
+    expected = [ours_and_theirs[1].apply_chat_template(messages[:place], **asking) for place in places]
+    texts = marked(encoder_for(marked_tokenizer, template), {"messages": messages})
+    assert [re.sub("[⟦⟧]", "", text[: found.start()]) for text in texts for found in re.finditer("⟦", text)] == expected
+
+
+@pytest.mark.parametrize(("name", "seq_len", "answers"), [("PLAIN", None, 1000), ("FORGETFUL", 1024, 0)])
+def test_the_work_on_2000_turns_is_in_proportion_to_them(marked_tokenizer, monkeypatch, name, seq_len, answers):
+    encoder, rendered = encoder_for(marked_tokenizer, getattr(parts, name)), []
+    render = encoder.template.render
+    monkeypatch.setattr(encoder.template, "render", lambda *a, **k: rendered.append(len(a[0])) or render(*a, **k))
+    items = encoded(encoder, {"messages": turns(*map(str, range(2000)))}, seq_len=seq_len)
+    assert sum(rendered) < 25 * 2000
+    assert sum(np.diff(text.is_target.astype(int)).clip(0).sum() for (text,) in usable(items)) == answers
 
 
 def test_chatml_keeps_tools_and_reasoning(tokenizer):
@@ -98,6 +152,7 @@ def test_ids_and_targets_are_those_of_transformers(ours_and_theirs, said):
 @given(contents(*MARKERS, "<|endoftext|>", "<|clo", "se|>"))
 def test_a_markers_spelling_stays_text(ours_and_theirs, said):
     encoder, theirs = ours_and_theirs
+    said = [f"{each}." for each in said]  # an answer's own end token is not learnt twice
     ((text,),) = usable(encoded(encoder, {"messages": turns(*said)}))
     special = [token for token in theirs.convert_ids_to_tokens(text.ids.tolist()) if token.startswith("<|")]
     assert special == ["<|open|>", "<|close|>"] * (1 + len(said))

@@ -16,13 +16,15 @@ from safetensors.torch import load_file
 from minilm import InputError, Trainer, load
 from minilm.model import nf4
 from minilm.run.huggingface_weights import their_name
-from tests.helpers import assert_same_run, column, fit
+from tests.helpers import assert_same_run, column, fit, snapshot
 from tests.tuning.parts import (
+    PLAIN,
     assert_close,
     conversations,
     gradients_at,
     their_loss,
     their_model,
+    turns,
     write_records,
 )
 
@@ -42,23 +44,86 @@ def trained_logits(config):
 @pytest.mark.filterwarnings("error:.*adapter keys")
 @pytest.mark.parametrize(
     ("base", "changes"),
-    [("chat", {}), ("chat", {"lora_targets": ["q_proj", "down_proj"]}), ("tied", {}), ("untied", {}), ("moe", {})],
-    ids=str,
+    [
+        *[(base, {}) for base in ("chat", "tied", "untied", "moe", "unseen", "instruct")],
+        ("chat", {"lora_targets": ["q_proj", "down_proj"]}),
+        ("instruct", {"quantize": "nf4"}),
+        ("tied", {"chat_template": PLAIN}),
+    ],
+    ids=lambda each: str(each)[:40],
 )
-def test_peft_and_the_merged_export_give_our_logits(tuning, bases, tmp_path, minilm, caplog, base, changes):
+def test_peft_and_the_merged_export_give_our_logits(tuning, bases, tmp_path, minilm, base, changes):
     config = tuning(base=base, **LORA | changes)
     tokens, ours = trained_logits(config)
     assert minilm("export", config.out_dir, tmp_path / "merged")[0] == 0
     assert minilm("export", config.out_dir, tmp_path / "adapter", "--adapter")[0] == 0
-    assert ("resize_token_embeddings(302)" in caplog.text) == (base != "chat")
-    if base == "moe":
-        assert "its base is a run" in caplog.text and minilm("export", bases / base, tmp_path / base)[0] == 0
+    assert (tmp_path / "adapter/base").exists() == (base != "instruct" or bool(changes))
 
-    plain, _ = their_model(tmp_path / base if base == "moe" else bases / base)
-    plain.resize_token_embeddings(ours.shape[-1])
-    assert (plain(tokens).logits - ours).abs().max() > 0.1
-    for model in (their_model(tmp_path / "merged")[0], peft.PeftModel.from_pretrained(plain, tmp_path / "adapter")):
+    merged, adapted = their_model(tmp_path / "merged")[0], with_adapter(tmp_path / "adapter")
+    with adapted.disable_adapter():
+        assert (adapted(tokens).logits - ours).abs().max() > 0.1
+    for model in (merged, adapted):
         torch.testing.assert_close(model(tokens).logits, ours, rtol=0, atol=1e-4)
+    assert adapted.generation_config.eos_token_id == merged.generation_config.eos_token_id
+
+
+def with_adapter(folder):
+    return peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+
+
+def test_overwriting_an_adapter_replaces_its_base_and_nothing_else(tuning, tmp_path, minilm):
+    grown, plain = (fit(tuning(base=base, name=base, max_steps=1, **LORA)).out_dir for base in ("tied", "instruct"))
+    out = tmp_path / "adapter"
+    assert minilm("export", grown, out, "--adapter")[0] == 0
+    assert "add --overwrite" in minilm("export", grown, out, "--adapter")[2]
+    assert minilm("export", grown, out, "--adapter", "--overwrite")[0] == 0 and with_adapter(out)
+    assert minilm("export", plain, out, "--adapter", "--overwrite")[0] == 0 and not (out / "base").exists()
+
+    their_model(tuning().init_from)[0].save_pretrained(out / "base")
+    before = snapshot(out)
+    assert minilm("export", grown, out, "--adapter", "--overwrite")[0] == 2 and snapshot(out) == before
+
+
+def moved_rows(tuning, **settings):
+    """Of the embedding and of the head."""
+    before, after = (
+        load(fit(tuning(name=name, **LORA | settings | changes)).out_dir)[0].state_dict()
+        for name, changes in [("still", {"learning_rate": 1e-12}), ("run", {})]
+    )
+    names = sorted(after.keys() & {"embed_tokens.weight", "lm_head.weight"})
+    assert all(torch.equal(after[name], before[name]) for name in after if "_proj" not in name and name not in names)
+    return [((after[name] - before[name]).abs().amax(dim=1) > 1e-4).nonzero().flatten().tolist() for name in names]
+
+
+@pytest.mark.parametrize(
+    ("base", "template", "rows"),
+    [
+        ("chat", None, []),
+        ("instruct", None, []),
+        ("tied", None, [300, 301]),
+        ("untied", None, [300, 301]),
+        ("unseen", None, [300, 301]),
+        ("untied", PLAIN, [300, 301]),
+    ],
+    ids=lambda each: str(each)[:12],
+)
+def test_only_the_markers_that_the_base_never_learnt_train(tuning, base, template, rows):
+    assert all(each == rows for each in moved_rows(tuning, base=base, chat_template=template))
+
+
+@pytest.mark.parametrize(("stage", "count"), [("sft", 2), ("sft", 100), ("pretrain", 100)])
+def test_the_entries_that_a_tokenizer_adds_train_and_travel(tuning, bases, tmp_path, minilm, stage, count):
+    extended, added = their_model(bases / "chat")[1], [f"<{number}>" for number in range(count)]
+    extended.add_tokens(added)
+    extended.save_pretrained(tmp_path / "extended")
+    records = [{"messages": turns(f"a {each}", each * 9)} if stage == "sft" else {"text": each * 99} for each in added]
+    path = write_records(tmp_path / "data.jsonl", records)
+    settings = {"stage": stage, "tokenizer": tmp_path / "extended", "data_path": path, "val_path": (), "batch_size": 4}
+    assert moved_rows(tuning, **settings)[-1] == extended.convert_tokens_to_ids(added)
+
+    tokens, ours = trained_logits(tuning(name="again", **LORA | settings))
+    minilm("export", tmp_path / "again", tmp_path / "adapter", "--adapter")
+    torch.testing.assert_close(with_adapter(tmp_path / "adapter")(tokens).logits, ours, rtol=0, atol=1e-4)
 
 
 def test_the_adapters_gradients_are_pefts(tuning, bases, tmp_path, minilm):
@@ -75,19 +140,6 @@ def test_the_adapters_gradients_are_pefts(tuning, bases, tmp_path, minilm):
     assert len(ours) == sum(each.requires_grad for each in model.parameters()) == 3 * 7 * 2
     theirs = {name: model.get_parameter(f"base_model.model.{their_name(name)}.default.weight").grad for name in ours}
     assert_close(ours, theirs, 1e-4)
-
-
-@pytest.mark.parametrize("base", ["chat", "tied", "untied"])
-def test_markers_train_only_where_chatml_is_new(tuning, bases, base):
-    before, after = (load(each)[0].state_dict() for each in (bases / base, fit(tuning(base=base, **LORA)).out_dir))
-    for name in [name for name in after if "_proj" not in name]:
-        assert torch.equal(after[name][: len(before[name])], before[name])
-    rows = after["embed_tokens.weight"][len(before["embed_tokens.weight"]) :]
-    assert len(rows) == (0 if base == "chat" else 2)
-    untrained = load(fit(tuning(base=base, name="still", **LORA | {"learning_rate": 1e-12})).out_dir)[0].state_dict()
-    for name in after.keys() & {"embed_tokens.weight", "lm_head.weight"}:
-        moved = ((after[name] - untrained[name]).abs().amax(dim=1) > 1e-4).nonzero().flatten().tolist()
-        assert moved == ([] if base == "chat" else [300, 301])
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])

@@ -7,8 +7,8 @@ import pytest
 from minilm import Config, InputError
 from minilm.config.flags import read_settings
 from minilm.data.chat.conversations import Conversation
-from tests.helpers import metrics
-from tests.tuning.parts import conversations, pairs, turns, write_records
+from tests.helpers import documents, metrics
+from tests.tuning.parts import assert_close, conversations, gradients_at, pairs, turns, write_records
 from tests.tuning.test_conversations import read_all
 
 RECIPE = """
@@ -35,6 +35,8 @@ warmup_ratio: 0.1
 report_to: none
 resume_from_checkpoint: null
 """
+THEIR_DEFAULTS = {"max_seq_len": 2048, "epochs": 3, "batch_size": 8, "packing": False, "weight_decay": 0}
+THEIR_DEFAULTS |= {"learning_rate": 5e-5, "lr_schedule": "linear", "warmup_iters": 0, "adam_betas": [0.9, 0.999]}
 
 
 def settings(stage, flags):
@@ -73,10 +75,46 @@ def test_a_recipe_of_llama_factory_trains(minilm, bases, tmp_path, caplog):
     assert "nothing to do" in minilm("sft", "--config", tmp_path / "recipe.yaml")[1]
 
 
+@pytest.mark.parametrize(("stage", "make"), [("sft", conversations), ("dpo", pairs)])
+def test_a_step_has_as_many_examples_as_there(minilm, bases, tmp_path, stage, make):
+    for name, records in [("a", make(40)), ("b", make(4, seed=1)), ("c", make(3, seed=2))]:
+        write_records(tmp_path / f"{name}.jsonl", records)
+    describe(tmp_path, **{name: {"file_name": f"{name}.jsonl", "ranking": stage == "dpo"} for name in "abc"})
+    flags = f"--model_name_or_path {bases / 'chat'} --dataset_dir {tmp_path} --dataset a,b --eval_dataset c"
+    flags += f" --max_samples 12 --output_dir {tmp_path}/run"
+    assert minilm(stage, *flags.split(), "--stop_step", 2)[0] == minilm(stage, *flags.split())[0] == 0
+    assert len(metrics(Config(out_dir=tmp_path / "run"))) == 3 * (12 + 4) // 8
+    assert "max_samples 12" in minilm(stage, *flags.split(), "--max_samples", 13)[2]
+
+
+def test_unpacked_examples_give_the_gradient_of_packed_ones(tuning, tmp_path):
+    one_step = {"data_path": write_records(tmp_path / "six.jsonl", conversations(6)), "max_steps": 1}
+    packed = gradients_at(1, tuning(max_seq_len=1024, global_batch_size=1, **one_step))
+    alone = gradients_at(1, tuning(name="alone", packing=False, global_batch_size=6, batch_size=2, **one_step))
+    assert_close(alone, packed, 1e-4)
+
+
+def test_its_pretraining(minilm, bases, tmp_path):
+    write_records(tmp_path / "a.jsonl", [{"body": text} for text in documents(60)])
+    describe(tmp_path, own={"file_name": "a.jsonl", "columns": {"prompt": "body"}})
+    flags = f"--stage pt --model_name_or_path {bases / 'chat'} --dataset_dir {tmp_path} --dataset own --cutoff_len 16"
+    flags += f" --max_samples 30 --max_steps 2 --output_dir {tmp_path}/run"
+    assert "use `minilm pretrain`" in minilm("sft", *flags.split())[2]
+    assert minilm("pretrain", *flags.split())[0] == 0 and len(metrics(Config(out_dir=tmp_path / "run"))) == 2
+
+
+def test_a_config_of_deepspeed_gives_the_sharding(tmp_path):
+    (file := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}}')
+    assert settings("sft", f"--deepspeed {file}").parallel == "fsdp"
+    file.write_text('{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}')
+    with pytest.raises(InputError, match="offloads"):
+        settings("sft", f"--deepspeed {file}")
+
+
 def test_what_would_change_the_result_is_refused_together():
     with pytest.raises(InputError) as refusal:
-        settings("sft", "--save_weight full_sft --from_weight pretrain --max_samples 9 --use_dora --cutof_len 8")
-    for words in ("--out_dir", "--init_from", "--max_samples (use --max_steps", "--use_dora", "mean --cutoff_len"):
+        settings("sft", "--save_weight full_sft --from_weight pretrain --val_size 0.1 --use_dora --cutof_len 8")
+    for words in ("--out_dir", "--init_from", "--val_size (use --val_path", "--use_dora", "mean --cutoff_len"):
         assert words in str(refusal.value)
 
 
@@ -88,6 +126,13 @@ def test_what_would_change_the_result_is_refused_together():
         ("--init_from a/b", "lora_rank", 0),
         ("--quantization_bit 4", "quantize", "nf4"),
         ("--bf16 true --fp16 false", "dtype", "bfloat16"),
+        *[("--model_name_or_path a/b", *each) for each in THEIR_DEFAULTS.items()],
+        ("--model_name_or_path a/b --max_steps 5 --num_train_epochs 1", "epochs", None),
+        ("--model_name_or_path a/b --max_steps -1 --num_train_epochs 1", "epochs", 1),
+        ("--model_name_or_path a/b --warmup_steps 7 --warmup_ratio 0.1", "warmup_iters", 7),
+        ("--model_name_or_path a/b --warmup_steps 0 --warmup_ratio 0.1", "warmup_iters", 0.1),
+        ("--model_name_or_path a/b --lr_scheduler_type constant --warmup_ratio 0.1", "warmup_iters", 0),
+        ("--model_name_or_path a/b --freeze_vision_tower true --packing true", "packing", True),
         ("--cutoff_len 64 --max_seq_len 32", "max_seq_len", 32),
     ],
 )

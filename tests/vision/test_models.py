@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from minilm import InputError, Trainer, dry_run, load
 from minilm.data.chat.batches import ExamplePacker
-from minilm.data.chat.conversations import Shape
 from minilm.data.chat.examples import Encoder, usable
+from minilm.data.chat.fields import Shape
 from minilm.data.chat.template import ChatTemplate
 from minilm.tools.adapter import export_adapter
 from minilm.tools.export import export

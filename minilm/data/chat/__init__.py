@@ -1,1 +1,1 @@
-"""Data for fine-tuning: records -> `conversations` -> `template` -> `examples` -> `batches`."""
+"""Data for fine-tuning: records -> `fields` -> `conversations` -> `answers` -> `examples` -> `batches`."""

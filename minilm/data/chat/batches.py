@@ -17,6 +17,8 @@ from minilm.data.items import Item, Tally, in_chunks
 from minilm.data.source import Source
 from minilm.data.validation import short_names
 
+_NARROWEST = 64  # and the step from one width to the next
+
 
 @dataclass(frozen=True)
 class ExamplePacker:
@@ -25,6 +27,8 @@ class ExamplePacker:
     encoder: Encoder
     seq_len: int
     has_pairs: bool
+    packing: bool = True
+    may_narrow: bool = False  # whether a batch of lone examples may be narrower than `seq_len`
     reference: dict[int, float] = field(default_factory=dict)  # by `pair_keys`; the trainer fills it
     keeps_last_rows: ClassVar[bool] = True
 
@@ -32,7 +36,7 @@ class ExamplePacker:
         return self.encoder.examples(items, self.seq_len)
 
     def encode(self, items: Sequence[Item]) -> list[Row]:
-        return pack(usable(items), self.seq_len)
+        return pack(usable(items), self.seq_len) if self.packing else [[example] for example in usable(items)]
 
     def first_carry(self) -> list[int]:
         return []
@@ -43,7 +47,10 @@ class ExamplePacker:
     def batch(self, rows: Sequence[Row], own: slice) -> CountedBatch:
         """This rank's rows of a global batch. Where `own` reaches past them it repeats the first, without targets."""
         taken = list(islice(cycle(rows), own.start, own.stop))
-        tokens, targets, positions, pairs = np.stack([self._lay_out(row) for row in taken], axis=1)
+        width = self.seq_len
+        if self.may_narrow and not self.packing:
+            width = min(width, _NARROWEST * math.ceil(max(length(example) for (example,) in rows) / _NARROWEST))
+        tokens, targets, positions, pairs = np.stack([_lay_out(row, width) for row in taken], axis=1)
         real = max(0, len(rows) - own.start)
         targets[real:], pairs[real:] = IGNORE, 0
         count = sum(map(len, rows)) if self.has_pairs else sum(count_targets(each) for row in rows for each in row)
@@ -65,17 +72,18 @@ class ExamplePacker:
             **extra,
         )
 
-    def _lay_out(self, row: Row) -> np.ndarray:
-        """Positions go back to 0 at each text, and at the padding, so that none sees another."""
-        tokens, targets, positions, pairs = fields = np.zeros((4, self.seq_len), np.int64)
-        end = 0
-        for number, example in enumerate(row, 1):
-            for ids, is_target, side, _ in example:
-                start, end = end, end + len(ids) - 1
-                tokens[start:end], targets[start:end] = ids[:-1], np.where(is_target, ids, IGNORE)[1:]
-                positions[start:end], pairs[start:end] = np.arange(end - start), -number if side else number
-        targets[end:], positions[end:] = IGNORE, np.arange(self.seq_len - end)
-        return fields
+
+def _lay_out(row: Row, width: int) -> np.ndarray:
+    """Positions go back to 0 at each text, and at the padding, so that none sees another."""
+    tokens, targets, positions, pairs = fields = np.zeros((4, width), np.int64)
+    end = 0
+    for number, example in enumerate(row, 1):
+        for ids, is_target, side, _ in example:
+            start, end = end, end + len(ids) - 1
+            tokens[start:end], targets[start:end] = ids[:-1], np.where(is_target, ids, IGNORE)[1:]
+            positions[start:end], pairs[start:end] = np.arange(end - start), -number if side else number
+    targets[end:], positions[end:] = IGNORE, np.arange(width - end)
+    return fields
 
 
 def count_targets(example: Example) -> int:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from minilm.data.chat.conversations import Shape
+from minilm.data.chat.fields import Shape
+from minilm.data.chat.release_2 import EarlyShape
 from minilm.data.formats.records import Field, NoTextField
 from minilm.errors import InputError, brief, suggestion
 from minilm.files import DATASET_INFO, reading, user_path
@@ -19,18 +20,24 @@ _UNSUPPORTED = {
 }
 
 
+class DataSet(NamedTuple):
+    path: str
+    folder: Path  # of the dataset_info.json
+    columns: dict[str, str]
+    tags: dict[str, str]
+
+
 def described(
-    entries: Sequence[str], stage: str, text_field: str | None, sees: bool
+    entries: Sequence[str], stage: str, text_field: str | None, sees: bool, reads_every_field: bool
 ) -> tuple[list[str], Callable[[Sequence[Any], Path | str], Field], str]:
     """The paths that `entries` stand for; how their records are read; and what of that a resume must find unchanged."""
+    usual = replace((Shape if reads_every_field else EarlyShape).named(stage, text_field), sees=sees)
     paths, shapes = [], {}
     for entry in entries:
-        folder, is_described, name = entry.rpartition(f"{DATASET_INFO}:")
-        if is_described:
-            entry, shape = _look_up(user_path(folder) / DATASET_INFO, name, stage)
-            shapes[entry] = replace(shape, sees=sees, folder=user_path(folder).absolute())
+        if found := look_up(entry, stage):
+            entry, folder = found.path, found.folder
+            shapes[entry] = replace(usual, columns=found.columns, tags=found.tags, folder=folder, is_described=True)
         paths.append(entry)
-    usual = replace(Shape.named(stage, text_field), sees=sees)
 
     def choose(values: Sequence[Any], source: Path | str) -> Field:
         own = (shape for path, shape in shapes.items() if Path(source).is_relative_to(path))
@@ -40,31 +47,38 @@ def described(
     return paths, choose, names
 
 
-def _look_up(file: Path, name: str, stage: str) -> tuple[str, Shape]:
+def look_up(entry: str, stage: str) -> DataSet | None:
+    """None for an entry of `--data_path` that is a plain path."""
+    folder, is_described, name = entry.rpartition(f"{DATASET_INFO}:")
+    if not is_described:
+        return None
+    file = user_path(folder) / DATASET_INFO
     with reading(file):
         content = file.read_bytes()
     try:
         known = dict(json.loads(content))
-        entry = dict(known.get(name, {}))
-        columns, tags = ({k: str(v) for k, v in dict(entry.get(key) or {}).items() if v} for key in ("columns", "tags"))
+        fields = dict(known.get(name, {}))
+        columns, tags = (
+            {k: str(v) for k, v in dict(fields.get(key) or {}).items() if v} for key in ("columns", "tags")
+        )
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is not JSON with an object for each data set ({error})") from None
     if name not in known:
         raise InputError(f"{file} has no data set {brief(name)}" + suggestion(name, known))
-    for key in entry.keys() & _UNSUPPORTED.keys():
+    for key in fields.keys() & _UNSUPPORTED.keys():
         raise InputError(f"{file}: {name} has {key}, which minilm lacks; {_UNSUPPORTED[key]}")
     if "kto_tag" in columns:
         raise InputError(f"{file}: {name} is data for KTO, which minilm lacks; it holds bad answers too")
-    if bool(entry.get("ranking")) != (stage == "dpo"):
-        other = "dpo" if entry.get("ranking") else "sft"
+    if bool(fields.get("ranking")) != (stage == "dpo"):
+        other = "dpo" if fields.get("ranking") else "sft"
         refusal = NoTextField(f"{file}: {name} is data for `minilm {other}`, by its ranking")
         refusal.stage = other
         raise refusal
 
-    if entry.get("hf_hub_url"):
-        path = f"hf:{entry['hf_hub_url']}:{entry.get('subset') or ''}:{entry.get('split') or 'train'}"
-    elif entry.get("file_name"):
-        path = str((file.parent / str(entry["file_name"])).absolute())
+    if fields.get("hf_hub_url"):
+        path = f"hf:{fields['hf_hub_url']}:{fields.get('subset') or ''}:{fields.get('split') or 'train'}"
+    elif fields.get("file_name"):
+        path = str((file.parent / str(fields["file_name"])).absolute())
     else:
         raise InputError(f"{file}: {name} has neither file_name nor hf_hub_url; download it, and give it as file_name")
-    return path, Shape(stage, columns, tags)
+    return DataSet(path, file.parent.absolute(), columns, tags)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from minilm.data.chat.answers import FEW_ANSWERS, Rendered, already_rendered, texts
 from minilm.data.chat.conversations import Conversation, Message
-from minilm.data.chat.template import ChatTemplate, Rendered, Unrenderable
+from minilm.data.chat.template import ChatTemplate, Unrenderable
 from minilm.data.items import BEYOND_A_ROW, NO_TARGET, Item, Parsed, Skipped
 from minilm.data.tokenizer import any_of
 from minilm.errors import BadPicture, InputError
@@ -54,7 +55,9 @@ class Encoder:
             self.placeholders = Placeholders(sight, tokenizer)
         self._inner = tokenizer.with_offsets(parse_special_tokens=True)
         secret = str(10**30 + secrets.randbelow(10**30))
-        self._hidden = {token: f"{secret}{index:06d}" for index, token in enumerate(tokenizer.special_tokens)}
+        shown = () if template.as_release_2 else template.thought_tags  # which mark the reasoning within an answer
+        special = [token for token in tokenizer.special_tokens if token not in shown]
+        self._hidden = {token: f"{secret}{index:06d}" for index, token in enumerate(special)}
         self._swapped = self._hidden | {number: token for token, number in self._hidden.items()}
         self._secret, self._markers = secret, re.compile(any_of(self._hidden))
         self._either = re.compile(rf"{secret}\d{{6}}|{self._markers.pattern}")
@@ -63,9 +66,9 @@ class Encoder:
         """In each record's place its examples, or the reason why it has none."""
         found: list[Item] = []
         for start in range(0, len(items), _TEXTS_AT_ONCE):
-            rendered = [self._render(item) for item in items[start : start + _TEXTS_AT_ONCE]]
-            texts = [text for item in rendered if isinstance(item, Parsed) for side in item.value for text in side]
-            encoded = iter(self._encode(texts))
+            rendered = [self._render(item, seq_len) for item in items[start : start + _TEXTS_AT_ONCE]]
+            flat = [text for item in rendered if isinstance(item, Parsed) for side in item.value for text in side]
+            encoded = iter(self._encode(flat))
             for item in rendered:
                 if isinstance(item, Parsed):
                     sides = [
@@ -78,6 +81,15 @@ class Encoder:
                 found.append(item)
         return found
 
+    def longest(self, items: Sequence[Item]) -> list[int]:
+        """The row that each usable record needs. Its last few answers tell, since they have the most before them."""
+        last = [
+            item._replace(value=[side._replace(trained=side.trained[-FEW_ANSWERS:]) for side in item.value])
+            for item in items
+            if isinstance(item, Parsed)
+        ]
+        return [max(map(length, item.value)) for item in self.examples(last, None) if isinstance(item, Parsed)]
+
     def prompt(self, messages: list[Message]) -> list[int]:
         """What the model is to answer."""
         return self.prompt_with_pictures(messages).ids.tolist()
@@ -87,7 +99,7 @@ class Encoder:
         (text,) = self.placeholders.expand([text], messages) if self.placeholders else [text]
         return Text(*self._encode([text])[0], 0, text.pictures)
 
-    def _render(self, item: Item) -> Item:
+    def _render(self, item: Item, seq_len: int | None) -> Item:
         if isinstance(item, Skipped):
             return item
         if not isinstance(item, Parsed):
@@ -96,17 +108,28 @@ class Encoder:
             )
         if not all(side.trained for side in item.value):
             return item.skipped(NO_TARGET)
+        has_many = any(len(side.trained) > FEW_ANSWERS for side in item.value)
+        if seq_len and has_many and max(self.longest([item]), default=0) > seq_len:
+            return item.skipped(BEYOND_A_ROW)  # before each answer has been given a text of its own
         try:
-            hidden = [
-                Conversation(self._hide(side.messages), self._hide(side.tools), side.trained) for side in item.value
-            ]
-            sides = [self.template.texts(side) for side in hidden]
+            sides = list(map(self._texts, item.value))
             if self.placeholders:
                 shown = (side.messages[: side.trained[-1]] for side in item.value)
                 sides = list(map(self.placeholders.expand, sides, shown))
             return item._replace(value=sides)
         except (Unrenderable, BadPicture) as error:
             return item.skipped(str(error))
+
+    def _texts(self, side: Conversation) -> list[Rendered]:
+        if whole := already_rendered(self.template, side):
+            return [whole]
+        messages = [
+            each | {"content": self.template.without_end(each["content"])}
+            if each["role"] == "assistant" and not self.template.as_release_2
+            else each
+            for each in side.messages
+        ]
+        return texts(self.template, Conversation(self._hide(messages), self._hide(side.tools), side.trained))
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str) and not self.template.tokenizer.parses_special_tokens:
@@ -115,11 +138,11 @@ class Encoder:
             return {self._hide(key): self._hide(each) for key, each in value.items()}
         return [self._hide(each) for each in value] if isinstance(value, list) else value
 
-    def _encode(self, texts: list[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
-        usual = iter(self._inner.encode_batch([each.text for each in texts if self._secret not in each.text]))
+    def _encode(self, rendered: list[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
+        usual = iter(self._inner.encode_batch([each.text for each in rendered if self._secret not in each.text]))
         return [
             self._encode_spelt_markers(each) if self._secret in each.text else _with_targets(next(usual), each.answers)
-            for each in texts
+            for each in rendered
         ]
 
     def _encode_spelt_markers(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
@@ -147,9 +170,8 @@ class Encoder:
 def _with_targets(encoding: tokenizers.Encoding, answers: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
     """A token is a target if any of it lies in an answer. Ids never decide: padding often has the end token's."""
     starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-    is_target = np.zeros(len(starts), bool)
-    for start, end in answers:
-        is_target |= (ends > start) & (starts < end)
+    firsts, lasts = np.array([*answers, (1 << 62, 1 << 62)], np.int64).T
+    is_target = ends > firsts[lasts.searchsorted(starts, side="right")]  # of the first answer that ends after its start
     is_target[:1] = False  # nothing comes before it
     return np.array(encoding.ids, np.int32), is_target
 

@@ -9,8 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from minilm.batch import Shown
+from minilm.data.chat.answers import Rendered
 from minilm.data.chat.conversations import Message
-from minilm.data.chat.template import Rendered, Unrenderable
+from minilm.data.chat.template import Unrenderable
 from minilm.data.files import changed_in_use
 from minilm.data.items import Item, Parsed
 from minilm.data.source import Source

@@ -1,19 +1,17 @@
-"""A chat template, and where in its text the assistant speaks.
-
-Few templates mark that, so it is found by rendering the conversation with and without each answer.
-"""
+"""A model's chat template: rendering it, and finding out its habits by rendering a few short conversations."""
 
 import json
-import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import tokenizers
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from minilm.data.chat.conversations import Conversation, Message
+from minilm.data.chat.conversations import Message
 from minilm.data.items import LOSES_TOOL_CALLS
 from minilm.data.tokenizer import FILES, Tokenizer, any_of, read_settings, spelling
 from minilm.errors import InputError, brief, first_line
@@ -41,24 +39,27 @@ CHATML = r"""
 """.strip()
 
 _PROBE = "\ufdd0"  # Unicode keeps it out of all text
-_QUESTION, _ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
+QUESTION, ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
+_SYSTEM, _REPLY = {"role": "system", "content": _PROBE}, {"role": "assistant", "content": "Hello"}
+_FUNCTION = {"name": "greet", "description": _PROBE, "parameters": {"type": "object", "properties": {}}}
+_CALL = _REPLY | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": {"name": "greet", "arguments": {}}}]}
+_RESULT = {"role": "tool", "name": "greet", "tool_call_id": "a" * 9, "content": _PROBE}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_MARKER = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
 
 
 class Unrenderable(Exception):
     """Its text is the reason under which the conversation is counted."""
 
 
-class Rendered(NamedTuple):
-    text: str
-    answers: list[tuple[int, int]]  # where each begins, and where its end of turn ends
-    pictures: tuple[tuple[Any, int], ...] = ()  # each with the number of tokens that stand for it
-
-
 class ChatTemplate:
-    """That of the tokenizer's settings. A run gives the day on which it began, so that its batches never change."""
+    """That of the tokenizer's settings. A run gives the day on which it began, so that its batches never change.
 
-    def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
-        self.tokenizer, self.text = tokenizer, template_of(tokenizer.settings) or ""
+    For the same reason a run that release 2 began is shown the messages `as_release_2` showed them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, today: date | None = None, as_release_2: bool = False) -> None:
+        self.tokenizer, self.text, self.as_release_2 = tokenizer, template_of(tokenizer.settings) or "", as_release_2
         self._markers = re.compile(any_of(token for token in tokenizer.added_tokens if token.strip()))
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -69,9 +70,12 @@ class ChatTemplate:
         functions = {"raise_exception": _raise, "strftime_now": (today or date.today()).strftime}
         # `transformers`' generation tags mark what is found here anyway, so each pair becomes a plain block.
         source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self.text)
+        tag = re.search(r"</([\w:]*th(?:ink|ought)\w*)>", self.text)
+        self.thought_tags = (f"<{tag[1]}>", tag[0]) if tag else ("<think>", "</think>")
+        self.reasoning_key: str | None = None
+        self._wants_parts, self._has_system = False, True
         try:
             self._template = environment.from_string(source, globals=named | functions)
-            self._wants_parts = False
             try:
                 self._find_end_of_turn()
             except Unrenderable:  # some templates of models that see take content only as a list of parts
@@ -79,9 +83,12 @@ class ChatTemplate:
                 self._find_end_of_turn()
         except (TemplateError, Unrenderable, RecursionError, SyntaxError) as error:
             raise InputError(f"the chat template cannot be used: {first_line(error)}; check --chat_template") from None
+        self._find_habits(str(named["bos_token"]))
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False) -> str:
         variables = {"tools": tools, "documents": None, "add_generation_prompt": prompting}
+        messages = messages if self._has_system else _with_system_in_the_question(messages)
+        messages = list(map(self._with_its_reasoning_key, messages)) if self.reasoning_key else messages
         messages = list(map(_with_parts, messages)) if self._wants_parts else messages
         try:
             try:
@@ -93,8 +100,9 @@ class ChatTemplate:
 
     def _find_end_of_turn(self) -> None:
         """Sets `end_token`; the `_trailer` that is cut off behind an answer; and an `_ending` to put there instead."""
-        self._has_prompt = self.render([_QUESTION], prompting=True) != self.render([_QUESTION])
-        _, found, tail = self.render([_QUESTION, _ANSWER]).partition(_PROBE)
+        self.asked, self.answered = self.render([QUESTION], prompting=True), self.render([QUESTION, ANSWER])
+        self.has_prompt = self.asked != self.render([QUESTION])
+        _, found, tail = self.answered.partition(_PROBE)
         if not found:
             raise Unrenderable("it does not show the assistant's content")
         marker = self._markers.search(tail)
@@ -103,56 +111,100 @@ class ChatTemplate:
             eos = re.escape(self.tokenizer.eos_token)
             closing = re.compile(f"(?:{self._markers.pattern})*?({eos})").match(tail, marker.start())
             self.end_token = closing[1] if closing else marker[0]
-            self._trailer, self._ending = tail[(closing or marker).end() :], ""
+            self._trailer, self._ending, self._ending_of_a_call = tail[(closing or marker).end() :], "", ""
             return
         # GLM's has no end of turn but the next speaker's marker, and one of plain text has none at all.
-        following = self.render([_QUESTION, _ANSWER, _QUESTION]).partition(_PROBE)[2]
+        following = self.render([QUESTION, ANSWER, QUESTION]).partition(_PROBE)[2]
         marker = re.match(rf"\s*({self._markers.pattern})", following)
         self.end_token = marker[1] if marker else self.tokenizer.eos_token
         self._trailer, self._ending = tail[len(tail.rstrip()) :], marker[0] if marker else self.end_token
+        self._ending_of_a_call = self._ending
+        if marker and not self.as_release_2:
+            with suppress(Unrenderable):
+                called = self.render([QUESTION, _CALL]).removesuffix(self._trailer)
+                marker = re.match(marker.re, self.render([QUESTION, _CALL, _RESULT]).removeprefix(called))
+                self._ending_of_a_call = marker[0] if marker else self._ending
+
+    def _find_habits(self, bos_token: str) -> None:
+        self.start_token = bos_token if self.asked.startswith(bos_token) else ""
+        self._opening, _, calling = self.asked.removeprefix(bos_token).rpartition(QUESTION["content"])
+        self.to_the_assistant = calling.rstrip().partition(self.thought_tags[0])[0].strip()  # from the question's end
+        if self.as_release_2:
+            return
+        keys = (key for key in _REASONING_KEYS if self._shows([QUESTION, _REPLY | {key: _PROBE}]))
+        self.reasoning_key = next(keys, None)
+        self._shows_later_systems = self._shows([QUESTION, _REPLY, _SYSTEM, QUESTION])
+        self._shows_results = self._shows([QUESTION, _CALL, _RESULT])
+        self._has_system = self._shows([_SYSTEM, QUESTION])
+
+    def _shows(self, messages: list[Any], tools: list[Any] | None = None) -> bool:
+        try:
+            text = self.render(messages, tools, prompting=messages[-1]["role"] != "assistant")
+        except Unrenderable:
+            return False
+        return _PROBE in text or json.dumps(_PROBE)[1:-1] in text
 
     @property
-    def shows_reasoning(self) -> bool:
-        return _PROBE in self.render([_QUESTION, _ANSWER | {"content": "Hello", "reasoning_content": _PROBE}])
+    def shows_tools(self) -> bool:
+        return self._shows([QUESTION], [{"type": "function", "function": _FUNCTION}])
+
+    def require_shown(self, messages: list[Message]) -> None:
+        """Refuses a conversation with a part that the template would leave out."""
+        roles = {message["role"] for message in messages[1:]}
+        if "tool" in roles and not self._shows_results:
+            raise Unrenderable(LOSES_TOOL_CALLS)
+        if "system" in roles and not self._shows_later_systems:
+            raise Unrenderable("has a later system message, which the chat template does not show")
 
     def shows_pictures(self, token: str) -> bool:
         try:
-            return token in self.render([_QUESTION | {"content": [{"type": "image"}]}])
+            return token in self.render([QUESTION | {"content": [{"type": "image"}]}])
         except Unrenderable:
             return False
 
-    def texts(self, conversation: Conversation) -> list[Rendered]:
-        """Usually one. Where a template rewrites history, as Qwen3's drops old reasoning, an answer gets its own."""
-        found: list[Rendered] = []
-        for place in reversed(conversation.trained):
-            text, start = self._up_to_answer(conversation, place)
-            longer = next((each for each in found if each.text.startswith(text)), None)
-            if longer:
-                longer.answers.insert(0, (start, len(text)))
-            else:
-                found.insert(0, Rendered(text, [(start, len(text))]))
-        return found
+    def reasoning_of(self, answer: Message) -> str:
+        """Whether it has a key of its own, or stands before the answer in tags."""
+        inline = answer["content"].rpartition(self.thought_tags[1])[0]
+        return str(answer.get("reasoning_content") or inline.strip().removeprefix(self.thought_tags[0])).strip()
 
-    def _up_to_answer(self, conversation: Conversation, place: int) -> tuple[str, int]:
-        """The text up to the end of that turn, and where the assistant begins to speak in it."""
-        history, answer, tools = conversation.messages[:place], conversation.messages[place], conversation.tools
-        text = self.render([*history, answer], tools)
-        prompt = self.render(history, tools, prompting=True) if history and self._has_prompt else None
-        if prompt is None or not text.startswith(prompt):  # then it begins where another answer would differ
-            other = self.render([*history, _ANSWER], tools)
-            prompt = os.path.commonprefix([text, other])  # noqa: RUF071 (these are no paths)
-        start = len(prompt)
-        start = next(
-            (each.start() for each in self._markers.finditer(text) if each.start() < start < each.end()), start
-        )
+    def _with_its_reasoning_key(self, message: Message) -> Message:
+        opens, closes = self.thought_tags
+        if message["role"] != "assistant":
+            return message
+        if closes not in self.text and message["content"].lstrip().startswith(opens) and closes in message["content"]:
+            # It has another way to mark reasoning, as gpt-oss's has a channel.
+            content = message["content"].rpartition(closes)[2].lstrip()
+            message = message | {"reasoning_content": self.reasoning_of(message), "content": content}
+        reasoning = message.get("reasoning_content")
+        return message | {str(self.reasoning_key): reasoning} if reasoning else message
 
-        names = [call["function"]["name"] for call in answer.get("tool_calls", [])]
-        without_calls = {key: value for key, value in answer.items() if key != "tool_calls"}
-        if names and (
-            any(name not in text[start:] for name in names) or text == self.render([*history, without_calls], tools)
-        ):
-            raise Unrenderable(LOSES_TOOL_CALLS)
-        return text.removesuffix(self._trailer) + self._ending, start
+    def ended(self, text: str, calls_a_tool: bool) -> str:
+        """A rendered conversation, up to the token with which the model is to stop."""
+        return text.removesuffix(self._trailer) + (self._ending_of_a_call if calls_a_tool else self._ending)
+
+    def without_end(self, answer: str, always: bool = False) -> str:
+        """Less an end token that was appended for another trainer. One that is spoken of has a space before it."""
+        ends = any_of({self.end_token, self.tokenizer.eos_token})
+        found = re.search(rf"{'' if always else '(?<=[^ ])'}(?:(?:{ends})\s*)+\Z", answer[-200:])
+        return answer[: len(answer) - len(found[0])] if found else answer
+
+    def begins(self, text: str) -> bool:
+        """Whether the text begins as the template's own do."""
+        return bool(self._markers.match(text) or (self._opening.strip() and text.startswith(self._opening.strip())))
+
+    def before_a_marker(self, text: str, end: int) -> str:
+        """The text up to `end`, or up to the start of a marker that would be cut there."""
+        return text[: next((m.start() for m in self._markers.finditer(text) if m.start() < end < m.end()), end)]
+
+
+def _with_system_in_the_question(messages: list[Message]) -> list[Message]:
+    """For a template that has no place for it."""
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return messages
+    system, asked, *rest = messages
+    start, content = system["content"] + "\n\n", asked["content"]
+    content = start + content if isinstance(content, str) else [{"type": "text", "text": start}, *content]
+    return [asked | {"content": content}, *rest]
 
 
 def _with_parts(message: Message) -> Message:
@@ -216,14 +268,25 @@ def read_template(given: str) -> str:
     return template
 
 
-def with_template(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
-    """Without a `template` it gets ChatML, and those of its markers that it lacks."""
+def choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[Tokenizer, list[str]]:
+    """With the `given` template, or else its own, or else ChatML. Also the markers of one that is new to it."""
+    own = template_of(tokenizer.settings)
+    if own and given in (None, own):
+        return with_template(tokenizer, own), []
+    plain = with_template(tokenizer, given)
+    rendered = ChatTemplate(plain).render([QUESTION, ANSWER, QUESTION], prompting=True)  # it may piece them together
+    markers = list(dict.fromkeys(_MARKER.findall(f"{rendered} {given or ''}"))) if given else list(CHATML_MARKERS)
+    return with_template(tokenizer, given, markers), markers
+
+
+def with_template(tokenizer: Tokenizer, template: str | None, markers: Sequence[str] = ()) -> Tokenizer:
+    """It gets those of the `markers` that it lacks. Without a `template` it gets ChatML, and its markers."""
     definition = tokenizer.definition
     if template is None:
-        template = "{{- bos_token }}\n" + CHATML if tokenizer.bos_token else CHATML
-        if not set(CHATML_MARKERS) <= set(tokenizer.special_tokens):
-            grown = tokenizers.Tokenizer.from_str(definition)
-            grown.add_special_tokens(list(CHATML_MARKERS))
-            definition = grown.to_str()
+        template, markers = "{{- bos_token }}\n" + CHATML if tokenizer.bos_token else CHATML, CHATML_MARKERS
+    if not set(markers) <= set(tokenizer.special_tokens):
+        grown = tokenizers.Tokenizer.from_str(definition)
+        grown.add_special_tokens(list(markers))
+        definition = grown.to_str()
     settings = tokenizer.settings | {"chat_template": template}
     return Tokenizer(definition, tokenizer.eos_token, tokenizer.bos_token, tokenizer.parses_special_tokens, settings)

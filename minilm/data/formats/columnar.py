@@ -1,7 +1,8 @@
 """Parquet and Arrow, a row group or a few thousand rows at a time. Only the text's columns are read."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from minilm.data.formats.records import Field, NoTextField, choose_field, to_ite
 from minilm.data.items import Item, Part, Reading
 from minilm.errors import InputError, first_line
 
+_JSON = "arrow.json"
 _PART_ROWS, _BATCH_ROWS = 1000, 256
 _BATCH_BYTES, _SHORT_BYTES = 1 << 20, 256 << 20
 
@@ -22,7 +24,7 @@ def open_parquet(path: Path, how: Reading) -> list[Part]:
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         rows_at_once = _rows_at_once(file.metadata.num_rows, sum(group.total_byte_size for group in groups))
         field = _choose(file.schema_arrow, lambda: file.iter_batches(min(100, rows_at_once)), path, how)
-        columns = [name for name in field.columns if name in file.schema_arrow.names]
+        columns = _columns(field, file.schema_arrow)
 
     def batches(indices: list[int]) -> Iterator[Any]:
         # Buffered, or a row group of gigabytes would be read at once.
@@ -76,26 +78,46 @@ def _parts(
 def _items(path: Path, kind: str, field: Field, batches: Callable[[], Iterable[Any]], row: int) -> Iterator[Item]:
     with _reading(path, kind):
         for batch in batches():
-            batch = batch.select([name for name in field.columns if name in batch.schema.names])
+            batch = batch.select(_columns(field, batch.schema))
             step = _rows_at_once(batch.num_rows, batch.nbytes)
             for start in range(0, batch.num_rows, step):
-                for record in _to_python(batch.slice(start, step)):
+                for record in _to_python(batch.slice(start, step), is_whole=bool(field.convert)):
                     yield to_item((row, record, 0), field, path, "row")
                     row += 1
 
 
-def _to_python(batch: Any) -> list[dict[str, Any]]:
-    """Less the dates within a column, which are no text, and may lie beyond Python's years."""
+def _columns(field: Field, schema: Any) -> list[str]:
+    """Fine-tuning reads them all, to tell whether any holds text that it would lose."""
+    return [name for name in dict.fromkeys(schema.names) if field.convert or name in field.columns]
 
-    def without_dates(kind: Any) -> Any:
+
+def _to_python(batch: Any, is_whole: bool = False) -> list[dict[str, Any]]:
+    """Dates may lie beyond Python's years, so they are left out; or become text, if the record `is_whole`."""
+
+    def readable(kind: Any) -> Any:
         if pa.types.is_struct(kind):
-            fields = [field for field in kind if not pa.types.is_temporal(field.type)]
-            return pa.struct([field.with_type(without_dates(field.type)) for field in fields])
-        return pa.list_(without_dates(kind.value_type)) if pa.types.is_list(kind) else kind
+            fields = [field for field in kind if is_whole or not pa.types.is_temporal(field.type)]
+            return pa.struct([field.with_type(readable(field.type)) for field in fields])
+        if is_whole and pa.types.is_temporal(kind):
+            return pa.string()
+        return pa.list_(readable(kind.value_type)) if pa.types.is_list(kind) else kind
 
     rows = batch.to_struct_array()
-    kind = without_dates(rows.type)
-    return (rows if kind == rows.type else rows.cast(kind)).to_pylist()
+    kind = readable(rows.type)
+    records = (rows if kind == rows.type else rows.cast(kind)).to_pylist()
+    return [_with_json_read(each, kind) for each in records] if is_whole and _JSON in str(kind) else records
+
+
+def _with_json_read(value: Any, kind: Any) -> Any:
+    """Where the rows' keys differ, `datasets` stores JSON, which Arrow hands over as text."""
+    if isinstance(value, dict):
+        return {field.name: _with_json_read(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_read(each, kind.value_type) for each in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == _JSON:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _choose(schema: Any, batches: Callable[[], Iterator[Any]], path: Path, how: Reading) -> Field:

@@ -94,7 +94,7 @@ def choose_field(values: Sequence[Any], source: Path | str, how: Reading) -> Fie
 
 
 def no_text_field(message: str, keys: Sequence[str]) -> NoTextField:
-    from minilm.data.chat.conversations import stage_for
+    from minilm.data.chat.fields import stage_for
 
     stage = stage_for(keys)
     kind = (

@@ -1,0 +1,50 @@
+"""Undoing what a spreadsheet, pandas or Arrow did to a record, so that it reads as the clean JSONL would."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+_LOOKS_LIKE_DATA = re.compile(r"\s*(\[\s*)*(\{\s*)?[\"']|\s*\[\s*\]\s*\Z")
+_BETWEEN_OBJECTS = re.compile(r"(?<=[}\]'\"])\n +(?=[{\['\"])")  # NumPy prints no commas
+
+
+def plain(value: Any, drops_nulls: bool = False) -> Any:
+    """The value with Python's own types throughout, and with None for NaN."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        pairs = ((key, plain(each, drops_nulls)) for key, each in value.items())
+        return {key: each for key, each in pairs if each is not None or not drops_nulls}
+    if isinstance(value, list | tuple):
+        return [plain(each, drops_nulls) for each in value]
+    if isinstance(value, bytes):  # some writers of Parquet do not mark their strings
+        with suppress(UnicodeDecodeError):
+            return value.decode()
+    if hasattr(value, "tolist") and getattr(value, "ndim", 0) <= 1:  # more dimensions are a picture's
+        value = value.tolist()
+        return plain(value, drops_nulls) if isinstance(value, list) else value if value == value else None
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def decoded(value: Any) -> Any:
+    """The list or object that a string spells in JSON or Python. Anything else is returned as it is."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{") or not _LOOKS_LIKE_DATA.match(value):
+        return value
+    with suppress(ValueError):
+        return plain(json.loads(value, strict=False))
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError), warnings.catch_warnings(action="ignore"):
+        found = ast.literal_eval(_BETWEEN_OBJECTS.sub(", ", value.strip()))  # which runs no code
+        return plain(found) if isinstance(found, list | dict) else value
+    return value
+
+
+def has_filler_nulls(turns: list[Any]) -> bool:
+    """Whether the turns have passed through Arrow, which gives each the keys of all the others."""
+    objects = [turn for turn in turns if isinstance(turn, Mapping)]
+    are_alike = all(turn.keys() == objects[0].keys() for turn in objects)
+    return are_alike and any(each is None for turn in objects for each in turn.values())

@@ -1,0 +1,11 @@
+model_name_or_path: base
+stage: sft
+lora_rank: 2
+dataset_dir: .
+dataset: chats
+cutoff_len: 512
+packing: false
+num_train_epochs: 1
+max_steps: 50
+warmup_steps: 0
+output_dir: factory
