@@ -136,7 +136,7 @@ def translate(
         if name in NO_EFFECT:
             idle.append(name)
         elif name in ("dataset", "eval_dataset") and value:
-            return _data_sets("data_path" if name == "dataset" else "val_path", folder, value, stage)
+            return {"data_path" if name == "dataset" else "val_path": _data_sets(folder, value)}
         elif name == "deepspeed" and not is_off:
             return {"parallel": _sharding_of(user_path(str(value)))}
         elif name in ("adam_beta1", "adam_beta2"):
@@ -225,16 +225,9 @@ def _as_flags(words: Sequence[str]) -> dict[str, str]:
     return flags
 
 
-def _data_sets(flag: str, folder: Path, names: Any, stage: str | None) -> dict[str, Any]:
+def _data_sets(folder: Path, names: Any) -> list[str]:
     words = ",".join(map(str, names)) if isinstance(names, list) else str(names)
-    entries = [f"{folder / DATASET_INFO}:{name.strip()}" for name in words.split(",") if name.strip()]
-    if stage != "pretrain":
-        return {flag: entries}
-    from minilm.data.chat.dataset_info import look_up
-
-    found = [each for entry in entries if (each := look_up(entry, stage))]
-    fields = dict.fromkeys(each.columns.get("prompt", "instruction") for each in found)
-    return {flag: [each.path for each in found]} | ({"text_field": ",".join(fields)} if flag == "data_path" else {})
+    return [f"{folder / DATASET_INFO}:{name.strip()}" for name in words.split(",") if name.strip()]
 
 
 def _is_a_model(source: str) -> bool:

@@ -25,7 +25,7 @@ from minilm.data.order import BlockCorpus, StreamedCorpus
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import absolute_path, user_path
+from minilm.files import DATASET_INFO, absolute_path, user_path
 
 if TYPE_CHECKING:
     from minilm.data.formats.hub import Rows
@@ -200,6 +200,11 @@ def _reading(config: Config, paths: list[str], choices: Choices) -> tuple[list[s
         sees = bool(config._sight) and config.stage == "sft"
         paths, choose, description = described(paths, config.stage, config.text_field, sees, choices.reads_every_field)
         return paths, replace(how, text_field=None, choose=choose), description
+    if any(f"{DATASET_INFO}:" in path for path in paths):
+        from minilm.data.chat.dataset_info import described_text
+
+        paths, fields = described_text(paths)
+        how = replace(how, text_field=config.text_field or fields)
     return paths, replace(how, as_release_1=config._reads_as_release_1), ""
 
 

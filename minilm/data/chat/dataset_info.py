@@ -34,7 +34,7 @@ def described(
     usual = replace((Shape if reads_every_field else EarlyShape).named(stage, text_field), sees=sees)
     paths, shapes = [], {}
     for entry in entries:
-        if found := look_up(entry, stage):
+        if found := _look_up(entry, stage):
             entry, folder = found.path, found.folder
             shapes[entry] = replace(usual, columns=found.columns, tags=found.tags, folder=folder, is_described=True)
         paths.append(entry)
@@ -47,7 +47,13 @@ def described(
     return paths, choose, names
 
 
-def look_up(entry: str, stage: str) -> DataSet | None:
+def described_text(entries: Sequence[str]) -> tuple[list[str], str]:
+    """For pretraining: the paths that `entries` stand for, and the `--text_field` that reads them."""
+    found = [_look_up(entry, "pretrain") or DataSet(entry, Path(), {}, {}) for entry in entries]
+    return [each.path for each in found], ",".join(dict.fromkeys(each.columns.get("prompt", "text") for each in found))
+
+
+def _look_up(entry: str, stage: str) -> DataSet | None:
     """None for an entry of `--data_path` that is a plain path."""
     folder, is_described, name = entry.rpartition(f"{DATASET_INFO}:")
     if not is_described:
