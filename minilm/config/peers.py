@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minilm.config.counterparts import counterpart
-from minilm.config.settings import SETTINGS, to_boolean
+from minilm.config.settings import SETTINGS, coerce, to_boolean
 from minilm.errors import InputError, brief, log, suggestion
 from minilm.files import DATASET_INFO, is_hub_name, reading, user_path
 
@@ -188,6 +188,8 @@ def _implied(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, An
         implied.pop("batch_size", None)
     if ours.get("stage") == "pretrain" or to_boolean(theirs.get("neat_packing")):
         implied.pop("packing", None)
+    if ours.get("stage") == "dpo" and "max_seq_len" not in theirs:  # its length is each side's, and a row holds both
+        implied["max_seq_len"] = 2 * coerce("max_seq_len", {**implied, **ours}["max_seq_len"])
     if (ours.get("max_steps") or ours.get("max_tokens")) and "epochs" not in theirs:
         implied["epochs"] = None
     if to_boolean(theirs.get("warmup_steps") or 0) is not False and "warmup_iters" not in theirs:

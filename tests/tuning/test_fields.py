@@ -48,6 +48,10 @@ def thinking(reasoning, question="Q", answer="A"):
         ),
         ({"Question": "Q", "Complex_CoT": "So far.", "Response": "A"}, thinking("So far.")),
         ({"messages": [*turns("Q"), {"role": "assistant", "content": "A", "thought": "R"}]}, thinking("R")),
+        (
+            {"messages": turns("Q", [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}])},
+            thinking("R"),
+        ),
         ({"conversation": [{"human": "a", "assistant": "b"}, {"human": "c", "assistant": "d"}]}, turns(*"abcd")),
         ({"conversation": [{"system": "S", "input": "Q", "output": "A"}]}, [SYSTEM, *turns("Q", "A")]),
         ({"instruction": "Q", "input": float("nan"), "output": "A"}, turns("Q", "A")),

@@ -140,6 +140,10 @@ def test_their_keys_keep_their_meaning(flags, name, value):
     assert getattr(settings("sft", flags), name) == value
 
 
+def test_their_length_is_that_of_each_side_of_a_pair():
+    assert settings("dpo", "--model_name_or_path a/b --cutoff_len 100").max_seq_len == 200
+
+
 def test_settings_for_another_stage_are_refused():
     with pytest.raises(InputError, match="the stage 'kto'"):
         settings("dpo", "--stage kto")

@@ -28,8 +28,8 @@ USUAL_NAMES: dict[str, Sequence[str]] = {
     "choice": [prefix + letter for prefix in ("", "option_", "choice_") for letter in "abcdef"],
     "reasoning": REASONING,
     "response": ("output", "completion", "response", "answer"),
-    "chosen": ("chosen", "chosen_response", "response_chosen"),
-    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages"),
     **{name: (name,) for name in ("history", "tools", "videos", "audios")},
     "images": ("images",),
 }
@@ -218,7 +218,7 @@ class Shape:
         lost: dict[str, bool] = {}  # whether each can be added to the question
         unused = [str(key) for key in record if key not in fields]
         for key, value in fields.items():
-            if key in pictures or _is_empty(value) or is_a_mark(normal_name(key)):
+            if key in pictures or _is_empty(value) or is_a_mark(normal_name(key), value):
                 continue
             within = list(used.lost_prose(value, str(key)))
             if within and not self.is_described and key not in other_answers:

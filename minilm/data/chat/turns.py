@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from minilm.data.chat.cleaning import decoded, has_filler_nulls, plain
-from minilm.data.chat.conversations import Unusable, from_transcript, normal_name
+from minilm.data.chat.conversations import Unusable, as_text, from_transcript, normal_name
 
 REASONING = (
     *("reasoning_content", "reasoning", "thinking", "think", "thought", "thoughts", "rationale"),
@@ -20,8 +20,10 @@ _ANSWERING = ("assistant", "gpt", "bot", "output", "answer", "response")
 _BEGINS_AS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
-def is_a_mark(name: str) -> bool:
-    return bool(_SWITCHES.fullmatch(name)) or name in _MASKED
+def is_a_mark(name: str, value: Any) -> bool:
+    """Whether the field says that the record is to be learnt. A weight of 0.5 is not heeded, and so is none."""
+    is_switch = bool(_SWITCHES.fullmatch(name)) or name in _MASKED
+    return str(value).lower() in (("true", "false", "1", "1.0", "0") if is_switch else ("true",) * (name == "label"))
 
 
 def is_off(value: Any) -> bool:
@@ -75,4 +77,21 @@ def _respelt(turn: dict[str, Any]) -> dict[str, Any]:
     is_context = is_off(by_name.get("label")) or any(
         marks_as_unwanted(name, value) for each in marked if isinstance(each, Mapping) for name, value in each.items()
     )
-    return turn | {"reasoning_content": reasoning, "weight": int(not is_context)}
+    return _with_parts_apart(turn | {"reasoning_content": reasoning, "weight": int(not is_context)})
+
+
+def _with_parts_apart(turn: dict[str, Any]) -> dict[str, Any]:
+    """Some tools list the reasoning and the tool calls among the parts of the content."""
+    if not isinstance(turn.get("content"), list):
+        return turn
+    content, thoughts, calls = [], [turn["reasoning_content"]], []
+    for part in turn["content"]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in REASONING:
+            thoughts.append(as_text(part.get(kind) or part.get("text") or part.get("value")))
+        elif kind == "tool_call" and "value" in part:
+            calls.append(part["value"])
+        else:
+            content.append(part)
+    reasoning = "\n".join(filter(None, thoughts))
+    return turn | {"content": content, "reasoning_content": reasoning} | ({"tool_calls": calls} if calls else {})
