@@ -1,6 +1,7 @@
 """`minilm inspect` and `minilm eval` on conversations and preference pairs."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from minilm.data.chat.examples import Encoder
 from minilm.data.chat.sample import Sample, fitting_length
 from minilm.data.chat.survey import ExampleSurvey
 from minilm.data.chat.template import ChatTemplate, choose_template, read_template, template_of
-from minilm.data.items import Piece, Tokens
+from minilm.data.items import Parsed
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.source import Source
 from minilm.data.sources import open_sources, require_every_field
@@ -72,11 +73,13 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
 
 
 def as_conversations(config: Config) -> tuple[Config, list[Source]] | None:
-    """For records that have a `text` beside their question and answer, as Alpaca's do."""
-    for stage in ("dpo", "sft"):
+    """With a model to tune, whatever fine-tuning can read is read so, even if it has a `text`, as Alpaca has."""
+    has_answers = config.text_field and "+" in config.text_field and not re.search("reject|bad", config.text_field)
+    for stage in ("sft", "dpo") if has_answers else ("dpo", "sft"):
         with suppress(InputError):
             sources = open_sources(replace(config, stage=stage), "data_path")
-            if not any(isinstance(item, Piece | Tokens) for source in sources for item in source.usual_sample):
+            sample = (item for source in sources for item in source.usual_sample)
+            if any(isinstance(item, Parsed) or getattr(item, "advice", "") for item in sample):
                 return replace(config, stage=stage), sources
     return None
 

@@ -147,11 +147,12 @@ def inspect(args: Sequence[str]) -> None:
     for_text, vocabulary = replace(config, tokenizer=config.tokenizer or config.init_from), None
     with suppress(InputError):  # conversations have other ways to a tokenizer
         vocabulary = named_tokenizer(for_text)
-    config, sources = open_any_stage(config, vocabulary, may_change="stage" not in options)
-    if config.stage == "pretrain" and config.init_from and not config.text_field and "stage" not in options:
+    found_stage = None
+    if config.init_from and "stage" not in options:
         from minilm.cli.conversations import as_conversations
 
-        config, sources = as_conversations(config) or (config, sources)
+        found_stage = as_conversations(config)
+    config, sources = found_stage or open_any_stage(config, vocabulary, may_change="stage" not in options)
     if config.stage != "pretrain":
         from minilm.cli.conversations import inspect_examples
 

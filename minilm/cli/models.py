@@ -56,7 +56,9 @@ def evaluate(args: Sequence[str]) -> None:
     length = coerce("max_seq_len", options.max_seq_len or length)
     if options.data_path:
         given = {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")}
-        config, sources = open_any_stage(replace(config, **given, stage="pretrain", max_seq_len=length), vocabulary)
+        config, sources = open_any_stage(
+            replace(config, **given, stage="pretrain", max_seq_len=length, max_samples=None), vocabulary
+        )
         check_samples(sources, "data_path", config.max_bad_records)
         for source in sources:
             advice = [f"{source.name}: measuring its training split; name another to measure that"]

@@ -15,7 +15,7 @@ from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from minilm.config.model import ModelConfig
-from minilm.data.chat.template import template_of
+from minilm.data.chat.template import template_of, template_to_export
 from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError
 from minilm.files import staged, write_json
@@ -116,6 +116,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any
         settings["pad_token"] = _padding(tokenizer)
     for name, value in inherited.get("tokenizer", {}).items():
         settings[name] = spelling(value) if name.endswith("_token") else value
+    if "chat_template" in settings:
+        settings["chat_template"] = template_to_export(tokenizer, settings)
     # Version 5 of `transformers` has other words for these two, which stop version 4. Both read the older ones.
     if isinstance(settings.get("extra_special_tokens"), list):
         listed = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]

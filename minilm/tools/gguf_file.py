@@ -14,6 +14,7 @@ from einops import rearrange
 from torch import Tensor
 
 from minilm.config.model import ModelConfig, yarn_attention_factor
+from minilm.data.chat.template import template_to_export
 from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError
 from minilm.files import reading, staged
@@ -248,4 +249,4 @@ def _describe_roles(writer: Any, tokenizer: Tokenizer, generation: dict[str, Any
     for add, stop in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
         add(stop)
     if settings.get("chat_template"):
-        writer.add_chat_template(settings["chat_template"])
+        writer.add_chat_template(template_to_export(tokenizer, settings))

@@ -74,6 +74,15 @@ CALLED = f'{A}{BOT}⟦[f {{"x": "<é>"}}]<|close|>⟧\n<|open|>user\nt<|close|>\
         ),
         ("TOOLS", {"prompt": A + BOT, "completion": "b<|close|>\n"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
         ("TOOLS", {"prompt": A, "completion": f"{BOT}b"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
+        ("TOOLS", {"prompt": A, "completion": "b"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
+        *[
+            (
+                "TOOLS",
+                {"prompt": A + BOT, "completion": said},
+                "is in the chat template already, and its answer is blank or has several turns",
+            )
+            for said in ("<|close|>\n", f"b<|close|>\n{C}{BOT}d<|close|>")
+        ],
         ("TOOLS", {"prompt": "a", "completion": "b<|endoftext|>"}, [f"{A}{BOT}⟦b<|close|>⟧"]),
         (
             "TOOLS",

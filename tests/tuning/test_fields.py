@@ -46,6 +46,18 @@ def thinking(reasoning, question="Q", answer="A"):
             {"question": "Q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answer": "2"},
             turns("Q\n1. x\n2. y", "2"),
         ),
+        ({"question": "x or y?", "choices": "['x' 'y']", "answer": "A"}, turns("x or y?\nA. x\nB. y", "A")),
+        ({"question": "Q (A) x (B) y", "choices": ["x", "y"], "answer": "A"}, turns("Q (A) x (B) y", "A")),
+        ({"question": "1 or 2?", "options": ["A)1", "B)2"], "answer": "A"}, turns("1 or 2?\nA)1\nB)2", "A")),
+        ({"question": "Q", "opa": "x", "opb": "y", "answer": "A"}, turns("Q\nA. x\nB. y", "A")),
+        ({"question": "Q", "choices": [{"label": "i", "text": "x"}], "answer": "i"}, turns("Q\ni. x", "i")),
+        (
+            {"question": "Q", "answers": "{'text': array(['A', 'a'], dtype=object), 'answer_start': array([3, 9])}"},
+            turns("Q", "A"),
+        ),
+        ({"input": "Q", "target": {"name": "é"}}, turns("Q", '{"name": "é"}')),
+        ({"question": "Q", "answer": 2.0}, turns("Q", "2")),
+        ({"prompt": "\n\nHuman: Q\n\nAssistant:", "response": "A"}, turns("Q", "A")),
         ({"Question": "Q", "Complex_CoT": "So far.", "Response": "A"}, thinking("So far.")),
         ({"messages": [*turns("Q"), {"role": "assistant", "content": "A", "thought": "R"}]}, thinking("R")),
         (
@@ -86,6 +98,9 @@ def test_a_pair_keeps_its_system_message(record):
         ("dpo", {"prompt": "Q", "chosen": float("nan"), "rejected": "bad"}, "lacks the chosen"),
         ("dpo", {"prompt": "Q", "chosen": json.dumps(turns("Q", "good"))[:-9], "rejected": "bad"}, "broken JSON"),
         ("sft", {"question": "Q", "choices": ["x", "y"], "answer": 1}, "from 0 or from 1"),
+        ("sft", {"question": "Q", "choices": ["1", "2"], "answer": 1.0}, "from 0 or from 1"),
+        ("sft", {"question": "Q", "A": "x", "B": "y", "answer": "0"}, "from 0 or from 1"),
+        ("sft", {"messages": turns("Q", "A"), "loss_mask": [0, 0, 1]}, "one mark for each turn"),
     ],
     ids=str,
 )
@@ -96,7 +111,7 @@ def test_what_would_be_learnt_wrongly_is_a_bad_record(stage, record, reason):
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.sets(st.sampled_from([name for names in USUAL_NAMES.values() for name in names[:2]] + ["x"]), max_size=4))
 def test_under_any_names_prose_is_used_or_the_record_is_refused(names):
-    names -= {"chosen", "chosen_response", "rejected", "rejected_response"}
+    names -= {*USUAL_NAMES["chosen"], *USUAL_NAMES["rejected"]}  # which sft is not to learn
     extra = {name: f"This is what the field {name} holds." for name in sorted(names)}
     for record in ({"question": "Q", "answer": "A"}, {"messages": [SYSTEM, *turns("Q", "A")]}):
         found = read(record | extra)
@@ -109,7 +124,7 @@ def test_under_any_names_prose_is_used_or_the_record_is_refused(names):
         ({"question": "Q", "answer": "A", "side note": NOTE}, True),
         ({"question": "Q", "answer": "A", "hint": "渡轮星期天不开。", "extra": {"notes": [NOTE]}}, True),
         ({"messages": turns("Q", "A"), "prompt": NOTE}, True),
-        ({"messages": [*turns("Q"), {"role": "assistant", "content": "A", "aside": NOTE}]}, False),
+        ({"messages": [*turns("Q"), {"role": "assistant", "content": "A", "aside": {"said": NOTE}}]}, False),
         ({"prompt": "Q", "chosen": turns("Q", "a"), "rejected": turns("Q", "b"), "rubric": NOTE}, True),
     ],
     ids=str,
@@ -124,9 +139,9 @@ def test_left_over_prose_stops_and_the_advice_works(minilm, bases, tmp_path, rec
     assert minilm("inspect", "--data_path", path)[::2] == (2, error)
 
     *adding, leaving = (shlex.split(each)[0] for each in re.findall(r"--text_field ('[^']*'|\S+)", error))
-    assert len(adding) == can_be_added
+    assert bool(adding) == can_be_added
     for value in [*adding, leaving]:
-        status, out, _ = minilm("inspect", "--data_path", path, "--text_field", value, "--dump")
+        status, out, _ = minilm("inspect", *train[1:5], "--text_field", value, "--dump")
         assert status == 0 and (NOTE in out) == (value != leaving)
     assert minilm(*train, "--text_field", leaving)[0] == 0
 
@@ -149,6 +164,10 @@ def test_a_marked_turn_is_read_and_not_learnt(mark):
     first, second, *rest = turns(*"abcd")
     assert read({"messages": [first, second | mark, *rest]}) == [Conversation(turns(*"abcd"), None, [3])]
     assert read({"messages": [first, second | mark]}) == MARKED
+
+
+def test_a_record_may_list_a_mark_for_each_turn():
+    assert read({"messages": turns(*"abcd"), "loss_mask": "[0, 0, 0, 1]"}) == [Conversation(turns(*"abcd"), None, [3])]
 
 
 @pytest.mark.parametrize("mark", [*MARKS, {"label": False}, {"label": "FALSE"}, {"label": 0}], ids=str)

@@ -218,3 +218,9 @@ def test_an_export_has_the_template_and_stops_at_the_end_of_a_turn(tuning, tmp_p
         assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
     status, _, error = minilm("export", config.out_dir, tmp_path / "adapter", "--adapter")
     assert status == 2 and "has no adapter" in error
+
+
+def test_a_template_with_a_start_token_is_exported_for_a_model_without_one(tuning, tmp_path, minilm):
+    config = fit(tuning(base="tied", chat_template="{{ bos_token + '>' }}" + PLAIN, max_steps=1))
+    minilm("export", config.out_dir, tmp_path / "out")
+    assert their_model(tmp_path / "out")[1].apply_chat_template(turns("a"), tokenize=False).startswith("><|open|>")

@@ -84,6 +84,11 @@ def test_a_step_has_as_many_examples_as_there(minilm, bases, tmp_path, stage, ma
     flags += f" --max_samples 12 --output_dir {tmp_path}/run"
     assert minilm(stage, *flags.split(), "--stop_step", 2)[0] == minilm(stage, *flags.split())[0] == 0
     assert len(metrics(Config(out_dir=tmp_path / "run"))) == 3 * (12 + 4) // 8
+    measured = json.loads(minilm("eval", tmp_path / "run", "--data_path", tmp_path / "a.jsonl", "--json")[1])
+    whole = json.loads(
+        minilm("inspect", "--init_from", bases / "chat", "--data_path", tmp_path / "a.jsonl", "--json")[1]
+    )
+    assert measured.get("pairs") == 40 if stage == "dpo" else measured["tokens"] == whole["trained_tokens"]
     assert "max_samples 12" in minilm(stage, *flags.split(), "--max_samples", 13)[2]
 
 

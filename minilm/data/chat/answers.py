@@ -124,19 +124,18 @@ def already_rendered(template: ChatTemplate, conversation: Conversation) -> Rend
     prompt = history[-1]["content"] if history else ""
     if template.as_release_2 or not isinstance(prompt, str) or answer["role"] != "assistant":
         return None
-    text, start_token = (prompt + answer["content"]).strip(), template.start_token
-    end = text.rfind(template.to_the_assistant) + len(template.to_the_assistant)
-    is_ours = template.begins(text.removeprefix(start_token)) and template.to_the_assistant in text
-    if is_ours and end >= len(prompt.strip().removesuffix(template.thought_tags[0]).rstrip()):
-        if history[1:] or conversation.tools or answer.keys() - {"role", "content"}:
-            raise Unrenderable("is partly in the chat template already")
-        start = max(len(prompt.lstrip()), len(text) - len(text[end:].lstrip("\n")))
-        said = template.without_end(text[start:], always=True)
-        text = start_token * (not text.startswith(start_token)) + text[:start]
-        return Rendered(text + said + template.end_token, [(len(text), len(text + said + template.end_token))])
-    if _IN_A_TEMPLATE.match(prompt) and _CALLS_THE_ASSISTANT.search(prompt[-100:]):
-        raise Unrenderable("is in another chat template already; give that one as --chat_template")
-    return None
+    prompt = prompt.lstrip().removeprefix(template.start_token)
+    parted = template.parted(prompt, answer["content"])
+    if parted is None:
+        if _IN_A_TEMPLATE.match(prompt) and _CALLS_THE_ASSISTANT.search(prompt[-100:]):
+            raise Unrenderable("is in another chat template already; give that one as --chat_template")
+        return None
+    prompt, said = template.start_token + parted[0], template.without_end(parted[1].rstrip(), always=True)
+    if history[1:] or conversation.tools or answer.keys() - {"role", "content"}:
+        raise Unrenderable("is partly in the chat template already")
+    if not said.strip() or template.end_token in said:
+        raise Unrenderable("is in the chat template already, and its answer is blank or has several turns")
+    return Rendered(prompt + said + template.end_token, [(len(prompt), len(prompt + said + template.end_token))])
 
 
 def common_start(first: str, second: str) -> str:

@@ -4,13 +4,15 @@ import ast
 import json
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-_LOOKS_LIKE_DATA = re.compile(r"\s*(\[\s*)*(\{\s*)?[\"']|\s*\[\s*\]\s*\Z")
-_BETWEEN_OBJECTS = re.compile(r"(?<=[}\]'\"])\n +(?=[{\['\"])")  # NumPy prints no commas
+_LOOKS_LIKE_DATA = re.compile(r"\s*(\[\s*|array\()*(\{\s*)?[\"']|\s*\[[\s\w,.]*\]\s*\Z")
+# A string, which is to stay as it is; or what NumPy prints and Python cannot read, such as a gap without a comma.
+_NUMPY = re.compile(
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\barray|,\s*dtype=\w+|(\bnan\b)|(?<=[]})'"])(\s+)(?=[[{'"a])"""
+)
 
 
 def plain(value: Any, drops_nulls: bool = False) -> Any:
@@ -37,10 +39,20 @@ def decoded(value: Any) -> Any:
         return value
     with suppress(ValueError):
         return plain(json.loads(value, strict=False))
-    with suppress(ValueError, SyntaxError, TypeError, MemoryError), warnings.catch_warnings(action="ignore"):
-        found = ast.literal_eval(_BETWEEN_OBJECTS.sub(", ", value.strip()))  # which runs no code
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        found = ast.literal_eval(_NUMPY.sub(_as_python, value.strip()))  # which runs no code
         return plain(found) if isinstance(found, list | dict) else value
     return value
+
+
+def _as_python(found: re.Match[str]) -> str:
+    string, nan, gap = found.groups()
+    return string or ("None" if nan else ", " if gap else "")
+
+
+def as_typed(value: Any) -> Any:
+    """A cell as it was before a blank in its column made pandas turn the whole numbers into floats."""
+    return "" if value is None else int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def has_filler_nulls(turns: list[Any]) -> bool:

@@ -7,13 +7,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from string import ascii_uppercase
 from typing import Any
 
-from minilm.data.chat.cleaning import decoded, has_filler_nulls, plain
+from minilm.data.chat.cleaning import as_typed, decoded, has_filler_nulls, plain
 from minilm.data.chat.conversations import Builder, Conversation, Parts, Unusable, as_text, is_blank, normal_name
-from minilm.data.chat.turns import REASONING, as_turns, is_a_mark, is_off, marks_as_unwanted, refuse_broken_turns
-from minilm.data.chat.unused import UsedText
+from minilm.data.chat.multiple_choice import COLUMN_NAMES, choices_to_add
+from minilm.data.chat.turns import (
+    REASONING,
+    as_turns,
+    is_a_mark,
+    is_off,
+    marks_as_unwanted,
+    refuse_broken_turns,
+    with_marks_of,
+)
+from minilm.data.chat.unused import UsedText, strings_in
 from minilm.data.formats.records import Broken, Field, NoTextField, Record
 from minilm.data.items import MARKED, MAX_RECORD_BYTES, TOO_LONG, Item, Parsed, Skipped
 from minilm.errors import BadPicture, InputError, brief
@@ -23,11 +31,11 @@ USUAL_NAMES: dict[str, Sequence[str]] = {
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt"),
     "prompt": ("instruction", "prompt", "question", "query"),
-    "query": ("context", "contexts", "passage", "passages", "paragraph", "article", "document", "input"),
+    "query": ("context", "contexts", "passage", "passages", "paragraph", "article", "document", "input", "inputs"),
     "choices": ("choices", "options", "answer_choices"),
-    "choice": [prefix + letter for prefix in ("", "option_", "choice_") for letter in "abcdef"],
+    "choice": COLUMN_NAMES,
     "reasoning": REASONING,
-    "response": ("output", "completion", "response", "answer"),
+    "response": ("output", "completion", "response", "answer", "answers", "target", "targets"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages"),
     **{name: (name,) for name in ("history", "tools", "videos", "audios")},
@@ -39,6 +47,7 @@ _NAMED = {
     "sft": {1: ("messages",), 2: ("prompt", "response"), 3: ("prompt", "query", "response")},
     "dpo": {2: ("chosen", "rejected"), 3: ("prompt", "chosen", "rejected")},
 }
+_LISTS = ("contexts", "passages", "answers")
 _PICTURES_COUNT = 16  # their bytes count this much less towards a window, which would otherwise hold few records
 
 
@@ -149,9 +158,10 @@ class Shape:
     def _cleaned(self, record: Mapping[Any, Any], keys: dict[str, list[Any]], is_from_arrow: bool) -> dict[Any, Any]:
         """Without what is ignored; with "" for a blank; and with lists as lists, even if they were saved as text."""
         ignored = set(map(normal_name, self.ignored))
-        fields = {key: "" if value is None else value for key, value in plain(record).items()}
+        fields = {key: as_typed(value) for key, value in plain(record).items()}
         fields = _without(fields, ignored) if ignored else fields
-        for key in [*keys["messages"], *keys["history"], *keys["choices"], *keys["tools"], *keys["images"]]:
+        plural = [key for key in keys["query"] + keys["response"] if normal_name(key) in _LISTS]
+        for key in [*keys["messages"], *keys["history"], *keys["choices"], *keys["tools"], *keys["images"], *plural]:
             fields[key] = decoded(fields.get(key, ""))
         for key in keys["tools"]:
             turns = (value for value in fields.values() if isinstance(value, list))
@@ -171,23 +181,30 @@ class Shape:
             found = turns_of(key)
             if found and (has_turns or not isinstance(fields[key], str) or found[0].get("role") == "assistant"):
                 fields[key] = found
+        for key in keys["messages"]:
+            fields[key] = with_marks_of(fields, fields[key]) if _is_turns(fields[key]) else fields[key]
         return fields
 
     def _is_unwanted(self, fields: Mapping[Any, Any]) -> bool:
         by_name = {normal_name(key): value for key, value in fields.items()}
         label = by_name.get("kto_tag", by_name.get("label"))
-        # A label of 0 is as often a class, but not in the shape that TRL has for KTO.
-        is_bad = str(label).lower() == "false" or (is_off(label) and bool(by_name.keys() & {"completion", "kto_tag"}))
+        # Beside a question's `answer` or an instruction's `output`, a label of 0 is more likely a class.
+        is_bad = str(label).lower() == "false" or (is_off(label) and not by_name.keys() & {"answer", "output"})
         return (is_bad and self.stage == "sft") or any(marks_as_unwanted(*each) for each in by_name.items())
 
     def _parts(self, fields: Mapping[Any, Any], keys: dict[str, list[Any]]) -> Parts:
         """The texts of a question are joined. Of any other part the first is taken."""
         values = {part: [fields[key] for key in own if not _is_empty(fields[key])] for part, own in keys.items()}
-        for part in ("system", "query", "reasoning"):  # pandas' blank, once it has been made a string
+        for part in (
+            "system",
+            "query",
+            "reasoning",
+            "chosen",
+            "rejected",
+        ):  # pandas' blank, once it has been made a string
             values[part] = [value for value in values[part] if value != "nan"]
         parts: Parts = {part: next(iter(own), None) for part, own in values.items()}
-        if parts["response"] is None and keys["response"]:
-            parts["response"] = ""
+        parts["response"] = _as_answer(next(iter(values["response"]), "" if keys["response"] else None))
         if self.stage == "dpo" and not keys["chosen"]:  # ms-swift's pair is a conversation and a worse last answer
             parts["chosen"], parts["messages"] = (
                 parts["messages"],
@@ -199,9 +216,10 @@ class Shape:
         texts = [text for text in texts if not any(text in other and text != other for other in texts)]
         parts["prompt"] = listed or "\n".join(texts)
         parts["query"] = list(dict.fromkeys(_as_prose(value) for value in values["query"] if value is not listed))
-        lettered = {str(key).strip()[-1].upper(): fields[key] for key in keys["choice"] if not _is_empty(fields[key])}
-        if choices := _as_choices(parts["choices"] or (lettered if lettered.keys() >= {"A", "B"} else None), parts):
-            parts["query"] += [] if all(line[3:] in str(parts["prompt"]) for line in choices) else ["\n".join(choices)]
+        choices = parts["choices"] or {key: fields[key] for key in keys["choice"]}
+        if choices:
+            question = "\n".join([*strings_in(parts["prompt"]), *strings_in(parts["messages"]), *parts["query"]])
+            parts["query"] += filter(None, [choices_to_add(choices, question, parts["response"])])
 
         # Some data sets only say here whether there is any, with a word such as "on".
         reasoning = _as_prose(parts["reasoning"]) if isinstance(parts["reasoning"], str | list) else ""
@@ -220,25 +238,30 @@ class Shape:
         for key, value in fields.items():
             if key in pictures or _is_empty(value) or is_a_mark(normal_name(key), value):
                 continue
-            within = list(used.lost_prose(value, str(key)))
+            is_turns = key in known and _is_turns(value)
+            entries = [each for turn in value for each in turn.items()] if is_turns else [(key, value)]
+            within = [str(name) for name, each in entries if used.loses_prose(each, str(name))]
             if within and not self.is_described and key not in other_answers:
-                is_a_turns_key = key in known and _is_turns(value) and not {"content", "value"} & set(within)
-                lost |= dict.fromkeys(within, False) if is_a_turns_key else {str(key): not _is_turns(value)}
-            if within or key not in known or (isinstance(value, str) and not used.has(value)):
+                is_one_key = is_turns and not {"content", "value"} & set(within)
+                lost |= dict.fromkeys(within, False) if is_one_key else {str(key): not _is_turns(value)}
+            is_text = isinstance(value, str) or key in keys["choices"]
+            if within or key not in known or (is_text and not any(map(used.has, strings_in(value)))):
                 unused.append(str(key))
         if lost:
-            raise LostProse(list(lost), self._advice(lost))
+            raise LostProse(list(lost), self._advice(lost, keys["prompt"][:1] * (not keys["messages"])))
         return tuple(unused)
 
-    def _advice(self, lost: dict[str, bool]) -> str:
-        def flag(signs: Iterable[str]) -> str:
+    def _advice(self, lost: dict[str, bool], question: list[str]) -> str:
+        def flag(*entries: str) -> str:
             given = [*(f"+{name}" for name in self.added), *(f"-{name}" for name in self.ignored)]
-            return "--text_field " + shlex.quote(",".join([*given, *map(str.__add__, signs, lost)]))
+            return f"give --text_field {shlex.quote(','.join([*entries, *given]))}"
 
-        leave_out = f"to leave it out, give {flag('-' * len(lost))}"
-        if not any(lost.values()):
-            return f"to use it, move it into a message's content; {leave_out}"
-        return f"to add it to the question, give {flag('+' if can else '-' for can in lost.values())} ; {leave_out}"
+        ways = ["to use it, move it into a message's content"]
+        if any(lost.values()):
+            ways = ["to add it to the question, " + flag(*("-+"[can] + name for name, can in lost.items()))]
+        if question and self.stage == "sft" and list(lost.values()) == [True]:
+            ways.append("if it is the answer, " + flag(f"{question[0]}+{next(iter(lost))}"))
+        return " ; ".join([*ways, "to leave it out, " + flag(*(f"-{name}" for name in lost))])
 
     def _attach_pictures(self, conversation: Conversation, record: Mapping[Any, Any], source: Path | str) -> int:
         """Gives the bytes of those that the record holds itself."""
@@ -279,22 +302,10 @@ def _as_prose(value: Any) -> str:
     return as_text(value)
 
 
-def _as_choices(choices: Any, parts: Parts) -> list[str]:
-    """A line for each, with its letter."""
-    if isinstance(choices, str):
-        return [choices]
-    if isinstance(choices, Mapping) and {"label", "text"} <= choices.keys():  # ARC's
-        choices = dict(zip(choices["label"], choices["text"], strict=False))
-    if isinstance(choices, list):
-        texts = list(map(_as_prose, choices))
-        answer = str(parts["response"])
-        if answer.isdigit() and answer not in texts:
-            raise Unusable("its answer is a number, which may count its choices from 0 or from 1; write the letter")
-        has_letters = all(re.match(r"\(?[A-Za-z][.):]", text) for text in texts)
-        return texts if has_letters or len(texts) > 26 else list(map("{}. {}".format, ascii_uppercase, texts))
-    if isinstance(choices, Mapping) and all(len(str(label)) == 1 for label in choices):
-        return [f"{label}. {_as_prose(text)}" for label, text in choices.items() if text is not None]
-    return []
+def _as_answer(value: Any) -> Any:
+    if isinstance(value, Mapping) and isinstance(value.get("text"), list):  # SQuAD's, of which each is right
+        return next(iter(value["text"]), "")
+    return value if value is None or _is_turns(value) else _as_prose(value)
 
 
 def _stages(parts: set[str]) -> list[str]:

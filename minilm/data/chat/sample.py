@@ -65,6 +65,8 @@ class Sample:
         if BEYOND_A_ROW in reasons:
             longest = max(self._encoder.longest([self._records[at] for at in skipped]))
             notice += f"; with --max_seq_len {_power_of_two(longest)} they would fit"
+        if MARKED in reasons:
+            notice += "; if its label is only a class, give --text_field -label"
         if LOSES_TOOL_CALLS in reasons:
             notice += f"; {_OTHER_TEMPLATE}"
         return notice

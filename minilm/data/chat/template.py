@@ -44,6 +44,7 @@ _SYSTEM, _REPLY = {"role": "system", "content": _PROBE}, {"role": "assistant", "
 _FUNCTION = {"name": "greet", "description": _PROBE, "parameters": {"type": "object", "properties": {}}}
 _CALL = _REPLY | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": {"name": "greet", "arguments": {}}}]}
 _RESULT = {"role": "tool", "name": "greet", "tool_call_id": "a" * 9, "content": _PROBE}
+_NO_START = "{% set bos_token = '' %}"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _MARKER = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
 
@@ -127,8 +128,7 @@ class ChatTemplate:
 
     def _find_habits(self, bos_token: str) -> None:
         self.start_token = bos_token if self.asked.startswith(bos_token) else ""
-        self._opening, _, calling = self.asked.removeprefix(bos_token).rpartition(QUESTION["content"])
-        self.to_the_assistant = calling.rstrip().partition(self.thought_tags[0])[0].strip()  # from the question's end
+        self._opening, _, self._call = self.asked.removeprefix(bos_token).rpartition(QUESTION["content"])
         if self.as_release_2:
             return
         keys = (key for key in _REASONING_KEYS if self._shows([QUESTION, _REPLY | {key: _PROBE}]))
@@ -188,9 +188,24 @@ class ChatTemplate:
         found = re.search(rf"{'' if always else '(?<=[^ ])'}(?:(?:{ends})\s*)+\Z", answer[-200:])
         return answer[: len(answer) - len(found[0])] if found else answer
 
-    def begins(self, text: str) -> bool:
-        """Whether the text begins as the template's own do."""
-        return bool(self._markers.match(text) or (self._opening.strip() and text.startswith(self._opening.strip())))
+    def parted(self, prompt: str, answer: str) -> tuple[str, str] | None:
+        """Of text in this template, the generation prompt and the answer. None if the text is not in it.
+
+        The call on the assistant, which follows the question, may end the prompt, begin the answer, or be left out.
+        """
+        opening, (opens, _) = self._opening.strip(), self.thought_tags
+        if not (self._markers.match(prompt) or (opening and prompt.startswith(opening))):
+            return None
+        call, asked = self._call.partition(opens)[0].strip(), prompt.rstrip().removesuffix(opens).rstrip()
+        if call and asked.endswith(call):
+            return prompt, answer
+        marker = self._markers.match(call)
+        if not marker or not asked.endswith(marker[0]):
+            return None
+        header = call.removeprefix(marker[0]).strip()
+        answer = answer.lstrip().removeprefix(header).lstrip("\n")
+        answer = answer.removeprefix(opens).lstrip("\n") if opens in self._call else answer
+        return asked.removesuffix(marker[0]) + self._call.lstrip(), answer
 
     def before_a_marker(self, text: str, end: int) -> str:
         """The text up to `end`, or up to the start of a marker that would be cut there."""
@@ -235,6 +250,14 @@ def template_of(settings: dict[str, Any]) -> str | None:
         named = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
         template = named.get("default")
     return template if isinstance(template, str) and template.strip() else None
+
+
+def template_to_export(tokenizer: Tokenizer, settings: dict[str, Any]) -> Any:
+    """Here a start token that the model lacks is empty. Other programs would raise, or put in one of their own."""
+    template = settings.get("chat_template")
+    if isinstance(template, str) and "bos_token" in template and not (tokenizer.bos_token or settings.get("bos_token")):
+        return template if template.startswith(_NO_START) else _NO_START + template
+    return template
 
 
 def is_jinja(given: str) -> bool:

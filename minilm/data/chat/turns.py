@@ -6,10 +6,11 @@ from typing import Any
 
 from minilm.data.chat.cleaning import decoded, has_filler_nulls, plain
 from minilm.data.chat.conversations import Unusable, as_text, from_transcript, normal_name
+from minilm.errors import brief
 
 REASONING = (
     *("reasoning_content", "reasoning", "thinking", "think", "thought", "thoughts", "rationale"),
-    *("cot", "complex_cot", "chain_of_thought", "reasoning_trace", "reasoning_steps"),
+    *("cot", "complex_cot", "chain_of_thought", "reasoning_trace", "reasoning_steps", "thinking_trajectories"),
 )
 # Where one of these is 0 or false, or `masked` is true, the turn or the record is not to be learnt.
 _SWITCHES = re.compile(r"(loss_|sample_)?weight|loss(_scale)?|(step_)?loss_mask|(do_)?train(ing|able)?|learn")
@@ -17,6 +18,7 @@ _MASKED = ("masked", "mask")
 # The keys of a turn that holds a question and its answer, as Firefly's and XTuner's do.
 _ASKING = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWERING = ("assistant", "gpt", "bot", "output", "answer", "response")
+_CALL = "\n\nAssistant:"  # with which a transcript ends that is a prompt
 _BEGINS_AS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
@@ -39,7 +41,7 @@ def marks_as_unwanted(name: str, value: Any) -> bool:
 
 def as_turns(value: Any, role_key: str | None, is_from_arrow: bool) -> list[dict[str, Any]] | None:
     """None if the value is no list of turns, and does not spell one."""
-    found = decoded(from_transcript(value))
+    found = decoded(from_transcript(value.removesuffix(" ").removesuffix(_CALL) if isinstance(value, str) else value))
     found = [found] if isinstance(found, Mapping) else list(map(decoded, found)) if isinstance(found, list) else []
     if not found or not all(isinstance(turn, Mapping) for turn in found):
         return None
@@ -48,6 +50,16 @@ def as_turns(value: Any, role_key: str | None, is_from_arrow: bool) -> list[dict
     if not any(turn.keys() & {role_key, "role", "from"} for turn in turns):
         return None
     return list(map(_respelt, turns))
+
+
+def with_marks_of(record: Mapping[Any, Any], turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Where the record lists a mark for each turn."""
+    for key, value in record.items():
+        if _SWITCHES.fullmatch(normal_name(key)) and isinstance(marks := decoded(value), list):
+            if len(marks) != len(turns):
+                raise Unusable(f"its {brief(key)} does not have one mark for each turn")
+            turns = [turn | {"weight": 0} if is_off(mark) else turn for turn, mark in zip(turns, marks, strict=True)]
+    return turns
 
 
 def refuse_broken_turns(value: Any) -> None:

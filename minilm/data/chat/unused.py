@@ -19,9 +19,9 @@ _SENTENCE_END = re.compile(r"[^\W\d][.!?][\"')\u201d]?\s*\Z|[\u3002\uff01\uff1f]
 
 
 def is_prose(text: str) -> bool:
-    """Whether it is a sentence, or too long for a label."""
+    """Whether it is a sentence, has several lines, or is too long for a label."""
     words = len(text.split(maxsplit=6)) + len(_IDEOGRAPH.findall(text[:200])) / 2
-    return words >= 6 or (words >= 2 and bool(_SENTENCE_END.search(text)))
+    return words >= 6 or (words >= 2 and ("\n" in text.strip() or bool(_SENTENCE_END.search(text))))
 
 
 class UsedText:
@@ -38,21 +38,18 @@ class UsedText:
         forms = {text.strip(), json.dumps(text, ensure_ascii=False)}  # a tool's result is shown as JSON
         return any(form in each for each in self._strings for form in forms)
 
-    def lost_prose(self, value: Any, name: str = "") -> Iterator[str]:
-        """For each piece of prose in `value` that is not used, the name of the field that it lies in."""
-        if _METADATA.fullmatch(normal_name(name)) and not isinstance(value, Mapping):
-            return
+    def loses_prose(self, value: Any, name: str) -> bool:
+        """Whether the field of this name has any that is not used."""
         if isinstance(value, Mapping):
-            for key, each in value.items():
-                yield from self.lost_prose(each, str(key))
-        elif isinstance(value, list):
-            for each in value:
-                yield from self.lost_prose(each, name)
-        elif isinstance(value, str) and value not in self._strings and is_prose(value) and not self.has(value):
-            if (inner := decoded(value)) is not value:
-                yield from self.lost_prose(inner, name)
-            elif not self._is_a_rendering(value):
-                yield name
+            return any(self.loses_prose(each, str(key)) for key, each in value.items())
+        if isinstance(value, list):
+            return any(self.loses_prose(each, name) for each in value)
+        if not isinstance(value, str) or value in self._strings or not is_prose(value):
+            return False
+        if _METADATA.fullmatch(normal_name(name)) or self.has(value):
+            return False
+        inner = decoded(value)
+        return not self._is_a_rendering(value) if inner is value else self.loses_prose(inner, name)
 
     def _is_a_rendering(self, text: str) -> bool:
         """Whether it is the record once more in some template, as Alpaca's `text` is."""
