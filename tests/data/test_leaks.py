@@ -245,6 +245,6 @@ def test_a_greeting_is_not_the_prompt_and_a_name_does_not_hide_one(tuning, tmp_p
 
 def test_held_out_examples_that_do_not_fit_give_no_val_loss(tuning, capsys):
     records = [{"prompt": f"{n}", "completion": "a cat " * 200} for n in range(9)]
-    config = fit(tuning("sft", [{"prompt": "short", "completion": "yes"}, *records]))
+    config = fit(tuning("sft", [{"prompt": "short", "completion": "yes"}, *records], max_bad_records=1))
     assert "val_loss" not in metrics(config)[-1]
     assert "no validation, since what was held out cannot be used" in capsys.readouterr().out

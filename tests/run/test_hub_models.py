@@ -16,7 +16,7 @@ from tests.data.test_hub import Hub
 from tests.foreign import saved_llama
 from tests.helpers import assert_same_run, checkpoints, files_in, fit
 from tests.tuning.conftest import bases, data, tuning  # noqa: F401
-from tests.tuning.parts import with_markers
+from tests.tuning.parts import UNMARKED, with_markers
 
 NAME, OLD, NEW = "us/model", "a" * 40, "b" * 40
 TOKENS = torch.arange(20)[None]
@@ -97,7 +97,9 @@ def test_a_model_that_was_downloaded_needs_the_hub_no_more(hub, expected, minilm
     assert minilm("export", NAME, tmp_path / "out")[0] == 0 and files_in(tmp_path / "out") == expected
 
 
-@pytest.mark.parametrize(("stage", "kind"), [("sft", {"lora_rank": 2}), ("dpo", {})], ids=["lora", "dpo"])
+@pytest.mark.parametrize(
+    ("stage", "kind"), [("sft", {"lora_rank": 2, "chat_template": UNMARKED}), ("dpo", {})], ids=["lora", "dpo"]
+)
 def test_a_run_holds_its_base_by_the_revision(hub, tuning, minilm, monkeypatch, tmp_path, stage, kind):
     halves = fit(tuning(stage, init_from=NAME, stop_step=2, **kind))
     hub.main = NEW

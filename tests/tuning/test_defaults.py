@@ -11,7 +11,7 @@ from minilm import Config, InputError
 from minilm.tools.chat import Chat
 from tests.foreign import saved_llama
 from tests.helpers import assert_same_run, fit, metrics
-from tests.tuning.parts import PLAIN, conversations, sentence, turns, with_markers, write_records
+from tests.tuning.parts import PLAIN, conversations, pairs, sentence, turns, with_markers, write_records
 
 
 def long_ones(count, words):
@@ -93,3 +93,12 @@ def test_enough_is_held_out(tuning, minilm, tmp_path, records, least, most):
 
 def test_a_batch_that_is_given_gets_one_epoch(tuning):
     assert stored(fit(replace(tuning(global_batch_size=16), max_steps=None)).out_dir).epochs == 1
+
+
+@pytest.mark.parametrize(("stage", "make"), [("sft", conversations), ("dpo", pairs)])
+def test_a_folder_of_splits_is_the_run_on_its_two_files(tuning, tmp_path, stage, make):
+    (folder := tmp_path / "splits").mkdir()
+    train, validation = (write_records(folder / f"{n}.jsonl", make(20, len(n))) for n in ("train", "validation"))
+    (folder / "test.jsonl").write_text("never read")
+    named = fit(tuning(stage, name="named", data_path=train, val_path=validation))
+    assert_same_run(fit(tuning(stage, data_path=folder, val_path=())), named)

@@ -1,1 +1,1 @@
-"""Data for fine-tuning: records -> `fields` -> `conversations` -> `answers` -> `examples` -> `batches`."""
+"""Data for fine-tuning: records -> `fields` -> `parts` -> `conversations` -> `answers` -> `examples` -> `batches`."""

@@ -11,7 +11,7 @@ from typing import Any
 _LOOKS_LIKE_DATA = re.compile(r"\s*(\[\s*|array\()*(\{\s*)?[\"']|\s*\[[\s\w,.]*\]\s*\Z")
 # A string, which is to stay as it is; or what NumPy prints and Python cannot read, such as a gap without a comma.
 _NUMPY = re.compile(
-    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\barray|,\s*dtype=\w+|(\bnan\b)|(?<=[]})'"])(\s+)(?=[[{'"a])"""
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\barray|,\s*dtype=\w+|(\bnan\b)|(?<=[\]})'"])(\s+)(?=[\[{'"a])"""
 )
 
 

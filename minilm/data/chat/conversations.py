@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -28,6 +29,7 @@ class Unusable(Exception):
     """Its text is the reason under which the record is counted."""
 
 
+@lru_cache(maxsize=4096)
 def normal_name(key: Any) -> str:
     """`System Prompt`, `systemPrompt` and `system_prompt` are one name."""
     return re.sub(r"[\s-]+|(?<=[a-z]{3})(?=[A-Z][a-z])", "_", str(key).strip()).lower()
@@ -162,6 +164,14 @@ def _with_reasoning(messages: list[Message], reasoning: str | None) -> list[Mess
         return messages
     thought = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
     return [*messages[:-1], {"reasoning_content": thought} | messages[-1]]
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(each)
 
 
 def is_blank(message: Message) -> bool:

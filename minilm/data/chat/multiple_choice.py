@@ -17,7 +17,7 @@ COLUMN_NAMES = [
 def choices_to_add(choices: Any, question: str, answer: Any) -> str:
     """Empty if the question lists them already, or if they are no choices."""
     labels, texts = _labelled(choices)
-    if texts and str(answer).isdigit() and str(answer) not in labels and int(answer) <= len(texts):
+    if texts and re.fullmatch("[0-9]{1,2}", str(answer)) and str(answer) not in labels and int(answer) <= len(texts):
         raise Unusable("its answer is a number, which may count its choices from 0 or from 1; write the letter")
     has_labels = not labels and all(re.match(r"\(?[A-Za-z][.):]", text) for text in texts)
     if isinstance(choices, str):

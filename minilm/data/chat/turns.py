@@ -24,19 +24,34 @@ _BEGINS_AS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']
 
 def is_a_mark(name: str, value: Any) -> bool:
     """Whether the field says that the record is to be learnt. A weight of 0.5 is not heeded, and so is none."""
-    is_switch = bool(_SWITCHES.fullmatch(name)) or name in _MASKED
-    return str(value).lower() in (("true", "false", "1", "1.0", "0") if is_switch else ("true",) * (name == "label"))
+    if name == "label":
+        return str(value).lower() == "true"
+    return bool(_SWITCHES.fullmatch(name) or name in _MASKED) and str(value).lower() in ("true", "false", "1", "0")
 
 
-def is_off(value: Any) -> bool:
+def _is_off(value: Any) -> bool:
     """As JSON, a table or Python spells it."""
     return isinstance(value, str | int | float) and bool(re.fullmatch(r"false|no|0|0\.0|-[\d.]+", str(value).lower()))
 
 
-def marks_as_unwanted(name: str, value: Any) -> bool:
+def _marks_as_unwanted(name: str, value: Any) -> bool:
     if name in _MASKED:
         return str(value).lower() in ("true", "1") and (name == "masked" or value is True)
-    return bool(_SWITCHES.fullmatch(name)) and is_off(value)
+    return bool(_SWITCHES.fullmatch(name)) and _is_off(value)
+
+
+def is_unwanted(record: Mapping[Any, Any], heeds_label: bool) -> bool:
+    by_name = {normal_name(key): value for key, value in record.items()}
+    label = by_name.get("kto_tag", by_name.get("label")) if heeds_label else None
+    # Beside a question's `answer` or an instruction's `output`, a label of 0 is more likely a class.
+    is_bad = str(label).lower() == "false" or (_is_off(label) and not by_name.keys() & {"answer", "output"})
+    return is_bad or any(_marks_as_unwanted(*each) for each in by_name.items())
+
+
+def is_turns(value: Any) -> bool:
+    """Whether it is what `as_turns` gives."""
+    is_listed = isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
+    return is_listed and bool(value[0].keys() & {"role", "from", "weight"})
 
 
 def as_turns(value: Any, role_key: str | None, is_from_arrow: bool) -> list[dict[str, Any]] | None:
@@ -58,7 +73,7 @@ def with_marks_of(record: Mapping[Any, Any], turns: list[dict[str, Any]]) -> lis
         if _SWITCHES.fullmatch(normal_name(key)) and isinstance(marks := decoded(value), list):
             if len(marks) != len(turns):
                 raise Unusable(f"its {brief(key)} does not have one mark for each turn")
-            turns = [turn | {"weight": 0} if is_off(mark) else turn for turn, mark in zip(turns, marks, strict=True)]
+            turns = [turn | {"weight": 0} if _is_off(mark) else turn for turn, mark in zip(turns, marks, strict=True)]
     return turns
 
 
@@ -86,8 +101,8 @@ def _respelt(turn: dict[str, Any]) -> dict[str, Any]:
     # Axolotl marks parts of a turn. Only whole turns are learnt, so a mark on any part holds for all of it.
     listed = (by_name.get(name) for name in ("content", "train_detail", "train_details"))
     marked = [by_name, *(part for parts in listed if isinstance(parts, list) for part in parts)]
-    is_context = is_off(by_name.get("label")) or any(
-        marks_as_unwanted(name, value) for each in marked if isinstance(each, Mapping) for name, value in each.items()
+    is_context = _is_off(by_name.get("label")) or any(
+        _marks_as_unwanted(name, value) for each in marked if isinstance(each, Mapping) for name, value in each.items()
     )
     return _with_parts_apart(turn | {"reasoning_content": reasoning, "weight": int(not is_context)})
 
