@@ -19,11 +19,13 @@ from minilm.data.chat.sample import Sample, fitting_length
 from minilm.data.chat.template import ChatTemplate, choose_template, is_jinja, read_template, template_of, with_template
 from minilm.data.items import Tally
 from minilm.data.source import Source
+from minilm.data.sources import named_tokenizer, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_unless_hub, is_hub_name, is_same_source, is_the_users_own
 from minilm.run.base import describe_base, places_of, require_weights
 from minilm.run.folder import RunFolder, RunRecord
+from minilm.run.origin import inheritance
 from minilm.run.saved import SavedModel
 from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
@@ -137,7 +139,22 @@ def look_at_examples(
     return packer, ExampleSet(packer, *held_out), tokens, ids
 
 
-def length_limit(origin: SavedModel) -> int:
+def length_for_a_dry_run(config: Config) -> int:
+    """The row that a run would choose for its data."""
+    tokenizer = named_tokenizer(config)
+    if tokenizer is None:
+        raise InputError("the model has no tokenizer")
+    _, tokenizer, inherited = settle_template(config, tokenizer, inheritance(config, tokenizer), None)
+    encoder, limit = example_packer(config, tokenizer, inherited).encoder, _length_limit(config)
+    training, validation = (
+        [Sample(source, encoder, limit) for source in open_sources(config, flag)] if getattr(config, flag) else []
+        for flag in ("data_path", "val_path")
+    )
+    return fitting_length(training, validation, limit)
+
+
+def _length_limit(config: Config) -> int:
+    origin = SavedModel(config.init_from or "")
     return longest_row(origin.inherited["context"], is_a_run=bool(origin.run))
 
 
@@ -145,7 +162,7 @@ def _look_at_samples(
     config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder
 ) -> tuple[int, int | None, set[int]]:
     """Says what will be left out, and stops if that is much. Gives the length of a row first."""
-    seq_len = length_limit(SavedModel(config.init_from or "")) if config._fits_length else config.max_seq_len
+    seq_len = _length_limit(config) if config._fits_length else config.max_seq_len
     samples = [Sample(source, encoder, seq_len) for source in sources]
     for sample in samples:
         source = sample.source

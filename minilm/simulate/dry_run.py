@@ -1,6 +1,7 @@
 """From a training command to a report on every rank's memory."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -87,6 +88,11 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
             config = replace(config, _start=find(config, None)[0].start, branch_from=None, init_from=None)
     elif is_tuning(config):
         config = with_stage_defaults(config, {})
+    if fits_length and config.init_from and config.data_path:
+        from minilm.run.tuning import length_for_a_dry_run
+
+        with suppress(InputError):  # a dry run needs no data
+            config, fits_length = replace(config, max_seq_len=length_for_a_dry_run(config)), False
     if config.init_from and config.lora_rank:
         from minilm.run.saved import SavedModel
 
@@ -98,7 +104,9 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
     config = replace(config, init_from=None)
     target, notes = _find_target(config), []
     if fits_length:
-        notes.append("A run fits its rows to the examples; `minilm inspect` gives the --max_seq_len to simulate.")
+        notes.append(
+            "A run fits its rows to the examples, which are not at hand; if they are longer, give --max_seq_len."
+        )
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:
         from minilm.data.tokenizer import Tokenizer

@@ -36,6 +36,7 @@ def test_a_row_fits_the_data(minilm, with_context, tmp_path, words, row):
     flags = ["--init_from", with_context(16384), "--data_path", path]
     status, out, _ = minilm("sft", *flags, "--out_dir", tmp_path / "run", "--max_steps", 1)
     assert status == 0 and "skipped" not in out and "val_loss" in out
+    assert f"sequences x {row}," in minilm("sft", *flags, "--dry_run")[1]
     assert (
         stored(tmp_path / "run").max_seq_len == json.loads(minilm("inspect", *flags, "--json")[1])["max_seq_len"] == row
     )
