@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from minilm.cli import say
 from minilm.cli.data import file_rows, quoted
 from minilm.config.settings import Config, is_given
-from minilm.config.tuning import longest_row, with_stage_defaults
+from minilm.config.tuning import LONGEST_ROW, with_stage_defaults
 from minilm.data.chat.examples import Encoder
 from minilm.data.chat.sample import Sample, fitting_length
 from minilm.data.chat.survey import ExampleSurvey
@@ -43,9 +43,9 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
         sight = with_sight(replace(config, vision_tower=None))._sight or ""
         tokenizer, _ = with_placeholder(tokenizer, sight)
     encoder = Encoder(ChatTemplate(tokenizer), sight)
-    seq_len = (
-        (config.max_seq_len if has_length else _length_limit(config)) if config.init_from or config.tokenizer else None
-    )
+    seq_len = None  # without the model's tokenizer, lengths are unknown
+    if config.init_from or config.tokenizer:
+        seq_len = config.max_seq_len if has_length else _length_limit(config)
     samples = [Sample(source, encoder, seq_len) for source in sources]
     if seq_len and not has_length:
         seq_len = fitting_length(samples, [], seq_len)
@@ -98,11 +98,10 @@ def with_sight_of_model(config: Config) -> Config:
 
 def _length_limit(config: Config) -> int:
     if not config.init_from:
-        return longest_row(1 << 30, is_a_run=False)
-    from minilm.run.saved import open_model
+        return LONGEST_ROW
+    from minilm.run.tuning import length_limit
 
-    origin = open_model(config.init_from)
-    return longest_row(origin.inherited["context"], is_a_run=bool(origin.run))
+    return length_limit(config)
 
 
 def _tokenizer(config: Config) -> Tokenizer:

@@ -184,15 +184,13 @@ def open_any_stage(
     from minilm.data.formats.records import NoTextField
     from minilm.data.sources import open_sources
 
-    names_parts = bool(config.text_field) and not re.search(r"(^|,)\s*[+-]", config.text_field or "")
-    if may_change and (
-        (config.text_field and not names_parts) or any(f"{DATASET_INFO}:" in path for path in config.data_path)
-    ):
+    adds_or_drops = bool(re.search(r"(^|,)\s*[+-]", config.text_field or ""))  # which only conversations take
+    if may_change and (adds_or_drops or any(f"{DATASET_INFO}:" in path for path in config.data_path)):
         config = replace(config, stage="sft")
     try:
         return config, open_sources(config, "data_path", tokenizer)
     except NoTextField as refusal:
-        if not may_change or not refusal.stage or names_parts:
+        if not may_change or not refusal.stage or (config.text_field and not adds_or_drops):
             raise
         config = replace(config, stage=refusal.stage)
     return config, open_sources(config, "data_path", tokenizer)

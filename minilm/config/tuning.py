@@ -11,16 +11,16 @@ from minilm.errors import InputError, log
 # The default peak rate is this over the model's width and the root of its depth. By stage: in full, and with LoRA.
 _RATES = {"pretrain": (None, 4.4), "sft": (0.55, 4.4), "dpo": (0.0275, 0.44)}
 _HIGHEST_RATE = 0.005
-_ENOUGH_STEPS, _LARGEST_BATCH = 200, 1 << 15  # the latter in tokens
+ENOUGH_STEPS, _LARGEST_BATCH = 200, 1 << 15  # the latter in tokens
 _FEWEST_STEPS, _MOST_EPOCHS = 60, 10  # of sft; in fewer steps a model may not learn to stop
-_USUAL_ROW, _LONGEST_ROW = 1024, 4096
+USUAL_ROW, LONGEST_ROW = 1024, 4096  # tokens in a row whose length is not given
 
 
 def stage_defaults(config: Config) -> dict[str, Any]:
     """In the place of pretraining's."""
     defaults: dict[str, Any] = {"optimizer": "adamw", "bias_update_speed": 0.0}
     if config.stage != "pretrain":
-        defaults |= {"max_seq_len": _USUAL_ROW, "batch_size": 1, "document_mask": True, "aux_loss_weight": 0.0}
+        defaults |= {"max_seq_len": USUAL_ROW, "batch_size": 1, "document_mask": True, "aux_loss_weight": 0.0}
         defaults |= {"warmup_iters": 0.05, "eval_tokens": 50_000}
     if config.quantize != "none":  # or the activations would take as much as the weights
         defaults["recompute"] = "full"
@@ -91,14 +91,9 @@ def default_rate(config: Config) -> float:
     return float(f"{min(rate, _HIGHEST_RATE):.2g}")
 
 
-def longest_row(context: int, is_a_run: bool) -> int:
-    """That is chosen unasked. A run's context is only the length that it has trained at so far."""
-    return min(_LONGEST_ROW, max(context, _USUAL_ROW) if is_a_run else context)
-
-
 def default_batch(config: Config, epoch_tokens: int | None) -> dict[str, int]:
     """A power of two of rows that leaves a few hundred steps in an epoch. Data with few rows gets more epochs."""
-    tokens = min(_LARGEST_BATCH, (epoch_tokens or math.inf) / _ENOUGH_STEPS)
+    tokens = min(_LARGEST_BATCH, (epoch_tokens or math.inf) / ENOUGH_STEPS)
     chosen = {"global_batch_size": 2 ** int(math.log2(max(1, tokens / config.max_seq_len)))}
     if config.stage == "sft" and epoch_tokens and not any(getattr(config, name) for name in LENGTHS):
         chosen["epochs"] = min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS * config.max_seq_len / epoch_tokens))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minilm.config.settings import Config
-from minilm.config.tuning import check_targets, longest_row
+from minilm.config.tuning import LONGEST_ROW, USUAL_ROW, check_targets
 from minilm.data import order
 from minilm.data.chat.batches import ExamplePacker, ExampleSet, validation_rows
 from minilm.data.chat.examples import Encoder, Row
@@ -145,7 +145,7 @@ def length_for_a_dry_run(config: Config) -> int:
     if tokenizer is None:
         raise InputError("the model has no tokenizer")
     _, tokenizer, inherited = settle_template(config, tokenizer, inheritance(config, tokenizer), None)
-    encoder, limit = example_packer(config, tokenizer, inherited).encoder, _length_limit(config)
+    encoder, limit = example_packer(config, tokenizer, inherited).encoder, length_limit(config)
     training, validation = (
         [Sample(source, encoder, limit) for source in open_sources(config, flag)] if getattr(config, flag) else []
         for flag in ("data_path", "val_path")
@@ -153,21 +153,23 @@ def length_for_a_dry_run(config: Config) -> int:
     return fitting_length(training, validation, limit)
 
 
-def _length_limit(config: Config) -> int:
+def length_limit(config: Config) -> int:
+    """Of a row that is fitted to the data. A run's context is only the length that it has trained at so far."""
     origin = SavedModel(config.init_from or "")
-    return longest_row(origin.inherited["context"], is_a_run=bool(origin.run))
+    return min(LONGEST_ROW, max(origin.inherited["context"], USUAL_ROW if origin.run else 0))
 
 
 def _look_at_samples(
     config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder
 ) -> tuple[int, int | None, set[int]]:
     """Says what will be left out, and stops if that is much. Gives the length of a row first."""
-    seq_len = _length_limit(config) if config._fits_length else config.max_seq_len
+    seq_len = length_limit(config) if config._fits_length else config.max_seq_len
     samples = [Sample(source, encoder, seq_len) for source in sources]
     for sample in samples:
         source = sample.source
         if not source.is_known and (refusal := sample.refusal(config.max_bad_records)):
-            raise InputError(refusal)
+            other_way = ". A branch keeps its length and its template; --init_from takes only the weights"
+            raise InputError(refusal + other_way * bool(config.branch_from))
         sample.tally.require_documents(f"--data_path {source.name}")
         sample.tally.check(config.max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
         for notice in sample.notices() + sample.left_out():

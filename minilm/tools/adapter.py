@@ -35,7 +35,10 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
     base_name, revision = name_and_revision(base.source) if is_hub_name(base.source) else (base.source, None)
     difference = _difference(saved, base)
     if difference:
-        earlier = list(dict.fromkeys(files_to_replace(saved, out / BASE, overwrite=True) + earlier))
+        if any(file not in earlier for file in files_to_replace(saved, out / BASE, overwrite=True)):
+            raise InputError(
+                f"{out / BASE} is in the way, and is no earlier adapter's; move it, or give another folder"
+            )
         base_name, revision = str((out / BASE).absolute()), None
     with saved.held() as held:
         shape, trained = stock_shape(saved, held), read_trained(held)

@@ -46,7 +46,7 @@ def files_to_replace(saved: SavedModel, out: Path, overwrite: bool) -> list[Path
     present = sorted(set(out.iterdir()) - set(stages), key=lambda file: (file in configs, file.name))
     ours = [file for file in present if file.is_file() and re.fullmatch(names, file.name)]
     of_its_base = []
-    if names in (_OF_AN_ADAPTER, _WRITTEN) and (out / BASE).is_dir():
+    if (out / BASE).is_dir() and (names == _WRITTEN or (names == _OF_AN_ADAPTER and _has_its_own_base(configs[0]))):
         present.remove(out / BASE)
         of_its_base = files_to_replace(saved, out / BASE, overwrite=True)
     for file in present:
@@ -65,6 +65,11 @@ def remove(files: Sequence[Path]) -> None:
     for folder in {file.parent for file in files if file.parent.name == BASE}:
         with suppress(OSError):  # it is not empty
             folder.rmdir()
+
+
+def _has_its_own_base(config: Path) -> bool:
+    named = json.loads(config.read_bytes()).get("base_model_name_or_path")
+    return Path(str(named)).name == BASE
 
 
 def _folders_behind(saved: SavedModel) -> Iterator[Path]:

@@ -79,7 +79,7 @@ def test_overwriting_an_adapter_replaces_its_base_and_nothing_else(tuning, tmp_p
     assert minilm("export", grown, out, "--adapter", "--overwrite")[0] == 0 and with_adapter(out)
     assert minilm("export", plain, out, "--adapter", "--overwrite")[0] == 0 and not (out / "base").exists()
 
-    their_model(tuning().init_from)[0].save_pretrained(out / "base")
+    minilm("export", plain, out / "base")  # the user's own
     before = snapshot(out)
     assert minilm("export", grown, out, "--adapter", "--overwrite")[0] == 2 and snapshot(out) == before
 

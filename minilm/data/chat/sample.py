@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from minilm.config.tuning import ENOUGH_STEPS, USUAL_ROW
 from minilm.data import order
 from minilm.data.chat.examples import Encoder, length, pack, usable
 from minilm.data.items import BEYOND_A_ROW, LEFT_OUT, LOSES_TOOL_CALLS, MARKED, Parsed, Skipped, Tally
@@ -10,7 +11,7 @@ from minilm.data.order import BlockCorpus
 from minilm.data.source import Source
 
 _MOST_LEFT_OUT = 0.1
-_SHORTEST_ROW, _USUAL_ROW, _ENOUGH_ROWS = 128, 1024, 200
+_SHORTEST_ROW = 128
 _OTHER_TEMPLATE = "--chat_template takes one that shows tools, or a model that has one"
 _MARGIN = 1.25  # for the examples that a sample has missed
 
@@ -19,7 +20,7 @@ class Sample:
     """Of one source, encoded for rows of up to `seq_len` tokens."""
 
     def __init__(self, source: Source, encoder: Encoder, seq_len: int | None) -> None:
-        self.source, self._encoder, self._seq_len = source, encoder, seq_len
+        self.source, self._encoder = source, encoder
         self._records = source.documents(source.usual_sample)
         self._items = encoder.examples(self._records, seq_len)
         self.examples, self.tally = usable(self._items), Tally.of(self._items, examples=2)
@@ -78,7 +79,7 @@ def fitting_length(samples: Sequence[Sample], validation: Sequence[Sample], limi
     needed = [length(each) * (1 if sample.is_all else _MARGIN) for sample in everything for each in sample.examples]
     whole = [*samples, *(each for each in validation if each.source.choices.holds_out)]
     tokens = sum(sample.scale * sum(map(length, sample.examples)) for sample in whole if sample.examples)
-    usual = _power_of_two(min(_USUAL_ROW, tokens / _ENOUGH_ROWS))
+    usual = _power_of_two(min(USUAL_ROW, tokens / ENOUGH_STEPS))
     return min(limit, max(_SHORTEST_ROW, usual, _power_of_two(max(needed, default=1))))
 
 
