@@ -87,7 +87,8 @@ class Logger:
         setup, steps = self._setup, self._spec.steps
         if self.profile and own_model:
             self.profile.flops_per_token = 6 * parameters
-        self.say(*header(setup, parameters, own_model, trained))
+        if self._runtime.is_main:  # it looks at a sample of the data, which no other rank has read
+            say(*header(setup, parameters, own_model, trained))
         for source in setup.sources:
             if not source.corpus.resumes_at_once:
                 remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
