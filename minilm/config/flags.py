@@ -65,7 +65,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str | None, add_help: bool = True, **options: Any) -> None:
         super().__init__(f"minilm {name}", description=description, allow_abbrev=False, add_help=False, **options)
         if add_help:  # without -h, which would claim every value that begins so
-            self.add_argument("--help", action="help", help="show this help")
+            self.add_argument("--help", action="help", help=argparse.SUPPRESS)
         self.flags: list[str] = []
         self._negative_number_matcher = re.compile(r"-[^-]")  # so that a value may begin with one dash
 

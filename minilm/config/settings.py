@@ -128,7 +128,9 @@ class Config:
     )
     val_path: Sequence[str] = setting((), "validation data; by default the validation split, or a part of data_path")
     text_field: str | None = setting(
-        None, "field of the text or ids, such as a.b, or a+b to join; for conversations also +use or -leave_out"
+        None,
+        "field of the text or ids, such as a.b, or a+b to join; by default text or content. "
+        "In conversations +a uses a field and -a leaves it out",
     )
     quoting: str = setting("auto", "whether a table's quotes enclose cells or are text", choices="auto csv none")
     encoding: str | None = setting(None, "of the files that are not UTF-8 and have no BOM, such as gb18030")
@@ -267,7 +269,6 @@ class Config:
     _sight: str | None = field(default=None, repr=False, compare=False)  # that of a model which sees
     _start: Start = field(default=Start(), repr=False, compare=False)
     _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # the tokens whose rows train under LoRA
-    _fits_length: bool = field(default=False, repr=False, compare=False)  # whether the examples decide max_seq_len
     _peer_defaults: tuple[str, ...] = field(default=(), repr=False, compare=False)  # set as LLaMA-Factory would
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
@@ -329,6 +330,11 @@ def is_tuning(config: Config) -> bool:
     lora = config.lora_rank or config.lora_alpha or config.lora_targets or config.quantize != "none"
     chats = config.chat_template or config.vision_tower or config.dpo_beta != Config.dpo_beta or not config.packing
     return bool(config.stage != "pretrain" or lora or chats)
+
+
+def has_open_length(config: Config) -> bool:
+    """Whether the examples are to decide `max_seq_len`. Ask before any default has been filled in."""
+    return config.stage != "pretrain" and not is_given(config, "max_seq_len") and not is_given(config, "rope_scaling")
 
 
 def has_no_batch_flag(config: Config) -> bool:

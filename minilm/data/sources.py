@@ -1,6 +1,5 @@
 """Opening what `--data_path` and `--val_path` name, one source or a weighted mix, and checking a sample of each."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -22,10 +21,11 @@ from minilm.data.formats.records import NoTextField
 from minilm.data.items import Part, Piece, RangeReader, Reading, Skipped, Tally
 from minilm.data.markers import ANYWHERE, Markers, find_places
 from minilm.data.order import BlockCorpus, StreamedCorpus
+from minilm.data.paths import is_hub, weighted
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import DATASET_INFO, absolute_path, user_path
+from minilm.files import DATASET_INFO, user_path
 
 if TYPE_CHECKING:
     from minilm.data.formats.hub import Rows
@@ -107,7 +107,7 @@ def _open(
     paths, how, description = _reading(config, paths, choices)
     end_id = markers.end_id if choices.cuts_at_ends else None
     how = replace(how, end_tokens=markers.document_ends(), end_id=end_id, text_suffixes=choices.text_suffixes)
-    if any(map(_is_hub, paths)):
+    if any(map(is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
         return _of_hub(name, paths[0], flag, how, choices.picks_files)
@@ -242,60 +242,6 @@ def _of_rows(name: str, rows: "Rows", how: Reading) -> Source:
         notices=how.notices,
     )
     return source.first(how.max_samples, [rows.parts]) if how.max_samples else source
-
-
-def _is_hub(path: str) -> bool:
-    return path.startswith("hf:")
-
-
-def weighted(entries: Sequence[str], flag: str) -> list[tuple[float, list[str]]]:
-    """`0.7 a 0.3 b c`, as in Megatron: a weight holds for the paths up to the next. Without any, all are one."""
-    if not entries or _weight(entries[0]) is None:
-        for entry in entries:
-            if _weight(entry) is not None:
-                raise _misplaced(entry, flag)
-        return [(1.0, list(entries))]
-    groups: list[tuple[float, list[str]]] = []
-    for entry in entries:
-        weight = _weight(entry)
-        if weight is None or (groups and not groups[-1][1]):
-            groups[-1][1].append(entry)
-        elif 0 < weight < math.inf:
-            groups.append((weight, []))
-        else:
-            raise InputError(f"--{flag}: the weight {entry} must be above 0; leave its source out instead")
-    if not groups[-1][1]:
-        raise _misplaced(entries[-1], flag)
-    return groups
-
-
-def _misplaced(entry: str, flag: str) -> InputError:
-    return InputError(f"--{flag}: {entry} is no file; a weight goes before each source, as in 0.7 A 0.3 B")
-
-
-def _weight(entry: str) -> float | None:
-    try:
-        weight = float(entry)
-    except ValueError:
-        return None
-    return None if Path(entry).exists() else weight  # a folder may be named 2024
-
-
-def absolute_sources(entries: Sequence[str], flag: str) -> list[str]:
-    """The same sources, from any working directory."""
-    groups, result = weighted(entries, flag), []
-    for weight, paths in groups:
-        if len(groups) > 1:
-            result.append(repr(weight))
-        result += map(_absolute_source, paths)
-    return result
-
-
-def _absolute_source(path: str) -> str:
-    if not _is_hub(path):
-        return absolute_path(path)
-    name, colon, rest = path.removeprefix("hf:").partition(":")
-    return f"hf:{absolute_path(name)}{colon}{rest}" if Path(name).is_dir() else path
 
 
 def check_samples(sources: Sequence[Source], flag: str, max_bad_records: float) -> None:

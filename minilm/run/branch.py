@@ -19,8 +19,8 @@ from minilm.data import order
 from minilm.data.choices import DataRecord, EarlierSource
 from minilm.data.held_out import identity
 from minilm.data.packing import estimate_tokens
+from minilm.data.paths import weighted
 from minilm.data.source import Source
-from minilm.data.sources import weighted
 from minilm.data.stream import Position, SourcePosition
 from minilm.errors import InputError, log
 from minilm.files import is_same_source

@@ -1,43 +1,46 @@
 """From a `Config` to all that a run needs. Bad input is found here, and nothing is written."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minilm.config.hardware import Hardware
 from minilm.config.layout import Layout, batch_sizes, layout_of
-from minilm.config.model import model_config
 from minilm.config.settings import (
     DRY_RUN_SETTINGS,
     SETTINGS,
     Config,
     has_no_batch_flag,
+    has_open_length,
     has_open_micro_batch,
     is_given,
     is_tuning,
     stored_settings,
-    stored_shape,
-    with_default_batch_size,
 )
-from minilm.config.spec import Extension, Spec, resolve, stored_recipe, with_micro_batch
+from minilm.config.spec import Spec, resolve, stored_recipe, with_micro_batch
 from minilm.data.choices import DataRecord
 from minilm.data.held_out import Data, identity, open_data
 from minilm.data.notices import warn_about
 from minilm.data.packing import Packer, estimate_tokens
+from minilm.data.paths import absolute_sources
 from minilm.data.source import Source
-from minilm.data.sources import absolute_sources, check_samples, named_tokenizer, new_tokenizer
+from minilm.data.sources import check_samples, named_tokenizer, new_tokenizer
 from minilm.data.stream import BatchStream
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, absolute_unless_hub, is_same_source, is_the_users_own, user_path
 from minilm.optim.optimizer import extensions
-from minilm.run import checkpoint
 from minilm.run.folder import Branch, RunFolder, RunRecord
+from minilm.run.resume import (
+    earlier_schedule,
+    fixed_settings,
+    newest_sound_step,
+    refuse_differences,
+    with_earlier_choices,
+)
 from minilm.runtime import launcher
 from minilm.runtime.devices import compiler_problem
 from minilm.runtime.group import Runtime, job_size
@@ -117,7 +120,7 @@ def set_up(
     folder = RunFolder(config.out_dir)
     overwrite = config.overwrite and not launcher.restarts()
     has_batch_size = is_given(config, "batch_size")
-    has_length = is_given(config, "max_seq_len") or is_given(config, "rope_scaling")
+    fits_length = has_open_length(config)
     config = with_earlier_choices(config)
     config = config if data is None else replace(config, data_path=[])
     if is_tuning(config):
@@ -147,7 +150,7 @@ def set_up(
 
         branch, earlier = runtime.on_rank(0, lambda: branching.find(config, previous))
         earlier_folder = folder if previous else RunFolder(branch.trunk)
-    stored = earlier.data if earlier else None
+    stored, fits_length = earlier.data if earlier else None, fits_length and not earlier
     if branch and earlier and not previous:
         stored = branching.data_to_go_on_from(branch, earlier, config)
     named = runtime.on_rank(0, lambda: _find_tokenizer(config, earlier_folder, earlier))
@@ -169,12 +172,12 @@ def set_up(
     if config.stage != "pretrain":
         settled = runtime.on_rank(0, lambda: tuning.settle_template(config, tokenizer, inherited, earlier))
         changes, tokenizer, inherited = settled
-        config = replace(config, **changes, _fits_length=not has_length and not earlier)
+        config = replace(config, **changes)
 
     if earlier:
         config = replace(config, _markers=tuple(earlier.fixed.get("markers", ())))
-        now = _fixed_settings(config, layout, tokenizer, sources) | pictures
-        _refuse_differences(earlier_folder, earlier, now, is_trunk=not previous)
+        now = fixed_settings(config, layout, tokenizer, sources) | pictures
+        refuse_differences(earlier_folder, earlier, now, is_trunk=not previous)
     if (config.vocab_size or 0) < tokenizer.vocab_size:
         raise InputError(f"vocab_size {vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
@@ -187,7 +190,7 @@ def set_up(
         validation = runtime.on_rank(0, lambda: _look_at_text(config, sources, val_sources, tokenizer))
     else:
         packer, validation, estimate, used_ids = tuning.look_at_examples(
-            config, sources, val_sources, tokenizer, inherited, runtime
+            config, sources, val_sources, tokenizer, inherited, runtime, fits_length
         )
         config = replace(config, max_seq_len=packer.seq_len)
         layout_of(config, runtime.world_size)  # which has to divide that length
@@ -205,7 +208,7 @@ def set_up(
         config = replace(config, branch_from=str(branching.checkpoint_of(branch)), _start=branch.start)
 
     config, chosen = (config, {}) if previous else _with_device_defaults(config, hardware, epoch_tokens)
-    fixed = _fixed_settings(config, layout, tokenizer, sources) | pictures
+    fixed = fixed_settings(config, layout, tokenizer, sources) | pictures
     config = _with_absolute_paths(config)
     auto = earlier.auto if earlier else {}
     recipe = stored_recipe(earlier.recipe) if earlier else None
@@ -225,11 +228,11 @@ def set_up(
     if config._batch_may_be_padded and has_open_micro_batch(config):
         spec = _fill_the_device(spec, runtime, folder if previous else None, choose_micro_batch)
 
-    first_step = (_newest_sound_step(folder, runtime) if previous else 0) or spec.start.step
+    first_step = (newest_sound_step(folder, runtime) if previous else 0) or spec.start.step
     if branch and not previous:
         branching.require_steps(branch, spec, epoch_tokens)
     if earlier and first_step:
-        before = runtime.on_rank(0, partial(_earlier_schedule, earlier_folder, earlier))
+        before = runtime.on_rank(0, partial(earlier_schedule, earlier_folder, earlier))
         model = replace(spec.model, max_seq_len=earlier.fixed["max_seq_len"])
         spec = replace(spec, extensions=extensions(replace(spec, model=model, **before), spec, first_step))
 
@@ -237,6 +240,8 @@ def set_up(
         chosen["learning_rate"] = spec.learning_rate
     if not has_batch_size:  # it may follow from the origin, which a later job does not read
         chosen["batch_size"] = config.batch_size
+    if fits_length:
+        chosen["max_seq_len"] = config.max_seq_len
     defaults = {name: SETTINGS[name].default for name in stored_settings(config) if SETTINGS[name].default != ()}
     record = RunRecord(
         fixed=fixed,
@@ -271,65 +276,6 @@ def set_up(
     )
 
 
-def with_earlier_choices(config: Config) -> Config:
-    """Fills in what the run in `out_dir` chose for itself, or else what its origin or its trunk decides."""
-    folder = RunFolder(config.out_dir)
-    record, last_config = None, None
-    may_resume = not config.dry_run and (not config.overwrite or launcher.restarts())
-    if may_resume and os.path.exists(folder.record_file):  # noqa: PTH110 (pathlib's may raise)
-        record = folder.record() if any(folder.state_of_progress()) else None
-        with suppress(InputError):  # flags alone can resume a run whose config.yaml is lost
-            last_config = folder.config()
-    is_branch = bool(config.branch_from or (record and record.branch))
-    if is_branch:
-        from minilm.run.branch import inherit
-
-        config = inherit(config, record)
-    if record:
-        bos_token = config.bos_token or record.fixed.get("bos_token") or "none"
-        config = replace(config, bos_token=bos_token, _reads_as_release_1=record.reading == 1)
-
-    if record and last_config and "packing" not in record.defaults:  # release 2 did not know LLaMA-Factory's defaults
-        config = replace(config, **{name: getattr(last_config, name) for name in (*config._peer_defaults, "packing")})
-
-    if is_tuning(config):
-        from minilm.config.tuning import with_stage_defaults
-
-        config = with_stage_defaults(config, record.defaults if record else {})
-
-    # A run with a checkpoint needs its origin no more, and one with a base has its own copy.
-    has_weights = record is not None and bool(record.base or folder.checkpoints.steps())
-    if not is_branch and (config.init_from or (has_weights and last_config and last_config.init_from)):
-        from minilm.run.origin import follow_origin
-
-        if record and not is_given(config, "max_seq_len"):
-            config = replace(config, max_seq_len=record.fixed["max_seq_len"])
-        config = follow_origin(config, folder.config() if has_weights else None)
-    if record is None:
-        return config
-
-    # The defaults may have changed since. One that the run's last job also had, given or not, is left as it is.
-    defaults = {
-        name: default
-        for name, default in record.defaults.items()
-        if name in SETTINGS
-        and not is_given(config, name)
-        and getattr(last_config, name, default) != getattr(config, name)
-    }
-    if config.max_steps or config.max_tokens:  # which take the place of a default length
-        defaults.pop("epochs", None)
-    if "batch_size" in defaults:
-        config = with_default_batch_size(config, defaults.pop("batch_size"))
-    config = replace(config, **defaults)
-    if config.global_batch_size and config.global_batch_size == record.defaults.get("global_batch_size"):
-        config = replace(config, _batch_may_be_padded=True)  # it was our choice, even if config.yaml now gives it
-    # So may the rules for the model's shape.
-    shape = asdict(stored_shape(record.fixed))
-    del shape["vocab_size"]
-    is_same_model = all(getattr(config, name) in (None, value) for name, value in shape.items())
-    return replace(config, **shape) if is_same_model else config
-
-
 def _with_device_defaults(
     config: Config, hardware: Hardware, epoch_tokens: int | None
 ) -> tuple[Config, dict[str, Any]]:
@@ -343,8 +289,7 @@ def _with_device_defaults(
         return with_defaults(config, chosen), chosen
     from minilm.config.tuning import stage_defaults
 
-    fitted = {"max_seq_len": config.max_seq_len} if config._fits_length else {}
-    return with_defaults(config, chosen), stage_defaults(config) | chosen | fitted
+    return with_defaults(config, chosen), stage_defaults(config) | chosen
 
 
 def _fill_the_device(spec: Spec, runtime: Runtime, resumed: RunFolder | None, choose: ChooseMicroBatch | None) -> Spec:
@@ -425,62 +370,6 @@ def _inherited(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     return inheritance(config, tokenizer)
 
 
-def _fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, sources: list[Source]) -> dict[str, Any]:
-    """What may not change when a run is resumed."""
-    fixed = asdict(model_config(config))
-    if is_tuning(config):
-        from minilm.run.tuning import fixed_settings
-
-        fixed = fixed_settings(config, tokenizer) | fixed
-    has_markers = any(source.markers.tokens for source in sources)
-    return fixed | {
-        "tokenizer": tokenizer.fingerprint(),
-        "eos_token": tokenizer.eos_token,
-        "bos_token": tokenizer.bos_token,
-        "parse_special_tokens": config.parse_special_tokens or (has_markers and "where they frame documents"),
-        "data_path": identity(sources, config),
-        "text_field": config.text_field or "text",
-        "seed": config.seed,
-        "global_batch_size": batch_sizes(config, layout)[1],
-        "optimizer": config.optimizer,
-    }
-
-
-def _refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any], is_trunk: bool) -> None:
-    before = asdict(stored_shape(previous.fixed)) | {"bos_token": None, "parse_special_tokens": False} | previous.fixed
-    plain = {"stage": "pretrain", "lora_rank": 0, "lora_targets": [], "quantize": "none"}  # which is not recorded
-    before, now = plain | {"pictures": now.get("pictures")} | before, plain | now  # a stored run may not know its own
-    names = ["stage"] if before["stage"] != now["stage"] else now
-    changed = [name for name in names if before.get(name) != now[name] and name != "_sight"]  # which follows the rest
-    if not changed:
-        return
-    from minilm.run.branch import may_change
-
-    refused = [name for name in changed if name not in may_change(str(now["stage"]))]
-    changes = "; ".join(
-        f"{name} was {before.get(name)} and is now {now[name]}" for name in (refused if is_trunk else changed)
-    )
-    if is_trunk and refused:
-        raise InputError(f"a branch of {folder.path} cannot change this: {changes}. --init_from takes only the weights")
-    if not is_trunk:
-        other = "" if refused else f". To go on from it with this change, add --branch_from {folder.path} as well"
-        raise InputError(
-            f"{folder.path} holds a different run: {changes}. "
-            f"Go back to those settings to resume it, or --overwrite it, or use another --out_dir{other}"
-        )
-
-
-def _earlier_schedule(folder: RunFolder, record: RunRecord) -> dict[str, Any]:
-    """The fields of `Spec` that made the rates of the run in `folder`."""
-    found = {"steps": record.steps, "start": record.start, "global_batch_size": record.fixed["global_batch_size"]}
-    found["extensions"] = [Extension(*each) for each in record.extensions]
-    with suppress(InputError):  # its config.yaml is lost
-        last = vars(folder.config())
-        found |= {name: last[name] for name in ("lr_schedule", "warmup_iters", "decay_iters")}
-        found |= {name: last[name] or 0 for name in ("learning_rate", "min_lr")}
-    return found
-
-
 def _with_absolute_paths(config: Config) -> Config:
     """So that the run's config.yaml works from any directory."""
     embedding = config.pretrained_embedding_path
@@ -504,13 +393,3 @@ def _try_compiler(spec: Spec, runtime: Runtime, insists: bool) -> Spec:
     if runtime.is_main:
         log.warning("going on without torch.compile, which does not work here (%s)", problem)
     return replace(spec, compile=False, auto={**spec.auto, "compile": "false"})
-
-
-def _newest_sound_step(folder: RunFolder, runtime: Runtime) -> int:
-    runtime.on_all(folder.require_shared)
-
-    def find_damage(path: Path) -> str | None:
-        problems = runtime.on_all(lambda: checkpoint.find_damage(path, runtime.rank, runtime.world_size))
-        return next(filter(None, problems), None)
-
-    return folder.checkpoints.newest_sound(find_damage, warn=runtime.is_main)

@@ -130,10 +130,13 @@ def look_at_examples(
     tokenizer: Tokenizer,
     inherited: dict[str, Any],
     runtime: Runtime,
+    fits_length: bool,
 ) -> tuple[ExamplePacker, ExampleSet, int | None, set[int]]:
     """Collective. Also an estimate of the tokens in an epoch's rows, and the ids that occur in a sample of them."""
     packer = example_packer(config, tokenizer, inherited)
-    seq_len, tokens, ids = runtime.on_rank(0, lambda: _look_at_samples(config, training, validation, packer.encoder))
+    seq_len, tokens, ids = runtime.on_rank(
+        0, lambda: _look_at_samples(config, training, validation, packer.encoder, fits_length)
+    )
     packer = replace(packer, seq_len=seq_len)
     held_out = runtime.on_rank(0, lambda: _validation(config, validation, packer))
     return packer, ExampleSet(packer, *held_out), tokens, ids
@@ -154,16 +157,16 @@ def length_for_a_dry_run(config: Config) -> int:
 
 
 def length_limit(config: Config) -> int:
-    """Of a row that is fitted to the data. A run's context is only the length that it has trained at so far."""
+    """The longest row to fit to the data. A run's context is only the length that it has trained at so far."""
     origin = SavedModel(config.init_from or "")
     return min(LONGEST_ROW, max(origin.inherited["context"], USUAL_ROW if origin.run else 0))
 
 
 def _look_at_samples(
-    config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder
+    config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder, fits_length: bool
 ) -> tuple[int, int | None, set[int]]:
     """Says what will be left out, and stops if that is much. Gives the length of a row first."""
-    seq_len = length_limit(config) if config._fits_length else config.max_seq_len
+    seq_len = length_limit(config) if fits_length else config.max_seq_len
     samples = [Sample(source, encoder, seq_len) for source in sources]
     for sample in samples:
         source = sample.source
@@ -174,7 +177,7 @@ def _look_at_samples(
         sample.tally.check(config.max_bad_records, fraction_read=min(1, order.SAMPLE_BYTES / (source.corpus.size or 1)))
         for notice in sample.notices() + sample.left_out():
             log.warning("%s", notice)
-    if config._fits_length:
+    if fits_length:
         seq_len = fitting_length(samples, [Sample(source, encoder, seq_len) for source in validation], seq_len)
     totals = [sample.epoch_tokens(seq_len, config.packing) for sample in samples]
     ids = np.concatenate([text.ids for sample in samples for example in sample.examples for text in example])

@@ -11,7 +11,7 @@ from minilm.config.defaults import device_defaults, with_defaults
 from minilm.config.hardware import Hardware, Target, find_target, target_for_device
 from minilm.config.layout import Layout
 from minilm.config.model import DEFAULT_VOCAB_SIZE
-from minilm.config.settings import Config, has_no_batch_flag, is_given, is_tuning
+from minilm.config.settings import Config, has_no_batch_flag, has_open_length, is_tuning
 from minilm.config.spec import Spec, resolve, with_micro_batch
 from minilm.config.tuning import with_stage_defaults
 from minilm.errors import InputError
@@ -78,10 +78,10 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
 
 def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
     """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
-    fits_length = config.stage != "pretrain" and not is_given(config, "max_seq_len") and not config.branch_from
+    fits_length = has_open_length(config) and not config.branch_from
     if config.init_from or config.branch_from:
         from minilm.run.branch import find
-        from minilm.run.setup import with_earlier_choices
+        from minilm.run.resume import with_earlier_choices
 
         config = with_earlier_choices(replace(config, dry_run=True))
         if config.branch_from:

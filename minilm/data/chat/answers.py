@@ -13,11 +13,6 @@ from minilm.data.chat.template import ANSWER, QUESTION, ChatTemplate, Unrenderab
 from minilm.data.items import LOSES_TOOL_CALLS
 
 FEW_ANSWERS = 8  # beyond so many, the work for each must not grow with the conversation
-# A prompt that begins with a marker, and ends by calling on the assistant.
-_IN_A_TEMPLATE = re.compile(r"\s*(<s>)?\s*(<[|\uff5c]|<start_of_turn>|<bos>|\[INST\])")
-_CALLS_THE_ASSISTANT = re.compile(
-    r"([|\uff5c>](assistant|model)([|\uff5c]>|<\|\w+\|>)?|\[/INST\])\s*(<think>\s*)?\Z", re.I
-)
 
 
 class Rendered(NamedTuple):
@@ -58,7 +53,7 @@ def _find_again(
     """Where the last of the `recent` turns lies in a longer text, if that shows them just as a short one does."""
     try:
         text, start = _up_to_answer(template, opening + recent, tools)
-        shared = len(common_start(text, template.render([*opening, ANSWER], tools)))
+        shared = len(_common_start(text, template.render([*opening, ANSWER], tools)))
     except Unrenderable:
         return None
     at = longer.rfind(text[shared:], 0, before) - shared
@@ -89,7 +84,7 @@ def _shown_before(template: ChatTemplate, history: list[Message], tools: Any, fi
     """What the finished text has before its last answer."""
     prompt = template.render(history, tools, prompting=True) if history and template.has_prompt else None
     if prompt is None or not finished.startswith(prompt):  # then it begins where another answer would differ
-        prompt = common_start(finished, template.render([*history, ANSWER], tools))
+        prompt = _common_start(finished, template.render([*history, ANSWER], tools))
     return template.before_a_marker(finished, len(prompt))
 
 
@@ -97,19 +92,19 @@ def _prompt_and_answer(
     template: ChatTemplate, history: list[Message], answer: Message, tools: Any, finished: str
 ) -> tuple[str, str]:
     prompt = template.render(history, tools, prompting=True)
-    opens, closes = template.thought_tags
+    (opens, closes), thought = template.thought_tags, template.reasoning_of(answer)
     if finished.startswith(prompt):
         said = finished[len(prompt) :]
     else:  # the answer is taken from a conversation that is too short for the template to rewrite it
         asked, said, other = template.asked, template.render([QUESTION, answer]), template.answered
-        shared = template.before_a_marker(asked, min(len(common_start(asked, each)) for each in (said, other)))
+        shared = template.before_a_marker(asked, min(len(_common_start(asked, each)) for each in (said, other)))
         said, beyond = said[len(shared) :], asked[len(shared) :]
-        if closes in beyond and closes in said and template.reasoning_of(answer):
+        if closes in beyond and closes in said and thought:
             prompt = prompt.removesuffix(beyond)  # as it is when the model is asked to think
 
-    is_open, thought = prompt.rstrip().endswith(opens), template.reasoning_of(answer)
-    if is_open:
-        said = said.lstrip().removeprefix(opens).lstrip("\n") if said.lstrip().startswith(opens) else said
+    is_open = prompt.rstrip().endswith(opens)
+    if is_open and said.lstrip().startswith(opens):
+        said = said.lstrip().removeprefix(opens).lstrip("\n")
     if thought and not (thought in said and (template.reasoning_key or closes in said)):
         said = re.sub(rf"\A\s*({re.escape(opens)})?\s*{re.escape(closes)}", "", said)
         said = ("" if is_open else f"{opens}\n") + f"{thought}\n{closes}\n\n{said.lstrip()}"
@@ -118,25 +113,5 @@ def _prompt_and_answer(
     return prompt, said
 
 
-def already_rendered(template: ChatTemplate, conversation: Conversation) -> Rendered | None:
-    """The text of a record that another trainer has put into this template. None for any other record."""
-    *history, answer = conversation.messages
-    prompt = history[-1]["content"] if history else ""
-    if template.as_release_2 or not isinstance(prompt, str) or answer["role"] != "assistant":
-        return None
-    prompt = prompt.lstrip().removeprefix(template.start_token)
-    parted = template.parted(prompt, answer["content"])
-    if parted is None:
-        if _IN_A_TEMPLATE.match(prompt) and _CALLS_THE_ASSISTANT.search(prompt[-100:]):
-            raise Unrenderable("is in another chat template already; give that one as --chat_template")
-        return None
-    prompt, said = template.start_token + parted[0], template.without_end(parted[1].rstrip(), always=True)
-    if history[1:] or conversation.tools or answer.keys() - {"role", "content"}:
-        raise Unrenderable("is partly in the chat template already")
-    if not said.strip() or template.end_token in said:
-        raise Unrenderable("is in the chat template already, and its answer is blank or has several turns")
-    return Rendered(prompt + said + template.end_token, [(len(prompt), len(prompt + said + template.end_token))])
-
-
-def common_start(first: str, second: str) -> str:
+def _common_start(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)

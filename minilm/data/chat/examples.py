@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from minilm.data.chat.answers import FEW_ANSWERS, Rendered, already_rendered, texts
+from minilm.data.chat.answers import FEW_ANSWERS, Rendered, texts
 from minilm.data.chat.conversations import Conversation, Message
+from minilm.data.chat.prerendered import Prerendered
 from minilm.data.chat.template import ChatTemplate, Unrenderable
 from minilm.data.items import BEYOND_A_ROW, NO_TARGET, Item, Parsed, Skipped
 from minilm.data.tokenizer import any_of
@@ -48,6 +49,7 @@ class Encoder:
 
     def __init__(self, template: ChatTemplate, sight: str | None = None) -> None:
         self.template, tokenizer = template, template.tokenizer
+        self._prerendered = Prerendered(template)
         self.placeholders: Any = None
         if sight:
             from minilm.data.chat.placeholders import Placeholders
@@ -121,14 +123,11 @@ class Encoder:
             return item.skipped(str(error))
 
     def _texts(self, side: Conversation) -> list[Rendered]:
-        if whole := already_rendered(self.template, side):
-            return [whole]
-        messages = [
-            each | {"content": self.template.without_end(each["content"])}
-            if each["role"] == "assistant" and not self.template.as_release_2
-            else each
-            for each in side.messages
-        ]
+        messages = side.messages
+        if not self.template.as_release_2:
+            if whole := self._prerendered.text_of(side):
+                return [whole]
+            messages = list(map(self._prerendered.without_end_token, messages))
         return texts(self.template, Conversation(self._hide(messages), self._hide(side.tools), side.trained))
 
     def _hide(self, value: Any) -> Any:

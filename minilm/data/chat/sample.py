@@ -35,7 +35,7 @@ class Sample:
         return None if self.source.corpus.size is None else round(rows * self.scale / self.source.weight) * seq_len
 
     def notices(self) -> list[str]:
-        """Beside those of the records that are left out."""
+        """What the user should know of the source, apart from the records that are left out."""
         notices = list(self.source.notices.values())
         has_tools = any(item.value[0].tools for item in self._records if isinstance(item, Parsed))
         if has_tools and not self._encoder.template.shows_tools:

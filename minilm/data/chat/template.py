@@ -61,7 +61,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None, as_release_2: bool = False) -> None:
         self.tokenizer, self.text, self.as_release_2 = tokenizer, template_of(tokenizer.settings) or "", as_release_2
-        self._markers = re.compile(any_of(token for token in tokenizer.added_tokens if token.strip()))
+        self.markers = re.compile(any_of(token for token in tokenizer.added_tokens if token.strip()))
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -106,17 +106,17 @@ class ChatTemplate:
         _, found, tail = self.answered.partition(_PROBE)
         if not found:
             raise Unrenderable("it does not show the assistant's content")
-        marker = self._markers.search(tail)
+        marker = self.markers.search(tail)
         if marker:
             # Cohere's closes the answer with one marker, and then the turn with the model's end token.
             eos = re.escape(self.tokenizer.eos_token)
-            closing = re.compile(f"(?:{self._markers.pattern})*?({eos})").match(tail, marker.start())
+            closing = re.compile(f"(?:{self.markers.pattern})*?({eos})").match(tail, marker.start())
             self.end_token = closing[1] if closing else marker[0]
             self._trailer, self._ending, self._ending_of_a_call = tail[(closing or marker).end() :], "", ""
             return
         # GLM's has no end of turn but the next speaker's marker, and one of plain text has none at all.
         following = self.render([QUESTION, ANSWER, QUESTION]).partition(_PROBE)[2]
-        marker = re.match(rf"\s*({self._markers.pattern})", following)
+        marker = re.match(rf"\s*({self.markers.pattern})", following)
         self.end_token = marker[1] if marker else self.tokenizer.eos_token
         self._trailer, self._ending = tail[len(tail.rstrip()) :], marker[0] if marker else self.end_token
         self._ending_of_a_call = self._ending
@@ -128,7 +128,9 @@ class ChatTemplate:
 
     def _find_habits(self, bos_token: str) -> None:
         self.start_token = bos_token if self.asked.startswith(bos_token) else ""
-        self._opening, _, self._call = self.asked.removeprefix(bos_token).rpartition(QUESTION["content"])
+        self.before_question, _, self.after_question = self.asked.removeprefix(bos_token).rpartition(
+            QUESTION["content"]
+        )
         if self.as_release_2:
             return
         keys = (key for key in _REASONING_KEYS if self._shows([QUESTION, _REPLY | {key: _PROBE}]))
@@ -163,7 +165,7 @@ class ChatTemplate:
             return False
 
     def reasoning_of(self, answer: Message) -> str:
-        """Whether it has a key of its own, or stands before the answer in tags."""
+        """The answer's reasoning, from its own key or from between the tags in its content."""
         inline = answer["content"].rpartition(self.thought_tags[1])[0]
         return str(answer.get("reasoning_content") or inline.strip().removeprefix(self.thought_tags[0])).strip()
 
@@ -182,34 +184,9 @@ class ChatTemplate:
         """A rendered conversation, up to the token with which the model is to stop."""
         return text.removesuffix(self._trailer) + (self._ending_of_a_call if calls_a_tool else self._ending)
 
-    def without_end(self, answer: str, always: bool = False) -> str:
-        """Less an end token that was appended for another trainer. One that is spoken of has a space before it."""
-        ends = any_of({self.end_token, self.tokenizer.eos_token})
-        found = re.search(rf"{'' if always else '(?<=[^ ])'}(?:(?:{ends})\s*)+\Z", answer[-200:])
-        return answer[: len(answer) - len(found[0])] if found else answer
-
-    def parted(self, prompt: str, answer: str) -> tuple[str, str] | None:
-        """Of text in this template, the generation prompt and the answer. None if the text is not in it.
-
-        The call on the assistant, which follows the question, may end the prompt, begin the answer, or be left out.
-        """
-        opening, (opens, _) = self._opening.strip(), self.thought_tags
-        if not (self._markers.match(prompt) or (opening and prompt.startswith(opening))):
-            return None
-        call, asked = self._call.partition(opens)[0].strip(), prompt.rstrip().removesuffix(opens).rstrip()
-        if call and asked.endswith(call):
-            return prompt, answer
-        marker = self._markers.match(call)
-        if not marker or not asked.endswith(marker[0]):
-            return None
-        header = call.removeprefix(marker[0]).strip()
-        answer = answer.lstrip().removeprefix(header).lstrip("\n")
-        answer = answer.removeprefix(opens).lstrip("\n") if opens in self._call else answer
-        return asked.removesuffix(marker[0]) + self._call.lstrip(), answer
-
     def before_a_marker(self, text: str, end: int) -> str:
         """The text up to `end`, or up to the start of a marker that would be cut there."""
-        return text[: next((m.start() for m in self._markers.finditer(text) if m.start() < end < m.end()), end)]
+        return text[: next((m.start() for m in self.markers.finditer(text) if m.start() < end < m.end()), end)]
 
 
 def _with_system_in_the_question(messages: list[Message]) -> list[Message]:
@@ -296,9 +273,11 @@ def choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[Tokenizer,
     own = template_of(tokenizer.settings)
     if own and given in (None, own):
         return with_template(tokenizer, own), []
-    plain = with_template(tokenizer, given)
-    rendered = ChatTemplate(plain).render([QUESTION, ANSWER, QUESTION], prompting=True)  # it may piece them together
-    markers = list(dict.fromkeys(_MARKER.findall(f"{rendered} {given or ''}"))) if given else list(CHATML_MARKERS)
+    if given is None:
+        return with_template(tokenizer, None), list(CHATML_MARKERS)
+    # A template may piece its markers together, so they are looked for in what it renders too.
+    rendered = ChatTemplate(with_template(tokenizer, given)).render([QUESTION, ANSWER, QUESTION], prompting=True)
+    markers = list(dict.fromkeys(_MARKER.findall(f"{rendered} {given}")))
     return with_template(tokenizer, given, markers), markers
 
 

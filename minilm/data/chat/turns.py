@@ -23,7 +23,7 @@ _BEGINS_AS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']
 
 
 def is_a_mark(name: str, value: Any) -> bool:
-    """Whether the field says that the record is to be learnt. A weight of 0.5 is not heeded, and so is none."""
+    """Whether the field is a yes or no to learning the record. A weight of 0.5 is neither, and goes unused."""
     if name == "label":
         return str(value).lower() == "true"
     return bool(_SWITCHES.fullmatch(name) or name in _MASKED) and str(value).lower() in ("true", "false", "1", "0")

@@ -42,7 +42,7 @@ class LostProse(Unusable):
 def unused_fields(
     fields: Fields, keys: Keys, conversations: Sequence[Conversation]
 ) -> tuple[list[str], dict[str, bool]]:
-    """Their names. And the names of those with prose, each with whether it could be added to the question."""
+    """Return the names of the unused fields; and those with prose, each with whether it could join the question."""
     used, known = _UsedText(conversations), {key for own in keys.values() for key in own}
     pictures = [*keys["images"], *keys["videos"], *keys["audios"]]
     not_to_learn = [*keys["chosen"], *keys["rejected"]] if len(conversations) == 1 else []
