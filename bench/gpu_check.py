@@ -22,6 +22,7 @@ import minilm
 from bench import presets, speed
 from bench.optimizers import BOUNDS, update_errors
 from bench.timing import endless_run, seconds
+from bench.values.cases import CASES, Case
 from bench.workloads import SIZES, size_for, workload
 from minilm import Config, InputError, Trainer
 from minilm.cli import main as command
@@ -220,6 +221,16 @@ class Checks:
             figures[str(way)] = self._agree(list(map(from_record, folder.metrics.read(1, STEPS))), plain, 0.03)
         return figures
 
+    def _values(self, case: Case) -> Figures:
+        torch.compiler.reset()
+        matmul = torch.backends.cuda.matmul
+        allowed, matmul.allow_tf32 = matmul.allow_tf32, False  # TF32's rounding is larger than float32's bounds
+        try:
+            largest, faults = case.check(self._runtime)
+        finally:
+            matmul.allow_tf32 = allowed
+        return require(not faults, "; ".join(faults), largest)
+
     def _preset(self, name: str) -> Figures:
         """A rehearsal takes the tiny shape in its place."""
         settings = {"device": self._runtime.device, "data_path": self._token_file, "tokenizer": self._tokenizer}
@@ -356,6 +367,7 @@ def main() -> int:
         for name, reason in _not_for(runtime).items():
             print(f"{name:21}not checked: {reason}")
             del work[name]
+        work |= {f"values_{case.name}": partial(checks._values, case) for case in CASES[2:]}
         for name in ["tiny"] if runtime.hardware.is_host else presets.NAMES:
             work[f"preset_{name}"] = partial(checks._preset, name)
         for name in ("dense", "moe"):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from bench import optimizers
 from bench.values import step
 from minilm.config.settings import PROJECTIONS
+from minilm.runtime.group import Runtime
 
 # On the relative error of the loss, of the model's output and of each gradient. docs/measurements.md has the errors.
 BOUNDS = {
@@ -25,21 +26,32 @@ JOINED, VARLEN, GROUPED = "aten.mm.dtype", "torch_attn._varlen_attn_backward.def
 
 class Case(NamedTuple):
     name: str
-    errors: Callable[[], dict[str, float]]  # by names whose first word is a key of `bounds`
+    errors: Callable[[Runtime], dict[str, float]]  # by names whose first word is a key of `bounds`
     bounds: dict[str, float]
     functions: Sequence[str]  # each must launch a Triton kernel, or a part that fell back to eager mode would pass
     operators: Sequence[str] = ()  # each must be in a compiled graph, to show that the case took the GPU's path
 
+    def check(self, runtime: Runtime) -> tuple[dict[str, float], list[str]]:
+        """Return the largest error of each kind, and a sentence for each tensor that is beyond its bound."""
+        errors, largest, faults = self.errors(runtime), {}, []
+        for kind, bound in self.bounds.items():
+            own = {name: error for name, error in errors.items() if name.split()[0] == kind}
+            largest[kind] = max(own.values())
+            beyond = [name for name in own if not own[name] <= bound]  # a NaN is beyond too
+            faults += [f"the {name} is off by {own[name]:.1e}, with a bound of {bound:.1e}" for name in beyond]
+        return largest, faults
+
 
 def of_optimizers(dtype: str) -> Case:
-    errors = partial(optimizers.update_errors, step.h100(), dtype, dim=40)
+    errors = partial(optimizers.update_errors, dtype=dtype, dim=40)
     return Case(f"optimizers-{dtype}", errors, {"update": optimizers.BOUNDS[dtype]}, MUON)
 
 
 def of_model(name: str, dtype: str, settings: dict[str, Any], *operators: str) -> Case:
     is_dpo = settings.get("stage") == "dpo"  # which scores its tokens in eager mode
     functions = [each for each in MODEL if not (is_dpo and each == LOSS)]
-    return Case(f"{name}-{dtype}", partial(step.errors, settings, dtype), BOUNDS[dtype], functions, operators)
+    errors = partial(step.errors, settings=settings, dtype=dtype)
+    return Case(f"{name}-{dtype}", errors, BOUNDS[dtype], functions, operators)
 
 
 PACKED = {"document_mask": True}

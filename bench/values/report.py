@@ -8,6 +8,8 @@ import torch
 
 from bench.values import inductor, interpreter
 from bench.values.cases import Case
+from minilm.config.hardware import TARGETS
+from minilm.runtime.group import Runtime
 
 
 def run(cases: Sequence[Case]) -> bool:
@@ -37,17 +39,19 @@ def _check(case: Case) -> tuple[str, list[str]]:
     torch.compiler.reset()
     interpreter.launches.clear()
     inductor.operators.clear()
-    errors = case.errors()
-
-    figures, faults = f"{interpreter.launches.total():3} launches", []
-    for kind, bound in case.bounds.items():
-        own = {name: error for name, error in errors.items() if name.split()[0] == kind}
-        figures += f"  {kind} {max(own.values()):.1e}"
-        beyond = [name for name in own if not own[name] <= bound]  # a NaN is beyond too
-        faults += [f"the {name} is off by {own[name]:.1e}, with a bound of {bound:.1e}" for name in beyond]
+    largest, faults = case.check(_h100())
+    figures = f"{interpreter.launches.total():3} launches"
+    figures += "".join(f"  {kind} {error:.1e}" for kind, error in largest.items())
 
     # A launch counts for the innermost of the functions, since the backward pass may call the others.
     launched = {next((each for each in stack if each in case.functions), None) for stack in interpreter.launches}
     faults += [f"no Triton kernel ran in {name}" for name in case.functions if name not in launched]
     faults += [f"no compiled graph has {name}" for name in case.operators if name not in inductor.operators]
     return figures, faults
+
+
+def _h100() -> Runtime:
+    """Return a runtime on which minilm chooses as for an H100, while the tensors stay on the CPU."""
+    runtime = Runtime("cpu")
+    runtime.hardware = TARGETS["h100"].hardware
+    return runtime

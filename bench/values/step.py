@@ -1,4 +1,4 @@
-"""The training step as it is compiled for an H100, against the plain one: eager, in float32, with no fused kernel."""
+"""The training step as it is compiled for a device, against the CPU's: eager, in float32, with no fused kernel."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,6 @@ from torch import Tensor
 from bench.optimizers import relative_error
 from bench.values.inputs import random_batch, randomise
 from minilm import Config
-from minilm.config.hardware import TARGETS
 from minilm.config.spec import resolve
 from minilm.model.layers import Kernels, use_kernels
 from minilm.runtime.group import Runtime
@@ -23,18 +22,11 @@ SHAPE = {"dim": 48, "n_heads": 4, "n_kv_heads": 2, "head_dim": 16, "ffn_dim": 80
 TRAINING = {"max_seq_len": 128, "batch_size": 4, "accumulation_steps": 1, "max_steps": 2, "optimizer": "adamw"}
 
 
-def h100() -> Runtime:
-    """Return a runtime on which minilm chooses as for an H100, while the tensors stay on the CPU."""
-    runtime = Runtime("cpu")
-    runtime.hardware = TARGETS["h100"].hardware
-    return runtime
-
-
-def errors(settings: dict[str, Any], dtype: str) -> dict[str, float]:
+def errors(runtime: Runtime, settings: dict[str, Any], dtype: str) -> dict[str, float]:
     """Return the relative errors of the loss, of the last norm's output, and of each gradient."""
     # In half precision a second layer would double the rounding error, and so hide a fault of 3%.
     settings = {"n_layers": 2 if dtype == "float32" else 1} | settings
-    compiled = _build(h100(), settings | {"dtype": dtype, "compile": "true"})
+    compiled = _build(runtime, settings | {"dtype": dtype, "compile": "true"})
     loss: Any = compiled.model.module.loss
     loss.kernels = replace(loss.kernels, logits_at_once=1)  # several chunks, as with a real vocabulary
     plain = _build(Runtime("cpu"), settings | {"dtype": "float32", "compile": "false", "recompute": "none"})
@@ -67,4 +59,4 @@ def _values(state: TrainState) -> dict[str, Tensor]:
         for name, weight in trained.items():
             assert weight.grad is not None, f"{name} has no gradient"
             found.setdefault(f"gradient of {name}", []).append(weight.grad / result.loss_scale)
-    return {name: torch.stack(values) for name, values in found.items()}
+    return {name: torch.stack(values).cpu() for name, values in found.items()}
