@@ -14,7 +14,7 @@ from minilm import Config
 from minilm.batch import Batch
 from minilm.config.hardware import Hardware
 from minilm.config.model import model_config
-from minilm.run.huggingface import to_config
+from minilm.pretrained.huggingface import to_config
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def measure(flags: Sequence[str]) -> dict[str, Any]:
     torch.compiler.reset()
     with endless_run(*flags, "--compile", "true") as (loop, step):
         spec, device, hardware = loop.spec, loop.runtime.device, loop.runtime.hardware
-        (batch,) = batches_of(loop.setup, 1, spec.global_batch_size)
+        (batch,) = batches_of(loop.job, 1, spec.global_batch_size)
         start = seconds(step, device)
         while loop.state.step < 30 and loop.progress.stats and loop.progress.stats.skipped:  # the loss scale is falling
             step()

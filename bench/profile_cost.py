@@ -15,7 +15,7 @@ from typing import Any
 
 from minilm import Config
 from minilm.runtime.gauges import PHASES
-from minilm.trainer.build import Hooks
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.loop import TrainingLoop
 
 STEPS, WARM_UP = 200, 20

@@ -21,32 +21,31 @@ from bench.timing import batches_of, seconds
 from minilm import Config
 from minilm.batch import IGNORE
 from minilm.optim.optimizer import learning_rate
-from minilm.run.setup import Setup
+from minilm.run.job import Job
 from minilm.runtime.devices import tune_process
-from minilm.trainer.build import Hooks
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.loop import TrainingLoop
 
 SHAPE: dict[str, Any] = {"dim": 128, "n_layers": 4, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 448, "max_seq_len": 256}
 SEQUENCES, TURNS = 8000, 50
 
 
-def peer_run(setup: Setup, lr: float, batch_size: int, result: dict[str, float]) -> Iterator[float]:
+def peer_run(job: Job, lr: float, batch_size: int, result: dict[str, float]) -> Iterator[float]:
     """Yields the share done. The first step, which compiles, is not timed."""
-    config, runtime, validation = setup.spec.as_config(), setup.runtime, setup.validation
-    batches = batches_of(setup, SEQUENCES // batch_size, batch_size)
+    config, runtime, validation = job.spec.as_config(), job.runtime, job.validation
+    batches = batches_of(job, SEQUENCES // batch_size, batch_size)
     peer = Peer(config, fast_styles(config, runtime.hardware)[0], runtime.device)
-    schedule = replace(
-        setup.spec, lr_schedule="linear", learning_rate=lr, min_lr=lr / 20, warmup_iters=0.05, steps=len(batches)
-    )
+    linear = replace(config, lr_schedule="linear", warmup_iters=0.05)
+    schedule = replace(job.spec, config=linear, learning_rate=lr, min_lr=lr / 20, steps=len(batches))
     for step, batch in enumerate(batches, 1):
         result["seconds"] += (step > 1) * seconds(
             partial(peer.step, batch, learning_rate(schedule, step)), runtime.device
         )
         yield step / len(batches)
     with torch.no_grad():
-        parts = (batch.map(runtime.to_device) for batch in validation.batches(config.max_seq_len, 16, False))
+        parts = (batch.map(runtime.to_device) for batch in validation.batches(16))
         total = sum(peer.loss(each.tokens, each.targets) * (each.targets != IGNORE).sum() for each in parts)
-    result["bpb"] = float(total) / math.log(2) / validation.bytes
+    result["bpb"] = validation.bits_per_byte(float(total))
 
 
 def own_run(loop: TrainingLoop, result: dict[str, float]) -> Iterator[float]:
@@ -76,7 +75,7 @@ def main() -> None:
         runs = [own_run(loop, results["minilm"])]
         for name in options.peer:
             lr, batch_size = name.split(",")
-            runs.append(peer_run(loop.setup, float(lr), int(batch_size), results[name]))
+            runs.append(peer_run(loop.job, float(lr), int(batch_size), results[name]))
         for turn in range(1, TURNS + 1):
             for run in runs:
                 next((done for done in run if turn < TURNS and done >= turn / TURNS), None)

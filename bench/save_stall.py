@@ -13,7 +13,7 @@ import torch
 
 from minilm import Config
 from minilm.files import sync
-from minilm.trainer.build import Hooks
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.loop import TrainingLoop
 
 ROUNDS, INTERVAL = 7, 4

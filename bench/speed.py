@@ -24,7 +24,7 @@ from minilm import Config, InputError
 from minilm.batch import Batch
 from minilm.config.hardware import published_peak, show_bytes
 from minilm.config.model import model_config
-from minilm.model.foreign import optimizer_groups
+from minilm.model.custom import optimizer_groups
 from minilm.optim.optimizer import default_optimizers
 from minilm.runtime import gauges
 from minilm.runtime.devices import tune_process
@@ -40,7 +40,7 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
     gc.collect()  # earlier models
     with endless_run(**workload(name, size), device=str(device), compile="true") as (loop, step):
         config, state = loop.spec.as_config(), loop.state
-        batches = batches_of(loop.setup, 4, config.batch_size)
+        batches = batches_of(loop.job, 4, config.batch_size)
         first = {"minilm": seconds(step, device)}
         for _ in range(
             12 if config.dtype == "float16" else 2
@@ -144,7 +144,9 @@ def _muon_seconds(state: TrainState) -> float:
     for parameter in state.model.parameters.values():
         parameter.grad = torch.randn_like(parameter)
     muon = default_optimizers(
-        optimizer_groups(state.model.module), replace(state.spec, optimizer="muon"), state.runtime
+        optimizer_groups(state.model.module),
+        replace(state.spec, config=replace(state.spec.config, optimizer="muon")),
+        state.runtime,
     )[0]
     return min(seconds(muon.step, state.runtime.device) for _ in range(2))
 

@@ -16,13 +16,13 @@ from torch import Tensor
 from minilm import Config
 from minilm.batch import Batch
 from minilm.data.stream import Position
+from minilm.run.job import Job
 from minilm.run.metrics import StepStats
-from minilm.run.setup import Setup
 from minilm.runtime import gauges
 from minilm.runtime.gauges import host_allocations, storage_sizes
 from minilm.runtime.group import Runtime
 from minilm.simulate.fit import largest_micro_batch
-from minilm.trainer.build import Hooks
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.loop import TrainingLoop
 
 
@@ -83,7 +83,7 @@ def endless_run(*flags: str, **settings: Any) -> Iterator[tuple[TrainingLoop, Ca
             yield loop, step
 
 
-def batches_of(setup: Setup, count: int, size: int) -> list[Batch]:
+def batches_of(job: Job, count: int, size: int) -> list[Batch]:
     """A run's own first sequences, on its device, in batches of `size`."""
-    with closing(replace(setup.batch_stream(), global_batch_size=size, padding=0).batches(Position())) as batches:
-        return [batch.map(setup.runtime.to_device) for batch, _ in islice(batches, count)]
+    with closing(replace(job.batch_stream(), global_batch_size=size, padding=0).batches(Position())) as batches:
+        return [batch.map(job.runtime.to_device) for batch, _ in islice(batches, count)]

@@ -44,11 +44,11 @@ class Peer(Tally):
         lines = options.data.read_bytes().splitlines()
         talks = [json.loads(line)["messages"] for line in lines]
         rows = datasets.Dataset.from_list([{"prompt": each[:-1], "completion": each[-1:]} for each in talks])
-        adapters = peft.LoraConfig(r=spec.lora_rank or 1, target_modules="all-linear", task_type="CAUSAL_LM")
+        adapters = peft.LoraConfig(r=spec.config.lora_rank or 1, target_modules="all-linear", task_type="CAUSAL_LM")
         with TemporaryDirectory() as folder:
             settings = trl.SFTConfig(
                 folder,
-                model_init_kwargs={"dtype": spec.dtype if spec.lora_rank else "float32"},
+                model_init_kwargs={"dtype": spec.dtype if spec.config.lora_rank else "float32"},
                 bf16=spec.dtype == "bfloat16",
                 fp16=spec.dtype == "float16",
                 use_cpu=on_cpu,
@@ -58,9 +58,9 @@ class Peer(Tally):
                 report_to="none",
             )
             self.trainer = trl.SFTTrainer(
-                options.model, settings, train_dataset=rows, peft_config=adapters if spec.lora_rank else None
+                options.model, settings, train_dataset=rows, peft_config=adapters if spec.config.lora_rank else None
             )
-        if spec.recompute == "full":
+        if spec.config.recompute == "full":
             self.trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.trainer.create_optimizer()
         self.trainer.current_gradient_accumulation_steps = 1
@@ -94,7 +94,7 @@ def main() -> None:
     flags += ["--stage", "sft", "--init_from", options.model, "--data_path", str(options.data), "--compile", "false"]
 
     with endless_run("--batch_size", "1", *flags, "--accumulation_steps", "1") as (loop, our_step):
-        spec, runtime, ours = loop.spec, loop.setup.runtime, Tally()
+        spec, runtime, ours = loop.spec, loop.job.runtime, Tally()
         lengths: list[int] = []
         forward_backward = loop.state.model.forward_backward
 

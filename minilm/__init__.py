@@ -9,15 +9,15 @@ from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 
 if TYPE_CHECKING:
     from minilm.batch import Batch
-    from minilm.data.dataset import PackedDataset
     from minilm.model.attention import Attention
     from minilm.model.decoder import Block, Decoder
     from minilm.optim.muon import Muon
+    from minilm.pretrained.load import load
     from minilm.run.metrics import StepStats
     from minilm.simulate.dry_run import dry_run
     from minilm.tools.inference import evaluate, generate
-    from minilm.tools.load import load
     from minilm.trainer import Trainer
+    from minilm.trainer.dataset import PackedDataset
 
 __all__ = [
     "Attention",
@@ -47,13 +47,13 @@ _LAZY = {
     "Block": "model.decoder",
     "Decoder": "model.decoder",
     "Muon": "optim.muon",
-    "PackedDataset": "data.dataset",
+    "PackedDataset": "trainer.dataset",
     "StepStats": "run.metrics",
     "Trainer": "trainer",
     "dry_run": "simulate.dry_run",
     "evaluate": "tools.inference",
     "generate": "tools.inference",
-    "load": "tools.load",
+    "load": "pretrained.load",
 }
 
 

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from minilm.errors import InputError, MinilmError, first_line, log
 
 RUN_FILE = "run.json"  # marks a folder as a run
@@ -118,6 +120,28 @@ def writing(path: Path) -> Iterator[None]:
             f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
             "make room or mend the disk, then run the same command to resume"
         ) from error
+
+
+@contextmanager
+def explaining(subject: str) -> Iterator[None]:
+    """Say in a message which model or flag could not be read."""
+    try:
+        with damage_as_input_error():
+            yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
+
+
+@contextmanager
+def damage_as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"its files lack the key {error}") from None
+    except (OSError, SafetensorError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise InputError(f"a file is missing or damaged ({first_line(error)})") from None
 
 
 def sync(path: Path) -> None:

@@ -17,9 +17,10 @@ from minilm import Config
 from minilm.cli import COMMANDS, find_command, main
 from minilm.config.counterparts import COUNTERPARTS
 from minilm.config.spec import resolve
+from minilm.leaves import STAGES
 from minilm.trainer.step import train_step
+from tests.finetune.parts import conversations, pairs, write_records
 from tests.helpers import ROOT, documents, write_jsonl
-from tests.tuning.parts import conversations, pairs, write_records
 
 PAGES = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,9 +36,10 @@ def flag_reference():
     parts = [
         "# Flags\n\nAs `minilm COMMAND --help all` has them. Each is spelled with `_` or `-`; defaults are in brackets."
     ]
-    for name in COMMANDS:
-        parts.append(f"## `minilm {name}`\n\n{find_command(name).__doc__}.")
-        if name not in ("sft", "dpo", "plan", "profile"):
+    for name in [*STAGES, *COMMANDS]:
+        summary = STAGES[name].summary if name in STAGES else find_command(name).__doc__
+        parts.append(f"## `minilm {name}`\n\n{summary}.")
+        if name == "pretrain" or name not in (*STAGES, "plan", "profile"):
             rows = re.findall(r"^  (--\w+|\w+)(?:\S| \S)*\s{2,}(\S.*)$", help_of(name), re.MULTILINE)
             rows = [(flag, re.sub(r"[|<]", r"\\\g<0>", text)) for flag, text in rows]
             parts.append("| Flag | Meaning |\n|---|---|\n" + "\n".join(f"| `{flag}` | {text} |" for flag, text in rows))

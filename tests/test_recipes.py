@@ -15,8 +15,8 @@ import yaml
 from minilm import Config
 from minilm.cli import main
 from minilm.config.spec import resolve
+from tests.finetune.parts import conversations, write_records
 from tests.helpers import ROOT, column, fit, fit_from_random_weights, succeed
-from tests.tuning.parts import conversations, write_records
 from tests.vision.parts import illustrated, save_qwen, save_qwen_30b_config
 
 RECIPES = sorted(ROOT.glob("train/recipes/*.yaml"))

@@ -25,7 +25,7 @@ from minilm.runtime.gauges import MEASURED_STEP, Timer
 from minilm.runtime.group import Runtime
 from minilm.simulate.fit import largest_micro_batch
 from minilm.simulate.request import Request, ask, expandable_segments
-from minilm.trainer.build import Hooks
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.loop import TrainingLoop
 
 STUB = ctypes.CDLL("libcuda.so.1")

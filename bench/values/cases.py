@@ -62,7 +62,13 @@ MOE = {"use_moe": True, "n_shared_experts": 1, "shared_expert_gate": True}
 ALL_EXPERTS = {"n_experts": 4, "experts_per_token": 4}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 40, "n_kv_heads": 4}
 BIASED_ROUTER = {"use_moe": True, "scoring_func": "sigmoid", "n_experts": 8, "n_group": 4, "topk_group": 2}
-LORA = PACKED | {"stage": "sft", "lora_rank": 8, "lora_alpha": 16, "lora_targets": PROJECTIONS, "_markers": (1, 2, 3)}
+LORA = PACKED | {
+    "stage": "sft",
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "lora_targets": PROJECTIONS,
+    "trained_tokens": (1, 2, 3),
+}
 
 CASES = [
     of_optimizers("float32"),

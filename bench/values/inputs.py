@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch, CountedBatch, counted
 from minilm.config.spec import Spec
-from minilm.model import nf4
+from minilm.pretrained import nf4
 
 
 @torch.no_grad()
@@ -33,10 +33,10 @@ def random_batch(spec: Spec) -> CountedBatch:
     """Draw a batch with its own number of documents, and with some targets that do not count."""
     shape = spec.global_batch_size, spec.model.max_seq_len
     tokens, targets = torch.randint(spec.model.vocab_size, (2, *shape))
-    for marker in spec.markers:
+    for marker in spec.trained_tokens:
         tokens[torch.rand(shape) < 0.03] = marker
         targets[torch.rand(shape) < 0.03] = marker
-    targets[torch.rand(shape) < (0.05 if spec.stage == "pretrain" else 0.3)] = IGNORE
+    targets[torch.rand(shape) < (0.05 if spec.config.stage == "pretrain" else 0.3)] = IGNORE
     if not spec.model.document_mask:
         return counted(Batch(tokens, targets))
 
@@ -44,9 +44,9 @@ def random_batch(spec: Spec) -> CountedBatch:
     is_start[:, 0] = True
     positions = places - (places * is_start).cummax(dim=1).values
     batch = counted(Batch(tokens, targets, positions))
-    if spec.stage != "pretrain":
+    if spec.config.stage != "pretrain":
         batch = replace(batch, answers=tuple((targets != IGNORE).sum(dim=1).tolist()))
-    if spec.stage == "dpo":  # a row's documents are chosen and rejected in turn
+    if spec.config.stage == "dpo":  # a row's documents are chosen and rejected in turn
         document = is_start.cumsum(dim=1) - 1
         pairs = (document // 2 + 1) * (1 - document % 2 * 2)
         counts = batch.counts._replace(targets=int(pairs.amax(dim=1).sum()))

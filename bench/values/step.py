@@ -38,7 +38,8 @@ def errors(runtime: Runtime, settings: dict[str, Any], dtype: str) -> dict[str, 
 
 def _build(runtime: Runtime, settings: dict[str, Any]) -> TrainState:
     given: dict[str, Any] = SHAPE | TRAINING | settings
-    state = build_state(resolve(Config(**given), 1, runtime.hardware), runtime)
+    tokens = given.pop("trained_tokens", ())
+    state = build_state(replace(resolve(Config(**given), 1, runtime.hardware), trained_tokens=tokens), runtime)
     randomise(state.model.module)
     if state.guard.loss_scale:
         state.guard.loss_scale = 1024  # a run finds one by skipping its first steps

@@ -12,16 +12,16 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TextIO
 
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError, printable, suggestion
+from minilm.leaves import STAGES
 from minilm.runtime import launcher
 
-# Each is a function of its arguments, in the file named here. Its docstring is its line in `minilm --help`.
+# The commands beside those of `STAGES`. Each is a function of its arguments, in the file named here.
+# Its docstring is its line in `minilm --help`.
 COMMANDS = {
-    "pretrain": "train:pretrain",
-    "sft": "train:sft",
-    "dpo": "train:dpo",
     "plan": "plan:plan",
     "tokenizer": "data:tokenizer",
     "inspect": "data:inspect",
@@ -39,6 +39,8 @@ COMMANDS = {
 
 
 def find_command(name: str) -> Callable[[Sequence[str]], None]:
+    if name in STAGES:
+        return partial(pkgutil.resolve_name("minilm.cli.train:train"), name)
     return pkgutil.resolve_name(f"minilm.cli.{COMMANDS[name]}")
 
 
@@ -64,15 +66,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, args: list[str]) -> None:
     if name in ("-h", "--help"):
         print("usage: minilm COMMAND [--help]\n")
-        print("\n".join(f"  {name:11}{find_command(name).__doc__}" for name in COMMANDS))
+        summaries = {name: stage.summary for name, stage in STAGES.items()}
+        summaries |= {name: str(find_command(name).__doc__) for name in COMMANDS}
+        print("\n".join(f"  {name:11}{summary}" for name, summary in summaries.items()))
         return
-    if name not in COMMANDS:
-        hint = suggestion(name, COMMANDS) or f"; choose one of {', '.join(COMMANDS)}"
+    if name not in (known := [*STAGES, *COMMANDS]):
+        hint = suggestion(name, known) or f"; choose one of {', '.join(known)}"
         raise InputError(f"unknown command {name!r}{hint}")
     try:
         find_command(name)(args)
         # A run's result is its folder, and the other commands' is what they print.
-        if name not in ("pretrain", "sft", "dpo"):
+        if name not in STAGES:
             sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
         pass

@@ -8,14 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from minilm.cli import say
-from minilm.cli.data import file_rows, quoted
-from minilm.config.settings import Config, is_given
-from minilm.config.tuning import LONGEST_ROW, with_stage_defaults
-from minilm.data.chat.examples import Encoder
-from minilm.data.chat.sample import Sample, fitting_length
-from minilm.data.chat.survey import ExampleSurvey
-from minilm.data.chat.template import ChatTemplate, choose_template, read_template, template_of
+from minilm.cli.showing import file_rows, quoted, show_rows
+from minilm.config.settings import Config, Layer, is_given, with_defaults
 from minilm.data.items import Parsed
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.source import Source
@@ -23,26 +17,31 @@ from minilm.data.sources import open_sources, require_every_field
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import RUN_FILE, user_path
+from minilm.finetune.chat.examples import Encoder
+from minilm.finetune.chat.sample import LONGEST_ROW, Sample, fitting_length
+from minilm.finetune.chat.survey import ExampleSurvey
+from minilm.finetune.chat.template import ChatTemplate, choose_template, read_template, template_of
+from minilm.leaves import STAGES
 
 if TYPE_CHECKING:
-    from minilm.run.saved import SavedModel
+    from minilm.pretrained.model import Pretrained
     from minilm.runtime.group import Runtime
 
 
 def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, dump: bool) -> None:
     has_length = is_given(config, "max_seq_len")
-    config = with_stage_defaults(config, {})
+    config = with_defaults(config, Layer.TASK, STAGES[config.stage].defaults)
     for source in sources:
         require_every_field(source)
     tokenizer, given = _tokenizer(config), read_template(config.chat_template) if config.chat_template else None
     is_chatml = not (given or template_of(tokenizer.settings))
-    tokenizer, sight = choose_template(tokenizer, given)[0], None
-    if config._sight and config.stage == "sft":
-        from minilm.run.vision import with_placeholder, with_sight
+    tokenizer, vision = choose_template(tokenizer, given)[0], None
+    if config._vision and config.stage == "sft":
+        from minilm.finetune.pictures import with_placeholder, with_vision_config
 
-        sight = with_sight(replace(config, vision_tower=None))._sight or ""
-        tokenizer, _ = with_placeholder(tokenizer, sight)
-    encoder = Encoder(ChatTemplate(tokenizer), sight)
+        vision = with_vision_config(replace(config, vision_tower=None))._vision or ""
+        tokenizer, _ = with_placeholder(tokenizer, vision)
+    encoder = Encoder(ChatTemplate(tokenizer), vision)
     seq_len = None  # without the model's tokenizer, lengths are unknown
     if config.init_from or config.tokenizer:
         seq_len = config.max_seq_len if has_length else _length_limit(config)
@@ -84,22 +83,22 @@ def as_conversations(config: Config) -> tuple[Config, list[Source]] | None:
     return None
 
 
-def with_sight_of_model(config: Config) -> Config:
+def with_vision_of_model(config: Config) -> Config:
     """Whether records with pictures can be read depends on the model."""
-    from minilm.run.saved import open_model
+    from minilm.pretrained.model import open_model
 
-    config = replace(config, _sight=open_model(config.init_from).settings.get("_sight") if config.init_from else None)
+    config = replace(config, _vision=open_model(config.init_from).settings.get("_vision") if config.init_from else None)
     if not config.vision_tower:
         return config
-    from minilm.run.vision import with_sight
+    from minilm.finetune.pictures import with_vision_config
 
-    return with_sight(config)
+    return with_vision_config(config)
 
 
 def _length_limit(config: Config) -> int:
     if not config.init_from:
         return LONGEST_ROW
-    from minilm.run.tuning import length_limit
+    from minilm.finetune.sft import length_limit
 
     return length_limit(config)
 
@@ -116,7 +115,7 @@ def _tokenizer(config: Config) -> Tokenizer:
         return train_tokenizer(["a"], 512, config.eos_token, parse_special_tokens=parses)
     if config.tokenizer and not (user_path(source) / RUN_FILE).exists():
         return Tokenizer.load(source, config.eos_token, config.bos_token, parses)
-    from minilm.run.saved import open_model
+    from minilm.pretrained.model import open_model
 
     return open_model(source).require_tokenizer().parsing(parses)
 
@@ -138,22 +137,20 @@ def _show(found: dict[str, Any], sources: Sequence[Source], is_chatml: bool) -> 
             f"{found['longest']:,} in the longest example",
             f"{found['rows']:,} rows of {found['max_seq_len']:,}, with {found['padding'] or 0:.1%} padding",
         ]
-    for name, lines in rows.items():
-        for number, line in enumerate(lines):
-            say(f"{'' if number else name:13}{line}")
+    show_rows(rows)
 
 
 def evaluate_examples(
-    saved: "SavedModel", config: Config, sources: Sequence[Source], runtime: "Runtime"
+    saved: "Pretrained", config: Config, sources: Sequence[Source], runtime: "Runtime"
 ) -> dict[str, float]:
     """Over the answers' tokens; or over the pairs, against the model that the run began with."""
-    from minilm.data.chat.batches import ExampleSet, validation_rows
-    from minilm.run.base import first_model
-    from minilm.run.tuning import example_packer
+    from minilm.finetune import dpo
+    from minilm.finetune.chat.batches import ExampleSet, validation_rows
+    from minilm.finetune.sft import example_packer
+    from minilm.pretrained.load import load_saved
+    from minilm.pretrained.model import Pretrained
     from minilm.tools.inference import figures
-    from minilm.tools.load import load_saved
-    from minilm.trainer import dpo
-    from minilm.trainer.step import evaluate
+    from minilm.trainer.evaluation import language_loss
 
     tokenizer = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
     if template_of(tokenizer.settings) is None:
@@ -162,24 +159,23 @@ def evaluate_examples(
         )
     if config.stage == "dpo" and not (saved.run and saved.run.record().base):
         raise InputError(f"{saved.source} is no run of `minilm dpo`, so there is no reference to measure pairs against")
-    if config._sight and not saved.run:  # as a run from it would see the pictures
-        from minilm.run.vision import with_sight
+    if config._vision and not saved.run:  # as a run from it would see the pictures
+        from minilm.finetune.pictures import with_vision_config
 
-        config = with_sight(config)
+        config = with_vision_config(config)
     packer = example_packer(config, tokenizer, saved.inherited)
     data = ExampleSet(packer, *validation_rows(sources, packer, max_tokens=0))
     data.tally.require_documents(f"--data_path {sources[0].name}")
     data.tally.check(config.max_bad_records)
     data.tally.warn()
     skipped = {"skipped": sum(data.tally.skipped.values())}
-    if config.stage == "sft":
-        model, _ = load_saved(saved, str(runtime.device))
-        loss, bpb, _ = evaluate(model, data, replace(model.config, max_seq_len=config.max_seq_len), 1, runtime)
-        return figures(loss, bpb, data.tokens, data.bytes) | skipped
+    if config.stage != "dpo":
+        found = language_loss(load_saved(saved, str(runtime.device))[0], data, 1, runtime)
+        return figures(found["loss"], found["bpb"], data.tokens, data.bytes) | skipped
 
     objective = dpo.Preference(config.dpo_beta, 0, runtime)
-    reference = first_model(saved).to(runtime.device)
-    packer.reference.update(dpo.score_pairs(reference, objective, data.batches(0, 1, True), runtime))
+    reference, _ = load_saved(Pretrained(saved.source, untrained=True), str(runtime.device))
+    packer.reference.update(dpo.score_pairs(reference, objective, data.batches(1), runtime))
     del reference  # before the other is loaded
     model, _ = load_saved(saved, str(runtime.device))
-    return dpo.evaluate_pairs(model, objective, data, 1, runtime) | {"pairs": data.examples} | skipped
+    return dpo.preference_figures(model, objective, data, 1) | {"pairs": data.examples} | skipped

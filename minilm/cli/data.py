@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minilm.cli import say
+from minilm.cli.showing import file_rows, quoted, show_rows
 from minilm.config.flags import Parser
 from minilm.config.model import DEFAULT_VOCAB_SIZE
-from minilm.config.settings import SETTINGS, Config
+from minilm.config.settings import SETTINGS, Config, reads_examples
 from minilm.errors import InputError
 from minilm.files import DATASET_INFO, holds_a_model, user_path, write_json, write_text, writing
 
@@ -141,9 +142,9 @@ def inspect(args: Sequence[str]) -> None:
     if config.chat_template and "stage" not in options:
         config = replace(config, stage="sft")
     if config.vision_tower or (config.init_from and not config.tokenizer and options.get("stage") != "pretrain"):
-        from minilm.cli.conversations import with_sight_of_model
+        from minilm.cli.conversations import with_vision_of_model
 
-        config = with_sight_of_model(config)
+        config = with_vision_of_model(config)
     for_text, vocabulary = replace(config, tokenizer=config.tokenizer or config.init_from), None
     with suppress(InputError):  # conversations have other ways to a tokenizer
         vocabulary = named_tokenizer(for_text)
@@ -153,7 +154,7 @@ def inspect(args: Sequence[str]) -> None:
 
         found_stage = as_conversations(config)
     config, sources = found_stage or open_any_stage(config, vocabulary, may_change="stage" not in options)
-    if config.stage != "pretrain":
+    if reads_examples(config):
         from minilm.cli.conversations import inspect_examples
 
         return inspect_examples(config, sources, as_json, dump)
@@ -162,14 +163,16 @@ def inspect(args: Sequence[str]) -> None:
     passes = [Pass(source, False if dump else None) for source in sources]
     files = [str(file) for source in sources for file in source.files]
     passed_over = [str(file) for source in sources for file in source.passed_over]
-    markers = {source.name: dict(source.markers.places) for source in sources if source.markers.places}
+    special_tokens = {
+        source.name: dict(source.special_tokens.places) for source in sources if source.special_tokens.places
+    }
     with suppress(BrokenPipeError):  # as with `| head`
         if dump:
             for each in passes:
                 _dump(segments(each, vocabulary if each.source.tokenised else None))
                 each.tally.warn()
         elif as_json:
-            found = {"files": len(files), "passed_over": passed_over, "markers": markers}
+            found = {"files": len(files), "passed_over": passed_over, "special_tokens": special_tokens}
             print(json.dumps(Survey.of(passes, vocabulary).to_json() | found))
         else:
             _show(Survey.of(passes, vocabulary), sources)
@@ -208,22 +211,6 @@ def _dump(stream: Iterable["Segment"]) -> None:
         begun = not ends_document
 
 
-def quoted(text: str) -> str:
-    """Readable where the output can be, but with nothing that ends a line or steers a terminal."""
-    string = json.dumps(text, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
-    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", string)
-
-
-def file_rows(sources: Sequence["Source"]) -> dict[str, list[str]]:
-    def some(names: list[str]) -> list[str]:
-        return [*names[:5], f"and {len(names) - 5:,} more"] if len(names) > 5 else names
-
-    return {
-        "files": some([str(file) for source in sources for file in source.files]),
-        "passed over": some([f"{file}, {why}" for source in sources for file, why in source.passed_over.items()]),
-    }
-
-
 def _show(survey: "Survey", sources: Sequence["Source"]) -> None:
     by_power: Counter[int] = Counter()
     for length, count in survey.lengths.items():
@@ -236,7 +223,7 @@ def _show(survey: "Survey", sources: Sequence["Source"]) -> None:
     reasons = [f"{count:,} {reason}" for reason, count in survey.tally.skipped.items()]
     rows = {
         **file_rows(sources),
-        "markers": [str(source.markers) for source in sources if source.markers.places],
+        "special": [str(source.special_tokens) for source in sources if source.special_tokens.places],
         "documents": [f"{survey.documents:,}"],
         "bytes": ["give --tokenizer to count" if survey.bytes is None else f"{survey.bytes:,}"],
         "tokens": ["give --tokenizer to count" if survey.tokens is None else f"{survey.tokens:,}"],
@@ -244,6 +231,4 @@ def _show(survey: "Survey", sources: Sequence["Source"]) -> None:
         "lengths": [f"in {survey.unit}: {quantiles}", *histogram] if histogram else [],
         "samples": list(map(quoted, survey.samples)),
     }
-    for name, lines in rows.items():
-        for number, line in enumerate(lines):
-            say(f"{'' if number else name:13}{line}".rstrip())
+    show_rows(rows)

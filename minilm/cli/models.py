@@ -11,7 +11,7 @@ from minilm.cli import between, say
 from minilm.cli.data import open_any_stage
 from minilm.config.flags import Parser
 from minilm.config.model import usual_length
-from minilm.config.settings import Config, coerce
+from minilm.config.settings import Config, coerce, reads_examples
 from minilm.errors import InputError, log
 from minilm.files import user_path
 
@@ -42,13 +42,13 @@ def evaluate(args: Sequence[str]) -> None:
 
     from minilm.data.notices import warn_about
     from minilm.data.sources import check_samples
-    from minilm.run.saved import open_model
+    from minilm.pretrained.load import load_saved
+    from minilm.pretrained.model import open_model
     from minilm.runtime.group import Runtime
     from minilm.tools.inference import measure
-    from minilm.tools.load import load_saved
 
     saved = open_model(options.model)
-    config = saved.run.config() if saved.run else Config(_sight=saved.settings.get("_sight"))
+    config = saved.run.config() if saved.run else Config(_vision=saved.settings.get("_vision"))
     if options.parse_special_tokens is not None:
         config = replace(config, parse_special_tokens=options.parse_special_tokens)
     vocabulary = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
@@ -69,7 +69,7 @@ def evaluate(args: Sequence[str]) -> None:
     else:
         raise InputError(f"{options.model} is no run, so it has no validation data; give --data_path")
     runtime = Runtime(options.device)
-    if config.stage != "pretrain":
+    if reads_examples(config):
         from minilm.cli.conversations import evaluate_examples
 
         figures = evaluate_examples(saved, replace(config, max_seq_len=length), sources, runtime)
@@ -95,21 +95,21 @@ def _print_figures(figures: dict[str, float], as_json: bool) -> None:
         )
 
 
-def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_markers: bool) -> list["Source"]:
+def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_parsing: bool) -> list["Source"]:
     from minilm.data.digests import Digests
-    from minilm.data.held_out import identity, open_data
-    from minilm.data.markers import ANYWHERE, Markers
+    from minilm.data.held_out import open_data
     from minilm.data.sources import check_samples, open_sources
+    from minilm.data.special_tokens import ANYWHERE, SpecialTokens
 
     record = run.record()
-    config = replace(run.config(), _reads_as_release_1=record.reading == 1)
+    config = run.config()
     if config.val_path:  # which needs no training data
         sources = open_sources(config, "val_path", tokenizer, record.data.val_sources)
         check_samples(sources, "val_path", config.max_bad_records)
         sources = [replace(source, without=Digests.from_text(record.data.trained)) for source in sources]
     else:
-        training, sources, _ = open_data(config, None, tokenizer, record.data)
-        if record.fixed["data_path"] != identity(training, config):
+        _, sources, now = open_data(config, None, tokenizer, record.data)
+        if now.identity(config) != record.data.identity(config):
             raise InputError(
                 "the run's data has changed or came from Python, so its held-out part is gone; give --data_path"
             )
@@ -117,8 +117,8 @@ def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_markers
     if not sources:
         raise InputError(f"{run.path} has no validation data; give --data_path")
     places = {tokenizer.eos_token: ANYWHERE} if tokenizer.parses_special_tokens else {}
-    markers = Markers(places, tokenizer.eos_token, tokenizer.eos_id)
-    return [replace(source, markers=markers) for source in sources] if overrules_markers else sources
+    special_tokens = SpecialTokens(places, tokenizer.eos_token, tokenizer.eos_id)
+    return [replace(source, special_tokens=special_tokens) for source in sources] if overrules_parsing else sources
 
 
 def _sampling_flags(parser: Parser, max_new_tokens: int) -> None:
@@ -145,8 +145,8 @@ def generate(args: Sequence[str]) -> None:
         raise InputError("--prompt is not valid text in this terminal's encoding")
 
     from minilm.model.generate import generate as continue_prompt
-    from minilm.run.saved import open_model
-    from minilm.tools.load import load_saved
+    from minilm.pretrained.load import load_saved
+    from minilm.pretrained.model import open_model
 
     saved = open_model(source)
     model, vocabulary = load_saved(saved, device)
@@ -195,15 +195,15 @@ def export(args: Sequence[str]) -> None:
     if vars(options).pop("adapter"):
         if options.out.suffix.lower() == ".gguf":
             raise InputError("a .gguf is written merged; omit --adapter, or give a folder")
-        from minilm.tools.adapter import export_adapter
+        from minilm.pretrained.adapter import export_adapter
 
         kind = export_adapter(**vars(options))
     elif options.out.suffix.lower() == ".gguf":
-        from minilm.tools.gguf_file import export_gguf
+        from minilm.pretrained.gguf_file import export_gguf
 
         kind = export_gguf(**vars(options))
     else:
-        from minilm.tools.export import export as export_folder
+        from minilm.pretrained.export import export as export_folder
 
         kind = export_folder(**vars(options))
     say(f"wrote {options.out}, a {kind}")

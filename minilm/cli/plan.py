@@ -53,11 +53,15 @@ def plan(args: Sequence[str]) -> None:
 
 def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
     spec, report, ranks = option.spec, option.report, option.report.world_size
-    settings = {"batch_size": spec.batch_size, "global_batch_size": spec.global_batch_size, "recompute": spec.recompute}
-    settings |= {"parallel": spec.as_config().parallel} if ranks > 1 else {}
+    settings = {
+        "batch_size": spec.batch_size,
+        "global_batch_size": spec.global_batch_size,
+        "recompute": spec.config.recompute,
+    }
+    settings |= {"parallel": spec.config.parallel} if ranks > 1 else {}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
     environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" if expandable_segments() else ""
-    words = [environment, _launcher(ranks), shlex.join(["minilm", spec.stage, *kept, *flags])]
+    words = [environment, _launcher(ranks), shlex.join(["minilm", spec.config.stage, *kept, *flags])]
     return settings | {
         "accumulation_steps": spec.micro_steps,
         "data_parallel_ranks": spec.layout.dp,

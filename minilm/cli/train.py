@@ -7,34 +7,22 @@ from pathlib import Path
 
 from minilm.config.flags import read_settings
 from minilm.config.hardware import Hardware
+from minilm.config.help import settings_help
 from minilm.config.layout import layout_of
-from minilm.config.settings import Config, has_no_batch_flag, is_tuning
+from minilm.config.settings import Config, has_no_batch_flag
 from minilm.config.spec import Spec, resolve
 from minilm.errors import MinilmError
+from minilm.leaves import STAGES
 from minilm.runtime import launcher
 
 
-def pretrain(args: Sequence[str]) -> None:
-    """Train a model, or resume the run in --out_dir"""
-    _train(read_config("pretrain", args))
-
-
-def sft(args: Sequence[str]) -> None:
-    """Fine-tune the model of --init_from on conversations, with pretrain's flags"""
-    _train(read_config("sft", args))
-
-
-def dpo(args: Sequence[str]) -> None:
-    """Fine-tune the model of --init_from on preference pairs, with pretrain's flags"""
-    _train(read_config("dpo", args))
-
-
-def _train(config: Config | None) -> None:
+def train(stage: str, args: Sequence[str]) -> None:
+    config = read_config(stage, args)
     if config and config.dry_run:
         _dry_run(config)
     elif config:
         _prepare_process(config)
-        from minilm.trainer.build import Hooks
+        from minilm.trainer.hooks import Hooks
         from minilm.trainer.loop import TrainingLoop
 
         for _ in TrainingLoop(config, Hooks(), choose_micro_batch=_choose_micro_batch).start():
@@ -73,17 +61,15 @@ def profile(args: Sequence[str]) -> None:
 def read_config(command: str, args: Sequence[str]) -> Config | None:
     """None if only help was asked for."""
     if "--help" in args or "-h" in args:
-        from minilm.config.help import settings_help
-
         print(settings_help(command, everything="all" in args))
         return None
     launcher.end_with_torchrun()
-    return Config(**read_settings(args, command if command in ("sft", "dpo") else None))
+    return Config(**read_settings(args, command if command in STAGES and command != "pretrain" else None))
 
 
 def _prepare_process(config: Config) -> None:
     # A bad layout or batch is refused without waiting for torch, unless the origin or the device has a say in it.
-    if not (config.init_from or config.branch_from or is_tuning(config)):
+    if not (config.init_from or config.branch_from or config.stage != "pretrain"):
         check = layout_of if has_no_batch_flag(config) else resolve
         check(config, launcher.world_size())
     from minilm.runtime.devices import tune_process

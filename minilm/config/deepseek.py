@@ -1,15 +1,11 @@
 """The settings that DeepSeek-V3 adds: what follows where they are left out, and which of them go together."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minilm.config.model import ModelConfig, divisors
 from minilm.errors import InputError
 
-if TYPE_CHECKING:
-    from minilm.config.settings import Config
 
-
-def details(config: "Config", n_heads: int, head_dim: int, ffn_dim: int) -> dict[str, Any]:
+def details(config: Any, n_heads: int, head_dim: int, ffn_dim: int) -> dict[str, Any]:
     """Fields of `ModelConfig`. The defaults have DeepSeek-V3's proportions."""
     is_complete = config.n_heads or not (config.init_from or config.branch_from)  # or else the rest is yet to be read
     if is_complete:
@@ -28,7 +24,7 @@ def details(config: "Config", n_heads: int, head_dim: int, ffn_dim: int) -> dict
     return found
 
 
-def _refuse_strays(config: "Config") -> None:
+def _refuse_strays(config: Any) -> None:
     needs = [
         (
             "q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim mscale_all_dim",
@@ -41,11 +37,11 @@ def _refuse_strays(config: "Config") -> None:
     ]
     for names, needed, is_there in needs:
         for name in names.split():
-            if not is_there and getattr(config, name) != getattr(ModelConfig, name):
+            if not is_there and getattr(config, name) != getattr(type(config), name):
                 raise InputError(f"--{name} needs --{needed}")
 
 
-def _refuse_misfits(config: "Config") -> None:
+def _refuse_misfits(config: Any) -> None:
     experts, groups, top = config.n_experts, config.n_group, config.topk_group or config.n_group
     if config.kv_lora_rank and config.qkv_bias:
         raise InputError("latent attention has no biases; omit --qkv_bias, or give --no_qkv_bias")
@@ -57,7 +53,7 @@ def _refuse_misfits(config: "Config") -> None:
     if groups > 1 and (experts % groups or experts < 2 * groups):
         raise InputError(
             f"n_group {groups} does not divide n_experts {experts} into groups of two or more; "
-            f"use one of {divisors(experts)[:-1] or [1]}"
+            f"use one of {[count for count in range(1, experts) if experts % count == 0] or [1]}"
         )
     if top > groups:
         raise InputError(f"topk_group {top} exceeds n_group {groups}; lower it")

@@ -1,35 +1,42 @@
-"""What a new run on an accelerator takes where the user has said nothing. On a CPU the settings' own defaults stand."""
+"""The defaults that depend on the stage and on the device. On a CPU, pretraining keeps those of `Config`."""
 
 import math
-from dataclasses import replace
-from typing import Any
 
 from minilm.config.hardware import Hardware
 from minilm.config.model import model_config
-from minilm.config.settings import Config, has_no_batch_flag, is_given
+from minilm.config.settings import SETTINGS, Config, Layer, has_no_batch_flag, is_given, with_defaults
 from minilm.config.spec import epoch_limit
+from minilm.errors import InputError
+from minilm.leaves import STAGES
 
 _INTERVALS = {"eval_interval": "5m", "save_interval": "10m"}  # a step may take a millisecond, or a minute
 _ENOUGH_STEPS = 1000
 _SMALLEST_BATCH = 2048  # tokens
 
 
-def device_defaults(config: Config, hardware: Hardware, epoch_tokens: int | None = None) -> dict[str, Any]:
-    chosen: dict[str, Any] = {}
-    if not hardware.is_host:
-        chosen = {name: time for name, time in _INTERVALS.items() if not is_given(config, name)}
-    if has_no_batch_flag(config) and config.stage != "pretrain":
-        from minilm.config.tuning import default_batch
+def with_stage_defaults(config: Config) -> Config:
+    """Also refuse a setting that belongs to other stages."""
+    stage = STAGES[config.stage]
+    for name in SETTINGS:
+        owners = [f"`minilm {command}`" for command, other in STAGES.items() if name in other.flags]
+        if (
+            owners
+            and name not in stage.flags
+            and is_given(config, name)
+            and getattr(config, name) != SETTINGS[name].default
+        ):
+            raise InputError(f"--{name} belongs to {' and '.join(owners)}; omit it")
+    return with_defaults(config, Layer.TASK, stage.defaults)
 
-        chosen |= default_batch(config, epoch_tokens)
-    elif has_no_batch_flag(config) and hardware.has_caching_allocator:
-        chosen["global_batch_size"] = _global_batch_size(config, epoch_tokens)
-    return chosen
+
+def with_device_intervals(config: Config, hardware: Hardware) -> Config:
+    return config if hardware.is_host else with_defaults(config, Layer.DEVICE, _INTERVALS)
 
 
-def with_defaults(config: Config, chosen: dict[str, Any]) -> Config:
-    """A global batch that the user did not choose has to work at any number of processes."""
-    return replace(config, **chosen, _batch_may_be_padded=config._batch_may_be_padded or "global_batch_size" in chosen)
+def with_device_batch(config: Config, hardware: Hardware, epoch_tokens: int | None = None) -> Config:
+    if not has_no_batch_flag(config) or not hardware.has_caching_allocator:
+        return config
+    return with_defaults(config, Layer.DEVICE, {"global_batch_size": _global_batch_size(config, epoch_tokens)})
 
 
 def _global_batch_size(config: Config, epoch_tokens: int | None) -> int:

@@ -11,9 +11,12 @@ from typing import Any, NoReturn
 
 import yaml
 
-from minilm.config.settings import HOOKS, SETTINGS, Config, coerce, kind_of
+from minilm.config.counterparts import counterpart
+from minilm.config.llama_factory import translate
+from minilm.config.settings import HOOKS, SETTINGS, Layer, coerce, kind_of
 from minilm.errors import InputError, brief, log, suggestion
 from minilm.files import RUN_FILE, reading, user_path
+from minilm.leaves import STAGES
 
 _SHAPE = ("n_layers", "dim", "n_heads", "n_kv_heads", "ffn_dim", "max_seq_len", "rope_theta")
 
@@ -100,8 +103,6 @@ class Parser(argparse.ArgumentParser):
 
 def _unknown(kind: str, names: Sequence[str], known: Sequence[str], prefix: str = "") -> str:
     """All at once. Other tools' names are explained only where ours are a run's settings."""
-    from minilm.config.counterparts import counterpart
-
     parts = []
     for name in names[:50]:
         advice, typo = "preset" in known and counterpart(name), suggestion(name, known, prefix)
@@ -118,10 +119,8 @@ def setting_help(name: str, command: str = "pretrain") -> str:
     if name not in SETTINGS:
         return {"preset": f"one of {', '.join(PRESETS)} [tiny]", "config": "YAML file with these keys"}[name]
     choices, help, default = SETTINGS[name].metadata["choices"], SETTINGS[name].metadata["help"], SETTINGS[name].default
-    if command in ("sft", "dpo"):
-        from minilm.config.tuning import stage_defaults
-
-        default = (stage_defaults(Config(stage=command)) | {"stage": command}).get(name, default)
+    if command in STAGES:
+        default = {**STAGES[command].defaults, "stage": command}.get(name, default)
     return f"{', '.join(choices)}: " * bool(choices) + help + f" [{str(default).lower()}]" * (default not in (None, ()))
 
 
@@ -150,10 +149,9 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
     flags = vars(options)
     path = user_path(flags.pop("config")) if "config" in flags else None
     file = _read_yaml(path) if path else {}
+    implied: dict[str, Any] = {}
     if stage or (file | flags).get("stage", "pretrain") != "pretrain":
-        from minilm.config.peers import translate
-
-        file, flags = translate(file, flags, unknown, stage)
+        file, flags, implied = translate(file, flags, unknown, stage)
     else:
         parser.refuse(unknown)
     flags = {name: value for name, value in flags.items() if name not in IGNORED}
@@ -163,15 +161,15 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
         raise InputError(f"unknown preset {brief(preset)}; choose one of {', '.join(PRESETS)}")
     # Each of these is two ways to say one thing, so either flag replaces both keys.
     for spellings in ({"accumulation_steps", "global_batch_size"}, {"max_steps", "max_tokens"}):
-        if flags.keys() & spellings:
+        if (flags | implied).keys() & spellings:
             file = {name: value for name, value in file.items() if name not in spellings}
     if path:
         _warn_of_another_width(path, file, flags)
-    may_shrink = "batch_size" in file and "batch_size" not in flags
-    settings = PRESETS[preset] | file | flags
-    unasked = None if "batch_size" in file | flags else settings.get("batch_size", SETTINGS["batch_size"].default)
-    given = {"_given": (*file, *flags)}  # first, so that a preset's values are not taken for keywords of the user's
-    return given | settings | {"_unasked_batch_size": unasked, "_batch_size_may_shrink": may_shrink}
+    # A preset names only what sets it apart, so a pretrained model or a parent run still decides the rest.
+    shape = {name: value for name, value in PRESETS[preset].items() if value != SETTINGS[name].default}
+    layers = {Layer.PRESET: shape, Layer.FILE: file, Layer.USER: flags, Layer.LLAMA_FACTORY: implied}
+    sources = {name: layer for layer, values in layers.items() for name in values}
+    return {"_layers": sources, "_is_command": True} | shape | file | flags | implied
 
 
 def _warn_of_another_width(path: Path, file: dict[str, Any], flags: dict[str, Any]) -> None:

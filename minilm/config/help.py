@@ -31,7 +31,7 @@ def settings_help(command: str, everything: bool) -> str:
     lines, heading = [f"usage: minilm {command} [--FLAG VALUE]...\n"], ""
     for name in ("preset", "config", *SETTINGS):
         heading = _GROUPS.get(name, heading)
-        if everything or name in _USUAL[command].split():
+        if everything or name in _USUAL.get(command, _EVERYWHERE).split():
             lines += [heading] if heading else []
             lines.append(f"  --{name:{27 if everything else 19}}{setting_help(name, command)}")
             heading = ""

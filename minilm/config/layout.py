@@ -2,12 +2,12 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from minilm.config.model import ModelConfig, divisors, model_config
-from minilm.config.settings import DEGREES, Config
+from minilm.config.settings import DEGREES, Config, Layer, layer_of, may_pad_batch
 from minilm.errors import InputError
 
 
@@ -131,7 +131,7 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
         (heads % cp and not is_ring, f"--cp {cp} does not divide a rank's {heads} head(s) (--cp_method ring need not)"),
         (length % (tp * cp), f"tp x cp = {tp * cp} does not divide max_seq_len {length}"),
         (length % (2 * cp) and is_ring, f"a ring's 2 x cp = {2 * cp} chunks do not divide max_seq_len {length}"),
-        (shape._sight and tp * pp > 1, "a model that sees takes neither --tp nor --pp"),
+        (shape._vision and tp * pp > 1, "a model that sees takes neither --tp nor --pp"),
         (ep > 1 and not shape.use_moe, f"--ep {ep} needs --use_moe"),
         (shape.n_experts % ep, f"--ep {ep} does not divide n_experts {shape.n_experts}"),
         (holders % ep, f"--ep {ep} does not divide the {holders} rank(s) that it spreads experts over"),
@@ -159,18 +159,24 @@ def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[st
     for sizes in valid:  # prefer one under which the batch divides too
         with suppress(InputError):
             layout = _layout(config, world_size, **given | sizes)
-            micro, _ = batch_sizes(replace(config, _batch_size_may_shrink=True), layout)
+            micro, _ = batch_sizes(config, layout, at_most=config.batch_size)
             per_rank = (config.global_batch_size or 0) // layout.dp
             flags = sizes | ({"batch_size": micro} if per_rank % config.batch_size else {})
             break
     return f"the nearest layout for {world_size} process(es) is " + " ".join(f"--{k} {v}" for k, v in flags.items())
 
 
-def batch_sizes(config: Config, layout: Layout) -> tuple[int, int]:
-    """Sequences per data-parallel rank and micro-step, and per optimizer step over all ranks."""
-    if config._batch_may_be_padded and config.global_batch_size and config.accumulation_steps is None:
-        return _padded_micro_batch(config.batch_size, config.global_batch_size, layout), config.global_batch_size
-    micro, total = _sizes_as_given(config, layout.dp)
+def batch_sizes(config: Config, layout: Layout, at_most: int | None = None) -> tuple[int, int]:
+    """Return the sequences in a rank's micro-batch, and those in an optimizer step over all ranks.
+
+    With `at_most`, the micro-batch is the largest up to that which divides the step, whatever `batch_size` says.
+    """
+    micro = at_most or config.batch_size
+    if may_pad_batch(config) and config.global_batch_size and config.accumulation_steps is None:
+        return _padded_micro_batch(micro, config.global_batch_size, layout), config.global_batch_size
+    # A file or a parent run has to work at any number of processes, so its micro-batch may shrink too.
+    may_shrink = bool(at_most) or layer_of(config, "batch_size") in (Layer.FILE, Layer.PARENT)
+    micro, total = _sizes_as_given(config, micro, layout.dp, may_shrink)
     per_rank = total // layout.dp
     sizes = [size for size in layout.micro_batch_sizes(per_rank) if size <= micro]
     if not sizes:
@@ -196,8 +202,8 @@ def _padded_micro_batch(largest: int, total: int, layout: Layout) -> int:
     return math.ceil(per_rank / layout.micro_steps_from(math.ceil(per_rank / largest)))
 
 
-def _sizes_as_given(config: Config, ranks: int) -> tuple[int, int]:
-    micro, accumulation, total = config.batch_size, config.accumulation_steps, config.global_batch_size
+def _sizes_as_given(config: Config, micro: int, ranks: int, may_shrink: bool) -> tuple[int, int]:
+    accumulation, total = config.accumulation_steps, config.global_batch_size
     if total is None:
         return micro, micro * (accumulation or 1) * ranks
     if total % ranks:
@@ -206,7 +212,7 @@ def _sizes_as_given(config: Config, ranks: int) -> tuple[int, int]:
             f"use a multiple of {ranks}, or one of {divisors(total)} processes"
         )
     fitting = max(size for size in divisors(total // ranks) if size <= micro)
-    if fitting != micro and not config._batch_size_may_shrink:
+    if fitting != micro and not may_shrink:
         raise InputError(
             f"global_batch_size {total} does not divide into {ranks} process(es) with batch_size {micro}; "
             f"use --batch_size {fitting}, or a global batch that is a multiple of {micro * ranks}"

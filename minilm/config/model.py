@@ -1,9 +1,11 @@
 """The model's shape, and the rules that fill in what the user left open."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
+from minilm.config import deepseek
 from minilm.errors import InputError
 
 if TYPE_CHECKING:
@@ -14,7 +16,7 @@ ROPE_DETAILS = (
     *("rope_factor", "rope_original_len", "rope_slow_turns", "rope_fast_turns", "rope_attention_factor"),
     "mscale_all_dim",
 )
-# What DeepSeek-V3 adds to the plain decoder. While all have their defaults, nothing of it is loaded.
+# What DeepSeek-V3 adds to the plain decoder.
 DEEPSEEK = (
     *("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "mscale_all_dim"),
     *("scoring_func", "n_group", "topk_group", "routed_scaling_factor", "first_k_dense_replace", "intermediate_size"),
@@ -64,7 +66,7 @@ class ModelConfig:
     first_k_dense_replace: int = 0
     intermediate_size: int | None = None
     model_type: str = "auto"  # matters only to an export
-    _sight: str | None = None  # of a model that sees; see minilm/vision/sight.py
+    _vision: str | None = None  # of a model that sees; see minilm/vision/config.py
 
     def of_layer(self, index: int) -> "ModelConfig":
         """What that layer is built from. The first few of a mixture of experts may be dense."""
@@ -149,10 +151,7 @@ def model_config(config: "Config") -> ModelConfig:
         "norm_topk_prob": config.experts_per_token > 1 if config.norm_topk_prob is None else config.norm_topk_prob,
     }
     given = {each.name: getattr(config, each.name) for each in fields(ModelConfig)}
-    if any(given[name] != getattr(ModelConfig, name) for name in DEEPSEEK):
-        from minilm.config.deepseek import details
-
-        filled |= details(config, n_heads, filled["head_dim"], filled["ffn_dim"])
+    filled |= deepseek.details(config, n_heads, filled["head_dim"], filled["ffn_dim"])
     return ModelConfig(**given | filled | _rope_details(config))
 
 
@@ -166,11 +165,11 @@ def _rope_details(config: "Config") -> dict[str, Any]:
                 raise InputError(f"--{name} needs --rope_scaling llama3 or yarn")
         return {}
     if not factor and not length:
-        raise InputError(f"--rope_scaling {kind} needs --rope_factor, or a model to stretch from --init_from")
+        raise InputError(f"--rope_scaling {kind} needs --rope_factor, or a model to extend from --init_from")
     length = length or max(1, round(config.max_seq_len / (factor or 1)))
     if not factor and config.max_seq_len <= length:
         raise InputError(
-            f"--rope_scaling {kind} has nothing to stretch, since the context is {length:,} already; "
+            f"--rope_scaling {kind} has nothing to extend, since the context is {length:,} already; "
             "raise --max_seq_len above that, or give --rope_factor"
         )
     factor = factor or config.max_seq_len / length
@@ -183,6 +182,17 @@ def _rope_details(config: "Config") -> dict[str, Any]:
     usual = yarn_attention_factor(factor) / yarn_attention_factor(factor, config.mscale_all_dim or 0)
     attention = (config.rope_attention_factor or usual) if kind == "yarn" else None
     return dict(zip(ROPE_DETAILS, (factor, length, slow, fast, attention, config.mscale_all_dim), strict=True))
+
+
+def rescaled_rope(config: "Config", before: Mapping[str, Any], context: int) -> dict[str, Any]:
+    """Return the RoPE settings of a trained model that no longer hold when `config` asks for a scaling.
+
+    `before` has that model's settings, and `context` is the length that the scaling then extends.
+    """
+    if config.rope_scaling != before.get("rope_scaling", "none"):
+        return dict.fromkeys(ROPE_DETAILS) | {"rope_original_len": None if config.rope_scaling == "none" else context}
+    is_longer = config.max_seq_len > context or config.rope_factor
+    return {"rope_factor": None, "rope_attention_factor": None} if is_longer else {}
 
 
 def usual_length(context: int) -> int:

@@ -3,17 +3,19 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
+from enum import Enum, auto
 from fractions import Fraction
 from itertools import takewhile
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, Self, get_args, get_origin
+from typing import Any, Self, get_args, get_origin
 
 from minilm.config.hardware import TARGETS, find_target
 from minilm.config.model import ModelConfig, model_config
 from minilm.errors import InputError, brief
+from minilm.leaves import STAGES
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -36,20 +38,30 @@ def setting(
     return field(default=default, metadata=metadata)
 
 
-class Start(NamedTuple):
-    """Where a run begins to count. Only a branch does not begin at 0."""
+class Layer(Enum):
+    """Where a setting got its value. A run takes these in order, and each fills only what is still open."""
 
-    step: int = 0
-    tokens: int = 0
-    read: int = 0  # of the tokens in its `epochs`, those that are gone
+    USER = auto()  # a flag, or a keyword in Python
+    LLAMA_FACTORY = auto()  # what a file that was written for that tool implies
+    FILE = auto()  # `--config`
+    PRESET = auto()
+    PARENT = auto()  # the run that `--branch_from` names
+    STORED = auto()  # what a resumed run took by default when it began
+    TASK = auto()
+    PRETRAINED = auto()  # the model that `--init_from` names
+    DEVICE = auto()
+    DERIVED = auto()  # from other settings, the tokenizer or the data
+
+
+_CHOSEN_BY_THE_USER = (Layer.USER, Layer.LLAMA_FACTORY, Layer.FILE, Layer.PRESET)
 
 
 @dataclass(kw_only=True)
 class Config:
     """The settings of a run. Those left as None follow from the others."""
 
-    # The settings that were written, even if as their default. It must be the first field; see `__new__`.
-    _given: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    # Where each setting that has been chosen got its value. It must be the first field; see `__new__`.
+    _layers: Mapping[str, Layer] = field(default_factory=dict, repr=False, compare=False)
 
     # Model
     dim: int = setting(128, "width of the model", least=2, most=1 << 17)
@@ -64,14 +76,12 @@ class Config:
     )
     max_seq_len: int = setting(256, "tokens per sequence", least=2, most=1 << 25)
     rope_theta: float = setting(1e4, "base of the rotary embedding", above=1, most=1e30)
-    rope_scaling: str = setting(
-        "none", "stretch the rotary embedding over a longer context", choices="none llama3 yarn"
-    )
+    rope_scaling: str = setting("none", "scale the rotary embedding for a longer context", choices="none llama3 yarn")
     rope_factor: float | None = setting(
         None, "how far; by default max_seq_len over rope_original_len", least=1, most=1e9
     )
     rope_original_len: int | None = setting(
-        None, "the context before stretching; by default that of init_from", least=1, most=1 << 30
+        None, "the context before scaling; by default that of init_from", least=1, most=1 << 30
     )
     rope_slow_turns: float | None = setting(
         None, "features with fewer turns in it are slowed fully; by default 1", above=0, most=1e9
@@ -223,7 +233,7 @@ class Config:
     pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")
 
     # Fine-tuning
-    stage: str = setting("pretrain", "what is learnt; the command sets it", choices="pretrain sft dpo")
+    stage: str = setting("pretrain", "what is learnt; the command sets it", choices=" ".join(STAGES))
     chat_template: str | None = setting(None, "Jinja, or a file or model with it; by default the model's, or ChatML")
     packing: bool = setting(
         True, "fill each row with examples; false gives each a row, so that a batch counts examples"
@@ -261,31 +271,23 @@ class Config:
     price_per_hour: float | None = setting(None, "of one device, for the cost of the run", least=0, most=1e9)
     json: bool = setting(False, "print a dry run's answer as one JSON object")
 
-    # A YAML file must work at any number of processes, so its batch_size may shrink to fit its global batch.
-    _batch_size_may_shrink: bool = field(default=False, repr=False, compare=False)
-    _unasked_batch_size: int | None = field(default=None, repr=False, compare=False)  # of a command that gave none
-    _batch_may_be_padded: bool = field(default=False, repr=False, compare=False)  # to divide among the ranks
-    _reads_as_release_1: bool = field(default=False, repr=False, compare=False)  # for a run that began that way
-    _sight: str | None = field(default=None, repr=False, compare=False)  # that of a model which sees
-    _start: Start = field(default=Start(), repr=False, compare=False)
-    _markers: tuple[int, ...] = field(default=(), repr=False, compare=False)  # the tokens whose rows train under LoRA
-    _peer_defaults: tuple[str, ...] = field(default=(), repr=False, compare=False)  # set as LLaMA-Factory would
+    _is_command: bool = field(default=False, repr=False, compare=False)  # only a command lets the device pick a batch
+    _vision: str | None = field(default=None, repr=False, compare=False)  # the part of `ModelConfig` that has no flags
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         config = super().__new__(cls)
         if keywords:  # `__post_init__` cannot tell a keyword from a default
             # `dataclasses.replace` passes its caller's keywords first, and then the other fields in their order.
-            written = takewhile(lambda name: name != "_given", keywords)
-            vars(config)["_passed"] = (*keywords.get("_given", ()), *written)
+            vars(config)["_written"] = tuple(takewhile(lambda name: name != "_layers", keywords))
         return config
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in SETTINGS and name in vars(self) and name not in self._given:  # assigned after it was made
-            self._given += (name,)
+        if name in SETTINGS and name in vars(self):  # assigned after it was made
+            self._layers = {**self._layers, name: Layer.USER}
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
-        self._given = tuple(name for name in dict.fromkeys(vars(self).pop("_passed", ())) if name in SETTINGS)
+        self._layers = {**self._layers, **dict.fromkeys(vars(self).pop("_written", ()), Layer.USER)}
         vars(self).update({name: coerce(name, getattr(self, name)) for name in SETTINGS})
         model_config(self)
         if self.split:
@@ -302,7 +304,7 @@ class Config:
 
     @classmethod
     def from_args(cls, args: Sequence[str]) -> Self:
-        """Defaults, then `--preset`, then `--config`, then the other flags."""
+        """Read a command line. Flags win over `--config`, and that over `--preset`."""
         from minilm.config.flags import read_settings  # which needs this module's declarations
 
         return cls(**read_settings([str(arg) for arg in args]))
@@ -314,41 +316,71 @@ DEGREES = {name: SETTINGS[name].default for name in ("shard_size", "tp", "cp", "
 DRY_RUN_SETTINGS = ("dry_run", "world_size", "target", "price_per_hour", "json")
 HOOKS = ("model_fn", "optimizer_fn", "loss_fn")  # no settings, but a run's config.yaml tells of them
 LENGTHS = ("epochs", "max_steps", "max_tokens")
-# A run's config.yaml holds nothing that ties it to a place, a number of processes or one invocation.
+# Beside the model's shape, the data and the tokenizer, a resumed run must keep these.
+FIXED = (
+    *("stage", "seed", "optimizer", "eos_token", "packing", "vision_tower", "image_max_pixels"),
+    *("lora_rank", "lora_alpha", "lora_targets", "quantize"),
+)
+# A run stores nothing that ties it to a place, a number of processes or one invocation.
 _LAYOUT = ("accumulation_steps", "cp_method", "pp_schedule", *DEGREES)
 _NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", *DRY_RUN_SETTINGS, *_LAYOUT)
 
 
+def layer_of(config: Config, name: str) -> Layer | None:
+    """Return where the setting got its value, or None while it is open. The value None leaves a setting open."""
+    return None if getattr(config, name) is None else config._layers.get(name)
+
+
+def is_set(config: Config, name: str) -> bool:
+    return layer_of(config, name) is not None
+
+
 def is_given(config: Config, name: str) -> bool:
-    """Whether the setting has been chosen, so that no rule may choose in its place. None chooses nothing."""
-    value = getattr(config, name)
-    return value is not None and (name in config._given or value not in (SETTINGS[name].default, []))
+    return layer_of(config, name) in _CHOSEN_BY_THE_USER
 
 
-def is_tuning(config: Config) -> bool:
-    """Whether it asks for anything beyond plain pretraining."""
-    lora = config.lora_rank or config.lora_alpha or config.lora_targets or config.quantize != "none"
-    chats = config.chat_template or config.vision_tower or config.dpo_beta != Config.dpo_beta or not config.packing
-    return bool(config.stage != "pretrain" or lora or chats)
+def with_defaults(config: Config, layer: Layer, values: Mapping[str, Any]) -> Config:
+    """Give each setting that is still open its value in this layer."""
+    taken = {name: value for name, value in values.items() if name in SETTINGS and not is_set(config, name)}
+    filled = replace(config, **taken)
+    filled._layers = {**config._layers, **dict.fromkeys(taken, layer)}
+    return filled
+
+
+def refined(config: Config, **values: Any) -> Config:
+    """Put settings in their final form, such as a whole path or a real device, and remember where they came from."""
+    final = replace(config, **values)
+    final._layers = {**config._layers, **{name: layer_of(config, name) or Layer.DERIVED for name in values}}
+    return final
+
+
+def reads_examples(config: Config) -> bool:
+    """Tell whether the stage trains on whole examples, such as conversations, and not on running text."""
+    return STAGES[config.stage].reader is not None
 
 
 def has_open_length(config: Config) -> bool:
-    """Whether the examples are to decide `max_seq_len`. Ask before any default has been filled in."""
-    return config.stage != "pretrain" and not is_given(config, "max_seq_len") and not is_given(config, "rope_scaling")
-
-
-def has_no_batch_flag(config: Config) -> bool:
-    """Never so for a `Config` that a program has built from keywords."""
-    return has_open_micro_batch(config) and config.accumulation_steps is None and config.global_batch_size is None
+    """Tell whether the examples are to decide `max_seq_len`."""
+    return (
+        reads_examples(config)
+        and layer_of(config, "max_seq_len") is Layer.TASK
+        and not is_given(config, "rope_scaling")
+    )
 
 
 def has_open_micro_batch(config: Config) -> bool:
-    return config.batch_size == config._unasked_batch_size
+    """Tell whether the device may decide `batch_size`. A program's `Config` for pretraining keeps its default."""
+    is_chosen = layer_of(config, "batch_size") in (Layer.USER, Layer.LLAMA_FACTORY, Layer.FILE, Layer.PARENT)
+    return not is_chosen and (config._is_command or reads_examples(config))
 
 
-def with_default_batch_size(config: Config, size: int) -> Config:
-    """Where the user gave none. A command's micro-batch stays open for the device to choose."""
-    return replace(config, batch_size=size, _unasked_batch_size=size if has_open_micro_batch(config) else None)
+def has_no_batch_flag(config: Config) -> bool:
+    return has_open_micro_batch(config) and config.accumulation_steps is None and config.global_batch_size is None
+
+
+def may_pad_batch(config: Config) -> bool:
+    """Tell whether minilm chose the global batch, which then has to work at any number of processes."""
+    return layer_of(config, "global_batch_size") in (Layer.PARENT, Layer.STORED, Layer.TASK, Layer.DEVICE)
 
 
 def seconds_of(interval: int | str) -> float | None:
@@ -358,9 +390,12 @@ def seconds_of(interval: int | str) -> float | None:
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
-    """What a run's config.yaml holds."""
-    stored = {name: getattr(config, name) for name in SETTINGS if name not in _NOT_STORED}
-    # As a --config for another shape, these two should follow that shape.
+    return {name: getattr(config, name) for name in SETTINGS if name not in _NOT_STORED}
+
+
+def reusable_settings(config: Config) -> dict[str, Any]:
+    """Return what a run's config.yaml holds. Two settings are left open, to follow another shape."""
+    stored = stored_settings(config)
     usual = {"head_dim": config.dim / (config.n_heads or 1), "norm_topk_prob": config.experts_per_token > 1}
     return stored | {name: None for name, value in usual.items() if stored[name] == value}
 

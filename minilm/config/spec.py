@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
-
-import yaml
 
 from minilm.config.hardware import Hardware
 from minilm.config.layout import Layout, batch_sizes, layout_of
 from minilm.config.model import ModelConfig, model_config
-from minilm.config.settings import SETTINGS, Config, Start, check_rates
+from minilm.config.settings import Config, check_rates, reads_examples, refined
 from minilm.errors import InputError
 
 _ENDLESS = 10**18
@@ -82,17 +80,6 @@ NEW_RUNS = Recipe(
     output_rate_ratio=0.5,
 )
 
-# A run also stores the settings' defaults as they were when it began. Release 1 stored none, and had these.
-RELEASE_1_DEFAULTS: dict[str, Any] = yaml.safe_load("""{
-    dim: 128, n_layers: 4, max_seq_len: 256, rope_theta: 10000.0, norm_eps: 1.0e-6, tie_embeddings: true, qk_norm: true,
-    qkv_bias: false, use_flash_attn: true, document_mask: false, use_moe: false, n_experts: 4, experts_per_token: 2,
-    n_shared_experts: 0, shared_expert_gate: false, aux_loss_weight: 0.01, max_bad_records: 0.01, eval_tokens: 1000000,
-    num_workers: 1, epochs: null, batch_size: 16, global_batch_size: null, optimizer: muon, lr_schedule: wsd,
-    learning_rate: null, min_lr: null, warmup_iters: 0.02, weight_decay: 0.1, grad_clip: 1.0, seed: 0, dtype: auto,
-    compile: auto, recompute: none, parallel: ddp, log_interval: 10, eval_interval: 250, save_interval: 250,
-    keep_checkpoints: 2,
-}""")
-
 
 def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
     """From JSON. Raises a TypeError or ValueError for values that no run could have had."""
@@ -116,6 +103,17 @@ def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
+class Start(NamedTuple):
+    """Where a run begins to count. Only a branch does not begin at 0."""
+
+    step: int = 0
+    tokens: int = 0
+    read: int = 0  # of the tokens in its `epochs`, those that are gone
+
+
+FROM_ZERO = Start()
+
+
 class Extension(NamedTuple):
     """A change of a run's length, after `step`."""
 
@@ -126,64 +124,33 @@ class Extension(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """A run with every choice made. A field named like a setting of `Config` means the same."""
+    """A run with every choice made. `config` has the settings, and the other fields what follows from them."""
 
+    config: Config
     model: ModelConfig
     layout: Layout
     recipe: Recipe
 
     batch_size: int
     global_batch_size: int
+
     steps: int  # of the schedule; an estimate unless `max_steps` sets it
     epochs: int | None  # None if the data repeats for as long as `max_steps` needs
     max_steps: int | None  # `max_tokens` counts here too
-    stop_step: int | None
     start: Start
-
-    optimizer: str
-    lr_schedule: str
+    extensions: Sequence[Extension] = ()
     learning_rate: float
     min_lr: float
-    warmup_iters: float
-    decay_iters: float | None
-    extensions: Sequence[Extension] = ()
-    adam_betas: Sequence[float]
-    weight_decay: float
-    grad_clip: float
-    aux_loss_weight: float
-    bias_update_speed: float | None
-    seed: int
-    init_from: str | None
-    pretrained_embedding_path: str | None
-
-    stage: str
-    lora_rank: int
-    lora_alpha: float
-    lora_targets: Sequence[str]
-    quantize: str
-    dpo_beta: float
-    vision_tower: str | None
-    markers: tuple[int, ...]  # the tokens whose rows train under LoRA too
 
     dtype: str
     compile: bool
     auto: Mapping[str, str]  # what `auto` stands for in those two, whether or not it was asked for
-    recompute: str
-    use_flash_attn: bool
-    dist_timeout: float
 
-    max_bad_records: float
-    num_workers: int
-    log_interval: int
-    eval_interval: int | str
-    save_interval: int | str
-    keep_checkpoints: int
-    profile: bool
-    profile_interval: int
-    sample_prompt: Sequence[str]
-    trackers: tuple[str, ...]
+    trained_tokens: tuple[int, ...] = ()  # their rows train even if the rest of the embedding is frozen
 
-    _request: Config = field(repr=False)
+    @property
+    def trackers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(["wandb"] * self.config.use_wandb + list(self.config.report_to)))
 
     @property
     def micro_steps(self) -> int:
@@ -201,7 +168,7 @@ class Spec:
     @property
     def writes_samples(self) -> bool:
         """Under tp, cp and pp a rank's model gives no logits."""
-        return bool(self.sample_prompt) and self.layout.axes.keys() <= {"ep"}
+        return bool(self.config.sample_prompt) and self.layout.axes.keys() <= {"ep"}
 
     def tokens_at(self, step: int) -> int:
         return self.start.tokens + (step - self.start.step) * self.tokens_per_step
@@ -213,9 +180,10 @@ class Spec:
         return self.tokens_at(step) / self.tokens_per_step
 
     def as_config(self) -> Config:
-        """A new `Config` with nothing left to derive, for config.yaml and for a researcher's hooks."""
-        chosen = {name: value for name, value in vars(self).items() if name in SETTINGS and name != "max_steps"}
-        return replace(self._request, **asdict(self.model) | chosen, accumulation_steps=None)
+        """Return a new `Config` with nothing left to derive, for the run's record and for a researcher's hooks."""
+        names = ("batch_size", "global_batch_size", "epochs", "learning_rate", "min_lr", "dtype", "compile")
+        derived = asdict(self.model) | {name: getattr(self, name) for name in names}
+        return refined(self.config, **derived, accumulation_steps=None)
 
 
 def resolve(
@@ -226,6 +194,7 @@ def resolve(
     epoch_tokens: int | None = None,
     recipe: Recipe | None = None,
     auto: Mapping[str, str] | None = None,
+    start: Start = FROM_ZERO,
 ) -> Spec:
     """It reads no file and asks no device. A run that is resumed brings the `recipe` and the `auto` that it stored."""
     hardware = hardware or Hardware("cpu")
@@ -233,55 +202,56 @@ def resolve(
     model = model_config(config)
     layout = layout_of(config, world_size)
     batch_size, global_batch_size = batch_sizes(config, layout)
-    steps = _steps(config, epoch_tokens, global_batch_size)
+    steps = _steps(config, epoch_tokens, global_batch_size, start)
     peak_rate, final_rate = _learning_rates(config, recipe, global_batch_size * model.max_seq_len, steps)
 
     flops = model.flops_per_token * global_batch_size * model.max_seq_len * steps / world_size
     auto = {"dtype": hardware.fastest_dtype, "compile": str(hardware.compiling_repays(flops)).lower(), **(auto or {})}
-    chosen: dict[str, Any] = {
-        "batch_size": batch_size,
-        "global_batch_size": global_batch_size,
-        "epochs": config.epochs if epoch_tokens is None else epoch_limit(config),
-        "max_steps": step_limit(config, global_batch_size),
-        "start": config._start,
-        "learning_rate": peak_rate,
-        "min_lr": final_rate,
-        "dtype": auto["dtype"] if config.dtype == "auto" else config.dtype,
-        "compile": (auto["compile"] if config.compile == "auto" else config.compile) == "true",
-    }
     if model.scoring_func == "sigmoid" and config.bias_update_speed is None:  # it has to keep up with the router
-        chosen["bias_update_speed"] = min(max(peak_rate, 0.001), 0.01)
-    as_asked = {each.name: getattr(config, each.name) for each in fields(Spec) if each.name in SETTINGS}
-    trackers = tuple(dict.fromkeys(["wandb", *config.report_to] if config.use_wandb else config.report_to))
-    parts: dict[str, Any] = {"model": model, "layout": layout, "recipe": recipe, "steps": steps, "auto": auto}
-    return Spec(**as_asked | chosen | parts, trackers=trackers, markers=config._markers, _request=replace(config))
+        config = refined(config, bias_update_speed=min(max(peak_rate, 0.001), 0.01))
+    return Spec(
+        config=replace(config),  # a copy, since the caller may go on to change theirs
+        model=model,
+        layout=layout,
+        recipe=recipe,
+        batch_size=batch_size,
+        global_batch_size=global_batch_size,
+        steps=steps,
+        epochs=config.epochs if epoch_tokens is None else epoch_limit(config),
+        max_steps=step_limit(config, global_batch_size, start),
+        start=start,
+        learning_rate=peak_rate,
+        min_lr=final_rate,
+        dtype=auto["dtype"] if config.dtype == "auto" else config.dtype,
+        compile=(auto["compile"] if config.compile == "auto" else config.compile) == "true",
+        auto=auto,
+    )
 
 
 def with_micro_batch(spec: Spec, at_most: int) -> Spec:
-    """The same global batch, cut otherwise."""
-    config = replace(spec.as_config(), batch_size=at_most, _batch_size_may_shrink=True)
-    return replace(spec, batch_size=batch_sizes(config, spec.layout)[0])
+    """Cut the same global batch into the largest micro-batches of up to `at_most` sequences."""
+    return replace(spec, batch_size=batch_sizes(spec.as_config(), spec.layout, at_most)[0])
 
 
 def epoch_limit(config: Config) -> int | None:
     return config.epochs or (None if config.max_steps or config.max_tokens else 1)
 
 
-def step_limit(config: Config, global_batch_size: int) -> int | None:
+def step_limit(config: Config, global_batch_size: int, start: Start = FROM_ZERO) -> int | None:
     """`max_tokens` ends with the first step that reaches it."""
     if not config.max_tokens:
         return config.max_steps
-    start, step_tokens = config._start, global_batch_size * config.max_seq_len
+    step_tokens = global_batch_size * config.max_seq_len
     by_tokens = start.step + (max(0, config.max_tokens - start.tokens) + step_tokens - 1) // step_tokens
     return min(by_tokens, config.max_steps or by_tokens)
 
 
-def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int) -> int:
-    max_steps, start = step_limit(config, global_batch_size), config._start
+def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int, start: Start) -> int:
+    max_steps = step_limit(config, global_batch_size, start)
     if epoch_tokens is None:
         return max_steps or 1000  # any length will do for a dry run, and a real one insists on --max_steps
     step_tokens, rounding = global_batch_size * config.max_seq_len, 0
-    if config.stage != "pretrain":  # the last batch is filled up, so that no example is lost
+    if reads_examples(config):  # the last batch is filled up, so that no example is lost
         rounding = step_tokens - 1
     elif epoch_tokens < step_tokens:
         raise InputError(
@@ -296,11 +266,7 @@ def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int) -> 
 def _learning_rates(config: Config, recipe: Recipe, step_tokens: int, steps: int) -> tuple[float, float]:
     """The peak and the final rate. Defaults are rounded, so that config.yaml shows them as a person would type them."""
     peak, final = config.learning_rate, config.min_lr
-    if peak is None and (config.stage != "pretrain" or config.lora_rank):
-        from minilm.config.tuning import default_rate
-
-        peak = default_rate(config)
-    elif peak is None:
+    if peak is None:
         peak = recipe.muon_rate if config.optimizer == "muon" else recipe.adamw_rate
         peak *= min(1, recipe.base_dim / config.dim) ** 0.5
         if config.optimizer == "muon":

@@ -4,6 +4,8 @@ import base64
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from minilm.config.settings import Config
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -11,7 +13,9 @@ class Choices:
 
     fingerprint: str = ""  # of the source that they are for; empty if that is unknown
     seq_len: int = 0  # for which its long documents are cut
-    markers: dict[str, str] = field(default_factory=dict)  # the place of each, unless `--parse_special_tokens` decides
+    special_tokens: dict[str, str] = field(
+        default_factory=dict
+    )  # the place of each, unless `--parse_special_tokens` decides
     unpacks: bool | None = None
     holds_out: bool | None = None
     picks_files: bool = True  # whether other splits and copies are left out of its files
@@ -19,20 +23,10 @@ class Choices:
     text_suffixes: list[str] | None = None  # of its text files, if not the usual ones
     reads_every_field: bool = True  # of a conversation's record
     held_out_share: float | None = None
+    as_release_1: bool = False  # which misread some files; a run that it began must get the same documents again
 
     def is_of(self, fingerprint: str) -> bool:
-        return not self.fingerprint or fingerprint in self.fingerprint
-
-
-# What releases 1 and 2 did with every source.
-EARLY_CHOICES = Choices(
-    unpacks=False,
-    picks_files=False,
-    cuts_at_ends=False,
-    text_suffixes=[".txt", ".md", ".markdown"],
-    reads_every_field=False,
-    held_out_share=0.01,
-)
+        return self.fingerprint in ("", fingerprint)
 
 
 class EarlierSource(NamedTuple):
@@ -48,16 +42,34 @@ class EarlierSource(NamedTuple):
 class DataRecord:
     sources: list[Choices] = field(default_factory=list)
     val_sources: list[Choices] = field(default_factory=list)  # of `val_path`
+    weights: list[float] = field(default_factory=list)  # of `sources`, which add up to 1
+    trains_on_all: bool = False  # whether the validation data comes from elsewhere, so that nothing need be held out
+    from_python: bool = False  # whether a program handed the data to the trainer
     earlier: list[EarlierSource] = field(default_factory=list)
     kept_out: str = ""  # the `Digests` of what is never trained on
     trained: str = ""  # and of what was to be validated on, but is trained on
     compared: str | None = None  # the fingerprints of the data for which those two were found
 
+    @property
+    def mix(self) -> list[tuple[str, str]]:
+        """Return each source's weight, rounded, and its fingerprint."""
+        return [(f"{weight:.6g}", each.fingerprint) for weight, each in zip(self.weights, self.sources, strict=True)]
+
+    def identity(self, config: Config) -> str:
+        """Describe all about the training data that may not change when a run is resumed."""
+        names = [f"{weight} of {name}" if len(self.sources) > 1 else name for weight, name in self.mix]
+        how = [
+            f"{name} {getattr(config, name)}" for name in ("encoding", "split", "max_samples") if getattr(config, name)
+        ]
+        how += ["quoting none"] if config.quoting == "none" else []
+        return ", ".join([" and ".join(names), *how, "all" if self.trains_on_all else "less a part held out"])
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataRecord":
-        sources, val_sources = ([Choices(**each) for each in stored[name]] for name in ("sources", "val_sources"))
-        earlier = [EarlierSource(each[0], Choices(**each[1]), *each[2:]) for each in stored["earlier"]]
-        kept_out, trained = stored["kept_out"], stored["trained"]
-        if len(base64.b64decode(kept_out)) % 8 or len(base64.b64decode(trained)) % 8:
+        if any(len(base64.b64decode(stored[name])) % 8 for name in ("kept_out", "trained")):
             raise ValueError
-        return cls(sources, val_sources, earlier, kept_out, trained, stored["compared"])
+        lists: dict[str, Any] = {
+            name: [Choices(**each) for each in stored[name]] for name in ("sources", "val_sources")
+        }
+        lists["earlier"] = [EarlierSource(each[0], Choices(**each[1]), *each[2:]) for each in stored["earlier"]]
+        return cls(**stored | lists)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from minilm.config.settings import Config, split_bounds
+from minilm.config.settings import Config, reads_examples, split_bounds
 from minilm.data import order
 from minilm.data.choices import DataRecord, EarlierSource
 from minilm.data.digests import Digests
@@ -60,6 +60,9 @@ def open_data(
         record,
         sources=[source.choices for source in training],
         val_sources=[source.choices for source in given],
+        weights=[source.weight for source in training],
+        trains_on_all=bool(config.val_path) or all(source.validates_on_its_split for source in training),
+        from_python=rows is not None,
         compared=compared,
     )
     return Data(
@@ -67,16 +70,6 @@ def open_data(
         [replace(source, without=trained) for source in validation],
         record,
     )
-
-
-def identity(sources: Sequence[Source], config: Config) -> str:
-    """All about the training data that may not change on resume."""
-    names = [f"{each.weight:.6g} of {each.fingerprint}" if len(sources) > 1 else each.fingerprint for each in sources]
-    how = [f"{name} {value}" for name, value in (("encoding", config.encoding), ("split", config.split)) if value]
-    how += [f"max_samples {config.max_samples}"] if config.max_samples else []
-    how += ["quoting none"] if config.quoting == "none" else []
-    is_all = config.val_path or all(each.validates_on_its_split for each in sources)
-    return ", ".join([" and ".join(names), *how, "all" if is_all else "less a part held out"])
 
 
 def _open(
@@ -112,14 +105,14 @@ def _divide(source: Source, config: Config) -> tuple[Source, Source]:
         if holds_out or kept.has_documents():
             return kept.with_choices(holds_out=True), held_out.with_choices(holds_out=True)
     elif source.open_validation and not config.val_path:
-        validation = replace(source.open_validation(), weight=source.weight, markers=source.markers)
+        validation = replace(source.open_validation(), weight=source.weight, special_tokens=source.special_tokens)
     source = source.with_choices(holds_out=False)
     return source, validation or replace(source, corpus=StreamedCorpus([]))
 
 
 def _share_to_hold_out(source: Source, config: Config) -> float:
     """In fine-tuning, the usual share of a few hundred records would be too few to mean anything."""
-    if config.stage == "pretrain" or not source.corpus.size or not source.usual_sample:
+    if not reads_examples(config) or not source.corpus.size or not source.usual_sample:
         return order.HELD_OUT_SHARE
     sizes = [item.size for item in source.usual_sample]
     records = min(_ENOUGH_RECORDS, _LARGEST_SHARE * source.corpus.size / max(statistics.mean(sizes), 1))
@@ -145,7 +138,7 @@ def _cut(source: Source, config: Config, low: float, high: float) -> Source:
 def _require_something_left(source: Source, config: Config) -> None:
     if not source.has_documents() and replace(source, without=Digests()).has_documents():
         advice = "leave out --val_path" if config.val_path else "give --data_path only the training files"
-        unit = "document" if config.stage == "pretrain" else "prompt"
+        unit = "prompt" if reads_examples(config) else "document"
         raise InputError(
             f"the validation data has every {unit} of {source.name}, so none is left to train on; {advice}"
         )

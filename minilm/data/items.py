@@ -32,7 +32,7 @@ class Reading:
     quoting: str = "auto"
     max_samples: int | None = None
     piece_size: int = 256  # bytes, of a long document
-    end_tokens: Mapping[str, str] = field(default_factory=dict)  # as `Markers.document_ends` gives them
+    end_tokens: Mapping[str, str] = field(default_factory=dict)  # as `SpecialTokens.document_ends` gives them
     end_id: int | None = None  # after which an array of ids is best cut
     text_suffixes: Sequence[str] | None = None  # of the files that are plain text, if not the usual ones
     as_release_1: bool = False  # a stored run must get the same documents again, even where they are the wrong ones

@@ -7,7 +7,7 @@ A piece is a document, or a part of a long one. In a packed array each piece's f
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import ClassVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,40 +21,75 @@ from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 
 
+class AnyPacker(Protocol):
+    """All that the stream of batches knows of tokens. A stage that packs in another way brings a class like this."""
+
+    @property
+    def seq_len(self) -> int: ...
+
+    @property
+    def keeps_last_rows(self) -> bool:
+        """Whether the rows that fill no batch at the end of the data make one, with padding."""
+
+    @property
+    def reads_files(self) -> bool:
+        """Whether `batch` reads files, such as pictures, and so may fail on one rank alone."""
+
+    def screen(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Put `Skipped` in the place of each item that cannot be packed."""
+
+    def encode(self, items: Sequence[Item]) -> Any:
+        """Encode one window. Windows are encoded side by side, on any thread or rank."""
+
+    def first_carry(self) -> list[int]:
+        """Return the tokens that go before the first window."""
+
+    def cut(self, carry: list[int], encoded: Any) -> tuple[Any, list[int]]:
+        """Return a window's rows, behind the `carry` that the window before left over, and the next carry."""
+
+    def batch(self, rows: Sequence[Any], own: slice, may_narrow: bool = False) -> Batch:
+        """Make this rank's part of a global batch. With `may_narrow` its rows may be shorter than `seq_len`."""
+
+    def epoch_tokens(self, source: Source) -> int | None:
+        """Estimate the tokens that the whole mix gives until this source ends. Return None if its size is unknown."""
+
+
 @dataclass(frozen=True)
 class Packer:
-    """All that the stream knows of tokens. Another way to encode and pack is another class with these methods."""
+    """Pretraining's packer."""
 
     tokenizer: Tokenizer
     seq_len: int
     document_mask: bool = False
-    keeps_last_rows: ClassVar[bool] = False  # whether those that fill no batch make one, with padding
+    keeps_last_rows = reads_files = False
 
     def screen(self, items: Sequence[Item]) -> Sequence[Item]:
-        """With `Skipped` in the place of what cannot be packed. Any document can."""
         return items
 
     def encode(self, items: Sequence[Item]) -> np.ndarray:
-        """One window. Windows are encoded side by side, on any thread or rank."""
         return pack(items, self.tokenizer)
 
     def first_carry(self) -> list[int]:
-        """The first document follows an end token, as every other does."""
-        return [self.tokenizer.eos_id]
+        return [self.tokenizer.eos_id]  # the first document follows an end token, as every other does
 
     def cut(self, carry: list[int], encoded: np.ndarray) -> tuple[np.ndarray, list[int]]:
-        """A window's rows, behind the `carry` that the window before left over; and the next carry."""
         rows, rest = cut_rows(np.concatenate([np.array(carry, dtype=np.int32), encoded]), self.seq_len)
         return rows, rest.tolist()
 
-    def batch(self, rows: Sequence[np.ndarray], own: slice) -> Batch:
-        """This rank's rows of a global batch. Every rank sees all the rows, so the counts need no communication.
-
-        Where `own` reaches past them it repeats the first rows, so that experts are evenly loaded, without targets.
-        """
+    def batch(self, rows: Sequence[np.ndarray], own: slice, may_narrow: bool = False) -> Batch:
+        # Where `own` reaches past the rows it repeats the first, without targets, so that experts are evenly loaded.
         batch = to_batch(np.array(list(islice(cycle(rows), own.start, own.stop))), self.document_mask)
         batch.targets[max(0, len(rows) - own.start) :] = IGNORE
+        # Every rank sees all the rows, so the counts need no communication.
         return counted(batch, Counts(targets=len(rows) * self.seq_len, sequences=len(rows)))
+
+    def epoch_tokens(self, source: Source) -> int | None:
+        if source.corpus.size is None:
+            return None
+        items = source.usual_sample
+        tokens, size = len(pack(source.documents(items), self.tokenizer)), sum(item.size for item in items)
+        is_all = size < order.SAMPLE_BYTES and isinstance(source.corpus, BlockCorpus)  # whose size counts blank lines
+        return round(tokens * (1 if is_all else source.corpus.size / size) / source.weight)
 
 
 def pack(items: Iterable[Item], tokenizer: Tokenizer) -> np.ndarray:
@@ -89,16 +124,3 @@ def to_batch(rows: np.ndarray, document_mask: bool) -> Batch:
         document_start = np.maximum.accumulate(np.where(rows[:, :-1] < 0, time, 0), axis=1)
         positions = torch.from_numpy(time - document_start)
     return Batch(ids[:, :-1].long(), ids[:, 1:].long(), positions)
-
-
-def estimate_tokens(sources: Sequence[Source], tokenizer: Tokenizer) -> int | None:
-    """Tokens until the first source ends, from a fixed sample; exact for smaller data. None if a size is unknown."""
-    totals = []
-    for source in sources:
-        items = source.usual_sample
-        tokens, size = len(pack(source.documents(items), tokenizer)), sum(item.size for item in items)
-        if source.corpus.size is None:
-            return None
-        is_all = size < order.SAMPLE_BYTES and isinstance(source.corpus, BlockCorpus)  # whose size counts blank lines
-        totals.append(round(tokens * (1 if is_all else source.corpus.size / size) / source.weight))
-    return min(totals)

@@ -14,8 +14,8 @@ from minilm.data.digests import Digests
 from minilm.data.encoding import split_ids
 from minilm.data.files import FileWatch, as_split
 from minilm.data.items import Item, Parsed, Part, Piece, Skipped, Tokens, in_chunks
-from minilm.data.markers import Markers
 from minilm.data.order import BlockCorpus, StreamedCorpus
+from minilm.data.special_tokens import SpecialTokens
 from minilm.data.splits import VALIDATION
 from minilm.data.unpacking import is_worth_unpacking, unpack
 
@@ -39,7 +39,7 @@ class Source:
     notices: dict[str, str] = field(default_factory=dict)  # what its readers have to tell the user
 
     tokenised: bool = False
-    markers: Markers = field(default_factory=Markers)
+    special_tokens: SpecialTokens = field(default_factory=SpecialTokens)
     without: Digests = field(default_factory=Digests)  # the documents that belong to the run's other part
 
     open_validation: "Callable[[], Source] | None" = None  # where it has a validation split
@@ -65,12 +65,12 @@ class Source:
     def split(self, items: Sequence[Item]) -> list[Item]:
         """Cut where a marker, or an end token among ids, ends a document."""
         found: list[Item] = []
-        has_markers, end_id = bool(self.markers.tokens), self.markers.end_id
+        has_special_tokens, end_id = bool(self.special_tokens.tokens), self.special_tokens.end_id
         for item in items:
             if isinstance(item, Tokens) and item.unindexed and end_id is not None:
                 found += split_ids(item, end_id)
-            elif has_markers and isinstance(item, Piece):
-                found += self.markers.split(item)
+            elif has_special_tokens and isinstance(item, Piece):
+                found += self.special_tokens.split(item)
             else:
                 found.append(item)
         return found
@@ -129,4 +129,4 @@ class Source:
         remarks = [f"{self.name}: passed over {'; '.join(omissions)}"] if omissions else []
         if self.unused_fields:
             remarks.append(f"{self.name}: unused fields: {', '.join(name[:40] for name in self.unused_fields[:20])}")
-        return remarks + ([f"{self.name}: reading {self.markers}"] if self.markers.places else [])
+        return remarks + ([f"{self.name}: reading {self.special_tokens}"] if self.special_tokens.places else [])

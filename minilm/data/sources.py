@@ -7,28 +7,28 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minilm.config.model import DEFAULT_VOCAB_SIZE
-from minilm.config.settings import Config
+from minilm.config.settings import Config, reads_examples
 from minilm.data import order
 from minilm.data.choices import Choices
 from minilm.data.copies import find_copies
 from minilm.data.digests import is_a_part
 from minilm.data.files import NOT_DATA, FileWatch, Found, find_files, fingerprint, require_most_text, standard_library
 from minilm.data.formats import PROSE, as_parts, inner_name, open_file
+from minilm.data.formats.hub import Rows, open_hub, open_rows
 from minilm.data.formats.records import NoTextField
 from minilm.data.items import Part, Piece, RangeReader, Reading, Skipped, Tally
-from minilm.data.markers import ANYWHERE, Markers, find_places
+from minilm.data.new_tokenizer import TRAINING_BYTES, train_tokenizer
 from minilm.data.order import BlockCorpus, StreamedCorpus
 from minilm.data.paths import is_hub, weighted
 from minilm.data.source import Source
+from minilm.data.special_tokens import ANYWHERE, SpecialTokens, find_places
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import DATASET_INFO, user_path
-
-if TYPE_CHECKING:
-    from minilm.data.formats.hub import Rows
+from minilm.leaves import DATASET_INFO_TEXT, STAGES, load_leaf
 
 _MOST_NAMED = 32  # paths of validation data that get a loss each
 
@@ -54,9 +54,7 @@ def open_sources(
 
 
 def open_given(config: Config, rows: Any, tokenizer: Tokenizer | None = None, stored: Sequence[Choices] = ()) -> Source:
-    from minilm.data.formats.hub import open_rows
-
-    def open_as(choices: Choices, _: Markers) -> Source:
+    def open_as(choices: Choices, _: SpecialTokens) -> Source:
         how = _reading(config, [], choices)[1]
         return _of_rows("the given data", open_rows(rows, how), how)
 
@@ -64,7 +62,7 @@ def open_given(config: Config, rows: Any, tokenizer: Tokenizer | None = None, st
 
 
 def _settled(
-    open_as: Callable[[Choices, Markers], Source],
+    open_as: Callable[[Choices, SpecialTokens], Source],
     config: Config,
     tokenizer: Tokenizer | None,
     stored: Sequence[Choices],
@@ -73,13 +71,13 @@ def _settled(
     """Opened with the choices that are stored for its fingerprint, or else with new ones."""
     end_token = tokenizer.eos_token if tokenizer else config.eos_token or "<|endoftext|>"
     end_id = tokenizer.eos_id if tokenizer else None
-    parses = config.parse_special_tokens if config.stage == "pretrain" else False
+    parses = False if reads_examples(config) else config.parse_special_tokens
 
     def opened(choices: Choices, is_known: bool) -> Source:
-        places = choices.markers if parses is None else {end_token: ANYWHERE} if parses else {}
-        source = open_as(choices, markers := Markers(places, end_token, end_id))
+        places = choices.special_tokens if parses is None else {end_token: ANYWHERE} if parses else {}
+        source = open_as(choices, special_tokens := SpecialTokens(places, end_token, end_id))
         choices = replace(choices, fingerprint=source.fingerprint, seq_len=choices.seq_len or config.max_seq_len)
-        return replace(source, choices=choices, is_known=is_known, markers=markers)
+        return replace(source, choices=choices, is_known=is_known, special_tokens=special_tokens)
 
     # The fingerprint depends on the choices, so try those that stood at this place in the mix.
     for likely in stored[place : place + 1] or stored[-1:]:
@@ -94,19 +92,24 @@ def _settled(
         return source
     # Where a file is a row of books, its markers are far apart.
     sample = source.sample(16 * order.SAMPLE_BYTES) if any(map(is_a_part, source.usual_sample)) else source.usual_sample
-    markers = replace(source.markers, places=find_places(sample, tokenizer, end_token, source.name))
-    if markers.tokens and source.files:  # a text file is to be cut where its documents end
-        return opened(Choices(markers=dict(markers.places)), is_known=False)
-    return replace(source, markers=markers).with_choices(markers=dict(markers.places))
+    special_tokens = replace(source.special_tokens, places=find_places(sample, tokenizer, end_token, source.name))
+    if special_tokens.tokens and source.files:  # a text file is to be cut where its documents end
+        return opened(Choices(special_tokens=dict(special_tokens.places)), is_known=False)
+    return replace(source, special_tokens=special_tokens).with_choices(special_tokens=dict(special_tokens.places))
 
 
 def _open(
-    paths: list[str], config: Config, flag: str, without: Collection[Path], choices: Choices, markers: Markers
+    paths: list[str],
+    config: Config,
+    flag: str,
+    without: Collection[Path],
+    choices: Choices,
+    special_tokens: SpecialTokens,
 ) -> Source:
     name = (paths[0] if paths else "Python's standard library") + (f" and {len(paths) - 1} more" if paths[1:] else "")
     paths, how, description = _reading(config, paths, choices)
-    end_id = markers.end_id if choices.cuts_at_ends else None
-    how = replace(how, end_tokens=markers.document_ends(), end_id=end_id, text_suffixes=choices.text_suffixes)
+    end_id = special_tokens.end_id if choices.cuts_at_ends else None
+    how = replace(how, end_tokens=special_tokens.document_ends(), end_id=end_id, text_suffixes=choices.text_suffixes)
     if any(map(is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
@@ -131,10 +134,10 @@ def _open(
 
 def _find(paths: list[str], config: Config, flag: str, how: Reading, choices: Choices) -> Found:
     found = find_files(paths, flag, choices.text_suffixes or PROSE, choices.picks_files)
-    if config.stage == "pretrain" and not choices.fingerprint and choices.picks_files:
+    if not reads_examples(config) and not choices.fingerprint and choices.picks_files:
         require_most_text(found, paths, flag)
     for files in (found.files, found.validation) if choices.picks_files else ():
-        copies = find_copies(files, how, within_folders=bool(config._sight))  # records name the pictures beside them
+        copies = find_copies(files, how, within_folders=bool(config._vision))  # records name the pictures beside them
         found.passed_over |= dict.fromkeys(sorted(copies), "as a copy")
         files[:] = [file for file in files if file not in copies]
     return found
@@ -178,8 +181,6 @@ def _of_files(
 
 
 def _of_hub(name: str, path: str, flag: str, how: Reading, has_splits: bool = False) -> Source:
-    from minilm.data.formats.hub import open_hub
-
     rows = open_hub(path, flag, how)
     validation = partial(_of_hub, name, rows.validation, "val_path", how) if rows.validation and has_splits else None
     return replace(_of_rows(name, rows, how), open_validation=validation)
@@ -194,18 +195,13 @@ def _given_for(file: Path, paths: Sequence[str]) -> str | None:
 def _reading(config: Config, paths: list[str], choices: Choices) -> tuple[list[str], Reading, str]:
     """The paths themselves, how they are read, and what that adds to their fingerprint."""
     how = Reading(config.text_field, config.encoding, config.quoting, max_samples=config.max_samples)
-    if config.stage != "pretrain":
-        from minilm.data.chat.dataset_info import described
-
-        sees = bool(config._sight) and config.stage == "sft"
-        paths, choose, description = described(paths, config.stage, config.text_field, sees, choices.reads_every_field)
+    if reader := STAGES[config.stage].reader:
+        paths, choose, description = load_leaf(reader)(paths, config, choices)
         return paths, replace(how, text_field=None, choose=choose), description
     if any(f"{DATASET_INFO}:" in path for path in paths):
-        from minilm.data.chat.dataset_info import described_text
-
-        paths, fields = described_text(paths)
+        paths, fields = load_leaf(DATASET_INFO_TEXT)(paths)
         how = replace(how, text_field=config.text_field or fields)
-    return paths, replace(how, as_release_1=config._reads_as_release_1), ""
+    return paths, replace(how, as_release_1=choices.as_release_1), ""
 
 
 def _is_tokenised(reader: RangeReader | list[Part]) -> bool:
@@ -231,7 +227,7 @@ def _open_files(files: list[Path], found: Found, how: Reading) -> dict[Path, Ran
     return opened
 
 
-def _of_rows(name: str, rows: "Rows", how: Reading) -> Source:
+def _of_rows(name: str, rows: Rows, how: Reading) -> Source:
     source = Source(
         name,
         StreamedCorpus(rows.parts, sized=rows.total is not None),
@@ -267,8 +263,6 @@ def named_tokenizer(config: Config) -> Tokenizer | None:
 
 def new_tokenizer(config: Config, sources: Sequence[Source]) -> Tokenizer:
     """One that is trained on a sample of the sources."""
-    from minilm.data.new_tokenizer import TRAINING_BYTES, train_tokenizer
-
     for source in sources:
         if source.tokenised:
             raise InputError(f"{source.name} holds token ids, not text; give --tokenizer the one that made them")

@@ -13,18 +13,15 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilm.batch import Batch
 from minilm.data.items import Tally
 from minilm.data.order import BlockCorpus, Window, permutation
-from minilm.data.packing import Packer, cut_rows
+from minilm.data.packing import AnyPacker, cut_rows
 from minilm.data.source import Source
-
-if TYPE_CHECKING:
-    from minilm.data.chat.batches import ExamplePacker
 
 
 @dataclass(frozen=True)
@@ -67,13 +64,14 @@ def _alone(_rank: int, work: Callable[[], Any]) -> Any:
 @dataclass(kw_only=True)
 class BatchStream:
     sources: Sequence[Source]
-    packer: "Packer | ExamplePacker"
+    packer: AnyPacker
     global_batch_size: int
     seed: int = 0
     epochs: int | None = None  # None repeats for ever
     max_bad_records: float = 0.01
     num_workers: int = 1
     warns: bool = True  # of the records that it skips
+    may_narrow: bool = False  # whether batches may differ in width
 
     dp_rank: int = 0  # which of the `dp` slices of each batch this process keeps
     dp: int = 1
@@ -82,7 +80,7 @@ class BatchStream:
     rank: int = 0
     world_size: int = 1
     on_rank: Callable[[int, Callable[[], Any]], Any] = _alone
-    # Each rank reads the pictures of its own rows. This runs a function on every rank, and hands a failure to all.
+    # This runs a function on every rank, and hands a failure to all.
     on_all: Callable[[Callable[[], None]], Any] = lambda work: work()
 
     # Set at the end: the source that ran out, and its tokens that filled no batch.
@@ -106,8 +104,10 @@ class BatchStream:
                 yield self._batch(rows, own), position
 
     def _batch(self, rows: list[Any], own: slice) -> Batch:
-        made: list[Batch] = []  # a result of `on_all` would be sent to every rank, pixels and all
-        self.on_all(lambda: made.append(self.packer.batch(rows, own)))
+        if not self.packer.reads_files:
+            return self.packer.batch(rows, own, self.may_narrow)
+        made: list[Batch] = []  # a result of `on_all` would be sent to every rank
+        self.on_all(lambda: made.append(self.packer.batch(rows, own, self.may_narrow)))
         return made.pop()
 
     def _next_rows(self) -> list[Any] | None:

@@ -207,3 +207,12 @@ def read_settings(folder: Path, eos_token: str | None) -> dict[str, Any]:
     if (folder / "chat_template.jinja").exists():
         settings["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
     return settings
+
+
+def template_of(settings: dict[str, Any]) -> str | None:
+    """Return the chat template among a tokenizer's settings, if there is one."""
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # several, each with a name
+        named = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) and template.strip() else None

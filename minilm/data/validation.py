@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from minilm.batch import IGNORE, Batch
 from minilm.data import order
 from minilm.data.encoding import encode_pieces, usable_pieces
 from minilm.data.items import Item, Piece, Tally, in_chunks
-from minilm.data.packing import cut_rows, mark_starts, to_batch
+from minilm.data.packing import Packer, cut_rows, mark_starts, to_batch
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 
@@ -21,14 +22,27 @@ _ALL = 10**18
 _Items = Callable[[], Iterator[Item]]
 
 
-class ValidationSet:
-    def __init__(
-        self, sources: Sequence[Source], tokenizer: Tokenizer, max_tokens: int = 0, joined: bool = False
-    ) -> None:
-        """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that.
+class AnyValidationSet(Protocol):
+    """What an evaluation needs of the validation data."""
 
-        In `parts` each is packed by itself, so its loss does not depend on the others. Release 1 had them `joined`.
-        """
+    tokens: int  # that are targets; 0 if there is no such data
+    tally: Tally
+
+    @property
+    def parts(self) -> Mapping[str, Any]:
+        """Return a part for each source, by name. Each has `tokens` and `batches` too."""
+
+    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        """Yield this rank's batches. Every rank gets equally many, as FSDP needs."""
+
+    def bits_per_byte(self, total_loss: float) -> float: ...
+
+
+class ValidationSet:
+    """Running text. Each source has its weight's share of `max_tokens`, or 0 for all, and its files equal shares."""
+
+    def __init__(self, sources: Sequence[Source], packer: Packer, max_tokens: int = 0) -> None:
+        tokenizer = packer.tokenizer
         taken: list[_Taken] = []
         for source in sources:
             room = max(1, round(max_tokens * source.weight)) if max_tokens else _ALL
@@ -37,14 +51,19 @@ class ValidationSet:
         first, named = np.array([tokenizer.eos_id], np.int32), list(zip(short_names(sources), taken, strict=True))
 
         def packed(wanted: Collection[str]) -> _Packed:
-            return _Packed([first, *(array for name, each in named if name in wanted for array in each.packed)])
+            return _Packed([first, *(array for name, each in named if name in wanted for array in each.packed)], packer)
 
         names = list(dict.fromkeys(name for name, each in named if each.tokens))
-        self.batches = packed(names).batches
-        self.parts = {"": packed(names)} if joined and names else {name: packed([name]) for name in names}
+        self._whole = packed(names)
+        # Each part is packed by itself, so that its loss does not depend on the others.
+        joined = any(source.choices.as_release_1 for source in sources)
+        self.parts = {"": self._whole} if joined and names else {name: packed([name]) for name in names}
         self.tokens = sum(each.tokens for each in taken)
         self.bytes, self.lost_bytes = sum(each.bytes for each in taken), sum(each.lost_bytes for each in taken)
         self.tally = sum((each.tally for each in taken), Tally())
+
+    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        return self._whole.batches(batch_size, rank, world_size)
 
     def bits_per_byte(self, total_loss: float) -> float:
         """The model is never asked for what the tokenizer loses, so those bytes cost all of their bits."""
@@ -66,13 +85,12 @@ def short_names(sources: Sequence[Source]) -> list[str]:
 
 
 class _Packed:
-    def __init__(self, arrays: list[np.ndarray]) -> None:
-        self._arrays, self.tokens = arrays, sum(map(len, arrays)) - 1
+    def __init__(self, arrays: list[np.ndarray], packer: Packer) -> None:
+        self._arrays, self._packer, self.tokens = arrays, packer, sum(map(len, arrays)) - 1
 
-    def batches(
-        self, seq_len: int, batch_size: int, document_mask: bool, rank: int = 0, world_size: int = 1
-    ) -> Iterator[Batch]:
-        """Equally many for every rank, as FSDP needs. The last are filled up with ignored targets."""
+    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        """Yield equally many for every rank. The last are filled up with ignored targets."""
+        seq_len, document_mask = self._packer.seq_len, self._packer.document_mask
         batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size))) or 1
         size, whole = batch_size * seq_len, np.concatenate(self._arrays)
         for first in range(0, self.tokens, size * world_size):

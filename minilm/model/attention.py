@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from minilm.batch import Batch, document_starts
 from minilm.config.model import ModelConfig
 from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, Kernels, Linear, RMSNorm, projections
+from minilm.model.rope_scaling import scale
 
 _CHUNKS, _SHORTEST, _LONGEST = 4, 256, 1024  # of `cpu_attention`, and the sequence lengths at which it gains
 _LONGEST_KEPT = 512  # of a sequence whose attention weights are worth their memory, on a CPU in bfloat16
@@ -202,8 +203,6 @@ class Rotary(nn.Module):
         pairs = torch.arange(0, config.rotary_dim, 2, device=positions.device).float()
         frequencies = config.rope_theta ** -(pairs / config.rotary_dim)
         if config.rope_scaling != "none":
-            from minilm.model.rope_scaling import scale
-
             frequencies = scale(frequencies, config)
         angles = positions[..., None, None] * frequencies
         angles = torch.cat([-angles, angles], dim=-1)

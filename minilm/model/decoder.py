@@ -13,7 +13,10 @@ from minilm.batch import Batch, has_targets
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import Config
 from minilm.errors import InputError
+from minilm.leaves import VISION_ENCODER, load_leaf
 from minilm.model.attention import Attention, DocumentMask, KVCache, Rotary, document_mask
+from minilm.model.first_weights import initialise_in_place
+from minilm.model.latent_attention import LatentAttention
 from minilm.model.layers import LAST_GAIN, VOCABULARY, Embedding, Kernels, Linear, RMSNorm, SwiGLU, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
@@ -30,8 +33,6 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, attention: Callable[[ModelConfig], nn.Module] = Attention) -> None:
         super().__init__()
         if config.kv_lora_rank and attention is Attention:
-            from minilm.model.latent_attention import LatentAttention
-
             attention = LatentAttention
         self.input_layernorm = RMSNorm(config.dim, config.norm_eps)
         self.self_attn = attention(config)
@@ -81,19 +82,15 @@ class Decoder(nn.Module):
         self.loss: nn.Module = ChunkedCrossEntropy()
         # Context parallelism replaces this by a module that keeps only this rank's slice of each sequence.
         self.context_slice: nn.Module = nn.Identity()
-        self.markers: Any = None  # LoRA's `MarkerRows`, which train while the embedding is frozen
+        self.markers: Any = None  # LoRA's `TokenRows`, which train while the embedding is frozen
         self.vision: Any = None
-        if config._sight:
-            from minilm.vision.tower import Sight, Vision
-
-            self.vision = Vision(Sight.parse(config._sight), config.dim)
+        if config._vision:
+            self.vision = load_leaf(VISION_ENCODER)(config._vision, config.dim)
 
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
         self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
         use_kernels(self, Kernels(fused_attention=settings.use_flash_attn))
         if not self.embed_tokens.weight.is_meta:
-            from minilm.model.foreign import initialise_in_place  # which also knows a researcher's layers
-
             initialise_in_place(self, settings.seed)
 
     def forward(
@@ -105,16 +102,14 @@ class Decoder(nn.Module):
     ) -> Any:
         """For a `Batch`, as in training, its `Sums`. For `tokens` [batch, time], the logits [batch, time, vocabulary].
 
-        With `targets` it gives the sums as `Losses`, as release 1 did.
+        With `targets`, the tensors count as a `Batch`.
         Each 0 in `positions` starts a document that cannot see earlier ones.
         With a `cache`, one for each layer, `tokens` continue those given before.
         """
         if isinstance(tokens, Batch):
             return self.sums(tokens)
         if targets is not None:
-            from minilm.model.foreign import Losses
-
-            return Losses.of(self.sums(Batch(tokens, targets, positions)))
+            return self.sums(Batch(tokens, targets, positions))
         return self._logits(self.run_blocks(self.embed(tokens), tokens, positions, cache)[0])
 
     def _logits(self, x: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from minilm.batch import CountedBatch, Counts, Shown
 from minilm.model.attention import KVCache
+from minilm.model.custom import evaluating, is_all_ours, logits_in
 from minilm.model.decoder import Decoder
-from minilm.model.foreign import evaluating, is_all_ours, logits_in
 
 
 def generate(

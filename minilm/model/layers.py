@@ -4,9 +4,7 @@ Each layer computes in its input's dtype and casts its own weights. Only a resea
 whose rules differ by device.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -17,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minilm.config.hardware import Hardware
-from minilm.config.spec import Recipe
+from minilm.model.joined import joined_projections
 
 
 @dataclass(frozen=True)
@@ -50,33 +48,6 @@ def declared_roles(model: nn.Module) -> dict[str, Role]:
             if isinstance(role, Role) and isinstance(getattr(module, name, None), Tensor):
                 found[f"{path}.{name}".removeprefix(".")] = role
     return found
-
-
-def initial_value(
-    name: str, shape: torch.Size, init: str, seed: int, recipe: Recipe, rows: slice = slice(None)
-) -> Tensor:
-    """Some `rows` of a tensor, drawn from a seed and its name, so that it is the same however the model is sharded."""
-    wanted = range(shape[0])[rows]
-    if init in ("ones", "zeros", "signs"):
-        values = torch.full((shape[0],), float(init != "zeros"))
-        if init == "signs" and recipe.alternate_last_gain:
-            values[1::2] = -1
-        return values[rows].view(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
-
-    # Each block of rows has a seed of its own. So a rank draws only those that it holds, and on several threads.
-    per_block = max(1, recipe.drawn_together // shape[1:].numel())
-    starts = range(wanted.start // per_block * per_block, wanted.stop, per_block)
-    std = recipe.projection_std * shape[-1] ** -0.5 if init == "projection" else recipe.embedding_std_at(shape[-1])
-    drawn = torch.empty(max(0, min(starts.start + len(starts) * per_block, shape[0]) - starts.start), *shape[1:])
-
-    def draw(start: int) -> None:
-        key = f"{seed} {name} {start}" if start else f"{seed} {name}"
-        generator = torch.Generator().manual_seed(zlib.crc32(key.encode()))
-        drawn[start - starts.start :][:per_block].normal_(generator=generator).mul_(std)
-
-    with ThreadPoolExecutor() as pool:
-        list((pool.map if len(starts) > 1 else map)(draw, starts))
-    return drawn[wanted.start - starts.start :][: len(wanted)]
 
 
 def _read_counts(counts: Tensor, total: int) -> list[int]:
@@ -143,8 +114,6 @@ def projections(
     # Joining weights is a copy. That is free only where they are cast anyway, and the compiler does both at once.
     may_join = kernels.joined_projections and torch.compiler.is_compiling()
     if may_join and all(type(each) is Linear and _is_plain(each) and each.weight.dtype != dtype for each in layers):
-        from minilm.model.joined import joined_projections
-
         return joined_projections(layers[:-1], layers[-1], dtype)
     return lambda x: [layer(x) for layer in inputs], output
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from minilm.batch import IGNORE, Batch, CountedBatch
 from minilm.model.layers import Kernels
+from minilm.model.target_loss import loss_of_targets
 
 _ROWS = 256  # a chunk has a multiple of this many
 _HEADROOM = 64  # keeps a sum over a chunk within float16; no loss scale applies this early
@@ -37,9 +38,7 @@ class ChunkedCrossEntropy(nn.Module):
     def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         """The summed loss of `hidden @ weight.T` against the batch's targets."""
         if isinstance(batch, CountedBatch) and (batch.answers or batch.pairs is not None):
-            from minilm.model.answers import answer_loss
-
-            return answer_loss(self, hidden, weight, batch)
+            return loss_of_targets(self, hidden, weight, batch)
         return self.total(hidden.flatten(0, -2), weight, batch.targets.reshape(-1, 1))
 
     def total(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from minilm.config.model import ModelConfig
+from minilm.model.biased_router import BiasedRouter
 from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, ROUTER, Kernels, Linear, SwiGLU, gated
 
 
@@ -46,8 +47,6 @@ class MoE(nn.Module):
         self.gate = Linear(config.dim, config.n_experts, ROUTER)
         self.router: nn.Module = SoftmaxRouter(config)
         if config.scoring_func == "sigmoid":
-            from minilm.model.biased_router import BiasedRouter
-
             self.router = BiasedRouter(config)
         self.experts = Experts(config)
         shared_dim = config.n_shared_experts * config.ffn_dim

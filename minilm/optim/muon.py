@@ -79,7 +79,6 @@ class Muon(torch.optim.Optimizer):
     The ranks of `group` hold the same gradients, as under DDP, and divide the work.
     """
 
-    _recipe = _PLAIN  # for one that release 1 pickled
     _stages = Stages(nesterov, orthogonalise, descend)
 
     def __init__(

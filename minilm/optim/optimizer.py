@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from minilm.config.spec import Extension, Spec
 from minilm.errors import log
+from minilm.optim.compiled import compiled_stages
 from minilm.optim.muon import Muon
 from minilm.runtime.group import Runtime
 
@@ -23,7 +24,7 @@ def learning_rate(spec: Spec, step: int) -> float:
     last = next((each for each in reversed(spec.extensions) if each.step < step), None)
     if last is None or last.rate is None:
         return rate
-    warmup = max(_in_steps(spec.warmup_iters, steps), min(10, math.ceil((steps - last.step) / 3)), 1)
+    warmup = max(_in_steps(spec.config.warmup_iters, steps), min(10, math.ceil((steps - last.step) / 3)), 1)
     return (
         rate if step - last.step >= warmup else min(rate, last.rate + (rate - last.rate) * (step - last.step) / warmup)
     )
@@ -31,19 +32,23 @@ def learning_rate(spec: Spec, step: int) -> float:
 
 def _scheduled(spec: Spec, step: int, steps: int) -> float:
     peak, final, now, end = spec.learning_rate, spec.min_lr, spec.place_of(step), spec.place_of(steps)
-    warmup = round(spec.warmup_iters * end) if spec.warmup_iters < 1 else spec.place_of(round(spec.warmup_iters))
+    warmup = (
+        round(spec.config.warmup_iters * end)
+        if spec.config.warmup_iters < 1
+        else spec.place_of(round(spec.config.warmup_iters))
+    )
     if now <= warmup:
         return peak * now / warmup
-    hold_until, decay = 0.0, spec.decay_iters
-    if spec.lr_schedule == "wsd":
+    hold_until, decay = 0.0, spec.config.decay_iters
+    if spec.config.lr_schedule == "wsd":
         hold_until = end * (1 - spec.recipe.wsd_decay_fraction) if decay is None else end - _in_steps(decay, end)
     elif decay is not None:
         end = round(decay * end) if decay < 1 else spec.place_of(round(decay))
     start = max(warmup, spec.place_of(1), hold_until)
-    if now <= start or spec.lr_schedule == "constant":
+    if now <= start or spec.config.lr_schedule == "constant":
         return peak
     left = max(0.0, end - now) / max(end - start, 1e-9)  # `steps` may be an estimate, and be passed
-    if spec.lr_schedule == "cosine":
+    if spec.config.lr_schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     return final + (peak - final) * left
 
@@ -58,14 +63,14 @@ def extensions(before: Spec, now: Spec, step: int) -> list[Extension]:
     if not now.recipe.warms_up_again or (not added and now.steps == before.steps):
         return list(before.extensions)
     rate = learning_rate(before, step)
-    has_decayed = rate < before.learning_rate and step > _in_steps(before.warmup_iters, before.steps)
+    has_decayed = rate < before.learning_rate and step > _in_steps(before.config.warmup_iters, before.steps)
     would_jump = added > 0 and has_decayed and rate < _scheduled(now, step + 1, now.steps)
     earlier = [each for each in before.extensions if each.step <= step]
-    return [*earlier, Extension(step, before.steps, rate if would_jump and now.warmup_iters else None)]
+    return [*earlier, Extension(step, before.steps, rate if would_jump and now.config.warmup_iters else None)]
 
 
 def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Runtime) -> list[Optimizer]:
-    """Each parameter comes with its layer's `Role.group`. Projections get `spec.optimizer`, and the rest AdamW."""
+    """Each parameter comes with its layer's `Role.group`. Projections get `--optimizer`, and the rest AdamW."""
     by_group: dict[str, list[Tensor]] = {
         name: [] for name in ("projections", "outputs", "routers", "embeddings", "vectors")
     }
@@ -78,14 +83,14 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
     adamw = partial(
         torch.optim.AdamW, lr=lr, eps=recipe.adamw_eps, weight_decay=0, fused=runtime.hardware.has_fused_adamw or None
     )
-    betas: Any = tuple(spec.adam_betas)
-    if spec.optimizer == "muon" and not projections:
+    betas: Any = tuple(spec.config.adam_betas)
+    if spec.config.optimizer == "muon" and not projections:
         log.warning(
             "Muon found no blocks in this model, so AdamW trains all of it; keep its layers in an nn.ModuleList"
         )
-    if spec.optimizer == "adamw" or not projections:
+    if spec.config.optimizer == "adamw" or not projections:
         groups: list[dict[str, Any]] = [{"params": params} for params in by_group.values()]
-        groups.append({"params": projections, "weight_decay": spec.weight_decay})
+        groups.append({"params": projections, "weight_decay": spec.config.weight_decay})
         return [adamw(groups, betas=betas or recipe.adamw_betas)]
 
     ratios = {"routers": 1, "embeddings": recipe.embedding_rate_ratio, "vectors": recipe.vector_rate_ratio}
@@ -94,10 +99,10 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
     replicas = mesh.get_group("replica") if mesh is not None and "replica" in (mesh.mesh_dim_names or ()) else None
     dtype = torch.bfloat16 if spec.dtype == "bfloat16" else torch.float32
     matrices: list[dict[str, Any]] = [{"params": inputs}, {"params": outputs, "lr": recipe.output_rate_ratio * lr}]
-    muon = Muon(matrices, lr, recipe.muon_momentum, spec.weight_decay, dtype=dtype, group=replicas, _recipe=recipe)
+    muon = Muon(
+        matrices, lr, recipe.muon_momentum, spec.config.weight_decay, dtype=dtype, group=replicas, _recipe=recipe
+    )
     if spec.compile and not runtime.hardware.is_host:  # a CPU would take longer to compile it than it saves
-        from minilm.optim.compiled import compiled_stages
-
         muon._stages = compiled_stages()
     return [muon, adamw(groups, betas=betas or recipe.betas_beside_muon)]
 

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import SAC_IGNORED_OPS, CheckpointPolicy, checkpoint
 from minilm.config.hardware import Hardware
 from minilm.config.spec import Spec
 from minilm.errors import InputError
+from minilm.model.custom import find_blocks
 from minilm.model.decoder import Decoder
-from minilm.model.foreign import find_blocks
 from minilm.model.loss import ChunkedCrossEntropy
 
 _MATMULS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default}
@@ -25,10 +25,10 @@ _PROFILER_LABELS = (
 
 def recompute_and_compile(model: nn.Module, spec: Spec, hardware: Hardware) -> None:
     blocks = find_blocks(model)
-    if spec.recompute != "none":
+    if spec.config.recompute != "none":
         if not blocks:
             raise InputError("--recompute found no blocks in this model; keep its layers in an nn.ModuleList")
-        _recompute(blocks, selective=spec.recompute == "selective")
+        _recompute(blocks, selective=spec.config.recompute == "selective")
     if spec.compile:
         _compile(model, blocks or [model], hardware)
 

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from minilm.batch import Batch
 from minilm.errors import InputError, first_line
+from minilm.model.custom import find_blocks
 from minilm.model.decoder import Decoder
-from minilm.model.foreign import find_blocks
 from minilm.model.moe import Experts
 from minilm.runtime.gauges import Timer
 from minilm.runtime.group import Runtime

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minilm.batch import Batch
 from minilm.config.spec import Spec
 from minilm.model.decoder import OUTPUT_SUMS, Decoder, Sums
-from minilm.parallel import LossOf, ParallelModel
+from minilm.parallel.model import LossOf, ParallelModel
 from minilm.parallel.swap import PartialDecoder, converted
 from minilm.runtime.shards import local_part
 
@@ -67,7 +67,7 @@ class PipelinedModel(ParallelModel):
         self._backward_passes_left = 0
         # DualPipeV puts some of the weights' gradients off, to fill its bubbles. That takes a second pass over the
         # graph, for which FSDP would have let go of the weights, and recomputation would run once for each of them.
-        may_defer = spec.layout.shard_size == 1 and spec.recompute == "none" and not spec.compile
+        may_defer = spec.layout.shard_size == 1 and spec.config.recompute == "none" and not spec.compile
         self._defers = may_defer and spec.layout.pp_schedule == "dualpipev"
         if 0 not in self.module.stages:
             self.owned -= set(_AT_BOTH_ENDS)

@@ -140,7 +140,7 @@ def is_ours(folder: Path) -> bool:
     return _read_manifest(folder) is not None
 
 
-def foreign_file(folder: Path) -> Path | None:
+def users_file(folder: Path) -> Path | None:
     """Something in `folder` that minilm did not write, or the folder itself. Such a folder is never removed."""
     if folder.is_symlink() or not is_ours(folder):
         return folder
@@ -157,7 +157,7 @@ def _names_in(folder: Path) -> list[str]:
 
 def remove(folder: Path) -> bool:
     """Says whether it did. It renames first, so that a crash never leaves half a folder under its real name."""
-    if foreign_file(folder):
+    if users_file(folder):
         return False
     shutil.rmtree(folder.rename(folder.with_name(f".removing-{folder.name}")))
     return True

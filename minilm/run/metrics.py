@@ -38,7 +38,7 @@ class StepStats:
     optimizer_time_ms: float | None = None
     val_loss: float | None = None
     val_bpb: float | None = None
-    own: dict[str, float] = field(default_factory=dict)  # from `Trainer.log`, and DPO's rewards
+    own: dict[str, float] = field(default_factory=dict)  # from `Trainer.log`, and the stage's own metrics
 
 
 def to_record(stats: StepStats) -> dict[str, Any]:

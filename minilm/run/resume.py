@@ -1,149 +1,110 @@
-"""Going on from a stored run: the choices that it keeps, the changes that it refuses, and its place."""
+"""Going on from a stored run: the settings that it supplies, the changes that it refuses, and its place."""
 
-import os
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minilm.config.layout import Layout, batch_sizes
 from minilm.config.model import model_config
-from minilm.config.settings import (
-    SETTINGS,
-    Config,
-    is_given,
-    is_tuning,
-    stored_shape,
-    with_default_batch_size,
-)
-from minilm.config.spec import Extension
-from minilm.data.held_out import identity
-from minilm.data.source import Source
-from minilm.data.tokenizer import Tokenizer
+from minilm.config.settings import Config, Layer, is_given, refined, with_defaults
+from minilm.config.spec import Extension, Spec
 from minilm.errors import InputError
-from minilm.run import checkpoint
-from minilm.run.folder import RunFolder, RunRecord
+from minilm.optim.optimizer import extensions
+from minilm.run import branch, checkpoint
+from minilm.run.folder import RunFolder
+from minilm.run.record import RunRecord
 from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
 
 
-def with_earlier_choices(config: Config) -> Config:
-    """Fills in what the run in `out_dir` chose for itself, or else what its origin or its trunk decides."""
-    folder = RunFolder(config.out_dir)
-    record, last_config = None, None
-    may_resume = not config.dry_run and (not config.overwrite or launcher.restarts())
-    if may_resume and os.path.exists(folder.record_file):  # noqa: PTH110 (pathlib's may raise)
-        record = folder.record() if any(folder.state_of_progress()) else None
-        with suppress(InputError):  # flags alone can resume a run whose config.yaml is lost
-            last_config = folder.config()
-    is_branch = bool(config.branch_from or (record and record.branch))
-    if is_branch:
-        from minilm.run.branch import inherit
+@dataclass(frozen=True)
+class Resume:
+    """The run that a job goes on from. That is the one in `out_dir`; or for a new branch, its parent."""
 
-        config = inherit(config, record)
-    if record:
-        bos_token = config.bos_token or record.fixed.get("bos_token") or "none"
-        config = replace(config, bos_token=bos_token, _reads_as_release_1=record.reading == 1)
+    folder: RunFolder
+    record: RunRecord
+    is_parent: bool = False
 
-    if record and last_config and "packing" not in record.defaults:  # release 2 did not know LLaMA-Factory's defaults
-        config = replace(config, **{name: getattr(last_config, name) for name in (*config._peer_defaults, "packing")})
+    def fill_settings(self, config: Config) -> Config:
+        """Give the settings that were left out the values that they have in this run."""
+        # First of all, since another stage's defaults would lead to messages that hide the cause.
+        if is_given(config, "stage") or not (self.is_parent or self.record.branch):
+            self.require_same_run({"stage": config.stage})
+        if self.is_parent:
+            return branch.inherit(config, branch.parents_settings(config, self.record), self.record.vision)
+        record, last = self.record, self.record.config()
+        if config.branch_from and not record.branch:
+            raise InputError(f"{config.out_dir} holds a run that is no branch; use another --out_dir, or --overwrite")
+        if not record.follows_llama_factory:
+            implied = [name for name in record.settings if config._layers.get(name) is Layer.LLAMA_FACTORY]
+            config = refined(config, **{name: getattr(last, name) for name in [*implied, "packing"]})
+        if record.branch:
+            config = branch.inherit(config, record.branch.settings, record.vision)
 
-    if is_tuning(config):
-        from minilm.config.tuning import with_stage_defaults
+        defaults = record.defaults | {"bos_token": last.bos_token or "none"}
+        if config.max_steps or config.max_tokens:  # which take the place of a default length
+            defaults.pop("epochs", None)
+        if config.global_batch_size and config.global_batch_size == defaults.get("global_batch_size"):
+            config = replace(config, global_batch_size=None)  # it was our choice, even if config.yaml now gives it
+        shape = asdict(model_config(last))
+        if last.init_from and not record.branch:  # the pretrained model is not read again
+            defaults |= shape | {"init_from": last.init_from}
+            config = refined(config, _vision=record.vision)
+        config = with_defaults(config, Layer.STORED, defaults)
 
-        config = with_stage_defaults(config, record.defaults if record else {})
+        # The rules that fill in a model's shape may have changed since the run began.
+        del shape["vocab_size"]
+        is_same_model = all(getattr(config, name) in (None, value) for name, value in shape.items())
+        return with_defaults(config, Layer.STORED, shape) if is_same_model else config
 
-    # A run with a checkpoint needs its origin no more, and one with a base has its own copy.
-    has_weights = record is not None and bool(record.base or folder.checkpoints.steps())
-    if not is_branch and (config.init_from or (has_weights and last_config and last_config.init_from)):
-        from minilm.run.origin import follow_origin
-
-        if record and not is_given(config, "max_seq_len"):
-            config = replace(config, max_seq_len=record.fixed["max_seq_len"])
-        config = follow_origin(config, folder.config() if has_weights else None)
-    if record is None:
-        return config
-
-    # The defaults may have changed since. One that the run's last job also had, given or not, is left as it is.
-    defaults = {
-        name: default
-        for name, default in record.defaults.items()
-        if name in SETTINGS
-        and not is_given(config, name)
-        and getattr(last_config, name, default) != getattr(config, name)
-    }
-    if config.max_steps or config.max_tokens:  # which take the place of a default length
-        defaults.pop("epochs", None)
-    if "batch_size" in defaults:
-        config = with_default_batch_size(config, defaults.pop("batch_size"))
-    config = replace(config, **defaults)
-    if config.global_batch_size and config.global_batch_size == record.defaults.get("global_batch_size"):
-        config = replace(config, _batch_may_be_padded=True)  # it was our choice, even if config.yaml now gives it
-    # So may the rules for the model's shape.
-    shape = asdict(stored_shape(record.fixed))
-    del shape["vocab_size"]
-    is_same_model = all(getattr(config, name) in (None, value) for name, value in shape.items())
-    return replace(config, **shape) if is_same_model else config
-
-
-def fixed_settings(config: Config, layout: Layout, tokenizer: Tokenizer, sources: list[Source]) -> dict[str, Any]:
-    """What may not change when a run is resumed."""
-    fixed = asdict(model_config(config))
-    if is_tuning(config):
-        from minilm.run import tuning
-
-        fixed = tuning.fixed_settings(config, tokenizer) | fixed
-    has_markers = any(source.markers.tokens for source in sources)
-    return fixed | {
-        "tokenizer": tokenizer.fingerprint(),
-        "eos_token": tokenizer.eos_token,
-        "bos_token": tokenizer.bos_token,
-        "parse_special_tokens": config.parse_special_tokens or (has_markers and "where they frame documents"),
-        "data_path": identity(sources, config),
-        "text_field": config.text_field or "text",
-        "seed": config.seed,
-        "global_batch_size": batch_sizes(config, layout)[1],
-        "optimizer": config.optimizer,
-    }
-
-
-def refuse_differences(folder: RunFolder, previous: RunRecord, now: dict[str, Any], is_trunk: bool) -> None:
-    before = asdict(stored_shape(previous.fixed)) | {"bos_token": None, "parse_special_tokens": False} | previous.fixed
-    plain = {"stage": "pretrain", "lora_rank": 0, "lora_targets": [], "quantize": "none"}  # which is not recorded
-    before, now = plain | {"pictures": now.get("pictures")} | before, plain | now  # a stored run may not know its own
-    names = ["stage"] if before["stage"] != now["stage"] else now
-    changed = [name for name in names if before.get(name) != now[name] and name != "_sight"]  # which follows the rest
-    if not changed:
-        return
-    from minilm.run.branch import may_change
-
-    refused = [name for name in changed if name not in may_change(str(now["stage"]))]
-    changes = "; ".join(
-        f"{name} was {before.get(name)} and is now {now[name]}" for name in (refused if is_trunk else changed)
-    )
-    if is_trunk and refused:
-        raise InputError(f"a branch of {folder.path} cannot change this: {changes}. --init_from takes only the weights")
-    if not is_trunk:
-        other = "" if refused else f". To go on from it with this change, add --branch_from {folder.path} as well"
+    def require_same_run(self, now: dict[str, Any]) -> None:
+        """Refuse a job whose `fixed_parts` differ from this run's. A branch may change a few."""
+        before = self.record.fixed()
+        changed = [name for name in now if name in before and before[name] != now[name]]
+        refused = [name for name in changed if name not in branch.may_change(self.record.config())]
+        shown = refused if self.is_parent else changed
+        if not shown:
+            return
+        changes, path = (
+            "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in shown),
+            self.folder.path,
+        )
+        if self.is_parent:
+            raise InputError(f"a branch of {path} cannot change this: {changes}. --init_from takes only the weights")
+        other = "" if refused else f". To go on from it with this change, add --branch_from {path} as well"
         raise InputError(
-            f"{folder.path} holds a different run: {changes}. "
+            f"{path} holds a different run: {changes}. "
             f"Go back to those settings to resume it, or --overwrite it, or use another --out_dir{other}"
         )
 
+    def extensions(self, now: Spec, step: int) -> list[Extension]:
+        """Return this run's changes of length so far, with the one that `now` makes when it goes on from `step`."""
+        record = self.record
+        last = replace(now.as_config(), **record.settings)
+        before = replace(
+            now,
+            config=last,
+            model=model_config(last),
+            global_batch_size=record.settings["global_batch_size"],
+            steps=record.steps,
+            start=record.start,
+            extensions=record.extensions,
+            learning_rate=last.learning_rate or 0,
+            min_lr=last.min_lr or 0,
+        )
+        return extensions(before, now, step)
 
-def earlier_schedule(folder: RunFolder, record: RunRecord) -> dict[str, Any]:
-    """The fields of `Spec` that made the rates of the run in `folder`."""
-    found = {"steps": record.steps, "start": record.start, "global_batch_size": record.fixed["global_batch_size"]}
-    found["extensions"] = [Extension(*each) for each in record.extensions]
-    with suppress(InputError):  # its config.yaml is lost
-        last = vars(folder.config())
-        found |= {name: last[name] for name in ("lr_schedule", "warmup_iters", "decay_iters")}
-        found |= {name: last[name] or 0 for name in ("learning_rate", "min_lr")}
-    return found
+
+def find_resume(config: Config) -> Resume | None:
+    """Return the run that these settings go on from, or None for a new run."""
+    folder = RunFolder(config.out_dir)
+    overwrites = config.overwrite and not launcher.restarts()
+    if not config.dry_run and not overwrites and folder.holds_a_run():
+        return Resume(folder, folder.record())
+    return Resume(*branch.open_parent(config), is_parent=True) if config.branch_from else None
 
 
 def newest_sound_step(folder: RunFolder, runtime: Runtime) -> int:
-    runtime.on_all(folder.require_shared)
+    """Return the step of the newest checkpoint that is not damaged, or 0. Every rank must call this."""
 
     def find_damage(path: Path) -> str | None:
         problems = runtime.on_all(lambda: checkpoint.find_damage(path, runtime.rank, runtime.world_size))

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from minilm.config.model import ModelConfig
-from minilm.config.settings import stored_shape
 from minilm.errors import InputError, log
 from minilm.run import checkpoint
 
@@ -30,10 +28,9 @@ def stage_file(stage: int) -> str:
     return f"stage-{stage}.json" if stage else STATE_FILE
 
 
-def saved_model_config(folder: Path) -> ModelConfig | None:
-    """None for a model from `model_fn`."""
-    shape = json.loads((folder / STATE_FILE).read_bytes())["model"]
-    return stored_shape(shape) if shape else None
+def has_custom_model(folder: Path) -> bool:
+    """Tell whether the checkpoint's model came from a `model_fn`."""
+    return not json.loads((folder / STATE_FILE).read_bytes())["model"]
 
 
 def weight_tensors(parameters: Parameters) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from minilm.config.layout import Layout
 from minilm.errors import Diverged, InputError, Interrupted, MinilmError
 from minilm.runtime import launcher
 from minilm.runtime.devices import BACKENDS, HOST, describe, find_device, seeded
+from minilm.runtime.network import keep_gloo_off_loopback
 
 T = TypeVar("T")
 
@@ -43,6 +44,14 @@ class Runtime:
             self._host_group = _connect(self.device.type, patience)
             self.rank = dist.get_rank()
         self.meshes = _meshes(self.layout, self.device.type, patience)
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "Runtime":
+        """Return a runtime for work that this process does by itself, even within a job of several."""
+        runtime = cls.__new__(cls)
+        runtime.layout, runtime.world_size, runtime.rank = Layout(), 1, 0
+        runtime.device, runtime.hardware, runtime.meshes = device, describe(device), Meshes(Layout(), device.type)
+        return runtime
 
     @property
     def is_main(self) -> bool:
@@ -191,8 +200,6 @@ def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
             raise InputError(f"WORLD_SIZE is set, but {error}; start the job with torchrun") from None
         # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
         store = dist.PrefixStore(f"attempt-{launcher.restarts()}", store)
-        from minilm.runtime.network import keep_gloo_off_loopback
-
         keep_gloo_off_loopback(store, is_last_rank=rank == world_size - 1)
         dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(_disconnect)

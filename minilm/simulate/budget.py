@@ -42,16 +42,16 @@ def _rounded(number: float) -> str:
 
 def budget(spec: Spec, target: Target | None, checkpoint_bytes: int) -> Budget:
     """The hours are those of the steps alone. Only a named accelerator has a published speed."""
-    layout, price, hours = spec.layout, spec.as_config().price_per_hour, None
+    layout, price, hours = spec.layout, spec.config.price_per_hour, None
     if target and target.has_published_speed and spec.max_steps:
         hours = max(0, spec.max_steps - spec.start.step) * step_seconds(spec, target) / 3600
     device_hours = None if hours is None else hours * layout.world_size
 
     # The oldest goes only once the newest is whole.
     saves = None
-    if spec.max_steps and isinstance(spec.save_interval, int):
-        saves = -(-(spec.max_steps - spec.start.step) // (spec.save_interval or spec.max_steps))
-    limits = [limit for limit in (saves, spec.keep_checkpoints and spec.keep_checkpoints + 1) if limit]
+    if spec.max_steps and isinstance(spec.config.save_interval, int):
+        saves = -(-(spec.max_steps - spec.start.step) // (spec.config.save_interval or spec.max_steps))
+    limits = [limit for limit in (saves, spec.config.keep_checkpoints and spec.config.keep_checkpoints + 1) if limit]
     # Each part is copied by one of the ranks that hold it, and those of the first copy lie on the first machines.
     holders = max(layout.shard_size * layout.tp, layout.expert_shards) * layout.pp
     return Budget(

@@ -1,26 +1,41 @@
 """From a training command to a report on every rank's memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-from minilm.config.defaults import device_defaults, with_defaults
+from minilm.config.defaults import with_device_intervals
 from minilm.config.hardware import Hardware, Target, find_target, target_for_device
 from minilm.config.layout import Layout
 from minilm.config.model import DEFAULT_VOCAB_SIZE
-from minilm.config.settings import Config, has_no_batch_flag, has_open_length, is_tuning
-from minilm.config.spec import Spec, resolve, with_micro_batch
-from minilm.config.tuning import with_stage_defaults
+from minilm.config.settings import (
+    Config,
+    has_no_batch_flag,
+    has_open_length,
+    has_open_micro_batch,
+    may_pad_batch,
+    reads_examples,
+    refined,
+)
+from minilm.config.spec import Spec, Start, resolve, with_micro_batch
+from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
+from minilm.finetune.sft import length_for_a_dry_run
+from minilm.pretrained.model import Pretrained
+from minilm.run.branch import new_branch
+from minilm.run.resume import find_resume
 from minilm.runtime import launcher
+from minilm.runtime.devices import HOST, describe
 from minilm.simulate.budget import budget
 from minilm.simulate.fit import fit
 from minilm.simulate.report import RankMemory, Report
-from minilm.simulate.request import Hooks, simulate_job
+from minilm.simulate.request import Answer, Hooks, simulate_job
 from minilm.simulate.routing import routing_margin
+from minilm.trainer.setup import layered
+from minilm.trainer.task import find_task
 
 
 def dry_run(
@@ -44,15 +59,24 @@ def dry_run_of_command(config: Config) -> Report:
 
 
 def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
-    had_no_batch_flag = has_no_batch_flag(config)
-    config, device, notes = without_a_job(config)
-    ranks = config.world_size or 1
-    spec = resolve(replace(config, compile="false", profile=False), ranks, device.hardware)
+    planned = without_a_job(config)
+    spec, target, answers = planned.resolve(planned.config), planned.target, None
     if spec.max_steps and spec.max_steps <= spec.start.step:
-        raise InputError(f"the trunk is at step {spec.start.step:,} already; give a larger --max_steps or --max_tokens")
-    usable, answers = usable_bytes(device, ranks) if config.target else None, None
-    if may_fit and had_no_batch_flag and config.global_batch_size and usable:
-        spec, answers = fit(with_micro_batch(spec, spec.global_batch_size), device.hardware, usable)
+        raise InputError(
+            f"the parent is at step {spec.start.step:,} already; give a larger --max_steps or --max_tokens"
+        )
+    if may_fit and config.target and may_pad_batch(spec.config) and has_open_micro_batch(spec.config):
+        usable = usable_bytes(target, spec.layout.world_size)
+        spec, answers = fit(with_micro_batch(spec, spec.global_batch_size), target.hardware, usable)
+    return report_on(spec, target, planned.notes, hooks, answers)
+
+
+def report_on(
+    spec: Spec, device: Target, assumed: Sequence[str] = (), hooks: Hooks = (), answers: list[Answer] | None = None
+) -> Report:
+    """Simulate a resolved run, unless the `answers` of that are at hand."""
+    config, ranks, notes = spec.config, spec.layout.world_size, list(assumed)
+    usable = usable_bytes(device, ranks) if config.target else None
     answers = answers or simulate_job(spec, device.hardware, usable, hooks)
     layout, saved = spec.layout, {name: size for answer in answers for name, size in answer.saved.items()}
     spent = budget(spec, device if config.target else None, sum(saved.values()))
@@ -69,39 +93,40 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
         batch_size=spec.batch_size,
         global_batch_size=spec.global_batch_size,
         setup=f"{spec.micro_steps} micro-step(s) x {spec.batch_size} sequences x {spec.model.max_seq_len}, "
-        f"{spec.dtype}, {spec.optimizer}, recompute {spec.recompute}, {layout}",
-        notes=notes + _notes(config, layout, device.hardware, is_foreign=hooks[0] is not None),
+        f"{spec.dtype}, {spec.config.optimizer}, recompute {spec.config.recompute}, {layout}",
+        notes=notes + _notes(config, layout, device.hardware, has_model_fn=any(hooks[:1])),
         budget=spent,
         routing_margin=routing_margin(spec) if layout.ep > 1 else None,
     )
 
 
-def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
-    """What a real job would learn from its launcher, its device and its tokenizer; and what had to be assumed."""
-    fits_length = has_open_length(config) and not config.branch_from
-    if config.init_from or config.branch_from:
-        from minilm.run.branch import find
-        from minilm.run.resume import with_earlier_choices
+class Planned(NamedTuple):
+    """What a real job would learn from its launcher, its device, its tokenizer and the run that it goes on from."""
 
-        config = with_earlier_choices(replace(config, dry_run=True))
-        if config.branch_from:
-            config = replace(config, _start=find(config, None)[0].start, branch_from=None, init_from=None)
-    elif is_tuning(config):
-        config = with_stage_defaults(config, {})
-    if fits_length and config.init_from and config.data_path:
-        from minilm.run.tuning import length_for_a_dry_run
+    config: Config
+    target: Target
+    notes: list[str]  # what had to be assumed
+    start: Start
+    trained_tokens: tuple[int, ...]
 
-        with suppress(InputError):  # a dry run needs no data
-            config, fits_length = replace(config, max_seq_len=length_for_a_dry_run(config)), False
-    if config.init_from and config.lora_rank:
-        from minilm.run.saved import SavedModel
+    def resolve(self, config: Config) -> Spec:
+        spec = resolve(config, config.world_size or 1, self.target.hardware, start=self.start)
+        return replace(spec, trained_tokens=self.trained_tokens)
 
-        origin = SavedModel(config.init_from)
-        has_template = origin.inherited.get("tokenizer", {}).get("chat_template") and not config.chat_template
-        rows = (config.vocab_size or 0) - origin.settings["vocab_size"]
-        rows += 0 if has_template or config.stage == "pretrain" else 2
-        config = replace(config, _markers=tuple(range(rows)))  # which ones makes no difference
-    config = replace(config, init_from=None)
+
+def without_a_job(config: Config) -> Planned:
+    config = replace(config, dry_run=True)
+    resume = find_resume(config)
+    config, start, new_rows = layered(config, resume), Start(), 0
+    fits_length = has_open_length(config)
+    if resume:
+        start, new_rows = new_branch(config, resume.record).start, len(resume.record.trained_tokens)
+    elif config.init_from:
+        if fits_length and config.data_path:
+            with suppress(InputError):  # a dry run needs no data
+                config, fits_length = refined(config, max_seq_len=length_for_a_dry_run(config)), False
+        new_rows = _new_rows(config) if config.lora_rank else 0
+    config = replace(config, init_from=None, branch_from=None, dry_run=False)
     target, notes = _find_target(config), []
     if fits_length:
         notes.append(
@@ -109,8 +134,6 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
         )
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:
-        from minilm.data.tokenizer import Tokenizer
-
         try:
             vocab_size = Tokenizer.load(config.tokenizer, config.eos_token).vocab_size
         except InputError:
@@ -119,18 +142,25 @@ def without_a_job(config: Config) -> tuple[Config, Target, list[str]]:
             )
     world_size = config.world_size or launcher.world_size()
     config = replace(config, vocab_size=vocab_size, world_size=world_size)
-    if config.target:  # the times between saves
-        chosen = device_defaults(config, target.hardware)
-        config = replace(config, **{name: value for name, value in chosen.items() if name != "global_batch_size"})
+    if config.target:
+        config = with_device_intervals(config, target.hardware)
     if has_no_batch_flag(config) and target.hardware.has_caching_allocator:
         if config.target:
-            config = with_defaults(config, device_defaults(config, target.hardware))
+            config = find_task(config).with_default_batch(config, target.hardware, None)
             notes.append(
                 f"With no batch flag a step takes {config.global_batch_size:,} sequences, or fewer on little data."
             )
         else:
             notes.append("With no batch flag a run on a GPU chooses a batch that fills it; --target shows which.")
-    return config, target, notes
+    return Planned(config, target, notes, start, tuple(range(new_rows)))  # which rows makes no difference
+
+
+def _new_rows(config: Config) -> int:
+    """Estimate how many rows of the embedding LoRA will train: the tokenizer's new entries, and ChatML's two."""
+    pretrained = Pretrained(config.init_from or "")
+    has_template = pretrained.inherited.get("tokenizer", {}).get("chat_template") and not config.chat_template
+    added = (config.vocab_size or 0) - pretrained.settings["vocab_size"]
+    return added + (2 if reads_examples(config) and not has_template else 0)
 
 
 def usable_bytes(target: Target, world_size: int) -> int:
@@ -143,8 +173,6 @@ def usable_bytes(target: Target, world_size: int) -> int:
 def _find_target(config: Config) -> Target:
     target = find_target(config.target) if config.target else target_for_device(config.device)
     if target.hardware.is_host and config.dtype == "auto":
-        from minilm.runtime.devices import HOST, describe
-
         return replace(target, hardware=describe(HOST))
     return target
 
@@ -155,13 +183,13 @@ def _with_stage(memory: RankMemory, spec: Spec) -> RankMemory:
     return replace(memory, stage=pp_rank, layers=tuple(end for layers in stages for end in (layers[0], layers[-1])))
 
 
-def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool) -> list[str]:
+def _notes(config: Config, layout: Layout, hardware: Hardware, has_model_fn: bool) -> list[str]:
     notes = ["The peak is a training step's, in eager mode. Evaluation needs less, and saving copies to the host."]
     if config.compile != "false":
         notes.append("Compiled kernels keep fewer temporaries, so for a compiled run this usually errs high.")
     if not hardware.is_host:
         notes.append("Scratch space is counted only for the CUDA kernels that take the most; that errs low.")
-    if config._sight:
+    if config._vision:
         notes.append("Rows are assumed full of pictures. What the tower needs while it looks at one is left out.")
     if layout.ep > 1:
         notes.append("The figures are for a rank whose experts are favoured, as early in training. Most need less.")
@@ -169,6 +197,6 @@ def _notes(config: Config, layout: Layout, hardware: Hardware, is_foreign: bool)
         notes.append(
             "Routing is assumed even. No token is dropped, so uneven routing leaves the total nearly the same."
         )
-    if is_foreign and not hardware.is_host:
+    if has_model_fn and not hardware.is_host:
         notes.append("Your model runs the CPU's autocast, norms and dropout, not the target's; that errs either way.")
     return notes

@@ -27,7 +27,7 @@ def assumptions(target: Target) -> str:
 def step_seconds(spec: Spec, target: Target) -> float:
     shape, layout = spec.model, spec.layout
     micro_steps, tokens = spec.micro_steps, spec.batch_size * shape.max_seq_len // layout.cp
-    work = tokens * shape.flops_per_token * (1 + _RECOMPUTING[spec.recompute]) / (layout.tp * layout.pp)
+    work = tokens * shape.flops_per_token * (1 + _RECOMPUTING[spec.config.recompute]) / (layout.tp * layout.pp)
     rate = target.flops * _BEST_MFU * tokens / (tokens + _HALF_SPEED_TOKENS)
     rate *= _IN_FLOAT32 if spec.dtype == "float32" and not target.hardware.is_host else 1
     link = target.link if layout.world_size <= NODE else min(target.link, _BETWEEN_NODES)
@@ -83,21 +83,23 @@ def least_bytes(spec: Spec) -> int:
     held = ((in_blocks - in_experts) // (shards * tp) + in_experts // layout.expert_shards) // pp
     held_outside = outside // (shards * tp * pp)
     gradients = 4 * (held + held_outside)
-    state = 8 * held + 4 * held * (spec.optimizer == "adamw") + 12 * held_outside
-    if spec.lora_rank:  # the adapters are small
-        gradients, state = 0, (held // 2 if spec.quantize == "nf4" else width * held) + width * held_outside
+    state = 8 * held + 4 * held * (spec.config.optimizer == "adamw") + 12 * held_outside
+    if spec.config.lora_rank:  # the adapters are small
+        gradients, state = 0, (held // 2 if spec.config.quantize == "nf4" else width * held) + width * held_outside
 
     dim, kv_dim, ffn_dim = shape.dim, shape.n_kv_heads * shape.head_dim, shape.mlp_width(shape.experts_per_token)
     ffn_dim //= shape.n_layers
-    kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[spec.recompute]
+    kept = {"none": 6 * dim + 2 * kv_dim + 2 * ffn_dim, "selective": 3 * dim + ffn_dim, "full": dim}[
+        spec.config.recompute
+    ]
     tokens = spec.batch_size * shape.max_seq_len // layout.cp
-    head_gradient = 0 if spec.lora_rank else dim
+    head_gradient = 0 if spec.config.lora_rank else dim
     in_the_loss = 4 * shape.vocab_size * (head_gradient + 2 * min(tokens, dim))
     passing = width * tokens * kept * shape.n_layers + in_the_loss
     if shards > 1:  # what is gathered
         blocks = in_blocks - in_experts + in_experts // layout.ep
         gathered = blocks if layout.zero2 else blocks // shape.n_layers
-        passing += width * outside + (gathered // 2 if spec.quantize == "nf4" else width * gathered)
+        passing += width * outside + (gathered // 2 if spec.config.quantize == "nf4" else width * gathered)
     passing //= tp * pp
     gradients_stay = spec.micro_steps > 1 or (layout.dp_cp > 1 and not layout.divides_weights)
     return state + (gradients + passing if gradients_stay else max(gradients, passing))

@@ -1,7 +1,5 @@
 """The largest micro-batch that safely fits, for a run whose command names none."""
 
-from dataclasses import replace
-
 from minilm.config.hardware import Hardware
 from minilm.config.spec import Spec, with_micro_batch
 from minilm.simulate.estimates import least_bytes
@@ -20,7 +18,7 @@ def fit(spec: Spec, hardware: Hardware, usable: int) -> tuple[Spec, list[Answer]
     room = _SAFE_SHARE * usable
     while spec.batch_size > 1:
         if least_bytes(spec) <= room:
-            answers = simulate_job(replace(spec, compile=False, profile=False), hardware, usable)
+            answers = simulate_job(spec, hardware, usable)
             if all(each.memory.peak_reserved_bytes <= room and not each.memory.cache_flushes for each in answers):
                 return spec, answers
         spec = with_micro_batch(spec, -(-spec.batch_size // 2))

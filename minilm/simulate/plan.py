@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from minilm.config.hardware import Target
 from minilm.config.model import divisors
-from minilm.config.settings import SETTINGS, Config
+from minilm.config.settings import SETTINGS, Config, may_pad_batch
 from minilm.config.spec import Spec, resolve
 from minilm.errors import InputError, log
-from minilm.simulate.dry_run import dry_run, usable_bytes, without_a_job
+from minilm.simulate.dry_run import report_on, usable_bytes, without_a_job
 from minilm.simulate.estimates import assumptions, least_bytes, step_seconds
 from minilm.simulate.report import Report
 
@@ -34,32 +34,31 @@ class Findings:
 
 
 def search(config: Config) -> Findings:
-    config, target, notes = without_a_job(config)
-    if config._batch_may_be_padded:  # the commands will name their batch, which then has to divide
-        padded = resolve(replace(config, batch_size=1), config.world_size or 1)
-        config = replace(
-            config, global_batch_size=padded.global_batch_size + padded.padding, _batch_may_be_padded=False
-        )
+    planned = without_a_job(config)
+    config, target = planned.config, planned.target
+    if may_pad_batch(config):  # the commands will name their batch, which then has to divide
+        padded = planned.resolve(replace(config, batch_size=1))
+        config = replace(config, global_batch_size=padded.global_batch_size + padded.padding)
     if config.global_batch_size:  # the micro-batch is ours to choose, so it need not divide
         config = replace(config, batch_size=1, accumulation_steps=None)
-    spec = resolve(config, config.world_size or 1, target.hardware)
+    spec = planned.resolve(config)
     options = _best(spec, target)
     more = None if options else _on_more_devices(spec, target)
-    return Findings(options, more, [*notes, assumptions(target)])
+    return Findings(options, more, [*planned.notes, assumptions(target)])
 
 
 def _varied(spec: Spec, **changes: Any) -> Spec:
     config = replace(spec.as_config(), **changes)
-    return resolve(config, config.world_size or 1)
+    return replace(resolve(config, config.world_size or 1, start=spec.start), trained_tokens=spec.trained_tokens)
 
 
 def _in_words(spec: Spec) -> str:
-    return f"--batch_size {spec.batch_size} --recompute {spec.recompute} --parallel {spec.as_config().parallel}"
+    return f"--batch_size {spec.batch_size} --recompute {spec.config.recompute} --parallel {spec.config.parallel}"
 
 
 def _best(spec: Spec, target: Target) -> list[Option]:
     """For each way to shard and recompute, the largest micro-batch that fits; and of those the quickest."""
-    layout, given_shard_size = spec.layout, spec.as_config().shard_size
+    layout, given_shard_size = spec.layout, spec.config.shard_size
     usable = usable_bytes(target, layout.world_size)
     per_rank = spec.global_batch_size // layout.dp
     sizes = layout.micro_batch_sizes(per_rank)
@@ -82,8 +81,8 @@ def _best(spec: Spec, target: Target) -> list[Option]:
                 return [Option(families[index][-1], times[index], reports[index]) for index in leaders]
             for each in (families[index][-1] for index in untried):
                 log.warning("trying %s", _in_words(each))
-            configs = [families[index][-1].as_config() for index in untried]
-            for index, report in zip(untried, pool.map(dry_run, configs), strict=True):
+            found = pool.map(lambda index: report_on(families[index][-1], target), untried)
+            for index, report in zip(untried, found, strict=True):
                 stalls = any(rank.cache_flushes for rank in report.ranks)
                 if report.fits and not (stalls and len(families[index]) > 1):
                     reports[index] = report
@@ -108,7 +107,7 @@ def _on_more_devices(spec: Spec, target: Target) -> Option | None:
             continue
         if least_bytes(candidate) + missed <= usable_bytes(target, ranks):
             log.warning("trying %s on %d devices", _in_words(candidate), ranks)
-            report = dry_run(candidate.as_config())
+            report = report_on(candidate, target)
             if report.fits:
                 return Option(candidate, step_seconds(candidate, target), report)
             missed = max(rank.peak_allocated_bytes for rank in report.ranks) - least_bytes(candidate)

@@ -1,6 +1,5 @@
 """Having a job's ranks simulated, each in another process, so that this one stays as it is."""
 
-import gc
 import io
 import math
 import os
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from minilm.config.hardware import Hardware
+from minilm.config.settings import refined
 from minilm.config.spec import Spec
 from minilm.errors import InputError, MinilmError, first_line
 from minilm.simulate.report import RankMemory
@@ -28,9 +28,10 @@ _NOTABLE = 0.005  # of the peak: ranks that differ by less are reported as one
 _BYTES_PER_PARAMETER = 12  # of a gradient and the optimizer's state, at most; FSDP pads the weights themselves
 
 # The path comes first, because the hooks may live in modules that only the caller's path finds.
+# Collecting garbage while torch is imported would take a quarter of that time.
 _PROGRAM = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    "from minilm.simulate.request import serve; serve(sys.argv[1])"
+    "import gc, pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); gc.disable(); "
+    "from minilm.simulate.worker import serve; gc.freeze(); gc.enable(); serve(sys.argv[1])"
 )
 
 Hooks = tuple[Callable[..., Any] | None, ...]
@@ -56,7 +57,7 @@ class Answer(NamedTuple):
 
 def simulate_job(spec: Spec, hardware: Hardware, capacity: int | None, hooks: Hooks = ()) -> list[Answer]:
     """Of each stage's first rank, and of any other that differs from the one before it."""
-    layout = spec.layout
+    layout, spec = spec.layout, replace(spec, compile=False, config=refined(spec.config, profile=False))
     request = Request(spec=spec, hardware=hardware, capacity=capacity, expandable=expandable_segments(), hooks=hooks)
     request = replace(request, routing_margin=routing_margin(spec))
     stages = [replace(request, rank=stage * layout.stage_ranks) for stage in range(layout.pp)]
@@ -91,7 +92,7 @@ def _ranks_that_may_differ(spec: Spec, first: Answer) -> list[int]:
     for rank in sorted({rows // each + after for rows, each, _ in sizes for after in (0, 1)}):
         if rank < ranks and _BYTES_PER_PARAMETER * (held(found[-1]) - held(rank)) > _NOTABLE * _peak(first):
             found.append(rank)
-    if spec.optimizer == "muon" and first.memory.phase == "optimizer":
+    if spec.config.optimizer == "muon" and first.memory.phase == "optimizer":
         found.append(ranks - 1)
     return sorted(set(found) - {0})
 
@@ -133,18 +134,3 @@ def ask(request: Request) -> Answer:
         raise answer
     sys.stderr.write(said)  # what the hooks printed
     return answer
-
-
-def serve(file: str) -> None:
-    gc.disable()  # while importing, where it would take a quarter of the time
-    from minilm.simulate.worker import simulate
-
-    gc.freeze()
-    gc.enable()
-    try:
-        answer: Answer | MinilmError = simulate(pickle.load(sys.stdin.buffer))
-    except MinilmError as error:
-        answer = error
-    Path(file).write_bytes(pickle.dumps(answer))
-    sys.stdout.flush()
-    os._exit(0)  # taking the fakes apart would take a second

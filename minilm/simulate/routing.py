@@ -11,7 +11,7 @@ def routing_margin(spec: Spec) -> float:
     """Return how many times an even share of the tokens a rank is simulated to receive, in each of its layers."""
     shape, layout = spec.model, spec.layout
     # Layers favour different ranks, so those whose activations a rank keeps together partly even out.
-    layers = _fewest_expert_layers(spec) if spec.recompute == "none" else 1
+    layers = _fewest_expert_layers(spec) if spec.config.recompute == "none" else 1
     most_possible = min(layout.ep, shape.n_experts / shape.experts_per_token)
     return min(1 + _SPREAD * math.sqrt(layout.ep / layers), most_possible)
 

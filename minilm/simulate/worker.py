@@ -1,6 +1,8 @@
 """The process in which one rank is simulated: the real step, handed a fake runtime and fake batches."""
 
 import os
+import pickle
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from minilm.batch import Batch, CountedBatch, Counts, Shown
+from minilm.batch import Batch, CountedBatch, Counts
 from minilm.config.spec import Spec
-from minilm.errors import InputError
+from minilm.errors import InputError, MinilmError
 from minilm.optim.optimizer import Optimizers
 from minilm.run.state import OptimizerState, weight_tensors
 from minilm.runtime.gauges import MEASURED_STEP
@@ -22,8 +24,21 @@ from minilm.runtime.shards import local_part
 from minilm.simulate.fakes import KEEPS_RECEIVE_BUFFERS, FakeRuntime, Unsimulated, assure_transformers, faking, is_fake
 from minilm.simulate.request import Answer, Request
 from minilm.simulate.tracker import MemoryTracker
-from minilm.trainer.build import Hooks, build_state
+from minilm.trainer.build import build_state
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.step import train_steps
+from minilm.trainer.task import find_task
+
+
+def serve(file: str) -> None:
+    """Answer the request on standard input in `file`, and end the process."""
+    try:
+        answer: Answer | MinilmError = simulate(pickle.load(sys.stdin.buffer))
+    except MinilmError as error:
+        answer = error
+    Path(file).write_bytes(pickle.dumps(answer))
+    sys.stdout.flush()
+    os._exit(0)  # taking the fakes apart would take a second
 
 
 def simulate(request: Request) -> Answer:
@@ -58,7 +73,7 @@ def _simulate(request: Request) -> Answer:
         if not all(is_fake(local_part(parameter)) for parameter in parameters):
             raise InputError("model_fn gave weights that existed before it was called; have it build the model")
         assure_transformers()
-        if spec.model._sight:
+        if spec.model._vision:
             _stand_in_for_the_tower(state.model.module.vision)
         if not hardware.is_host:
             _use_foreach(state.optimizers)
@@ -82,17 +97,12 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
     """Each takes the room of a whole one, and shows only its first micro-batches."""
     shape = (spec.micro_steps * spec.batch_size, spec.model.max_seq_len)
     counts = Counts(spec.tokens_per_step, spec.global_batch_size)
+    task = find_task(spec.config)
     while True:
         tokens, targets = torch.empty(shape, dtype=torch.long), torch.empty(shape, dtype=torch.long)
         positions = torch.empty(shape, dtype=torch.long) if spec.model.document_mask else None
         batch = CountedBatch(tokens, targets, positions, counts=counts, documents=(shape[1:],) * len(tokens))
-        if spec.stage != "pretrain":  # at the worst, every token is a target
-            batch = replace(batch, answers=(shape[1],) * shape[0])
-        if spec.stage == "sft" and spec.model._sight:  # and one picture fills each row
-            picture = Shown(range(shape[1]), torch.empty(0), (1, shape[1], shape[1]))
-            batch = replace(batch, pictures=([picture],) * shape[0])
-        if spec.stage == "dpo":
-            batch = replace(batch, pairs=torch.empty(shape, dtype=torch.long), reference=torch.empty(shape))
+        batch = task.largest_batch(batch, spec)
         yield batch.split(shown * spec.batch_size)[0], None
         del batch
 

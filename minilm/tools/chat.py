@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minilm.data.chat.conversations import Message
-from minilm.data.chat.examples import Encoder, Text
-from minilm.data.chat.template import ChatTemplate, Unrenderable, read_template, template_of, with_template
 from minilm.errors import BadPicture, InputError, log, printable
+from minilm.finetune.chat.conversations import Message
+from minilm.finetune.chat.examples import Encoder, Text
+from minilm.finetune.chat.template import ChatTemplate, Unrenderable, read_template, template_of, with_template
 from minilm.model.generate import generate
-from minilm.run.saved import SavedModel, open_model
-from minilm.tools.load import load_saved
+from minilm.pretrained.load import load_saved
+from minilm.pretrained.model import Pretrained, open_model
 
 
 class Chat:
@@ -38,7 +38,7 @@ class Chat:
             )
         self.tokenizer = with_template(tokenizer, template)
         self.pictures = _open_pictures(image, saved) if image else []  # they go with the first message
-        self.encoder = Encoder(ChatTemplate(self.tokenizer), saved.settings["_sight"] if image else None)
+        self.encoder = Encoder(ChatTemplate(self.tokenizer), saved.settings["_vision"] if image else None)
         self.stops = [*saved.stops(), self.tokenizer.entries()[self.encoder.template.end_token]]
         self.context, self.sampling = saved.inherited["context"], sampling
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -152,8 +152,8 @@ class Chat:
                     log.warning("%s", error)
 
 
-def _open_pictures(paths: Sequence[str], saved: SavedModel) -> list[Any]:
-    if not saved.settings.get("_sight"):
+def _open_pictures(paths: Sequence[str], saved: Pretrained) -> list[Any]:
+    if not saved.settings.get("_vision"):
         raise InputError(f"{saved.source} does not see; omit --image, or teach it by `minilm sft --vision_tower`")
     from minilm.vision.pictures import Picture
 

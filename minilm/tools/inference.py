@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, overload
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from minilm.batch import Batch
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
+from minilm.data.packing import Packer
 from minilm.data.source import Source
 from minilm.data.sources import check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, brief
-from minilm.model.decoder import Decoder
-from minilm.model.foreign import Habits, cross_entropy, evaluating, habits_of, logits_in
+from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, generation_config_of, logits_in
+from minilm.model.decoder import Decoder, Sums
 from minilm.model.generate import generate_rows
+from minilm.runtime.group import Runtime
+from minilm.trainer.evaluation import language_loss
 
 _TOKENS_AT_ONCE = 2048  # in evaluation, which may need their whole logits
 
@@ -43,14 +45,14 @@ def generate(  # type: ignore[misc]
     max_seq_len: int | None = None,
 ) -> str | list[str]:
     """Each prompt with its continuation, as `minilm generate` prints it. They are computed in one batch."""
-    texts, habits = [prompts] if isinstance(prompts, str) else list(prompts), _habits(model, tokenizer)
+    texts, generation = [prompts] if isinstance(prompts, str) else list(prompts), _generation_config(model, tokenizer)
     if not all(isinstance(text, str) and text.encode(errors="replace").decode() == text for text in texts):
         raise InputError(f"prompts must be valid text, or a list of texts, not {brief(prompts)}")
     if not (max_new_tokens >= 0 and temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1 and 0 <= (seed or 0) <= 2**63):
         raise InputError("max_new_tokens, temperature, top_k and seed must be at least 0, and top_p from 0 to 1")
     tokenizer = tokenizer if parse_special_tokens is None else tokenizer.parsing(parse_special_tokens)
-    ids, stops = list(map(tokenizer.encode_prompt, texts)), {tokenizer.eos_id, *habits.stops}
-    context = coerce("max_seq_len", max_seq_len or habits.context)
+    ids, stops = list(map(tokenizer.encode_prompt, texts)), {tokenizer.eos_id, *generation.stops}
+    context = coerce("max_seq_len", max_seq_len or generation.context)
 
     new: list[list[int]] = [[] for _ in texts]
     unfinished = set(range(len(texts)))
@@ -77,10 +79,10 @@ def evaluate(
     quoting: str = "auto",
 ) -> dict[str, float]:
     """The figures of `minilm eval --json`. `data` is what `data_path` takes, or rows as for a `Trainer`."""
-    habits = _habits(model, tokenizer)
+    generation = _generation_config(model, tokenizer)
     config = Config(
         data_path=data if _is_paths(data) else (),
-        max_seq_len=max_seq_len or usual_length(habits.context),
+        max_seq_len=max_seq_len or usual_length(generation.context),
         text_field=text_field,
         encoding=encoding,
         quoting=quoting,
@@ -93,24 +95,22 @@ def evaluate(
     return measure(model, tokenizer, sources, config)
 
 
-@torch.no_grad()
 def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], config: Config) -> dict[str, float]:
-    data, length = ValidationSet(sources, tokenizer, joined=config._reads_as_release_1), config.max_seq_len
+    length, masks = config.max_seq_len, isinstance(model, Decoder) and generation_config_of(model).document_mask
+    data = ValidationSet(sources, Packer(tokenizer, length, masks))
     data.tally.check(config.max_bad_records)
     data.tally.warn()
-    device, masks = next(model.parameters()).device, isinstance(model, Decoder) and habits_of(model).document_mask
 
-    def summed_loss(batch: Batch) -> Tensor:
+    def forward(batch: Batch) -> Sums:
         if getattr(model.forward, "__func__", None) is Decoder.forward:
-            return model(batch)["cross_entropy"]
+            return model(batch)
         output = model(batch.tokens, positions=batch.positions) if masks else model(batch.tokens)
-        return cross_entropy(logits_in(output), batch)
+        return {"cross_entropy": cross_entropy(logits_in(output), batch)}
 
     with evaluating(model):
-        size = max(1, _TOKENS_AT_ONCE // length)
-        batches = (batch for part in data.parts.values() for batch in part.batches(length, size, masks))
-        total = sum(float(summed_loss(batch.map(lambda each: each.to(device)))) for batch in batches)
-    return figures(total / data.tokens, data.bits_per_byte(total), data.tokens, data.bytes) | {"max_seq_len": length}
+        runtime = Runtime.alone(next(model.parameters()).device)
+        found = language_loss(forward, data, max(1, _TOKENS_AT_ONCE // length), runtime)
+    return figures(found["loss"], found["bpb"], data.tokens, data.bytes) | {"max_seq_len": length}
 
 
 def figures(loss: float, bpb: float, tokens: int, size: int) -> dict[str, float]:
@@ -129,9 +129,9 @@ def _is_paths(data: Any) -> bool:
     )
 
 
-def _habits(model: nn.Module, tokenizer: Tokenizer) -> Habits:
+def _generation_config(model: nn.Module, tokenizer: Tokenizer) -> GenerationConfig:
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise InputError(f"the model must be an nn.Module from tokens to logits, not this {type(model).__name__}")
     if not isinstance(tokenizer, Tokenizer):
         raise InputError(f"the tokenizer must be that of `load` or of a Trainer, not this {type(tokenizer).__name__}")
-    return habits_of(model)
+    return generation_config_of(model)

@@ -16,13 +16,17 @@ from minilm.config.spec import Spec
 from minilm.data.stream import BatchStream, Position
 from minilm.errors import log, printable
 from minilm.files import writing
+from minilm.finetune.dpo import score_missing
 from minilm.run.metrics import StepStats
-from minilm.run.setup import ChooseMicroBatch, set_up
 from minilm.runtime.tracing import Operator, tracing
-from minilm.trainer.build import build_state, initialise
+from minilm.trainer.build import build_state
+from minilm.trainer.hooks import Hooks
+from minilm.trainer.initialiser import find_initialiser
 from minilm.trainer.profiler import Profile, Summary
+from minilm.trainer.setup import ChooseMicroBatch, set_up
 from minilm.trainer.step import train_steps
 from minilm.trainer.stopping import explaining_failures, explaining_timeouts
+from minilm.trainer.task import find_task
 from minilm.trainer.terminal import header
 
 _WARM_UP_STEPS, _TRACED_STEPS, _OPERATORS = 3, 2, 10
@@ -34,26 +38,24 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
     nowhere = folder / uuid.uuid4().hex  # a run in `out_dir` is neither resumed nor locked
     with explaining_timeouts(config.dist_timeout):
         config = replace(config, out_dir=str(nowhere), profile=True, eval_tokens=1)
-        setup = set_up(config, choose_micro_batch=choose_micro_batch)
-    spec, runtime = setup.spec, setup.runtime
+        job = set_up(config, choose_micro_batch=choose_micro_batch)
+    spec, runtime, initialiser = job.spec, job.runtime, find_initialiser(job.spec.config)
     trace, snapshot = folder / f"trace-{runtime.rank}.json", folder / f"memory-{runtime.rank}.pickle"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         snapshot.unlink(missing_ok=True)
 
-    stream = replace(setup.batch_stream(), epochs=None)
+    stream = replace(job.batch_stream(), epochs=None)
     with explaining_failures(spec, runtime), closing(stream.batches(Position())) as batches:
         profile = Profile(spec, runtime)
         state = build_state(spec, runtime)
-        initialise(state, setup.tokenizer)
-        if spec.stage == "dpo":
-            from minilm.trainer.dpo import score_missing
-
+        initialiser.fill(state, job, Hooks())
+        if spec.config.stage == "dpo":
             with closing(replace(stream).batches(Position())) as ahead:
-                needed = islice(ahead, _WARM_UP_STEPS + spec.profile_interval + _TRACED_STEPS + 1)
-                score_missing(setup, state, (batch for batch, _ in needed), lambda: None)
+                needed = islice(ahead, _WARM_UP_STEPS + spec.config.profile_interval + _TRACED_STEPS + 1)
+                score_missing(job, state, (batch for batch, _ in needed), lambda: None)
         steps = (step.stats for step in train_steps(state, batches))
-        timed = list(_announced(steps, _WARM_UP_STEPS + spec.profile_interval, "timing", runtime.is_main))
+        timed = list(_announced(steps, _WARM_UP_STEPS + spec.config.profile_interval, "timing", runtime.is_main))
         for stats, ms in zip(timed, state.timer.read(wait=True), strict=True):
             profile.fill_in(stats, ms, is_warm=stats.step > _WARM_UP_STEPS)
         summary = profile.take()
@@ -66,7 +68,8 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
     if not runtime.is_main or summary is None:
         return None
 
-    model, data, batch, _, device, _ = map(printable, header(setup, state.model.size))
+    lines = header(job, state.model.size, initialiser.describe(state), find_task(spec.config).describe_data(job))
+    model, data, *_, batch, _, device, _ = map(printable, lines)
     files = f"trace    {trace}, for ui.perfetto.dev"
     if snapshot.exists():
         files += f"\nmemory   {snapshot}, for pytorch.org/memory_viz"
@@ -123,11 +126,11 @@ def verdict(summary: Summary, supply: float, spec: Spec, hardware: Hardware, tok
 
     accumulate = f"--global_batch_size {4 * spec.global_batch_size}"
     if bound == "data":
-        advice = f"--num_workers {spec.num_workers + 1}"
+        advice = f"--num_workers {spec.config.num_workers + 1}"
         advice += ", or a faster disk" if tokenised else ", or --data_path with the token files of `minilm prepare`"
     elif bound == "communication" and spec.layout.shard_size > 1 and spec.layout.pp == 1:
         lighter = "ddp" if spec.layout.zero2 else "zero2"
-        if spec.layout.zero2 and spec.as_config().shard_size:
+        if spec.layout.zero2 and spec.config.shard_size:
             lighter += " without --shard_size"
         advice = f"--parallel {lighter} if the model fits, else --batch_size {2 * spec.batch_size}"
     else:
@@ -139,10 +142,10 @@ def _for_compute(spec: Spec, hardware: Hardware) -> str:
     fastest = hardware.fastest_dtype
     if (spec.dtype == "float32") != (fastest == "float32"):
         return f"--dtype {fastest}"
-    if not spec.use_flash_attn:
+    if not spec.config.use_flash_attn:
         return "--use_flash_attn true"
-    if spec.recompute != "none":
-        return f"--recompute {'selective' if spec.recompute == 'full' else 'none'}, if memory allows"
+    if spec.config.recompute != "none":
+        return f"--recompute {'selective' if spec.config.recompute == 'full' else 'none'}, if memory allows"
     if not spec.compile and hardware.compiling_repays(flops=1e30):
         return "--compile true"
     return f"--batch_size {2 * spec.batch_size}, if memory allows"

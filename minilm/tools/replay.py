@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from minilm.config.settings import Config
 from minilm.config.spec import resolve
 from minilm.errors import InputError
+from minilm.finetune.lora import load_base
+from minilm.pretrained.model import Pretrained
 from minilm.run import checkpoint
-from minilm.run.saved import SavedModel
 from minilm.run.state import weight_tensors
 from minilm.runtime.group import Runtime
-from minilm.trainer.build import build_state, initialise
+from minilm.trainer.build import build_state
 from minilm.trainer.incidents import Incident
 from minilm.trainer.step import train_step
 
@@ -30,12 +31,12 @@ def replay(folder: Path, device_name: str = "auto") -> str:
     if incident.sees:
         raise InputError(f"{folder} comes from a model that sees, and has no pictures; batch.json has the text")
     config = replace(Config(**incident.config), global_batch_size=len(batch.tokens))  # with any padding
-    run = SavedModel(str(folder.resolve().parents[1])) if config.lora_rank else None  # which knows the frozen base
-    markers = tuple(run.run.record().fixed.get("markers", ())) if run and run.run else ()
-    spec = resolve(replace(config, recompute="none", compile="false", profile=False, _markers=markers))
+    run = Pretrained(str(folder.resolve().parents[1])) if config.lora_rank else None  # which knows the frozen base
+    spec = resolve(replace(config, recompute="none", compile="false", profile=False))
+    spec = replace(spec, trained_tokens=tuple(run.run.record().trained_tokens) if run and run.run else ())
     state = build_state(spec, Runtime(device_name, layout=spec.layout))
     if run:
-        initialise(state, run.require_tokenizer(), base=run.base)
+        load_base(run.base, state.model.module, spec, run.require_tokenizer())
     checkpoint.read_into(folder, weight_tensors(state.model.weights()))
     # In the run each rank's gradients were that many times larger, until they were averaged.
     state.guard.loss_scale = incident.loss_scale * incident.world_size

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from minilm.config.settings import Config
 from minilm.data.tokenizer import Tokenizer
-from minilm.model.foreign import Habits, LossFn
-from minilm.run.folder import stops_of
+from minilm.model.custom import GenerationConfig, LossFn
 from minilm.run.metrics import StepStats
-from minilm.trainer.build import Hooks, ModelFn, OptimizerFn
+from minilm.run.record import stops_of
+from minilm.trainer.hooks import Hooks, ModelFn, OptimizerFn
 from minilm.trainer.loop import TrainingLoop
 
 
@@ -33,8 +33,8 @@ class Trainer:
         data: Any = None,
     ) -> None:
         self._loop = TrainingLoop(config, Hooks(model_fn, optimizer_fn, loss_fn), data)
-        known = self._loop.setup.record.passed_on()
-        Habits(known["context"], known.get("document_mask", False), stops_of(known)).leave_with(self.model)
+        known = self._loop.job.record.passed_on()
+        GenerationConfig(known["context"], known.get("document_mask", False), stops_of(known)).attach_to(self.model)
 
     @property
     def model(self) -> nn.Module:
@@ -43,7 +43,7 @@ class Trainer:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._loop.setup.tokenizer
+        return self._loop.job.tokenizer
 
     @torch.compiler.disable
     def log(self, metrics: Mapping[str, float | Tensor] | None = None, /, **named: float | Tensor) -> None:

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from minilm.batch import IGNORE, Batch, CountedBatch, Counts, counted, has_targets
-from minilm.config.settings import stored_settings
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, MinilmError
 from minilm.files import writing
 from minilm.run import checkpoint
-from minilm.run.setup import Setup
+from minilm.run.job import Job
 from minilm.run.state import weight_tensors
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import local_part
@@ -53,9 +52,9 @@ class Incident:
         return incident, counted(batch, Counts(int(count), int(has_targets(batch).sum())))
 
 
-def record_incident(setup: Setup, state: TrainState, step: FinishedStep, hooks: list[str]) -> str:
+def record_incident(job: Job, state: TrainState, step: FinishedStep, hooks: list[str]) -> str:
     """Collective. The gradients must still be on the parameters. Gives a line for the user."""
-    runtime, manager, result = state.runtime, setup.folder.incidents, step.result
+    runtime, manager, result = state.runtime, job.folder.incidents, step.result
     message = f"step {state.step} skipped: {result.verdict.value}"
     if state.guard.failures_in_a_row > _RECORDED_IN_A_ROW:
         return message
@@ -66,13 +65,13 @@ def record_incident(setup: Setup, state: TrainState, step: FinishedStep, hooks: 
         grad_norm=str(result.grad_norm),
         loss_scale=result.loss_scale,
         world_size=runtime.layout.dp,
-        config=stored_settings(state.spec.as_config()),
+        config=job.record.settings,
         hooks=hooks,
-        sees=bool(state.spec.model._sight),
+        sees=bool(state.spec.model._vision),
     )
     documents = {
         "incident.json": json.dumps(_findings(state, result.local_loss.item()) | asdict(incident), indent=1),
-        "batch.json": _global_batch(step.skipped_batch, setup.tokenizer, runtime),
+        "batch.json": _global_batch(step.skipped_batch, job.tokenizer, runtime),
     }
     folder = manager.path(state.step)
 

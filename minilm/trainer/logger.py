@@ -2,10 +2,10 @@
 
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -13,30 +13,25 @@ from torch.distributed.tensor import DTensor
 from minilm.config.hardware import show_bytes
 from minilm.data.stream import BatchStream, Position
 from minilm.errors import InputError, Interrupted, MinilmError, log
+from minilm.run.job import Job
 from minilm.run.metrics import StepStats, to_record
-from minilm.run.setup import Setup
 from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
-from minilm.trainer.terminal import DataWatch, ProgressBar, header, say, unused_changes
-
-if TYPE_CHECKING:
-    from minilm.trainer.trackers import Tracker
+from minilm.trainer.profiler import Profile
+from minilm.trainer.terminal import DataWatch, ProgressBar, opening_notices, say, unused_changes
+from minilm.trainer.trackers import Tracker, start_trackers
 
 
 class Logger:
     """A step's line is written once it is whole. Under `--profile` on an accelerator, that is during the next step."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._spec, self._runtime = setup, setup.spec, setup.runtime
-        self.meter = PeakMeter(setup.runtime)
-        self.profile = None
-        if setup.spec.profile:
-            from minilm.trainer.profiler import Profile
-
-            self.profile = Profile(setup.spec, setup.runtime)
+    def __init__(self, job: Job) -> None:
+        self._job, self._spec, self._runtime = job, job.spec, job.runtime
+        self.meter = PeakMeter(job.runtime)
+        self.profile = Profile(job.spec, job.runtime) if job.spec.config.profile else None
         self._timer: Timer | None = None  # set while the run is open
         self._bar: ProgressBar | None = None
-        self._data_watch = DataWatch(setup)
+        self._data_watch = DataWatch(job)
         self._trackers: list[Tracker] = []
 
         self._untimed: deque[StepStats] = deque()  # their phases' times cannot be read yet
@@ -79,48 +74,19 @@ class Logger:
         """Each first gets the lines that it lacks."""
         self._send_last_line()
         if self._runtime.is_main and self._spec.trackers:
-            from minilm.trainer.trackers import start_trackers
+            self._trackers = start_trackers(self._job, more_to_come)
 
-            self._trackers = start_trackers(self._setup, more_to_come)
-
-    def begin(self, parameters: int, own_model: bool, trained: int = 0) -> None:
-        setup, steps = self._setup, self._spec.steps
-        if self.profile and own_model:
+    def begin(self, header: Callable[[], list[str]], parameters: int) -> None:
+        job = self._job
+        if self.profile and "model_fn" in job.record.hooks:
             self.profile.flops_per_token = 6 * parameters
-        if self._runtime.is_main:  # it looks at a sample of the data, which no other rank has read
-            say(*header(setup, parameters, own_model, trained))
-        for source in setup.sources:
-            if not source.corpus.resumes_at_once:
-                remedy = "`minilm prepare`" if self._spec.stage == "pretrain" else "plain JSONL"
-                cost = "unpacks it again" if source.choices.unpacks else "reads up to its place"
-                self.say(f"{source.name} cannot seek, so a resume {cost}; {remedy} avoids that")
-        if self._spec.sample_prompt and not self._spec.writes_samples:
-            self.say("there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints")
-        if setup.branch and setup.starts_from_trunk:
-            self.say(f"branching from step {setup.first_step} of {setup.branch.trunk}")
-            for source, kept in zip(setup.sources, setup.branch.sources, strict=True):
-                self.say(
-                    f"{source.name} {'goes on from where it was' if kept else 'is new, and starts at its beginning'}"
-                )
-                if not (kept or source.choices.holds_out or source.open_validation or self._spec.as_config().val_path):
-                    self.say("none of it is held out, since the trunk may have trained on the same documents")
-        elif setup.previous:
-            self.say(f"resuming from step {setup.first_step}" if setup.first_step else "no checkpoint; starting again")
-            before = setup.previous.steps
-            if before != steps:
-                verb = "extending" if steps > before else "shortening"
-                self.say(f"{verb} the run from {before:,} to {steps:,} steps, on the new length's schedule")
-        if any(each.step == setup.first_step and each.rate is not None for each in self._spec.extensions[-1:]):
-            self.say("the rate had decayed, so it warms up again")
-        decay = self._spec.decay_iters if self._spec.lr_schedule in ("linear", "cosine") else None
-        if decay is not None and (decay * steps if decay < 1 else decay) <= max(1, self._spec.start.step):
-            self.say(f"the rate is min_lr throughout, since decay_iters {decay:g} names the step that reaches it")
-        if self._runtime.is_main:
-            setup.validation.tally.warn()
-            self._bar = ProgressBar(self._spec, setup.first_step)
+        if self._runtime.is_main:  # the header looks at a sample of the data, which no other rank has read
+            say(*header(), *opening_notices(job))
+            job.validation.tally.warn()
+            self._bar = ProgressBar(self._spec, job.first_step)
 
     def say_nothing_to_do(self, step: int, limit: str) -> None:
-        self.say(f"nothing to do: at step {step} the run has reached {limit}", *unused_changes(self._setup))
+        self.say(f"nothing to do: at step {step} the run has reached {limit}", *unused_changes(self._job))
 
     def end(self, stream: BatchStream, position: Position) -> None:
         """What was read."""
@@ -144,7 +110,7 @@ class Logger:
             self.say(f"{name} ended" if stream.packer.keeps_last_rows else f"{name} ended{unread}")
 
     def draw_loss(self) -> None:
-        folder = self._setup.folder
+        folder = self._job.folder
         if self._runtime.is_main:
             try:
                 from minilm.run.plots import save_loss  # matplotlib takes a while to import
@@ -169,20 +135,26 @@ class Logger:
         self._unwritten.append(stats)
         self._write_whole_lines(wait=False)
 
-    def add_samples(self, samples: list[dict[str, Any]]) -> None:
-        if self._runtime.is_main:
-            self._samples[samples[0]["step"]] = samples
+    def add_evaluation(self, stats: StepStats, results: dict[str, Any]) -> None:
+        """Take what an `Evaluator` has returned for this step."""
+        for name, value in results.items():
+            if name == "samples":
+                self._samples |= {stats.step: value} if self._runtime.is_main else {}
+            elif name in vars(stats):
+                setattr(stats, name, value)
+            else:
+                stats.own[name] = value
 
     def report_usage(self, stats: StepStats, expert_load: list[list[float]], stopping: bool) -> None:
         """Collective. The memory's peak, the profile's table and usage.json, each when it is due."""
-        runtime, folder = self._runtime, self._setup.folder
+        runtime, folder = self._runtime, self._job.folder
         if self.meter.just_measured:
             peaks = runtime.on_all(lambda: self.meter.peak)
             if all(peaks):
                 allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
                 where = " on the fullest rank" if len(peaks) > 1 else ""
                 self.say(f"{'memory':9}a step peaks at {allocated} allocated and {reserved} reserved{where}")
-        if self.profile and (stopping or stats.step % self._spec.profile_interval == 0):
+        if self.profile and (stopping or stats.step % self._spec.config.profile_interval == 0):
             self.say(*str(self.profile.take() or "").splitlines())
         if stopping or stats.val_loss is not None:
             memory = runtime.on_all(lambda: gauges.memory(runtime.device) | self.meter.peak)
@@ -192,19 +164,19 @@ class Logger:
         if self.profile and self._timer and self._untimed:
             for ms in self._timer.read(wait):
                 stats = self._untimed.popleft()
-                self.profile.fill_in(stats, ms, is_warm=stats.step > self._setup.first_step + 1)
+                self.profile.fill_in(stats, ms, is_warm=stats.step > self._job.first_step + 1)
         while self._unwritten and not (self._untimed and self._untimed[0] is self._unwritten[0]):
             stats = self._unwritten.popleft()
             if self._runtime.is_main:
-                self._setup.folder.metrics.append(stats)
+                self._job.folder.metrics.append(stats)
                 if self._bar:
                     self._bar.show(stats)
                 if stats.val_loss is not None:
                     total = max(stats.step, self._spec.steps)
-                    figures = vars(stats) | stats.own
-                    names = ("val_reward_accuracy", "val_reward_margin") if stats.val_bpb is None else ("val_bpb",)
-                    by_source = [name for name in stats.own if name.startswith("val_loss/")]
-                    shown = "  ".join(f"{name} {figures[name]:.4f}" for name in ("val_loss", *names, *by_source))
+                    figures = (vars(stats) | stats.own).items()
+                    shown = "  ".join(
+                        f"{name} {value:.4f}" for name, value in figures if name[:4] == "val_" and value is not None
+                    )
                     self.say(f"step {stats.step}/{total}  {shown}")
                 for sample in self._samples.get(stats.step, []):
                     self.say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
@@ -243,7 +215,7 @@ class Logger:
         else:
             self._yielded.own |= {name: float(value) for name, value in values}
             if self._yielded is self._unsent:  # its line is in the file already
-                self._setup.folder.metrics.amend(self._yielded)
+                self._job.folder.metrics.amend(self._yielded)
 
     def take_own_metrics(self) -> dict[str, float]:
         """Collective. The means over all calls on all ranks."""

@@ -14,16 +14,22 @@ from minilm.batch import Batch, Counts, counted
 from minilm.config.settings import Config
 from minilm.data.stream import Position
 from minilm.errors import Diverged, InputError, Interrupted, log
+from minilm.run.branch import first_checkpoint, first_position, keep_first_checkpoint
 from minilm.run.manager import AsyncSaver
 from minilm.run.metrics import StepStats, from_record, to_record
-from minilm.run.setup import set_up
 from minilm.runtime import launcher
-from minilm.trainer.build import Hooks, build_state, initialise
+from minilm.trainer.build import build_state
 from minilm.trainer.guard import Guard, Verdict
+from minilm.trainer.hooks import Hooks, record_hooks
+from minilm.trainer.incidents import record_incident
+from minilm.trainer.initialiser import find_initialiser
 from minilm.trainer.logger import Logger
 from minilm.trainer.progress import Checkpointer, Interval, Progress
-from minilm.trainer.step import FinishedStep, evaluate, expert_load, train_step, train_steps
+from minilm.trainer.setup import set_up
+from minilm.trainer.step import FinishedStep, expert_load, train_step, train_steps
 from minilm.trainer.stopping import StopRequests, explaining_failures, explaining_timeouts
+from minilm.trainer.task import find_task
+from minilm.trainer.terminal import header
 
 
 class TrainingLoop:
@@ -34,30 +40,31 @@ class TrainingLoop:
         launcher.end_with_torchrun()
         deadline = time.monotonic() + 60 * (config.max_minutes or math.inf)
         with explaining_timeouts(config.dist_timeout):
-            self.setup = setup = set_up(config, data, hooks.check_layout, **seams)
-        self.spec, self.runtime, self.folder, self.hooks = setup.spec, setup.runtime, setup.folder, hooks
+            self.job = job = set_up(config, data, hooks, **seams)
+        self.spec, self.runtime, self.folder, self.hooks = job.spec, job.runtime, job.folder, hooks
+        self.task, self.initialiser = find_task(self.spec.config), find_initialiser(self.spec.config)
 
         with explaining_failures(self.spec, self.runtime):
-            self.logger = Logger(setup)  # it may measure the device's peak rate, so before the model fills it
+            self.logger = Logger(job)  # it may measure the device's peak rate, so before the model fills it
             self.state = build_state(self.spec, self.runtime, hooks)
             self.checkpointer = Checkpointer(self.state, hooks)
-            if not setup.first_step or self.spec.lora_rank:  # LoRA's checkpoints lack the base
-                self._initialise()
-            self.progress = self._restore() if setup.first_step else Progress()
-        if hooks.names or setup.record.own:
-            from minilm.trainer.own_parts import record_own_parts
-
-            record_own_parts(setup, self.state, hooks)
-        self.stream = setup.batch_stream()
-        self.stop_requests = StopRequests(setup.sources, deadline)
+            if not job.first_step or self.state.model.has_frozen_base:  # which no checkpoint holds
+                self.initialiser.fill(self.state, job, hooks)
+            self.progress = self.restore() if job.first_step else Progress()
+        record_hooks(job, self.state, hooks)
+        self.stream = job.batch_stream()
+        self.stop_requests = StopRequests(job.sources, deadline)
         self.saver = AsyncSaver(
             self.folder.checkpoints,
             self.runtime,
-            self.spec.keep_checkpoints,
-            0 if setup.starts_from_trunk else setup.first_step,
+            self.spec.config.keep_checkpoints,
+            0 if job.starts_from_parent else job.first_step,
             before_write=self.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
         )
-        self._saves, self._evaluations = Interval(self.spec.save_interval), Interval(self.spec.eval_interval)
+        self._saves, self._evaluations = (
+            Interval(self.spec.config.save_interval),
+            Interval(self.spec.config.eval_interval),
+        )
         self._has_started = False
 
     def start(self) -> Generator[StepStats, None, None]:
@@ -77,8 +84,7 @@ class TrainingLoop:
             self.runtime.on_rank(0, lambda: self._open_folder(stack))
             stack.enter_context(closing(self.saver))
             stack.enter_context(self.logger.open(self.state.timer))
-            if self.spec.stage == "dpo":
-                self._find_reference()
+            self.task.before_training(self)
             self._complete_resumed_step()
             limit = self._limit_reached()
             self.logger.start_trackers(more_to_come=not limit)
@@ -86,8 +92,7 @@ class TrainingLoop:
                 self.logger.say_nothing_to_do(self.progress.step, limit)
                 return
             self.runtime.on_all(self.folder.require_shared)
-            trained = sum(shape.numel() for shape in self.state.model.shapes.values())
-            self.logger.begin(self.state.model.size, self.hooks.model_fn is not None, trained)
+            self.logger.begin(self.header, self.state.model.size)
             try:
                 yield from self._train(stack.enter_context(closing(self.stream.batches(self.progress.position))))
             except (Diverged, Interrupted):
@@ -105,7 +110,7 @@ class TrainingLoop:
             stats, totals = step.stats, step.result.totals
             self._record_progress(step)
             signum = self.stop_requests.signal_in(totals)
-            stopping = bool(step.is_last or totals["must_stop"] or signum or stats.step == spec.stop_step)
+            stopping = bool(step.is_last or totals["must_stop"] or signum or stats.step == spec.config.stop_step)
             saving = stopping or self._save_is_due(stats, totals)
             # After a signal, an evaluation by time is not made up for.
             evaluating = self._evaluation_is_due() or (totals["time_to_evaluate"] and not signum)
@@ -148,13 +153,11 @@ class TrainingLoop:
             if self.state.guard.proves_weights(step.stats.loss):
                 self.saver.mark_proven()  # a checkpoint is proven once a healthy step has followed it
         elif step.result.verdict is not Verdict.OVERFLOW:
-            from minilm.trainer.incidents import record_incident
-
-            self.logger.say(record_incident(self.setup, self.state, step, self.hooks.names))
+            self.logger.say(record_incident(self.job, self.state, step, self.hooks.names))
 
     def _save_is_due(self, stats: StepStats, totals: dict[str, Any]) -> bool:
         """A save that falls on a skipped step waits for the next that passes."""
-        since = max(self.saver.saved, self.setup.first_step)
+        since = max(self.saver.saved, self.job.first_step)
         return not stats.skipped and (totals["time_to_save"] or self._saves.falls_within(since, stats.step))
 
     def _evaluation_is_due(self) -> bool:
@@ -163,28 +166,13 @@ class TrainingLoop:
         return bool(self.progress.finished(self.spec)) or self._evaluations.falls_within(step - 1, step)
 
     def _val_loss_is_due(self) -> bool:
-        return bool(self.setup.validation.tokens) and self._evaluation_is_due()
+        return bool(self.job.validation.tokens) and self._evaluation_is_due()
 
     def _evaluate(self, stats: StepStats) -> None:
-        spec, data = self.spec, self.setup.validation
-        with self.state.model.evaluating() as forward:
-            if data.tokens and spec.stage == "dpo":
-                from minilm.trainer.dpo import evaluate_pairs
-
-                figures = evaluate_pairs(forward, self.state.objective, data, spec.batch_size, self.runtime)
-                stats.val_loss = figures.pop("loss")
-                stats.own |= {f"val_{name}": value for name, value in figures.items()}
-            elif data.tokens:
-                stats.val_loss, stats.val_bpb, parts = evaluate(
-                    forward, data, spec.model, spec.batch_size, self.runtime
-                )
-                stats.own |= {f"val_loss/{name}": loss for name, loss in parts.items()}
-        if spec.writes_samples:
-            from minilm.trainer.samples import write_samples
-
-            self.logger.add_samples(write_samples(self.setup, self.state))
+        for evaluator in self.task.evaluators(self.job):
+            self.logger.add_evaluation(stats, evaluator(self.job, self.state))
         self._evaluations.restart()
-        if not self.progress.finished(spec):
+        if not self.progress.finished(self.spec):
             return
         # No later step will tell whether the last update was sound.
         if stats.val_loss is None and not self._weights_work():
@@ -194,51 +182,36 @@ class TrainingLoop:
 
     # Starting
 
-    def _initialise(self) -> None:
-        initialise(self.state, self.setup.tokenizer, self.hooks, self.setup.base(), is_new=not self.setup.first_step)
+    def header(self) -> list[str]:
+        return header(
+            self.job, self.state.model.size, self.initialiser.describe(self.state), self.task.describe_data(self.job)
+        )
 
-    def _restore(self) -> Progress:
-        branch = self.setup.branch
-        if not (branch and self.setup.starts_from_trunk):
-            return self.checkpointer.restore(self.folder.checkpoints.path(self.setup.first_step))
-        from minilm.run.branch import first_position, holding_checkpoint
-
-        with holding_checkpoint(branch, self.folder.kept("trunk", self.setup.record.id), self.runtime) as path:
+    def restore(self) -> Progress:
+        """Read the checkpoint that the job starts from: the run's own, or for a new branch its parent's."""
+        branch = self.job.record.branch
+        if not (branch and self.job.starts_from_parent):
+            return self.checkpointer.restore(self.folder.checkpoints.path(self.job.first_step))
+        with first_checkpoint(self.job, branch) as path:
             stats, position, _ = self.checkpointer.restore(path)
         return Progress(stats, first_position(branch, position, self.spec.model.max_seq_len))
 
-    def _find_reference(self) -> None:
-        """A resumed run has it stored, unless it has been extended to pairs that are new."""
-        from minilm.trainer.dpo import find_reference
-
-        def be_the_origin() -> None:
-            self.logger.say("scoring the pairs with the reference model, once")
-            if self.setup.first_step:
-                self._initialise()
-
-        if (
-            find_reference(self.setup, self.state, self.progress, self.stop_requests, be_the_origin)
-            and self.setup.first_step
-        ):
-            self._restore()
-
     def _open_folder(self, stack: ExitStack) -> None:
-        setup = self.setup
+        job = self.job
         stack.enter_context(self.folder.locked())
-        if self.folder.state_of_progress() != setup.progress_found:
+        if self.folder.state_of_progress() != job.progress_found:
             raise InputError(f"another job has used {self.folder.path} since this one began; start it again")
-        if not setup.previous:
+        if not job.previous:
             self.folder.clear()
-        has_new_base = setup.previous and setup.previous.base != setup.record.base  # it has moved
+        has_new_base = job.previous and job.previous.base != job.record.base  # it has moved
         if has_new_base or not self._limit_reached():
-            self.folder.begin(setup.first_step, setup.record, self.spec, setup.tokenizer)
-        if setup.record.base or setup.branch:
-            from minilm.run.keep import keep_what_it_needs
-
-            keep_what_it_needs(setup)
+            self.folder.begin(job.first_step, job.record, job.tokenizer)
+        self.initialiser.keep(job)
+        if job.record.branch and job.starts_from_parent:
+            keep_first_checkpoint(job, job.record.branch)
 
     def _limit_reached(self) -> str | None:
-        stop_step = self.spec.stop_step
+        stop_step = self.spec.config.stop_step
         stopped = f"--stop_step {stop_step}" if stop_step and self.progress.step >= stop_step else None
         return self.progress.finished(self.spec) or stopped
 
@@ -246,7 +219,7 @@ class TrainingLoop:
         """A step is saved before it is evaluated and logged, so the last job may have ended in between."""
         metrics, stats, step = self.folder.metrics, self.progress.stats, self.progress.step
         logged = self.runtime.on_rank(0, lambda: metrics.rewind(step))
-        if not stats or self.setup.starts_from_trunk:  # that step is the trunk's
+        if not stats or self.job.starts_from_parent:  # that step is the parent's
             return
         if logged.get("step") == step and ("val_loss" in logged or not self._val_loss_is_due()):
             vars(stats).update(vars(from_record(to_record(stats) | logged)))
@@ -263,8 +236,8 @@ class TrainingLoop:
     def _finish(self, signum: int | None) -> None:
         step, finished = self.progress.step, self.progress.finished(self.spec)
         self.saver.wait()
-        if self.setup.branch and self.runtime.is_main and self.folder.checkpoints.newest_proven():
-            self.folder.drop_kept("trunk", self.setup.record.id)
+        if self.job.record.branch and self.runtime.is_main and self.folder.checkpoints.newest_proven():
+            self.folder.drop_kept("parent", self.job.record.id)
         self.logger.end(self.stream, self.progress.position)
         if finished and not signum:
             self.logger.draw_loss()
@@ -277,9 +250,8 @@ class TrainingLoop:
     def _weights_work(self) -> bool:
         """When a run must stop on a skipped step: was that the batch's fault, or are the weights ruined?"""
         spec, dp = self.spec, self.runtime.layout.dp
-        if self.setup.validation.tokens:
-            shape = spec.model.max_seq_len, 1, spec.model.document_mask
-            batch = next(self.setup.validation.batches(*shape, self.runtime.dp_rank, dp))
+        if self.job.validation.tokens:
+            batch = next(self.job.validation.batches(1, self.runtime.dp_rank, dp))
             batch = batch.map(lambda row: row.repeat(spec.micro_steps * spec.batch_size, 1))  # a step's shape
             batch = counted(batch, Counts(spec.tokens_per_step, spec.global_batch_size))
         else:
@@ -305,7 +277,7 @@ class TrainingLoop:
     def save_after_failure(self, all_ranks: bool) -> None:
         """Save the last finished step without a word to the other ranks, which may never answer."""
         step, guard = self.progress.step, self.state.guard
-        if step == self.setup.first_step or self.saver.failed:
+        if step == self.job.first_step or self.saver.failed:
             return
         try:
             if self.state.step != step:

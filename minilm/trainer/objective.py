@@ -8,6 +8,7 @@ there the loss must be linear in the sums.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from minilm.batch import Batch, CountedBatch
@@ -15,8 +16,9 @@ from minilm.model.decoder import Sums
 
 Metrics = dict[str, Tensor]
 
-# Gives the loss, and the metrics to add up over the step. Those must include "loss", which is logged and guarded.
+# Returns the loss, and the metrics to add up over the step. Those must include "loss", which is logged and guarded.
 Objective = Callable[[Sums, Batch], tuple[Tensor, Metrics]]
+USUAL_METRICS = ("loss", "aux_loss", "tokens_per_expert")  # any other is a single number, and is logged by its name
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,13 @@ class NextToken:
         if "tokens_per_expert" in sums:
             metrics["tokens_per_expert"] = sums["tokens_per_expert"]
         return loss.add(aux_loss, alpha=self.aux_loss_weight), metrics
+
+
+def add_up(metrics: list[Metrics]) -> Metrics:
+    """Sum each metric over the micro-batches. They are joined first, so that it takes one kernel."""
+    first, *others = metrics
+    if not others:
+        return first
+    total = torch.stack([torch.cat([each[name].flatten() for name in first]) for each in metrics]).sum(dim=0)
+    parts = total.split([value.numel() for value in first.values()])
+    return {name: part.view(first[name].shape) for name, part in zip(first, parts, strict=True)}

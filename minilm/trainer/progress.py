@@ -14,8 +14,8 @@ from minilm.run import checkpoint
 from minilm.run.manager import Contents
 from minilm.run.metrics import StepStats, from_record, to_record
 from minilm.run.state import STATE_FILE, OptimizerState, check_fit, stage_file, weight_tensors
-from minilm.trainer.build import Hooks
 from minilm.trainer.guard import Guard
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.step import TrainState
 
 

@@ -8,27 +8,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from minilm.batch import Batch
-from minilm.config.model import ModelConfig
 from minilm.config.spec import Spec
-from minilm.data.validation import ValidationSet
 from minilm.model.decoder import Sums
 from minilm.optim.optimizer import Optimizers, learning_rate
-from minilm.parallel import ParallelModel
+from minilm.parallel.model import ParallelModel
 from minilm.run.metrics import StepStats
 from minilm.run.state import optimizer_tensors
 from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.runtime.group import Runtime
 from minilm.trainer.guard import Guard, Verdict
-from minilm.trainer.objective import Metrics, Objective
-
-if TYPE_CHECKING:
-    from minilm.data.chat.batches import ExampleSet
+from minilm.trainer.objective import USUAL_METRICS, Metrics, Objective, add_up
 
 # Tells, by name, of what one rank may notice and all must act on, such as a signal to stop.
 PollEvents = Callable[[], Mapping[str, bool]] | None
@@ -50,6 +44,7 @@ class TrainState:
 
 class StepResult(NamedTuple):
     totals: dict[str, Any]  # the objective's metrics and the events, added up over all ranks
+    extra: dict[str, float]  # those of the totals that only this objective has
     grad_norm: float
     lr: float
     verdict: Verdict
@@ -73,12 +68,12 @@ def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, 
     micro_batches = batch.map(runtime.to_device).split(spec.batch_size)
     timer.enter("optimizer")  # the profiler counts clearing the gradients as the optimizer's time
     model.zero_grad()
-    with runtime.seeded(spec.seed, step):
+    with runtime.seeded(spec.config.seed, step):
         model.forward_backward(micro_batches, loss_of)
 
     # The step's only wait for the device. Every rank gets the same numbers, and so decides alike.
     timer.enter("optimizer")
-    local = _add_up(metrics) | {"grad_norm_squared": model.grad_norm().square()}
+    local = add_up(metrics) | {"grad_norm_squared": model.grad_norm().square()}
     timer.waiting(runtime.world_size > 1)
     totals = runtime.sum_over_ranks(local, poll_events() if poll_events else {})
     timer.waiting(False)
@@ -89,23 +84,14 @@ def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, 
     state.step = step
     verdict = state.guard.judge(step, totals["loss"] + totals.get("aux_loss", 0), grad_norm)
     if update and verdict is Verdict.PASSED:
-        clip = spec.grad_clip / grad_norm if 0 < spec.grad_clip < grad_norm else 1
+        clip = spec.config.grad_clip / grad_norm if 0 < spec.config.grad_clip < grad_norm else 1
         model.scale_gradients(clip / loss_scale)
         state.optimizers.step(lr)
-        model.balance_experts(totals, spec.bias_update_speed)
+        model.balance_experts(totals, spec.config.bias_update_speed)
     else:
         model.restore_buffers()
-    return StepResult(totals, grad_norm, lr, verdict, loss_scale, local["loss"])
-
-
-def _add_up(metrics: list[Metrics]) -> Metrics:
-    """Each metric's sum over the micro-batches. They are joined first, so that it takes one kernel."""
-    first, *others = metrics
-    if not others:
-        return first
-    total = torch.stack([torch.cat([each[name].flatten() for name in first]) for each in metrics]).sum(dim=0)
-    parts = total.split([value.numel() for value in first.values()])
-    return {name: part.view(first[name].shape) for name, part in zip(first, parts, strict=True)}
+    extra = {name: totals[name] for name in metrics[0] if name not in USUAL_METRICS}
+    return StepResult(totals, extra, grad_norm, lr, verdict, loss_scale, local["loss"])
 
 
 class FinishedStep(NamedTuple):
@@ -159,7 +145,7 @@ def _stats(state: TrainState, batch: Batch, result: StepResult, seconds: float) 
         aux_loss=result.totals["aux_loss"] if load else None,
         expert_load_max=max(map(max, load), default=None),
         expert_load_min=min(map(min, load), default=None),
-        own={name: value for name, value in result.totals.items() if name.startswith("reward_")},  # DPO's
+        own=dict(result.extra),
     )
 
 
@@ -179,28 +165,3 @@ def held_tensors(state: TrainState, batch: Batch | None = None) -> list[Tensor]:
         *optimizer_tensors(state.optimizers),
         *(batch.tensors().values() if batch else ()),
     ]
-
-
-class Evaluation(NamedTuple):
-    loss: float  # nats per token, end-of-document tokens included
-    bpb: float  # the same total in bits, per UTF-8 byte of text
-    by_source: dict[str, float]  # the loss, where there are several
-
-
-@torch.no_grad()
-def evaluate(
-    forward: Callable[[Batch], Sums],
-    data: "ValidationSet | ExampleSet",
-    shape: ModelConfig,
-    batch_size: int,
-    runtime: Runtime,
-) -> Evaluation:
-    """The mean loss on the validation data. Every rank must call this."""
-    how, sums = (shape.max_seq_len, batch_size, shape.document_mask, runtime.dp_rank, runtime.layout.dp), {}
-    for name, part in data.parts.items():
-        losses = [forward(batch.map(runtime.to_device))["cross_entropy"] for batch in part.batches(*how)]
-        sums[name] = torch.stack(losses).sum()
-    totals = runtime.sum_over_ranks(sums)
-    by_source = {name: totals[name] / part.tokens for name, part in data.parts.items() if len(sums) > 1}
-    total = sum(totals.values())
-    return Evaluation(total / data.tokens, data.bits_per_byte(total), by_source)

@@ -72,7 +72,7 @@ class StopRequests:
 @contextmanager
 def explaining_failures(spec: Spec, runtime: Runtime) -> Iterator[None]:
     """Around whatever computes on the device or waits for the other ranks."""
-    with runtime.abandoned_on_failure(), explaining_timeouts(spec.dist_timeout):
+    with runtime.abandoned_on_failure(), explaining_timeouts(spec.config.dist_timeout):
         try:
             yield
         except Exception as error:
@@ -87,9 +87,9 @@ def explaining_failures(spec: Spec, runtime: Runtime) -> Iterator[None]:
 def _ways_to_need_less(spec: Spec) -> Iterator[str]:
     if spec.batch_size > 1:
         yield f"--batch_size {divisors(spec.batch_size)[-2]} --global_batch_size {spec.global_batch_size}"
-    if spec.recompute != "full":
+    if spec.config.recompute != "full":
         yield "--recompute full"
-    if not spec.use_flash_attn:
+    if not spec.config.use_flash_attn:
         yield "--use_flash_attn true"
     yield (
         "more processes"

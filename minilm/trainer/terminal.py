@@ -4,14 +4,16 @@ import shutil
 import statistics
 import sys
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 
 from tqdm import tqdm
 
+from minilm.config.settings import reads_examples
 from minilm.config.spec import Spec
-from minilm.errors import InputError, printable
+from minilm.errors import printable
+from minilm.run.job import Job
 from minilm.run.metrics import StepStats
-from minilm.run.setup import Setup
 
 _TRAINING = (
     *("learning_rate", "min_lr", "lr_schedule", "warmup_iters", "decay_iters", "adam_betas"),
@@ -20,84 +22,101 @@ _TRAINING = (
 _LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # of waiting for data, in all and of the steps' time
 
 
-def header(setup: Setup, parameters: int, own_model: bool = False, trained: int = 0) -> list[str]:
-    """The lines that say what a run is about to do."""
-    spec, shape, layout = setup.spec, setup.spec.model, setup.spec.layout
+def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -> list[str]:
+    """Return the lines that say what a run is about to do. The last two arguments add to the model's and the data's."""
+    spec, shape, layout = job.spec, job.spec.model, job.spec.layout
     keys = f"latent {shape.kv_lora_rank}" if shape.kv_lora_rank else f"{shape.n_kv_heads} KV"
     model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({keys}), ffn {shape.ffn_dim}"
     if shape.use_moe:
         model += f", top {shape.experts_per_token} of {shape.n_experts} experts"
-    own = setup.record.own
-    if own_model:
-        model = f"from model_fn, {own['model_fn']}"
+    hooks = job.record.hooks
+    if "model_fn" in hooks:
+        model = f"from model_fn, {hooks['model_fn']}"
     model = f"{parameters:,} parameters: {model}, vocabulary {shape.vocab_size:,}"
-    if spec.init_from:
-        model += f", started from {spec.init_from}"
-    if spec.lora_rank:
-        model += f"; frozen{' in NF4' if spec.quantize == 'nf4' else ''}, with LoRA of rank {spec.lora_rank}"
-        model += f" ({trained:,} parameters)" if trained else ""
+    model += of_weights
 
     names = []
-    for source in setup.sources:
-        weight = f"{source.weight:.1%} " if len(setup.sources) > 1 else ""
+    for source in job.sources:
+        weight = f"{source.weight:.1%} " if len(job.sources) > 1 else ""
         names.append(weight + source.name + (f" ({len(source.files):,} files)" if len(source.files) > 1 else ""))
-    epoch = setup.record.epoch_tokens
+    epoch = job.record.epoch_tokens
     size = f"about {epoch:,} tokens" if epoch else "of unknown size"
-    if spec.stage != "pretrain":
-        names[-1] += f", for {spec.stage} in {'ChatML' if _is_chatml(setup) else 'the chat template'}"
     steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
     if epoch:
         steps += f" ({(spec.start.read + spec.tokens_at(spec.steps) - spec.start.tokens) / epoch:.2f} epochs)"
-    peak, final = (rate * own.get("rate_ratio", 1) for rate in (spec.learning_rate, spec.min_lr))
-    rates = f"at {peak:.3g}" if spec.lr_schedule == "constant" else f"from {peak:.3g} to {final:.3g}"
-    optimizer = f"{own['optimizer_fn']} from optimizer_fn" if "optimizer_fn" in own else spec.optimizer
+    peak, final = (rate * hooks.get("rate_ratio", 1) for rate in (spec.learning_rate, spec.min_lr))
+    rates = f"at {peak:.3g}" if spec.config.lr_schedule == "constant" else f"from {peak:.3g} to {final:.3g}"
+    optimizer = f"{hooks['optimizer_fn']} from optimizer_fn" if "optimizer_fn" in hooks else spec.config.optimizer
     precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
-    at_most = "" if spec.as_config().packing else "up to "
+    at_most = "" if spec.config.packing else "up to "
     padding = f", of which {spec.padding} sequence(s) are padding" if spec.padding else ""
     return [
         f"model    {model}",
-        f"data     {' + '.join(names)}, {size}; {_validation(setup)}",
-        *(f"         {remark}" for each in setup.sources for remark in each.remarks(not spec.as_config().val_path)),
+        f"data     {' + '.join(names)}{of_data}, {size}; {_validation(job)}",
+        *(f"         {remark}" for each in job.sources for remark in each.remarks(not spec.config.val_path)),
         f"batch    {at_most}{spec.tokens_per_step:,} tokens per step: "
         f"{layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
         f"{spec.batch_size} sequences x {shape.max_seq_len}{padding}",
-        f"schedule {steps} of {optimizer}, {spec.lr_schedule} {rates}",
-        f"device   {setup.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
-        f"folder   {setup.folder.path}",
+        f"schedule {steps} of {optimizer}, {spec.config.lr_schedule} {rates}",
+        f"device   {job.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
+        f"folder   {job.folder.path}",
     ]
 
 
-def _is_chatml(setup: Setup) -> bool:
-    """Whether the model had no template, and was given none."""
-    chat = setup.record.inherited["chat"]
-    return bool(chat["added_tokens"]) and not chat["source"]
-
-
-def _validation(setup: Setup) -> str:
-    data, given = setup.validation, setup.spec.as_config().val_path
-    has_split = any(source.validates_on_its_split for source in setup.sources)
+def _validation(job: Job) -> str:
+    data, given = job.validation, job.spec.config.val_path
+    has_split = any(source.validates_on_its_split for source in job.sources)
     if data.tokens:
         return f"validation on {data.tokens:,}" + (
             "" if given else " of the validation split" if has_split else " held out"
         )
     if data.tally.skipped:
         cause = "what was held out cannot be used"
-    elif setup.record.data.earlier or given or has_split:
+    elif job.record.data.earlier or given or has_split:
         cause = "the run may have trained already on all that it could validate on"
     else:
-        cause = f"the data has too few different {'documents' if setup.spec.stage == 'pretrain' else 'prompts'}"
+        cause = f"the data has too few different {'prompts' if reads_examples(job.spec.config) else 'documents'}"
     return f"no validation, since {cause}; to have one, give {'another ' * bool(given)}--val_path"
 
 
-def unused_changes(setup: Setup) -> list[str]:
+def opening_notices(job: Job) -> Iterator[str]:
+    """Yield what the user should know about where this job starts, after the header."""
+    spec, config, branch = job.spec, job.spec.config, job.record.branch
+    for source in job.sources:
+        if not source.corpus.resumes_at_once:
+            remedy = "plain JSONL" if reads_examples(config) else "`minilm prepare`"
+            cost = "unpacks it again" if source.choices.unpacks else "reads up to its place"
+            yield f"{source.name} cannot seek, so a resume {cost}; {remedy} avoids that"
+    if config.sample_prompt and not spec.writes_samples:
+        yield "there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints"
+
+    if branch and job.starts_from_parent:
+        yield f"branching from step {job.first_step} of {branch.parent}"
+        for source, kept in zip(job.sources, branch.sources, strict=True):
+            yield f"{source.name} {'goes on from where it was' if kept else 'is new, and starts at its beginning'}"
+            if not (kept or source.choices.holds_out or source.open_validation or config.val_path):
+                yield "none of it is held out, since the parent may have trained on the same documents"
+    elif job.previous:
+        yield f"resuming from step {job.first_step}" if job.first_step else "no checkpoint; starting again"
+        if (before := job.previous.steps) != spec.steps:
+            verb = "extending" if spec.steps > before else "shortening"
+            yield f"{verb} the run from {before:,} to {spec.steps:,} steps, on the new length's schedule"
+
+    if any(each.step == job.first_step and each.rate is not None for each in spec.extensions[-1:]):
+        yield "the rate had decayed, so it warms up again"
+    decay = config.decay_iters if config.lr_schedule in ("linear", "cosine") else None
+    if decay is not None and (decay * spec.steps if decay < 1 else decay) <= max(1, spec.start.step):
+        yield f"the rate is min_lr throughout, since decay_iters {decay:g} names the step that reaches it"
+
+
+def unused_changes(job: Job) -> list[str]:
     """For a run that has nothing left to do: the settings of training that differ from those it had."""
-    with suppress(InputError):  # its config.yaml is lost
-        before, now = vars(setup.folder.config()), vars(setup.spec.as_config())
-        changes = [f"{name} was {before[name]}, not {now[name]}" for name in _TRAINING if before[name] != now[name]]
-        if changes:
-            advice = "use another --out_dir or --overwrite; to go on from it, add --branch_from and a greater length"
-            return [f"{', and '.join(changes)}. That changes nothing now: to train anew, {advice}"]
-    return []
+    before, now = job.previous.settings if job.previous else {}, job.record.settings
+    changes = [
+        f"{name} was {before[name]}, not {now[name]}" for name in _TRAINING if before.get(name, now[name]) != now[name]
+    ]
+    advice = "use another --out_dir or --overwrite; to go on from it, add --branch_from and a greater length"
+    return [f"{', and '.join(changes)}. That changes nothing now: to train anew, {advice}"] if changes else []
 
 
 class ProgressBar:
@@ -116,7 +135,7 @@ class ProgressBar:
             )
 
     def show(self, stats: StepStats) -> None:
-        steps, interval = max(stats.step, self._spec.steps), self._spec.log_interval
+        steps, interval = max(stats.step, self._spec.steps), self._spec.config.log_interval
         if stats.step > self._first_step + 1:  # the first warms up or compiles, so it says nothing about the rest
             self._recent_ms.append(stats.step_time_ms)
             self._recent_speeds.append(stats.tokens_per_s)
@@ -142,23 +161,23 @@ class ProgressBar:
 class DataWatch:
     """Says once in a job that the data cannot keep up."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._waited_ms = self._total_ms = 0.0
         self._has_spoken = False
 
     def advice(self, stats: StepStats, wait_ms: float) -> list[str]:
-        if self._has_spoken or stats.step == self._setup.first_step + 1:  # nothing can be read ahead of the first
+        if self._has_spoken or stats.step == self._job.first_step + 1:  # nothing can be read ahead of the first
             return []
         self._waited_ms += wait_ms
         self._total_ms += stats.step_time_ms
         if self._waited_ms < max(_LONG_WAIT_MS, _LARGE_SHARE * self._total_ms):
             return []
         self._has_spoken = True
-        workers = f"--num_workers {self._setup.spec.num_workers + 1}"
-        if self._setup.spec.stage != "pretrain":
+        workers = f"--num_workers {self._job.spec.config.num_workers + 1}"
+        if reads_examples(self._job.spec.config):
             remedy = f"Try {workers}"
-        elif all(source.tokenised for source in self._setup.sources):
+        elif all(source.tokenised for source in self._job.sources):
             remedy = f"These are token files already, as from `minilm prepare`, so try a faster disk, or {workers}"
         else:
             remedy = (

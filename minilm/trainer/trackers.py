@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 
 from minilm.errors import first_line, log
 from minilm.files import write_json
-from minilm.run.folder import true_settings
-from minilm.run.setup import Setup
+from minilm.run.job import Job
 
 _SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
 _BATCH = 500
@@ -37,17 +36,17 @@ class TrackedRun(NamedTuple):
     failed: threading.Event
 
 
-def start_trackers(setup: Setup, more_to_come: bool) -> list["Tracker"]:
+def start_trackers(job: Job, more_to_come: bool) -> list["Tracker"]:
     """Those that have something to send, now or later."""
-    config, done = setup.spec.as_config(), setup.first_step
-    settings = true_settings(config, setup.record)
-    run = TrackedRun(setup.record.id, config.wandb_project, setup.folder.path, settings, done + 1, threading.Event())
-    trackers = [Tracker(name, run) for name in setup.spec.trackers]
+    config, done = job.spec.config, job.first_step
+    settings = job.record.shown_settings()
+    run = TrackedRun(job.record.id, config.wandb_project, job.folder.path, settings, done + 1, threading.Event())
+    trackers = [Tracker(name, run) for name in job.spec.trackers]
     trackers = [tracker for tracker in trackers if more_to_come or tracker.run.first_step <= done]
     for tracker in trackers:
         first = tracker.run.first_step
-        samples = [each for each in setup.folder.samples() if first <= each["step"] <= done] if first <= done else []
-        tracker.start(setup.folder.metrics.read(first, done) if first <= done else [], samples)
+        samples = [each for each in job.folder.samples() if first <= each["step"] <= done] if first <= done else []
+        tracker.start(job.folder.metrics.read(first, done) if first <= done else [], samples)
     return trackers
 
 

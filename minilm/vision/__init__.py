@@ -4,7 +4,7 @@ The tower and the image processor are those of `transformers`. Only a model that
 
     pictures.py   a file or some bytes, as a person sees them
     records.py    which picture of a record belongs where in its messages
-    sight.py      what a model's config.json says of its sight, coming in and going out
+    sight.py      what a model's config.json says of its vision, coming in and going out
     processor.py  the tokens and the pixels that stand for a picture
     tower.py      the module that puts them into the decoder
 """

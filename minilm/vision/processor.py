@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from minilm.errors import BadPicture, InputError, first_line
+from minilm.vision.config import PROCESSOR_FILES, VisionConfig
 from minilm.vision.pictures import Picture
-from minilm.vision.sight import PROCESSOR_FILES, Sight
 
 USUAL_MAX_PIXELS = 512 * 512
 # Goes before a chat template that takes only text.
@@ -35,12 +35,12 @@ def showing_pictures(template: str, token: str) -> str:
 
 
 class Processor:
-    def __init__(self, sight: Sight) -> None:
-        self.sight, self._tower = sight, sight.tower_config
-        settings = sight.processor_settings
+    def __init__(self, vision: VisionConfig) -> None:
+        self.vision, self._tower = vision, vision.tower_config
+        settings = vision.processor_settings
         if not settings:
             raise InputError(f"the model has no {PROCESSOR_FILES[0]}, which says how its pictures are prepared")
-        kind = {"qwen3": "Qwen2VL", "idefics3": "Idefics3"}.get(sight.family)
+        kind = {"qwen3": "Qwen2VL", "idefics3": "Idefics3"}.get(vision.family)
         name = str(settings.get("image_processor_type", f"{kind}ImageProcessor")).removesuffix("Fast")
         try:
             self._inner = getattr(transformers, f"{name.removesuffix('Pil')}Pil").from_dict(dict(settings))
@@ -49,19 +49,21 @@ class Processor:
 
     def text(self, size: tuple[int, int], token: str) -> str:
         """What stands for a picture of this width and height, in the place of one `token`."""
-        if self.sight.family == "qwen3":
+        if self.vision.family == "qwen3":
             try:
                 patches = self._inner.get_number_of_image_patches(size[1], size[0], {})
             except ValueError:
                 raise BadPicture("a picture is over 200 times as long as it is wide") from None
             return token * (patches // self._inner.merge_size**2)
         patches = (self._tower.image_size // self._tower.patch_size) ** 2
-        if self.sight.family == "llava":
+        if self.vision.family == "llava":
             has_class_token = self._tower.model_type.startswith("clip")
-            return token * (patches + has_class_token - (self.sight.config["vision_feature_select_strategy"] != "full"))
+            return token * (
+                patches + has_class_token - (self.vision.config["vision_feature_select_strategy"] != "full")
+            )
 
         # Idefics3 has a large picture in tiles, row by row, and then all of it in one.
-        edge, tile = "<fake_token_around_image>", token * (patches // self.sight.config["scale_factor"] ** 2)
+        edge, tile = "<fake_token_around_image>", token * (patches // self.vision.config["scale_factor"] ** 2)
         rows, columns = self._tiles(size)
         lines = [[f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)] for r in range(rows)]
         tiles = "".join(f"{''.join(line)}\n" for line in lines) + "\n" if lines else ""
@@ -78,18 +80,18 @@ class Processor:
     @property
     def most_tokens(self) -> int:
         """Of any picture."""
-        side = math.isqrt(self._inner.size["longest_edge"]) if self.sight.family == "qwen3" else 1024
+        side = math.isqrt(self._inner.size["longest_edge"]) if self.vision.family == "qwen3" else 1024
         return self.text((side, side), "\0").count("\0")
 
-    def limited(self, max_pixels: int) -> Sight:
+    def limited(self, max_pixels: int) -> VisionConfig:
         """A LLaVA sees every picture at one size anyway."""
-        settings, size = self.sight.processor_settings, self._inner.size
-        if self.sight.family == "qwen3":
+        settings, size = self.vision.processor_settings, self._inner.size
+        if self.vision.family == "qwen3":
             settings = {key: value for key, value in settings.items() if key not in ("min_pixels", "max_pixels")}
             limit = {name: min(size[name], max_pixels) for name in ("shortest_edge", "longest_edge")}
-        elif self.sight.family == "idefics3":
+        elif self.vision.family == "idefics3":
             tile = self._inner.max_image_size["longest_edge"]
             limit = {"longest_edge": min(size["longest_edge"], tile * max(1, math.isqrt(max_pixels) // tile))}
         else:
-            return self.sight
-        return self.sight.with_processor(settings | {"size": limit})
+            return self.vision
+        return self.vision.with_processor(settings | {"size": limit})

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from minilm.batch import Batch, CountedBatch, Shown
-from minilm.vision.sight import Sight
+from minilm.vision.config import VisionConfig
 
 
 class Seen(NamedTuple):
@@ -22,25 +22,26 @@ class Seen(NamedTuple):
 
 
 class Vision(nn.Module):
-    def __init__(self, sight: Sight, dim: int) -> None:
+    def __init__(self, described: str, dim: int) -> None:
         super().__init__()
-        self.sight, config, device = sight, sight.tower_config, torch.empty(0).device
+        vision = VisionConfig.parse(described)
+        self.vision, config, device = vision, vision.tower_config, torch.empty(0).device
         # On the meta device its weights will be read later, and memory that is never written is never taken.
         with torch.device("cpu"), no_init_weights() if device.type == "meta" else nullcontext():
-            self.tower: Any = _tower_class(sight, config)._from_config(config, dtype=torch.float32)
+            self.tower: Any = _tower_class(vision, config)._from_config(config, dtype=torch.float32)
         # No checkpoint has these, and a model that comes from the meta device has lost their values.
         self._constants = dict(self.tower.named_non_persistent_buffers())
         self.tower.requires_grad_(False).eval().to(device)
 
         self.projector = nn.Sequential()  # Qwen's is a part of its tower
         self.width, self.depths = config.hidden_size, 1  # of what `encode` gives
-        if sight.family == "qwen3":
+        if vision.family == "qwen3":
             self.width, self.depths = dim, 1 + len(config.deepstack_visual_indexes)
-        elif sight.family == "idefics3":
-            self.width *= sight.config["scale_factor"] ** 2
+        elif vision.family == "idefics3":
+            self.width *= vision.config["scale_factor"] ** 2
             self.projector.append(nn.Linear(self.width, dim, bias=False))
         else:
-            bias = sight.config["multimodal_projector_bias"]
+            bias = vision.config["multimodal_projector_bias"]
             self.projector.extend([nn.Linear(self.width, dim, bias), nn.GELU(), nn.Linear(dim, dim, bias)])
 
     def train(self, mode: bool = True) -> Self:
@@ -69,7 +70,7 @@ class Vision(nn.Module):
 
         x = torch.where(in_place(index.new_ones(len(index), 1, dtype=torch.bool)), in_place(features[0].to(x.dtype)), x)
         additions = [in_place(each) for each in features[1:]] if shown else []
-        if not (self.sight.sections and batch and any(rows)):
+        if not (self.vision.sections and batch and any(rows)):
             return Seen(x, decoder.rotary(cut(positions), x.dtype), additions)
         shifts = _position_shifts(rows, batch.document_lengths(), seen + shape[1], self.tower.spatial_merge_size)
         positions = positions[..., None] + shifts[:, seen:].to(x.device, non_blocking=True)
@@ -81,28 +82,30 @@ class Vision(nn.Module):
         for name, values in self._constants.items():
             self.tower.get_buffer(name).copy_(values, non_blocking=True)
         pixels = picture.pixels.to(device, non_blocking=True)
-        if self.sight.family == "qwen3":
+        if self.vision.family == "qwen3":
             out = self.tower(pixels, grid_thw=torch.tensor([picture.grid], device=device))
             return torch.stack([out.pooler_output, *out.deepstack_features])
-        if self.sight.family == "idefics3":  # which joins squares of neighbouring patches into one token
-            patches, scale = self.tower(pixels[0]).last_hidden_state, self.sight.config["scale_factor"]
+        if self.vision.family == "idefics3":  # which joins squares of neighbouring patches into one token
+            patches, scale = self.tower(pixels[0]).last_hidden_state, self.vision.config["scale_factor"]
             side = round(patches.shape[1] ** 0.5) // scale
             return rearrange(patches, "tile (h i w j) d -> 1 (tile h w) (i j d)", h=side, w=side, i=scale)
-        patches = self.tower(pixels, output_hidden_states=True).hidden_states[self.sight.config["vision_feature_layer"]]
+        patches = self.tower(pixels, output_hidden_states=True).hidden_states[
+            self.vision.config["vision_feature_layer"]
+        ]
         return patches[:, -len(picture.places) :]
 
     def _rotary(self, rotary: nn.Module, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """The frequencies follow time, height and width in turn, until height and width have had their sections."""
-        assert self.sight.sections
+        assert self.vision.sections
         by_time, *others = (rotary(axis, dtype) for axis in positions.unbind(dim=-1))
         frequency = torch.arange(by_time.shape[-1], device=by_time.device) % (by_time.shape[-1] // 2)
         for axis, other in enumerate(others, 1):
-            by_time = other.where((frequency % 3 == axis) & (frequency < 3 * self.sight.sections[axis]), by_time)
+            by_time = other.where((frequency % 3 == axis) & (frequency < 3 * self.vision.sections[axis]), by_time)
         return by_time
 
 
-def _tower_class(sight: Sight, config: Any) -> Any:
-    if sight.family == "idefics3":
+def _tower_class(vision: VisionConfig, config: Any) -> Any:
+    if vision.family == "idefics3":
         return transformers.Idefics3VisionTransformer
     return getattr(transformers, type(config).__name__.replace("Config", "Model"))
 

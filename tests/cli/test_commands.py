@@ -2,7 +2,6 @@ import json
 import math
 import os
 import pty
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -163,20 +162,3 @@ def test_chinese_text_gets_a_tokenizer_of_whole_characters(make_config, real_tex
     config = fit(make_config(data_path=real_text / "zh.val.jsonl", tokenizer=None, vocab_size=3000, max_steps=1))
     tokenizer = load(Path(config.out_dir))[1]
     assert len(tokenizer.encode("話說天下大勢")) <= 6
-
-
-def test_a_plain_run_loads_no_leaf(make_config):
-    code = "import runpy, sys, atexit; atexit.register(lambda: print(*sys.modules))\n"
-    code += "runpy.run_module('minilm', run_name='__main__')"
-    command = [
-        sys.executable,
-        "-c",
-        code,
-        "pretrain",
-        *as_flags(make_config(tokenizer=None, vocab_size=270, max_steps=1)),
-    ]
-    output = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT).stdout
-    ours = [name for name in output.splitlines()[-1].split() if name.split(".")[0] == "minilm"]
-    assert "minilm.trainer.loop" in ours
-    leaves = r"\.(tools|simulate|vision|chat|parallel\.)|latent|biased|deepseek|lora|nf4|tuning"
-    assert not [name for name in ours if re.search(leaves, name)]

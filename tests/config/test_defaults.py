@@ -13,17 +13,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from minilm import Config, Decoder, InputError, Muon
 from minilm.cli import main
-from minilm.config.defaults import device_defaults, with_defaults
+from minilm.config.defaults import with_device_batch, with_device_intervals
 from minilm.config.flags import PRESETS
 from minilm.config.hardware import GIB, TARGETS, Hardware
+from minilm.config.settings import SETTINGS, Layer, layer_of, with_defaults
 from minilm.config.spec import resolve
-from minilm.model.foreign import optimizer_groups
-from minilm.run import setup
-from minilm.trainer.build import Hooks
+from minilm.model.custom import optimizer_groups
+from minilm.trainer.hooks import Hooks
 from minilm.trainer.loop import TrainingLoop
 from tests.helpers import as_flags, assert_same_run, checkpoints, column, fit, metrics, succeed
 
 H100 = TARGETS["h100"].hardware
+
+
+def device_defaults(config, hardware, epoch_tokens=None):
+    config = with_device_batch(with_device_intervals(config, hardware), hardware, epoch_tokens)
+    return {name: getattr(config, name) for name in SETTINGS if layer_of(config, name) is Layer.DEVICE}
 
 
 def chosen(flags, hardware=H100, epoch_tokens=None):
@@ -33,7 +38,7 @@ def chosen(flags, hardware=H100, epoch_tokens=None):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_muon_is_a_small_part_of_every_presets_step(preset):
     config = Config.from_args(["--preset", preset])
-    spec = resolve(with_defaults(config, device_defaults(config, H100)))
+    spec = resolve(with_device_batch(config, H100))
     with torch.device("meta"):
         model = Decoder(replace(spec.model, n_layers=1))
     matrices = [p for p, group in optimizer_groups(model).items() if group in ("projections", "outputs")]
@@ -72,7 +77,9 @@ def test_a_cpu_and_a_programs_keywords_are_left_alone():
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.integers(0, 10), st.integers(1, 70), st.integers(1, 300), st.sampled_from([1, 2, 3]))
 def test_our_batch_works_on_any_number_of_processes_with_little_padding(power, dp, largest, pp):
-    spec = resolve(with_defaults(Config(batch_size=largest, pp=pp), {"global_batch_size": 2**power}), dp * pp)
+    spec = resolve(
+        with_defaults(Config(batch_size=largest, pp=pp), Layer.DEVICE, {"global_batch_size": 2**power}), dp * pp
+    )
     assert spec.global_batch_size == 2**power and spec.batch_size <= largest and spec.micro_steps >= pp
     assert 0 <= spec.padding < dp * (spec.micro_steps + 1)
     assert not spec.padding or 2**power % dp or 2**power < dp * pp
@@ -86,8 +93,8 @@ def command(config, *more):
 
 def fit_as_on_a_gpu(config):
     with pytest.MonkeyPatch.context() as patch:
-        choose = setup._with_device_defaults
-        patch.setattr(setup, "_with_device_defaults", lambda config, _, tokens: choose(config, H100, tokens))
+        patch.setattr("minilm.trainer.setup.with_device_intervals", lambda c, _: with_device_intervals(c, H100))
+        patch.setattr("minilm.trainer.task.with_device_batch", lambda c, _, tokens: with_device_batch(c, H100, tokens))
         return fit(config)
 
 

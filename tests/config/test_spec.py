@@ -7,7 +7,8 @@ import pytest
 
 from minilm import Config
 from minilm.config.settings import SETTINGS
-from minilm.config.spec import NEW_RUNS, RELEASE_1_DEFAULTS, Recipe, resolve
+from minilm.config.spec import NEW_RUNS, Recipe, resolve
+from minilm.run.migrate import RELEASE_1_DEFAULTS
 from tests.helpers import assert_same_run, column, fit
 from tests.release_1.test_runs import HERE, RUNS, assert_curve
 
@@ -36,9 +37,9 @@ def test_a_spec_is_frozen_and_its_config_resolves_to_itself():
     spec = resolve(config, 2)
     config.seed = spec.as_config().seed = 5
     assert spec.as_config().seed == 0 and (spec.global_batch_size, spec.learning_rate, spec.steps) == (96, 0.0071, 7)
-    assert replace(resolve(spec.as_config(), 2), _request=None) == replace(spec, _request=None)
+    assert replace(resolve(spec.as_config(), 2), config=None) == replace(spec, config=None)
     with pytest.raises(FrozenInstanceError):
-        spec.seed = 1
+        spec.steps = 1
 
 
 @pytest.mark.parametrize("name", [each.name for each in fields(Recipe)])

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +14,14 @@ import tokenizers
 
 from minilm import Config, InputError, PackedDataset
 from minilm.cli import main
+from minilm.data.choices import Choices
 from minilm.data.new_tokenizer import train_tokenizer
-from minilm.data.packing import pack, unpack
+from minilm.data.packing import Packer, pack, unpack
 from minilm.data.sources import open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from tests.helpers import curve, documents, fit, metrics, write_jsonl
+from tests.release_1 import store_as_release_1
 from tests.saving import PACKERS, read_all, read_documents, save
 
 START = "<|im_start|>"
@@ -186,18 +188,19 @@ def test_a_file_is_read_rightly_or_gives_advice_that_works(tmp_path, name, conte
     assert read_documents(path, **advice) == expected
 
 
-def test_a_stored_run_keeps_its_reading_under_a_warning(tmp_path, make_config, caplog):
+def test_a_stored_run_keeps_its_reading_under_a_warning(tmp_path, make_config, caplog, monkeypatch):
     rows = "".join(f"{index}\t{text}\n" for index, text in enumerate(documents(200)))
     swapped = "".join(f"{text}\t{index}\n" for index, text in enumerate(documents(200, seed=1)))
     path = written(tmp_path / "a.tsv", f"id\ttext\n{rows}text\tid\n{swapped}")
-    at_once, halves = (make_config(name, data_path=path, max_steps=4, _reads_as_release_1=True) for name in "ab")
-    file = Path(fit(replace(halves, stop_step=2)).out_dir, "run.json")
-    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "reading"}))
+    with monkeypatch.context() as patch:
+        patch.setattr("minilm.data.sources.Choices", partial(Choices, as_release_1=True))
+        at_once = fit(make_config("a", data_path=path, max_steps=4))
+        store_as_release_1(fit(make_config("b", data_path=path, max_steps=4, stop_step=2)))
+        assert read_documents(written(tmp_path / "b.tsv", UNQUOTED))[1:] == ["Fourth."]
     caplog.clear()
     resumed = curve(fit(make_config("b", data_path=path, max_steps=4)))
     assert "line 202: the columns change" in caplog.text
-    assert resumed == curve(fit(at_once)) != curve(fit(make_config("new", data_path=path, max_steps=4)))
-    assert read_documents(written(tmp_path / "b.tsv", UNQUOTED), _reads_as_release_1=True)[1:] == ["Fourth."]
+    assert resumed == curve(at_once) != curve(fit(make_config("new", data_path=path, max_steps=4)))
 
 
 @pytest.mark.parametrize("last", ["c.jsonl", "c.jsonl.gz"])
@@ -208,8 +211,8 @@ def test_every_validation_file_has_its_share(tmp_path, tokenizer, last):
     ]
     sources = open_sources(Config(val_path=paths), "val_path")
     for limit, expected in ((420, [100, 10, 100]), (10**6, [900, 10, 900])):
-        data = ValidationSet(sources, tokenizer, limit)
-        seen = Counter(each for batch in data.batches(16, 4, False) for each in batch.targets.flatten().tolist())
+        data = ValidationSet(sources, Packer(tokenizer, 16), limit)
+        seen = Counter(each for batch in data.batches(4) for each in batch.targets.flatten().tolist())
         assert [seen[tokenizer.encode(word)[0]] for word in "ABC"] == expected and data.bytes == sum(expected)
 
 

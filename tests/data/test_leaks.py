@@ -133,47 +133,47 @@ def test_a_resume_with_another_val_path_keeps_its_batches(tmp_path, epoch):
 
 
 @pytest.fixture
-def trunk(tmp_path, epoch, monkeypatch):
+def parent(tmp_path, epoch, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, texts in {"a.jsonl": A, "b.jsonl": B, "a.csv": A[::-1], "both.jsonl": A + B[:30]}.items():
         save(tmp_path / name, texts)
-    return watch(epoch("trunk", data_path="a.jsonl"))
+    return watch(epoch("parent", data_path="a.jsonl"))
 
 
-def branch(name="branch", parent="trunk", **changes):
+def branch(name="branch", parent="parent", **changes):
     return Config(**{"branch_from": parent, "out_dir": name, "epochs": 2} | changes)
 
 
 @pytest.mark.parametrize("paths", ["a.jsonl b.jsonl", "both.jsonl", "a.csv", "1 a.jsonl 1 both.jsonl", "b.jsonl"])
-def test_a_branch_on_other_data(trunk, minilm, paths):
+def test_a_branch_on_other_data(parent, minilm, paths):
     config = branch(data_path=paths.split())
-    first, second = watch(replace(config, stop_step=len(metrics(Config(out_dir="trunk"))) + 2)), watch(config)
-    trained, _ = assert_apart(trunk, first, second)
-    assert not trained & trunk.names()[1]
+    first, second = watch(replace(config, stop_step=len(metrics(Config(out_dir="parent"))) + 2)), watch(config)
+    trained, _ = assert_apart(parent, first, second)
+    assert not trained & parent.names()[1]
     loss = json.loads(minilm("eval", "branch", "--json")[1])["loss"]
     assert loss == pytest.approx(metrics(config)[-1]["val_loss"])
 
 
-def test_a_branch_of_a_branch(trunk):
+def test_a_branch_of_a_branch(parent):
     middle = watch(branch(data_path="b.jsonl"))
-    assert_apart(trunk, middle, watch(branch("last", "branch", data_path="both.jsonl")))
+    assert_apart(parent, middle, watch(branch("last", "branch", data_path="both.jsonl")))
 
 
-def test_a_branch_with_a_val_path_that_its_trunk_has_partly_trained_on(trunk):
-    validated = assert_apart(trunk, watch(branch(val_path="both.jsonl")))[1]
-    assert validated >= trunk.names()[1] | {f"b{index}" for index in range(30)}
+def test_a_branch_with_a_val_path_that_its_parent_has_partly_trained_on(parent):
+    validated = assert_apart(parent, watch(branch(val_path="both.jsonl")))[1]
+    assert validated >= parent.names()[1] | {f"b{index}" for index in range(30)}
 
 
-def test_where_the_trunks_data_has_changed_nothing_is_held_out(trunk, capsys):
+def test_where_the_parents_data_has_changed_nothing_is_held_out(parent, capsys):
     save(Path("a.jsonl"), A + B)
     assert not watch(branch()).validated
     assert "no validation, since the run may have trained already" in capsys.readouterr().out
 
 
-def test_nor_is_val_path_then_taken_as_it_is(trunk):
+def test_nor_is_val_path_then_taken_as_it_is(parent):
     Path("a.jsonl").unlink()
-    _, validated = assert_apart(trunk, watch(branch(data_path="a.csv", val_path="both.jsonl")))
-    assert len(validated) == 30 + len(trunk.names()[1])
+    _, validated = assert_apart(parent, watch(branch(data_path="a.csv", val_path="both.jsonl")))
+    assert len(validated) == 30 + len(parent.names()[1])
 
 
 # Where nothing can be held out

@@ -15,7 +15,7 @@ from minilm.data.formats import records
 from minilm.data.held_out import open_data
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.order import BlockCorpus
-from minilm.data.packing import Packer, estimate_tokens
+from minilm.data.packing import Packer
 from minilm.data.stream import BatchStream, Position
 from minilm.data.validation import ValidationSet
 from tests.helpers import documents, write_jsonl
@@ -162,7 +162,7 @@ def test_a_mix_keeps_its_shares_and_ends_with_its_first_source(tmp_path_factory,
         got[letter] += 1
     assert all(abs(got[letter] - each.weight * got.total()) < 1.5 for letter, each in zip(letters, data, strict=True))
     assert got[letters[data.index(source.ended_by)]] * 16 + source.unread_tokens == epochs * 20 * 31
-    assert estimate_tokens(data, tokenizer) == round(20 * 31 * sum(weights) / max(weights))
+    assert min(map(Packer(tokenizer, 31).epoch_tokens, data)) == round(20 * 31 * sum(weights) / max(weights))
 
 
 def test_data_that_is_gone_in_the_second_epoch_does_not_hang(tmp_path, tokenizer):
@@ -250,8 +250,8 @@ def test_bad_records_are_counted_once_and_too_many_stop_the_stream(tmp_path, tok
 
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_validation_has_every_token_once_and_as_many_batches_on_each_rank(corpus, tokenizer, world_size):
-    data = ValidationSet(sources(corpus), tokenizer)
-    ranks = [data.batches(50, 7, False, rank, world_size) for rank in range(world_size)]
+    data = ValidationSet(sources(corpus), Packer(tokenizer, 50))
+    ranks = [data.batches(7, rank, world_size) for rank in range(world_size)]
     targets = torch.cat([batch.targets.flatten() for step in zip(*ranks, strict=True) for batch in step])
     expected = [token for text in documents(400) for token in [*tokenizer.encode(text), tokenizer.eos_id]]
     assert targets[targets != IGNORE].tolist() == expected
@@ -260,13 +260,15 @@ def test_validation_has_every_token_once_and_as_many_batches_on_each_rank(corpus
 
 def test_a_limit_on_validation_counts_only_the_bytes_read(corpus, tokenizer):
     first, second = documents(2)
-    data = ValidationSet(sources(corpus), tokenizer, len(tokenizer.encode(first)) + 1 + len(tokenizer.encode("doc")))
+    data = ValidationSet(
+        sources(corpus), Packer(tokenizer, 50), len(tokenizer.encode(first)) + 1 + len(tokenizer.encode("doc"))
+    )
     assert second.startswith("doc") and data.bytes == len(first.encode()) + 3
 
 
 def test_validation_of_a_mix_follows_its_weights(tmp_path, tokenizer):
     files = [write_jsonl(tmp_path / f"{letter}.jsonl", [letter * 99] * 20) for letter in "xy"]
-    (batch,) = ValidationSet(sources(3, files[0], 1, files[1]), tokenizer, 400).batches(400, 1, False)
+    (batch,) = ValidationSet(sources(3, files[0], 1, files[1]), Packer(tokenizer, 400), 400).batches(1)
     assert [
         tokenizer.decode(batch.targets[0].tolist()).count("x" * 99),
         batch.targets[0].tolist().count(*tokenizer.encode("y")),
@@ -282,7 +284,7 @@ class Whole(Packer):
     def cut(self, carry, encoded):
         return encoded, carry
 
-    def batch(self, rows, own):
+    def batch(self, rows, own, may_narrow):
         return rows[own]
 
 

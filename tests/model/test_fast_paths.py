@@ -50,7 +50,9 @@ def count(graphs, operation):
 
 
 def assert_like_gradients(fast, plain, tokens=TOKENS, positions=None, within=0.03):
-    ours, theirs = (gradients(model, model(tokens, tokens.roll(1), positions).language) for model in (fast, plain))
+    ours, theirs = (
+        gradients(model, model(tokens, tokens.roll(1), positions)["cross_entropy"]) for model in (fast, plain)
+    )
     for name, gradient in theirs.items():
         assert (ours[name] - gradient).norm() < within * gradient.norm(), name
 
@@ -186,5 +188,5 @@ def test_the_first_loss_is_near_a_uniform_guess_at_any_width(dim, tied):
     narrow = {"dim": dim, "n_layers": 1, "head_dim": 8, "ffn_dim": 8, "tie_embeddings": tied, "vocab_size": 500}
     tokens = torch.randint(500, (16, 33), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        loss = Decoder(Config(**TINY | narrow))(tokens[:, :-1], tokens[:, 1:]).language / (16 * 32)
+        loss = Decoder(Config(**TINY | narrow))(tokens[:, :-1], tokens[:, 1:])["cross_entropy"] / (16 * 32)
     assert abs(loss - torch.tensor(500).log()) < 0.4

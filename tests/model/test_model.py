@@ -1,3 +1,5 @@
+from operator import itemgetter
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from minilm.model.attention import KVCache
 from minilm.model.decoder import Decoder
 from minilm.model.layers import Kernels, use_kernels
 from minilm.model.loss import ChunkedCrossEntropy
-from minilm.run.huggingface import to_config
+from minilm.pretrained.huggingface import to_config
 from tests.helpers import TINY, randomise
 
 TOKENS = torch.randint(100, (3, 24), generator=torch.Generator().manual_seed(0))
@@ -69,7 +71,7 @@ def test_logits_and_gradients_match_transformers(family, changes, fast):
     expected = twin(TOKENS, labels=TOKENS)
     torch.testing.assert_close(model(TOKENS), expected.logits, atol=1e-4, rtol=0)
 
-    loss = model(TOKENS[:, :-1], TOKENS[:, 1:]).language / TOKENS[:, 1:].numel()
+    loss = model(TOKENS[:, :-1], TOKENS[:, 1:])["cross_entropy"] / TOKENS[:, 1:].numel()
     ours, theirs = gradients(model, loss), gradients(twin, expected.loss)
     torch.testing.assert_close(loss, expected.loss)
     for name in ours.keys() & {name.removeprefix("model.") for name in theirs}:
@@ -79,7 +81,7 @@ def test_logits_and_gradients_match_transformers(family, changes, fast):
 @KINDS
 def test_fast_paths_give_the_plain_gradients(kind):
     fast, plain = (
-        gradients(model, sum(model(TOKENS, TOKENS.roll(1))[:2]) / 72)
+        gradients(model, sum(itemgetter("cross_entropy", "imbalance")(model(TOKENS, TOKENS.roll(1)))) / 72)
         for model in (build(True, **kind), build(False, **kind))
     )
     torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-4)
@@ -91,7 +93,7 @@ def test_attention_in_blocks_gives_the_plain_gradients(positions):
     tokens = torch.randint(100, (2, 301), generator=torch.Generator().manual_seed(0))
     with torch.profiler.profile() as profile:
         fast, plain = (
-            gradients(model, model(tokens, tokens.roll(1), positions).language / 602)
+            gradients(model, model(tokens, tokens.roll(1), positions)["cross_entropy"] / 602)
             for model in (build(True), build(False))
         )
     torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-4)
@@ -188,14 +190,14 @@ def test_imbalance_is_one_when_even_and_the_expert_count_when_collapsed():
 
 def test_top_1_routing_trains_the_router():
     model = build(use_moe=True, experts_per_token=1)
-    assert gradients(model, model(TOKENS, TOKENS).language)["layers.0.mlp.gate.weight"].abs().max() > 1e-3
+    assert gradients(model, model(TOKENS, TOKENS)["cross_entropy"])["layers.0.mlp.gate.weight"].abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_computes_in_half_and_gives_float32_gradients(dtype):
     half, full = build(dtype=dtype), build()
     assert half(TOKENS).dtype == dtype
-    ours, exact = (gradients(model, model(TOKENS, TOKENS.roll(1)).language) for model in (half, full))
+    ours, exact = (gradients(model, model(TOKENS, TOKENS.roll(1))["cross_entropy"]) for model in (half, full))
     for name, gradient in ours.items():
         assert gradient.dtype == torch.float32
         assert (gradient - exact[name]).norm() < 0.08 * exact[name].norm()

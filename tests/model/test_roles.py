@@ -8,8 +8,9 @@ from torch import nn
 
 from minilm import Attention, Config, Decoder, Trainer
 from minilm.config.spec import NEW_RUNS
-from minilm.model.foreign import optimizer_groups
-from minilm.model.layers import Linear, Role, declared_roles, initial_value
+from minilm.model.custom import optimizer_groups
+from minilm.model.first_weights import initial_value
+from minilm.model.layers import Linear, Role, declared_roles
 from tests.helpers import TINY, column, fit
 
 EVERYTHING = {
@@ -75,7 +76,7 @@ class Doubling(Decoder):
 
     def forward(self, tokens, targets=None, positions=None, cache=None):
         losses = super().forward(tokens, targets, positions, cache)
-        return losses._replace(language=2 * losses.language)
+        return losses | {"cross_entropy": 2 * losses["cross_entropy"]}
 
 
 def test_a_decoder_with_its_own_forward_gets_tensors_and_gives_losses(make_config):

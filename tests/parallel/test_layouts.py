@@ -12,7 +12,7 @@ import torch
 from minilm import Config, Diverged, InputError, Trainer, load
 from minilm.cli import main
 from minilm.config.spec import resolve
-from minilm.model.foreign import cross_entropy
+from minilm.model.custom import cross_entropy
 from minilm.runtime.shards import local_part
 from minilm.tools.replay import replay
 from tests.helpers import (

@@ -12,8 +12,8 @@ import pytest
 
 from minilm import Config, PackedDataset
 from minilm.cli import main
-from minilm.data.choices import EARLY_CHOICES, DataRecord
 from minilm.data.held_out import open_data
+from minilm.run.migrate import data_of_position
 from tests.helpers import documents
 from tests.saving import as_text, save
 
@@ -58,8 +58,8 @@ def write_files(folder):
 def digest(case, small_windows, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        as_stored = DataRecord([EARLY_CHOICES], [EARLY_CHOICES])
-        patch.setattr("minilm.data.dataset.open_data", lambda *args: open_data(*args[:3], as_stored))
+        as_stored = data_of_position({})
+        patch.setattr("minilm.trainer.dataset.open_data", lambda *args: open_data(*args[:3], as_stored))
         if small_windows:  # as many windows and buffers as large data has
             patch.setattr("minilm.data.order.WINDOW_BYTES", 8000)
             patch.setattr("minilm.data.order.BUFFER_BYTES", 60_000)

@@ -7,7 +7,7 @@ from itertools import islice
 
 import pytest
 
-from minilm.data.packing import estimate_tokens
+from minilm.data.packing import Packer
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from tests.saving import read_documents, save, sources
@@ -47,4 +47,5 @@ def test_the_length_of_real_text_is_estimated_from_a_sample(real_text, tmp_path,
     monkeypatch.setattr("minilm.data.order.BUFFER_BYTES", 1 << 20)
     tokenizer = Tokenizer.load(str(real_text / "en-6400.tokenizer.json"))
     data = sources(save(tmp_path / f"a{suffix}", read_documents(real_text / "en.train.jsonl")[:1200]))
-    assert estimate_tokens(data, tokenizer) == pytest.approx(ValidationSet(data, tokenizer).tokens, rel=0.05)
+    packer = Packer(tokenizer, 32)
+    assert packer.epoch_tokens(data[0]) == pytest.approx(ValidationSet(data, packer).tokens, rel=0.05)

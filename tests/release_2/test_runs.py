@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from minilm import Config, InputError, load
+from minilm.run.folder import RunFolder
 from tests.helpers import curve
 
 RUNS = json.loads(Path(__file__).with_name("runs.json").read_bytes())
@@ -80,3 +81,18 @@ def test_a_branch_keeps_its_reading_of_a_source_that_stays_and_reads_a_new_one_r
     status, out, _ = minilm("pretrain", *flags.split())
     assert status == 0 and "download (5 files)" in out and "download goes on" in out
     assert "stories.txt: reading <|endoftext|> on a line of its own" in out
+
+
+def test_without_its_config_yaml_it_resumes_by_its_command_but_shows_no_guessed_settings(stored, minilm):
+    (stored / "plain/config.yaml").unlink()
+    status, _, error = minilm("report", "plain")
+    assert status == 2 and "config.yaml is missing" in error
+    assert minilm(*RUNS["plain"]["command"].split())[0] == minilm("report", "plain")[0] == 0
+    assert_curve("plain")
+
+
+@pytest.mark.parametrize("name", ["base", *RUNS])
+def test_its_record_keeps_all_that_it_held_fixed(stored, name):
+    before, now = json.loads((stored / name / "run.json").read_bytes())["fixed"], RunFolder(name).record()
+    fixed = now.fixed() | {"_sight": now.vision, "markers": now.trained_tokens}
+    assert {key: fixed[key] for key in before} == before

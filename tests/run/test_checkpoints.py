@@ -13,7 +13,6 @@ import torch.distributed.checkpoint as dcp
 
 from minilm import InputError, MinilmError, Trainer, load
 from minilm.run import checkpoint
-from minilm.trainer import loop
 from tests.helpers import assert_same_run, checkpoints, column, fit, metrics, rank, snapshot, spawn, succeed
 
 
@@ -165,7 +164,7 @@ def test_training_goes_on_while_a_copy_is_written(make_config, monkeypatch):
 def test_a_failing_evaluation_costs_no_save_and_is_made_up_for(make_config, monkeypatch, step):
     config = make_config(eval_interval=step, save_interval=step)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop, "evaluate", lambda *_: 1 / 0)
+        patch.setattr("minilm.trainer.evaluation.evaluate", lambda *_: 1 / 0)
         fit(config)
     assert checkpoints(config) == [step] and len(metrics(config)) == step
     assert_same_run(fit(config), fit(make_config("undisturbed", eval_interval=step)))

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from minilm import Config, InputError, Trainer, load
 from minilm.cli import main
 from minilm.data.new_tokenizer import train_tokenizer
+from minilm.pretrained.export import export
 from minilm.run import checkpoint
-from minilm.tools.export import export
 from tests.helpers import as_flags, checkpoints, documents, fit, snapshot, spawn
 
 
@@ -55,13 +55,13 @@ def test_another_programs_run_is_left_alone(make_config, content, others):
     [
         *(
             {key: value}
-            for key in ("format", "fixed", "auto", "steps", "id", "owns_tokenizer")
+            for key in ("format", "settings", "fingerprints", "data", "auto", "steps", "id", "owns_tokenizer")
             for value in (None, [1])
         ),
         {"epoch_tokens": "many"},
         {"steps": 10**400},
-        {"tokenizer_source": 1},
-        {"fixed": {}},
+        {"branch": 1},
+        {"settings": {}},
         {"recipe": {"newton_schulz": [[1, 2]]}},
         {"recipe": {"adamw_betas": [5, 5]}},
         {"recipe": {"min_lr_divisor": 0}},

@@ -10,7 +10,7 @@ from bench import layouts
 from minilm import Trainer
 from minilm.config.hardware import Hardware
 from minilm.config.spec import resolve
-from minilm.model.foreign import cross_entropy
+from minilm.model.custom import cross_entropy
 from minilm.simulate.estimates import least_bytes
 from minilm.simulate.request import Request
 from minilm.simulate.worker import simulate

@@ -19,7 +19,7 @@ from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import Series
 from tests.helpers import TINY, at_steps, column, fit, metrics, succeed
-from tests.study.test_seeing import windowed
+from tests.trainer.test_evaluation import windowed
 
 HOSTILE = "<img src=x onerror=alert(1)> & $\\frac{ 语料"
 
@@ -194,7 +194,6 @@ def test_a_run_in_progress_is_reported_and_left_alone(make_config):
     [
         ("run.json", None, "not a run folder"),
         ("run.json", lambda text: text[:50], "damaged"),
-        ("config.yaml", None, "config.yaml"),
         ("metrics.jsonl", None, "no step"),
         ("metrics.jsonl", lambda text: text[:400] + text[450:].replace('"', "", 1), "metrics.jsonl, line "),
         ("metrics.jsonl", lambda text: text + text, "line 13"),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, evaluate, generate, load
-from minilm.model.foreign import adapt, cross_entropy
+from minilm.model.custom import adapt, cross_entropy
 from minilm.model.layers import Kernels, use_kernels
 from tests.helpers import assert_same_run, at_steps, column, curve, fit, rank, succeed
 from tests.simulate.test_accuracy import transformers_model

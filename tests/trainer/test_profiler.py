@@ -228,7 +228,7 @@ def test_flops_are_those_that_torch_counts_less_the_masked_half(make_config, moe
     model, tokens = Decoder(shape), torch.zeros(1, shape.max_seq_len, dtype=torch.long)
     use_kernels(model, Kernels(fused_attention=False))
     with FlopCounterMode(display=False) as counter:
-        model(tokens, tokens).language.backward()
+        model(tokens, tokens)["cross_entropy"].backward()
     masked_half = 6 * shape.n_layers * shape.dim * shape.max_seq_len
     assert counter.get_total_flops() / shape.max_seq_len - masked_half == shape.flops_per_token
 

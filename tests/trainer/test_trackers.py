@@ -185,7 +185,7 @@ def test_a_trackers_failure_does_not_stop_training(make_config, monkeypatch, cap
 
 def test_a_new_run_in_the_same_folder_is_a_new_run_to_trackers(make_config):
     config = fit(make_config(max_steps=2))
-    ids = [Trainer(replace(config, overwrite=overwrite))._loop.setup.record.id for overwrite in (False, False, True)]
+    ids = [Trainer(replace(config, overwrite=overwrite))._loop.job.record.id for overwrite in (False, False, True)]
     assert ids[0] == ids[1] != ids[2]
 
 

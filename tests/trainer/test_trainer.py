@@ -96,7 +96,7 @@ def test_recomputation_keeps_fewer_activations(make_config):
         model, tokens = Trainer(make_config(recompute=mode)).model, torch.zeros(8, 32, dtype=torch.long)
         with torch.profiler.profile(profile_memory=True) as profile:
             kept = model(tokens, tokens)
-        assert kept.language.requires_grad
+        assert kept["cross_entropy"].requires_grad
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
     assert peak("none") > 1.3 * peak("selective") > 2 * peak("full")

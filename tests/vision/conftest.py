@@ -1,8 +1,8 @@
 import pytest
 
 from minilm import Config
+from tests.finetune.parts import write_records
 from tests.helpers import TINY, fit_from_random_weights
-from tests.tuning.parts import write_records
 from tests.vision.parts import illustrated, save_idefics, save_qwen, save_tower
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.tuning.parts import sentence, turns
+from tests.finetune.parts import sentence, turns
 
 COLOURS, SHAPES = ("red", "green", "blue", "yellow"), ("circle", "square", "triangle")
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]

@@ -9,8 +9,8 @@ import pytest
 
 from minilm import InputError, Trainer
 from tests.data.test_changing_data import change_at_step_3
+from tests.finetune.parts import turns, write_records
 from tests.helpers import assert_same_run, checkpoints, column, fit, spawn
-from tests.tuning.parts import turns, write_records
 from tests.vision.parts import illustrated, noise
 
 

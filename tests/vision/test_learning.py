@@ -8,8 +8,8 @@ import pytest
 from minilm import Config, InputError
 from minilm.files import download
 from minilm.tools.chat import Chat
+from tests.finetune.parts import turns, write_records
 from tests.helpers import fit, metrics
-from tests.tuning.parts import turns, write_records
 from tests.vision.parts import COLOURS, SHAPES, figure
 from tests.vision.test_models import assert_their_logits
 

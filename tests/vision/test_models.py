@@ -11,15 +11,15 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from minilm import InputError, Trainer, dry_run, load
-from minilm.data.chat.batches import ExamplePacker
-from minilm.data.chat.examples import Encoder, usable
-from minilm.data.chat.fields import Shape
-from minilm.data.chat.template import ChatTemplate
-from minilm.tools.adapter import export_adapter
-from minilm.tools.export import export
+from minilm.finetune.chat.batches import ExamplePacker
+from minilm.finetune.chat.examples import Encoder, usable
+from minilm.finetune.chat.fields import Shape
+from minilm.finetune.chat.template import ChatTemplate
+from minilm.pretrained.adapter import export_adapter
+from minilm.pretrained.export import export
+from tests.finetune.parts import assert_close, gradients_at, turns, write_records
 from tests.helpers import assert_same_run, at_steps, column, fit, metrics, succeed
 from tests.trainer.test_hooks import fit_with_idle_hooks
-from tests.tuning.parts import assert_close, gradients_at, turns, write_records
 from tests.vision.parts import noise, save_qwen, stock, their_inputs
 
 BASES = ["qwen", "qwen-moe", "idefics", "plain+siglip", "plain-moe+clip"]
@@ -32,7 +32,7 @@ def records_in(file):
 def logits_of(source, file, records, length=1024):
     """Each record's tokens and their logits, with all of them packed into one row."""
     model, tokenizer = load(source)
-    packer = ExamplePacker(Encoder(ChatTemplate(tokenizer), model.config._sight), length, has_pairs=False)
+    packer = ExamplePacker(Encoder(ChatTemplate(tokenizer), model.config._vision), length, has_pairs=False)
     items = [Shape("sft", sees=True).to_item((1, record, 1), file, "line") for record in records]
     examples = usable(packer.screen(items))
     batch = packer.batch([examples], slice(0, 1))

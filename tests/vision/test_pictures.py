@@ -15,8 +15,8 @@ from PIL import Image
 from minilm import InputError, Trainer
 from minilm.vision import pictures
 from minilm.vision.pictures import Picture
+from tests.finetune.parts import turns, write_records
 from tests.helpers import curve, fit
-from tests.tuning.parts import turns, write_records
 from tests.vision.parts import noise
 
 

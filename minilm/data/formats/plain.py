@@ -12,7 +12,7 @@ _WHERE_TOKENS_END = (r"\r(?<=\S\r)\n|\n(?<=\S\n)", r"\s(?<=\S\s)")  # looking be
 _IN_TEXT = (r"\W(?<=\w\W)", r"(?<=[^\r])")
 _IN_UTF8 = (r"[^\x80-\xbf\n]", r"(?<=\n)")
 # Nor within a special token's spelling: so at the start of one, or too far from the last for it to reach.
-_OUTSIDE_MARKERS = (r"[<\[]", r"(?s)(?<=.{48})[^\x80-\xbf\n]")
+_OUTSIDE_SPECIAL_TOKENS = (r"[<\[]", r"(?s)(?<=.{48})[^\x80-\xbf\n]")
 _END = Piece("", True, 0, starts_document=False)  # for a document whose last piece is skipped
 
 
@@ -20,13 +20,15 @@ def open_plain(file: TextFile, how: Reading) -> RangeReader | list[Part]:
     return TextReader(file, how) if file.seeks else [file.as_part(lambda: _read_forward(file, how))]
 
 
-def next_cut(text: str, near: int, reach: int, keep_markers: bool = False, document_ends: Iterable[str] = ()) -> int:
+def next_cut(
+    text: str, near: int, reach: int, keep_special_tokens: bool = False, document_ends: Iterable[str] = ()
+) -> int:
     """The best place to cut `text` from `near` on, within `reach` characters."""
-    return near + _first_match([*_best_cuts(keep_markers, document_ends), *_IN_TEXT], text[near : near + reach])
+    return near + _first_match([*_best_cuts(keep_special_tokens, document_ends), *_IN_TEXT], text[near : near + reach])
 
 
-def _best_cuts(keep_markers: bool, document_ends: Iterable[str]) -> list[str]:
-    return [*document_ends, *_WHERE_TOKENS_END, *(_OUTSIDE_MARKERS if keep_markers else ())]
+def _best_cuts(keep_special_tokens: bool, document_ends: Iterable[str]) -> list[str]:
+    return [*document_ends, *_WHERE_TOKENS_END, *(_OUTSIDE_SPECIAL_TOKENS if keep_special_tokens else ())]
 
 
 def _first_match(patterns: Sequence[Any], ahead: str | bytes) -> int:

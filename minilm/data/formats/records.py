@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from minilm.data.items import BLANK, MAX_RECORD_BYTES, TOO_LONG, Item, Piece, Reading, Skipped, Tokens
 from minilm.errors import InputError
+from minilm.leaves import STAGE_FOR_KEYS, load_leaf
 
 Keys = tuple[str, ...]  # that lead to a value; none where a record is itself the text
 Record = tuple[int, Any, int]  # its line or row, its value, and its size or 0 to take the text's
@@ -94,9 +96,9 @@ def choose_field(values: Sequence[Any], source: Path | str, how: Reading) -> Fie
 
 
 def no_text_field(message: str, keys: Sequence[str]) -> NoTextField:
-    from minilm.data.chat.fields import stage_for
-
-    stage = stage_for(keys)
+    stage = None
+    with suppress(InputError):  # this copy of minilm has no fine-tuning to point to
+        stage = load_leaf(STAGE_FOR_KEYS)(keys)
     kind = (
         "preference pairs, which `minilm dpo` trains on after `minilm sft`"
         if stage == "dpo"

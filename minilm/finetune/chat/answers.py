@@ -1,0 +1,117 @@
+"""From a conversation to the texts to learn: for each answer, the prompt as it is at inference, and then the answer.
+
+A finished conversation may be rendered otherwise than its prompts were. Templates drop earlier reasoning, move the
+system's message to the last question, or open a thought that they never show. So each prompt is rendered by itself.
+"""
+
+import os
+import re
+from typing import Any, NamedTuple
+
+from minilm.data.items import LOSES_TOOL_CALLS
+from minilm.finetune.chat.conversations import Conversation, Message
+from minilm.finetune.chat.template import ANSWER, QUESTION, ChatTemplate, Unrenderable
+
+FEW_ANSWERS = 8  # beyond so many, the work for each must not grow with the conversation
+
+
+class Rendered(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]]  # where each begins, and where its end of turn ends
+    pictures: tuple[tuple[Any, int], ...] = ()  # each with the number of tokens that stand for it
+
+
+def texts(template: ChatTemplate, conversation: Conversation) -> list[Rendered]:
+    """Usually one. Where a template rewrites history, as Qwen3's drops old reasoning, an answer gets its own."""
+    messages, tools, trained = conversation.messages, conversation.tools, set(conversation.trained)
+    if not template.as_release_2:
+        template.require_shown(messages[: max(trained)])
+    places = [at for at in range(max(trained) + 1) if messages[at]["role"] == "assistant"]
+    found: list[Rendered] = []
+    holder, before = None, 0  # the text that has the answer after this one, and where that begins
+    for number, place in reversed(list(enumerate(places))):
+        if place < conversation.trained[0]:
+            break
+        span = None
+        if holder and number >= FEW_ANSWERS and not template.as_release_2:
+            opening, recent = messages[: places[0]], messages[places[number - 2] : place + 1]
+            span = _find_again(template, opening, recent, tools, holder.text, before)
+        if span is None and place in trained:
+            text, start = _up_to_answer(template, messages[: place + 1], tools)
+            holder, span = next((each for each in found if each.text.startswith(text)), None), (start, len(text))
+            if holder is None:
+                found.insert(0, holder := Rendered(text, []))
+        if holder and span and place in trained:
+            holder.answers.insert(0, span)
+        holder, before = (holder, span[0]) if span else (None, 0)
+    return found
+
+
+def _find_again(
+    template: ChatTemplate, opening: list[Message], recent: list[Message], tools: Any, longer: str, before: int
+) -> tuple[int, int] | None:
+    """Where the last of the `recent` turns lies in a longer text, if that shows them just as a short one does."""
+    try:
+        text, start = _up_to_answer(template, opening + recent, tools)
+        shared = len(_common_start(text, template.render([*opening, ANSWER], tools)))
+    except Unrenderable:
+        return None
+    at = longer.rfind(text[shared:], 0, before) - shared
+    return (at + start, at + len(text)) if at >= 0 and longer.startswith(text[:shared]) else None
+
+
+def _up_to_answer(template: ChatTemplate, messages: list[Message], tools: Any) -> tuple[str, int]:
+    """The text up to the end of the last turn, and where the assistant begins to speak in it."""
+    *history, answer = messages
+    finished = template.render(messages, tools)
+    if history and not template.as_release_2:
+        prompt, said = _prompt_and_answer(template, history, answer, tools, finished)
+    else:
+        prompt = _shown_before(template, history, tools, finished)
+        said = finished[len(prompt) :]
+
+    calls = answer.get("tool_calls", [])
+    if calls:
+        fewer = [] if template.as_release_2 else calls[:-1]  # some templates show only the first
+        other = {key: value for key, value in (answer | {"tool_calls": fewer}).items() if value or key == "content"}
+        is_named = all(call["function"]["name"] in said for call in calls)
+        if not is_named or finished == template.render([*history, other], tools):
+            raise Unrenderable(LOSES_TOOL_CALLS)
+    return template.ended(prompt + said, calls_a_tool=bool(calls)), len(prompt)
+
+
+def _shown_before(template: ChatTemplate, history: list[Message], tools: Any, finished: str) -> str:
+    """What the finished text has before its last answer."""
+    prompt = template.render(history, tools, prompting=True) if history and template.has_prompt else None
+    if prompt is None or not finished.startswith(prompt):  # then it begins where another answer would differ
+        prompt = _common_start(finished, template.render([*history, ANSWER], tools))
+    return template.before_a_special_token(finished, len(prompt))
+
+
+def _prompt_and_answer(
+    template: ChatTemplate, history: list[Message], answer: Message, tools: Any, finished: str
+) -> tuple[str, str]:
+    prompt = template.render(history, tools, prompting=True)
+    (opens, closes), thought = template.thought_tags, template.reasoning_of(answer)
+    if finished.startswith(prompt):
+        said = finished[len(prompt) :]
+    else:  # the answer is taken from a conversation that is too short for the template to rewrite it
+        asked, said, other = template.asked, template.render([QUESTION, answer]), template.answered
+        shared = template.before_a_special_token(asked, min(len(_common_start(asked, each)) for each in (said, other)))
+        said, beyond = said[len(shared) :], asked[len(shared) :]
+        if closes in beyond and closes in said and thought:
+            prompt = prompt.removesuffix(beyond)  # as it is when the model is asked to think
+
+    is_open = prompt.rstrip().endswith(opens)
+    if is_open and said.lstrip().startswith(opens):
+        said = said.lstrip().removeprefix(opens).lstrip("\n")
+    if thought and not (thought in said and (template.reasoning_key or closes in said)):
+        said = re.sub(rf"\A\s*({re.escape(opens)})?\s*{re.escape(closes)}", "", said)
+        said = ("" if is_open else f"{opens}\n") + f"{thought}\n{closes}\n\n{said.lstrip()}"
+    elif is_open and closes not in said:
+        said = f"{closes}\n\n{said.lstrip()}"
+    return prompt, said
+
+
+def _common_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)

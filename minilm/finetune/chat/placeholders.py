@@ -1,0 +1,81 @@
+"""From the one token that a chat template shows for a picture to all that stand for it, and on to a batch's pixels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, chain, islice
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from minilm.batch import Shown
+from minilm.data.files import changed_in_use
+from minilm.data.items import Item, Parsed
+from minilm.data.source import Source
+from minilm.data.tokenizer import Tokenizer
+from minilm.finetune.chat.answers import Rendered
+from minilm.finetune.chat.conversations import Message
+from minilm.finetune.chat.template import Unrenderable
+from minilm.vision.config import VisionConfig
+from minilm.vision.pictures import Picture
+from minilm.vision.processor import Processor
+from minilm.vision.records import pictures_in
+
+
+class Placeholders:
+    def __init__(self, vision: str, tokenizer: Tokenizer) -> None:
+        self._processor, entries = Processor(VisionConfig.parse(vision)), tokenizer.entries()
+        self._token = self._processor.vision.placeholder(entries, tokenizer.added_tokens)
+        self._id = entries[self._token]
+
+    def expand(self, texts: list[Rendered], messages: Sequence[Message]) -> list[Rendered]:
+        """The texts show ever more of the `messages`, and the last shows them all."""
+        pictures = [picture.as_it_is_now() for picture in pictures_in(messages)]
+        if texts[-1].text.count(self._token) != len(pictures):
+            raise Unrenderable(f"the chat template does not show one {self._token} for each picture")
+        longer = [self._processor.text(picture.size(), self._token) for picture in pictures]
+        return [self._expand(text, pictures, longer) for text in texts]
+
+    def _expand(self, rendered: Rendered, pictures: list[Picture], longer: list[str]) -> Rendered:
+        first, *pieces = rendered.text.split(self._token)
+        text = first + "".join(stand_in + piece for stand_in, piece in zip(longer, pieces, strict=False))
+        growth = [0, *accumulate(len(each) - len(self._token) for each in longer)]
+
+        def moved(place: int) -> int:
+            return place + growth[rendered.text.count(self._token, 0, place)]
+
+        counts = [each.count(self._token) for each in longer[: len(pieces)]]
+        answers = [(moved(start), moved(end)) for start, end in rendered.answers]
+        return Rendered(text, answers, tuple(zip(pictures, counts, strict=False)))
+
+    def shown(self, tokens: np.ndarray, pictures: Sequence[tuple[Picture, int]]) -> list[Shown]:
+        """Those of one row, with their pixels."""
+        places = iter(np.flatnonzero(tokens == self._id).tolist())
+        spans = [list(islice(places, count)) for _, count in pictures]
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(self._read, [picture for picture, _ in pictures], spans))
+
+    def _read(self, picture: Picture, places: list[int]) -> Shown:
+        try:
+            made = self._processor.pixels(picture)
+        finally:  # a change also explains why it cannot be read
+            if picture.as_it_is_now() != picture:
+                raise changed_in_use(picture.content)
+        grid = made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else ()
+        return Shown(places, made["pixel_values"], tuple(grid))
+
+
+def picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
+    """Those that its records name. Of a stream, and of data that holds its own pictures, only a sample is read."""
+    records: Iterable[Item] = source.usual_sample
+    is_a_stream = source.name.startswith("hf:") or source.corpus.size is None
+    holds_its_own = {type(each.content) for each in _pictures(records)} == {bytes}
+    if not is_a_stream and not holds_its_own:
+        records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
+    shown = tqdm(records, "finding the pictures", unit=" records", leave=False, disable=None, delay=2)
+    files = {each.content for each in _pictures(shown) if isinstance(each.content, Path)}
+    return sorted(files, key=lambda file: file.parts[::-1])  # the same wherever they lie, and whatever is held out
+
+
+def _pictures(items: Iterable[Item]) -> Iterator[Picture]:
+    return (each for item in items if isinstance(item, Parsed) for each in pictures_in(item.value[0].messages))

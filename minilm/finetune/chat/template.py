@@ -1,0 +1,278 @@
+"""A model's chat template: rendering it, and finding out its generation by rendering a few short conversations."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from typing import Any, NoReturn
+
+import tokenizers
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from minilm.data.items import LOSES_TOOL_CALLS
+from minilm.data.tokenizer import FILES, Tokenizer, any_of, read_settings, spelling, template_of
+from minilm.errors import InputError, brief, first_line
+from minilm.files import download, is_hub_name, reading, user_path
+from minilm.finetune.chat.conversations import Message
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+CHATML = r"""
+{%- if tools %}
+    {{- '<|im_start|>system\n<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools><|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- if message.reasoning_content %}
+        {{- '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}
+    {%- endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>\n' + call.function | tojson + '\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' }}
+{%- endif %}
+""".strip()
+
+_PROBE = "\ufdd0"  # Unicode keeps it out of all text
+QUESTION, ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
+_SYSTEM, _REPLY = {"role": "system", "content": _PROBE}, {"role": "assistant", "content": "Hello"}
+_FUNCTION = {"name": "greet", "description": _PROBE, "parameters": {"type": "object", "properties": {}}}
+_CALL = _REPLY | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": {"name": "greet", "arguments": {}}}]}
+_RESULT = {"role": "tool", "name": "greet", "tool_call_id": "a" * 9, "content": _PROBE}
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
+
+
+class Unrenderable(Exception):
+    """Its text is the reason under which the conversation is counted."""
+
+
+class ChatTemplate:
+    """That of the tokenizer's settings. A run gives the day on which it began, so that its batches never change.
+
+    For the same reason a run that release 2 began is shown the messages `as_release_2` showed them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, today: date | None = None, as_release_2: bool = False) -> None:
+        self.tokenizer, self.text, self.as_release_2 = tokenizer, template_of(tokenizer.settings) or "", as_release_2
+        self.special_tokens = re.compile(any_of(token for token in tokenizer.added_tokens if token.strip()))
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        named = {name: spelling(value) for name, value in tokenizer.settings.items() if name.endswith("_token")}
+        named |= {"eos_token": tokenizer.eos_token, "bos_token": tokenizer.bos_token or named.get("bos_token") or ""}
+        functions = {"raise_exception": _raise, "strftime_now": (today or date.today()).strftime}
+        # `transformers`' generation tags mark what is found here anyway, so each pair becomes a plain block.
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self.text)
+        tag = re.search(r"</([\w:]*th(?:ink|ought)\w*)>", self.text)
+        self.thought_tags = (f"<{tag[1]}>", tag[0]) if tag else ("<think>", "</think>")
+        self.reasoning_key: str | None = None
+        self._wants_parts, self._has_system = False, True
+        try:
+            self._template = environment.from_string(source, globals=named | functions)
+            try:
+                self._find_end_of_turn()
+            except Unrenderable:  # some templates of models that see take content only as a list of parts
+                self._wants_parts = True
+                self._find_end_of_turn()
+        except (TemplateError, Unrenderable, RecursionError, SyntaxError) as error:
+            raise InputError(f"the chat template cannot be used: {first_line(error)}; check --chat_template") from None
+        self._find_conventions(str(named["bos_token"]))
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompting: bool = False) -> str:
+        variables = {"tools": tools, "documents": None, "add_generation_prompt": prompting}
+        messages = messages if self._has_system else _with_system_in_the_question(messages)
+        messages = list(map(self._with_its_reasoning_key, messages)) if self.reasoning_key else messages
+        messages = list(map(_with_parts, messages)) if self._wants_parts else messages
+        try:
+            try:
+                return self._template.render(variables, messages=messages)
+            except TypeError:  # DeepSeek's adds a call's arguments to a string
+                return self._template.render(variables, messages=list(map(_with_arguments_as_text, messages)))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Unrenderable(f"refused by the chat template ({first_line(error)[:100]})") from None
+
+    def _find_end_of_turn(self) -> None:
+        """Sets `end_token`; the `_trailer` that is cut off behind an answer; and an `_ending` to put there instead."""
+        self.asked, self.answered = self.render([QUESTION], prompting=True), self.render([QUESTION, ANSWER])
+        self.has_prompt = self.asked != self.render([QUESTION])
+        _, found, tail = self.answered.partition(_PROBE)
+        if not found:
+            raise Unrenderable("it does not show the assistant's content")
+        marker = self.special_tokens.search(tail)
+        if marker:
+            # Cohere's closes the answer with one marker, and then the turn with the model's end token.
+            eos = re.escape(self.tokenizer.eos_token)
+            closing = re.compile(f"(?:{self.special_tokens.pattern})*?({eos})").match(tail, marker.start())
+            self.end_token = closing[1] if closing else marker[0]
+            self._trailer, self._ending, self._ending_of_a_call = tail[(closing or marker).end() :], "", ""
+            return
+        # GLM's has no end of turn but the next speaker's marker, and one of plain text has none at all.
+        following = self.render([QUESTION, ANSWER, QUESTION]).partition(_PROBE)[2]
+        marker = re.match(rf"\s*({self.special_tokens.pattern})", following)
+        self.end_token = marker[1] if marker else self.tokenizer.eos_token
+        self._trailer, self._ending = tail[len(tail.rstrip()) :], marker[0] if marker else self.end_token
+        self._ending_of_a_call = self._ending
+        if marker and not self.as_release_2:
+            with suppress(Unrenderable):
+                called = self.render([QUESTION, _CALL]).removesuffix(self._trailer)
+                marker = re.match(marker.re, self.render([QUESTION, _CALL, _RESULT]).removeprefix(called))
+                self._ending_of_a_call = marker[0] if marker else self._ending
+
+    def _find_conventions(self, bos_token: str) -> None:
+        self.start_token = bos_token if self.asked.startswith(bos_token) else ""
+        self.before_question, _, self.after_question = self.asked.removeprefix(bos_token).rpartition(
+            QUESTION["content"]
+        )
+        if self.as_release_2:
+            return
+        keys = (key for key in _REASONING_KEYS if self._shows([QUESTION, _REPLY | {key: _PROBE}]))
+        self.reasoning_key = next(keys, None)
+        self._shows_later_systems = self._shows([QUESTION, _REPLY, _SYSTEM, QUESTION])
+        self._shows_results = self._shows([QUESTION, _CALL, _RESULT])
+        self._has_system = self._shows([_SYSTEM, QUESTION])
+
+    def _shows(self, messages: list[Any], tools: list[Any] | None = None) -> bool:
+        try:
+            text = self.render(messages, tools, prompting=messages[-1]["role"] != "assistant")
+        except Unrenderable:
+            return False
+        return _PROBE in text or json.dumps(_PROBE)[1:-1] in text
+
+    @property
+    def shows_tools(self) -> bool:
+        return self._shows([QUESTION], [{"type": "function", "function": _FUNCTION}])
+
+    def require_shown(self, messages: list[Message]) -> None:
+        """Refuses a conversation with a part that the template would leave out."""
+        roles = {message["role"] for message in messages[1:]}
+        if "tool" in roles and not self._shows_results:
+            raise Unrenderable(LOSES_TOOL_CALLS)
+        if "system" in roles and not self._shows_later_systems:
+            raise Unrenderable("has a later system message, which the chat template does not show")
+
+    def shows_pictures(self, token: str) -> bool:
+        try:
+            return token in self.render([QUESTION | {"content": [{"type": "image"}]}])
+        except Unrenderable:
+            return False
+
+    def reasoning_of(self, answer: Message) -> str:
+        """The answer's reasoning, from its own key or from between the tags in its content."""
+        inline = answer["content"].rpartition(self.thought_tags[1])[0]
+        return str(answer.get("reasoning_content") or inline.strip().removeprefix(self.thought_tags[0])).strip()
+
+    def _with_its_reasoning_key(self, message: Message) -> Message:
+        opens, closes = self.thought_tags
+        if message["role"] != "assistant":
+            return message
+        if closes not in self.text and message["content"].lstrip().startswith(opens) and closes in message["content"]:
+            # It has another way to mark reasoning, as gpt-oss's has a channel.
+            content = message["content"].rpartition(closes)[2].lstrip()
+            message = message | {"reasoning_content": self.reasoning_of(message), "content": content}
+        reasoning = message.get("reasoning_content")
+        return message | {str(self.reasoning_key): reasoning} if reasoning else message
+
+    def ended(self, text: str, calls_a_tool: bool) -> str:
+        """A rendered conversation, up to the token with which the model is to stop."""
+        return text.removesuffix(self._trailer) + (self._ending_of_a_call if calls_a_tool else self._ending)
+
+    def before_a_special_token(self, text: str, end: int) -> str:
+        """The text up to `end`, or up to the start of a marker that would be cut there."""
+        return text[: next((m.start() for m in self.special_tokens.finditer(text) if m.start() < end < m.end()), end)]
+
+
+def _with_system_in_the_question(messages: list[Message]) -> list[Message]:
+    """For a template that has no place for it."""
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return messages
+    system, asked, *rest = messages
+    start, content = system["content"] + "\n\n", asked["content"]
+    content = start + content if isinstance(content, str) else [{"type": "text", "text": start}, *content]
+    return [asked | {"content": content}, *rest]
+
+
+def _with_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": _to_json(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def is_jinja(given: str) -> bool:
+    return "{{" in given or "{%" in given
+
+
+def read_template(given: str) -> str:
+    """`--chat_template` is Jinja itself, a file of it, a tokenizer_config.json, or a model's folder or hub name."""
+    if is_jinja(given):
+        return given
+    path = (
+        download(given, "tokenizer_config.json", *FILES[2:])
+        if "/" in given and is_hub_name(given)
+        else user_path(given)
+    )
+    try:
+        with reading(f"--chat_template {given}"):
+            if path.is_dir():
+                settings = read_settings(path, None)
+            elif path.suffix.lower() == ".json":
+                settings = dict(json.loads(path.read_bytes()))
+            else:
+                settings = {"chat_template": path.read_text(encoding="utf-8-sig")}
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot read --chat_template {given}: {first_line(error)}") from None
+    template = template_of(settings)
+    if not template or not is_jinja(template):
+        raise InputError(f"--chat_template {brief(given)} holds no template in Jinja")
+    return template
+
+
+def choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[Tokenizer, list[str]]:
+    """With the `given` template, or else its own, or else ChatML. Also the markers of one that is new to it."""
+    own = template_of(tokenizer.settings)
+    if own and given in (None, own):
+        return with_template(tokenizer, own), []
+    if given is None:
+        return with_template(tokenizer, None), list(CHATML_TOKENS)
+    # A template may piece its markers together, so they are looked for in what it renders too.
+    rendered = ChatTemplate(with_template(tokenizer, given)).render([QUESTION, ANSWER, QUESTION], prompting=True)
+    special_tokens = list(dict.fromkeys(_SPECIAL_TOKEN.findall(f"{rendered} {given}")))
+    return with_template(tokenizer, given, special_tokens), special_tokens
+
+
+def with_template(tokenizer: Tokenizer, template: str | None, special_tokens: Sequence[str] = ()) -> Tokenizer:
+    """It gets those of the `markers` that it lacks. Without a `template` it gets ChatML, and its markers."""
+    definition = tokenizer.definition
+    if template is None:
+        template, special_tokens = "{{- bos_token }}\n" + CHATML if tokenizer.bos_token else CHATML, CHATML_TOKENS
+    if not set(special_tokens) <= set(tokenizer.special_tokens):
+        grown = tokenizers.Tokenizer.from_str(definition)
+        grown.add_special_tokens(list(special_tokens))
+        definition = grown.to_str()
+    settings = tokenizer.settings | {"chat_template": template}
+    return Tokenizer(definition, tokenizer.eos_token, tokenizer.bos_token, tokenizer.parses_special_tokens, settings)

@@ -1,0 +1,227 @@
+"""Direct preference optimisation (Rafailov et al., 2023), with no second model.
+
+All that the loss needs of the reference is one number for each pair. Before the first step the model still is the
+reference, so it computes them all then, and the run folder keeps them.
+"""
+
+import io
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from minilm.batch import Batch, CountedBatch
+from minilm.config.settings import Config
+from minilm.config.spec import Spec
+from minilm.errors import InputError
+from minilm.files import write_bytes, writing
+from minilm.finetune.chat.batches import ExamplePacker, ExampleSet, pair_keys
+from minilm.finetune.sft import SFT
+from minilm.model.decoder import Sums
+from minilm.parallel.context import ContextSlice
+from minilm.run.job import Job
+from minilm.runtime.group import Runtime
+from minilm.trainer.evaluation import Forward, evaluate
+from minilm.trainer.hooks import Hooks
+from minilm.trainer.loop import TrainingLoop
+from minilm.trainer.objective import Metrics
+from minilm.trainer.progress import Progress
+from minilm.trainer.step import TrainState
+from minilm.trainer.stopping import StopRequests
+
+
+class DPO(SFT):
+    records = "pairs"
+    full_rate, lora_rate = 0.0275, 0.44
+    needs_first_weights = True
+
+    def check(self, config: Config, has_data: bool) -> None:
+        if config.pretrained_embedding_path:
+            raise InputError("dpo starts from its reference; omit --pretrained_embedding_path")
+        super().check(config, has_data)
+
+    def default_epochs(self, config: Config, epoch_tokens: int) -> None:
+        return None
+
+    def check_hooks(self, hooks: Hooks) -> None:
+        if hooks.model_fn:
+            raise InputError("dpo reads its reference from init_from again, so it takes no model_fn")
+        if hooks.loss_fn:
+            raise InputError("dpo has a loss of its own; omit loss_fn")
+
+    def objective(self, spec: Spec, runtime: Runtime) -> "Preference":
+        return Preference(spec.config.dpo_beta, spec.config.aux_loss_weight, runtime)
+
+    def largest_batch(self, batch: CountedBatch, spec: Spec) -> CountedBatch:
+        pairs, reference = torch.empty_like(batch.tokens), torch.empty(batch.tokens.shape)
+        return replace(super().largest_batch(batch, spec), pairs=pairs, reference=reference)
+
+    def before_training(self, loop: TrainingLoop) -> None:
+        """Score the pairs with the reference. A resumed run has the scores stored, unless it now meets new pairs."""
+        job = loop.job
+
+        def become_the_reference() -> None:
+            loop.logger.say("scoring the pairs with the reference model, once")
+            if job.first_step:
+                loop.initialiser.fill(loop.state, job, loop.hooks)
+
+        if find_reference(job, loop.state, loop.progress, loop.stop_requests, become_the_reference) and job.first_step:
+            loop.restore()
+
+    def validate(self, forward: Forward, data: Any, spec: Spec, runtime: Runtime) -> dict[str, float]:
+        return preference_figures(forward, self.objective(spec, runtime), data, spec.batch_size)
+
+
+@dataclass(frozen=True)
+class Preference:
+    """The mean over the pairs of -log sigmoid(margin), plus the experts' imbalance."""
+
+    beta: float
+    aux_loss_weight: float
+    runtime: Runtime
+
+    def __call__(self, sums: Sums, batch: Batch) -> tuple[Tensor, Metrics]:
+        assert isinstance(batch, CountedBatch) and batch.pairs is not None and batch.reference is not None
+        own, whole = self.preferences(sums, batch)
+        margins = self.beta * (whole - batch.reference)
+        is_pair = torch.arange(margins.shape[1], device=margins.device) < batch.pairs.amax(dim=1, keepdim=True)
+        # The ranks that divide a row all know its margins, and a pipeline's earlier stages know none.
+        layout = self.runtime.layout
+        weights = is_pair * (sums["cross_entropy"].ndim > 0) / max(1, batch.counts.targets)
+        by_pair = {
+            "loss": -F.logsigmoid(margins),
+            "reward_accuracy": margins > 0,
+            "reward_margin": margins,
+        }
+        metrics = {name: (values * weights).sum() / (layout.tp * layout.cp) for name, values in by_pair.items()}
+        metrics["aux_loss"] = sums["imbalance"] / batch.counts.sequences
+        if "tokens_per_expert" in sums:
+            metrics["tokens_per_expert"] = sums["tokens_per_expert"]
+        # This has the loss's gradient, and is linear in the rank's own sums.
+        tangent = (-self.beta * (-margins).sigmoid() * weights * own).sum()
+        return tangent.add(metrics["aux_loss"], alpha=self.aux_loss_weight), metrics
+
+    def preferences(self, sums: Sums, batch: CountedBatch) -> tuple[Tensor, Tensor]:
+        """log p(chosen) - log p(rejected) for a row's nth pair, at [row, n - 1]: this rank's part, and all of it."""
+        assert batch.pairs is not None
+        pairs, losses, meshes = batch.pairs, sums["cross_entropy"], self.runtime.meshes
+        own = torch.zeros_like(pairs, dtype=torch.float32)
+        if not losses.ndim:  # on a pipeline's earlier stages
+            return own, own
+        if meshes.cp is not None:
+            pairs = ContextSlice(meshes.cp.get_group(), self.runtime.layout.cp_method)(pairs)
+        own = own.scatter_add(1, (pairs.abs() - 1).clamp(min=0), -pairs.sign() * losses)
+        whole = own.detach().clone()
+        for mesh in (meshes.tp, meshes.cp):
+            if mesh is not None:
+                dist.all_reduce(whole, group=mesh.get_group())
+        return own, whole
+
+
+def preference_figures(forward: Forward, objective: Preference, data: ExampleSet, batch_size: int) -> dict[str, float]:
+    """Return the mean loss and rewards over the pairs. Every rank must call this."""
+
+    def measure(batch: Any) -> Metrics:
+        batch = replace(batch, counts=batch.counts._replace(targets=data.examples))
+        metrics = objective(forward(batch), batch)[1]
+        return {name: metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}
+
+    return {name: sum(totals) for name, totals in evaluate(measure, data, batch_size, objective.runtime).items()}
+
+
+@torch.no_grad()
+def score_pairs(
+    forward: Callable[[Batch], Sums], objective: Any, batches: Iterable[Any], runtime: Runtime
+) -> dict[int, float]:
+    """How much the model prefers each pair's chosen side, by the pair's key."""
+    found: dict[int, float] = {}
+    for batch in batches:
+        on_device = batch.map(runtime.to_device)
+        sums = forward(on_device)
+        if sums["cross_entropy"].ndim:
+            values = objective.preferences(sums, on_device)[1].cpu().numpy()
+            keys = pair_keys(batch.tokens.numpy(), batch.targets.numpy(), batch.pairs.numpy())
+            found |= {key: float(values[place]) for place, key in keys.items()}
+    return found
+
+
+def score_missing(
+    job: Job, state: TrainState, batches: Iterable[Any], become_the_reference: Callable[[], None]
+) -> bool:
+    """Collective. Adds to the packer's reference, and says whether there was anything to add."""
+    assert isinstance(job.packer, ExamplePacker)
+    runtime, has_begun = state.runtime, False
+    found: dict[int, float] = {}
+    for batch in batches:
+        # Under FSDP all ranks compute, or none.
+        if runtime.sum_over_ranks({"missing": runtime.to_device(batch.reference.isnan().sum().float())})["missing"]:
+            if not has_begun:
+                become_the_reference()
+                has_begun = True
+            with state.model.evaluating() as forward:
+                found |= score_pairs(forward, state.objective, batch.split(state.spec.batch_size), runtime)
+    for part in runtime.on_all(lambda: found):
+        job.packer.reference.update(part | job.packer.reference)
+    return has_begun
+
+
+def find_reference(
+    job: Job, state: TrainState, progress: Progress, stop: StopRequests, become_the_reference: Callable[[], None]
+) -> bool:
+    """Collective. For every pair that the run will meet. Says whether `become_the_reference` was called for that."""
+    assert isinstance(job.packer, ExamplePacker)
+    spec, runtime, reference = job.spec, job.runtime, job.packer.reference
+    file, length = job.folder.reference_file(job.record.id), [spec.epochs or 0, spec.max_steps or 0]
+
+    def read() -> tuple[dict[int, float], list[int]]:
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as stored:
+            return dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True)), stored["length"].tolist()
+        return {}, []  # what is lost is computed again
+
+    def batches() -> Iterator[Batch]:
+        yield from job.validation.batches(spec.batch_size, runtime.dp_rank, runtime.layout.dp)
+        if covered == length:
+            return
+        # One source has all its pairs in the first epoch. In a mix some are reached only later.
+        stream = replace(
+            job.batch_stream(), epochs=spec.epochs if job.sources[1:] or job.record.branch else 1, warns=False
+        )
+        start = (
+            progress if job.record.branch else Progress()
+        )  # a branch cannot read its batches again from the beginning
+        epoch = -(-(job.record.epoch_tokens or 0) // spec.tokens_per_step) if not job.sources[1:] else 0
+        total = min(spec.steps, epoch or spec.steps)
+        with closing(stream.batches(start.position)) as steps:
+            for batch, _ in tqdm(
+                islice(steps, spec.max_steps and max(0, spec.max_steps - start.step)),
+                "reference",
+                total,
+                disable=None if runtime.is_main else True,
+                leave=False,
+            ):
+                events = runtime.sum_over_ranks({}, stop.events())
+                if stop.signal_in(events):
+                    raise KeyboardInterrupt  # there is nothing to save yet
+                yield batch
+
+    def write() -> None:
+        content, values = io.BytesIO(), np.array(list(reference.values()), np.float32)
+        np.savez(content, keys=np.array(list(reference)), values=values, length=length)
+        with writing(file):
+            write_bytes(file, content.getvalue())
+
+    stored, covered = runtime.on_rank(0, read)
+    reference.update(stored)
+    has_scored = score_missing(job, state, batches(), become_the_reference)
+    if has_scored or covered != length:
+        runtime.on_rank(0, write)
+    return has_scored

@@ -1,0 +1,102 @@
+"""What a run does besides for a model that sees: its pictures' size, token and files, and a new tower's weights."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import tokenizers
+import torch
+from torch import Tensor
+
+from minilm.config.settings import Config, refined
+from minilm.data.files import FileWatch, fingerprint
+from minilm.data.source import Source
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError, log
+from minilm.files import at_revision, download, explaining, is_hub_name, user_path
+from minilm.finetune.chat.placeholders import picture_files
+from minilm.finetune.chat.template import ChatTemplate, with_template
+from minilm.pretrained import huggingface_weights
+from minilm.runtime import launcher
+from minilm.runtime.group import Runtime
+from minilm.runtime.shards import fill
+from minilm.vision.config import NEW_PLACEHOLDER, PROCESSOR_FILES, VisionConfig, of_tower, tower_weights
+from minilm.vision.processor import USUAL_MAX_PIXELS, Processor, showing_pictures
+
+
+def with_vision_config(config: Config) -> Config:
+    """For a new run, which has taken over its origin's."""
+    if config.vision_tower and config._vision:
+        raise InputError(f"{config.init_from} has a tower already; omit --vision_tower")
+    if config.vision_tower:
+        with explaining(f"--vision_tower {config.vision_tower}"):
+            folder = _folder(config.vision_tower, "config.json", *PROCESSOR_FILES)
+            vision = of_tower(folder)
+        if is_hub_name(config.vision_tower):  # its weights are to come from the same revision
+            config = refined(config, vision_tower=at_revision(config.vision_tower, folder))
+    else:
+        vision = VisionConfig.parse(config._vision or "")
+    if config.stage == "sft" and (vision.processor_settings or not config.dry_run):
+        vision = _fit_to_a_row(vision, config)
+    return refined(config, _vision=str(vision))
+
+
+def _fit_to_a_row(vision: VisionConfig, config: Config) -> VisionConfig:
+    processor = Processor(vision)
+    if config.image_max_pixels or processor.most_tokens < config.max_seq_len:
+        return processor.limited(config.image_max_pixels) if config.image_max_pixels else vision
+    smaller = processor.limited(USUAL_MAX_PIXELS)
+    before, after = processor.most_tokens, Processor(smaller).most_tokens
+    if after < before and launcher.rank() == 0:
+        log.warning(
+            "a picture could take %s tokens, more than a row has; so it gets at most %s, by --image_max_pixels %s",
+            *(f"{number:,}" for number in (before, after)),
+            USUAL_MAX_PIXELS,
+        )
+    return smaller
+
+
+def _folder(source: str, *files: str) -> Path:
+    folder = download(source, *files) if "/" in source and is_hub_name(source) else user_path(source)
+    if not (folder / "config.json").is_file():
+        raise InputError("it is not a folder with a config.json")
+    return folder
+
+
+def with_placeholder(tokenizer: Tokenizer, vision: str) -> tuple[Tokenizer, int]:
+    """With the token that stands for a picture, and a chat template that shows it. Also that token's id."""
+    if VisionConfig.parse(vision).placeholder_id is None and NEW_PLACEHOLDER not in tokenizer.special_tokens:
+        grown = tokenizers.Tokenizer.from_str(tokenizer.definition)
+        grown.add_special_tokens([NEW_PLACEHOLDER])
+        roles = tokenizer.eos_token, tokenizer.bos_token, tokenizer.parses_special_tokens, tokenizer.settings
+        tokenizer = Tokenizer(grown.to_str(), *roles)
+    token = VisionConfig.parse(vision).placeholder(tokenizer.entries(), tokenizer.added_tokens)
+    template = ChatTemplate(tokenizer)
+    if not template.shows_pictures(token):
+        tokenizer = with_template(tokenizer, showing_pictures(template.text, token))
+    return tokenizer, tokenizer.entries()[token]
+
+
+def watch_pictures(sources: list[Source], held_out: Sequence[Source], runtime: Runtime) -> str:
+    """Collective. In place, each source gets a watch on the files of its pictures. Gives their fingerprint."""
+    files = runtime.on_rank(0, lambda: [picture_files(each, held_out[at : at + 1]) for at, each in enumerate(sources)])
+    sources[:] = [replace(source, pictures=FileWatch(own)) for source, own in zip(sources, files, strict=True)]
+    return runtime.on_rank(0, lambda: fingerprint(list(chain(*files))))
+
+
+def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:
+    """Its own weights, and random ones for the projector."""
+    with explaining(f"--vision_tower {source}"):
+        folder = _folder(source, "config.json", huggingface_weights.SINGLE, huggingface_weights.INDEX)
+        names = huggingface_weights.file_names(folder)
+        folder = _folder(source, "config.json", *names)
+        tower = {name: weight for name, weight in weights.items() if name.startswith("vision.tower.")}
+        for name, values in tower_weights([folder / name for name in names], tower).items():
+            fill(tower[name], values)
+    for name, weight in weights.items():
+        if name.startswith("vision.projector."):
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            std = 0.2 * weight.shape[1] ** -0.5 if weight.ndim > 1 else 0  # as for the decoder's projections
+            fill(weight, std * torch.randn(weight.shape, generator=generator))

@@ -1,0 +1,63 @@
+"""The one place where the trunk names the leaves: the stages of training, and a few optional parts.
+
+A leaf is imported only when a run needs it, so plain pretraining works without the leaves' folders.
+"""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from minilm.errors import InputError
+
+
+class Stage(NamedTuple):
+    """A kind of training. Its name is a command, and a value of `--stage`."""
+
+    summary: str  # its line in `minilm --help`
+    task: str  # its subclass of `Task`
+    reader: str | None = None  # of records, if it trains on whole examples and not on running text
+    defaults: Mapping[str, Any] = {}  # of settings, where they differ from pretraining's
+    flags: tuple[str, ...] = ()  # the settings that other stages refuse, unless they list them too
+
+
+_CONVERSATIONS = "minilm.finetune.chat.dataset_info:read_conversations"
+_TUNING = {
+    **{"max_seq_len": 1024, "batch_size": 1, "document_mask": True, "eval_tokens": 50_000},
+    **{"optimizer": "adamw", "warmup_iters": 0.05, "aux_loss_weight": 0.0, "bias_update_speed": 0.0},
+}
+
+STAGES = {
+    "pretrain": Stage("Train a model, or resume the run in --out_dir", "minilm.trainer.task:Task"),
+    "sft": Stage(
+        "Fine-tune the model of --init_from on conversations, with pretrain's flags",
+        "minilm.finetune.sft:SFT",
+        _CONVERSATIONS,
+        _TUNING,
+        flags=("chat_template", "packing", "vision_tower"),
+    ),
+    "dpo": Stage(
+        "Fine-tune the model of --init_from on preference pairs, with pretrain's flags",
+        "minilm.finetune.dpo:DPO",
+        _CONVERSATIONS,
+        _TUNING,
+        flags=("chat_template", "packing", "dpo_beta"),
+    ),
+}
+
+# A subclass of `Initialiser`, for a run that has any of these settings.
+INIT_FROM = "minilm.finetune.init_from:InitFrom"
+INIT_FROM_FLAGS = ("init_from", "pretrained_embedding_path", "lora_rank", "lora_alpha", "lora_targets", "quantize")
+
+VISION_ENCODER = "minilm.vision.tower:Vision"  # for a model that reads pictures
+DATASET_INFO_TEXT = "minilm.finetune.chat.dataset_info:text_paths"  # finds text that a dataset_info.json names
+STAGE_FOR_KEYS = "minilm.finetune.chat.fields:stage_for"  # tells which stage reads records that hold no plain text
+
+
+def load_leaf(name: str) -> Any:
+    """Import and return one of the classes or functions that are named above."""
+    try:
+        return pkgutil.resolve_name(name)
+    except ModuleNotFoundError as error:
+        if not name.startswith(str(error.name)):
+            raise
+        raise InputError(f"this needs {error.name}, which this copy of minilm lacks") from None

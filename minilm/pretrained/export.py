@@ -1,0 +1,204 @@
+"""`minilm export`: a model as a folder that stock `transformers` loads."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from tokenizers.processors import TemplateProcessing
+from torch import Tensor
+
+from minilm.config.model import ModelConfig
+from minilm.data.tokenizer import Tokenizer, spelling, template_of
+from minilm.errors import InputError, MinilmError
+from minilm.files import staged, write_json
+from minilm.model.decoder import Decoder
+from minilm.model.layers import model_weights
+from minilm.pretrained import huggingface, huggingface_weights
+from minilm.pretrained.model import Pretrained, open_model
+from minilm.pretrained.overwrite import files_to_replace, remove
+
+_PRECISE = "router.bias"  # rounded, it would choose other experts
+_FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
+
+
+def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
+    """Gives the name of the class that loads it."""
+    saved = open_model(os.fspath(source))
+    return write_model(saved, out, dtype, files_to_replace(saved, out, overwrite))
+
+
+def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path] = ()) -> str:
+    """The `earlier` files are removed once the new ones are whole."""
+    tokenizer, inherited = saved.require_tokenizer(), saved.inherited
+    with saved.held() as held:
+        shape = stock_shape(saved, held)
+        config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
+        config |= _token_ids(tokenizer, inherited, "token_ids")
+        config |= {"max_position_embeddings": inherited["context"], "torch_dtype": dtype}
+        if inherited.get("document_mask"):  # so that minilm measures the export as it does the run
+            config["minilm_document_mask"] = True
+        whole, beside = _with_vision_config(shape._vision, config, tokenizer) if shape._vision else (config, {})
+        try:
+            with staged(out / "config.json") as stage:
+                write_json(stage / "config.json", whole)
+                for name, text in beside.items():
+                    (stage / name).write_text(text, encoding="utf-8")
+                write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
+                write_tokenizer(stage, tokenizer, inherited)
+                _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
+                remove(earlier)
+        except (OSError, SafetensorError) as error:
+            raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+    return whole["architectures"][0]
+
+
+def _with_vision_config(
+    described: str, config: dict[str, Any], tokenizer: Tokenizer
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The config.json around the decoder's, and the processor's files."""
+    from minilm.vision.config import VisionConfig
+
+    vision, entries, template = VisionConfig.parse(described), tokenizer.entries(), template_of(tokenizer.settings)
+    files = {name: json.dumps(content, indent=2) for name, content in vision.files.items()}
+    whole = vision.their_config(config, entries[vision.placeholder(entries, tokenizer.added_tokens)])
+    return whole, files | ({"chat_template.jinja": template} if template else {})
+
+
+def stock_shape(saved: Pretrained, held: Path) -> ModelConfig:
+    shape = saved.shape(held)
+    if shape is None:
+        raise InputError(f"{saved.folder} trained a model_fn, which no stock class of transformers can stand for")
+    return shape
+
+
+def _token_ids(tokenizer: Tokenizer, inherited: dict[str, Any], part: str) -> dict[str, Any]:
+    """The origin's stay, unless the run gave a role to another token."""
+    declared = tokenizer.entries().get(spelling(tokenizer.settings.get("bos_token")) or "", tokenizer.eos_id)
+    ids: dict[str, Any] = dict(inherited.get(part, {"bos_token_id": declared}))
+    if tokenizer.bos_id is not None:
+        ids["bos_token_id"] = tokenizer.bos_id
+    stops = ids.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    needed = [tokenizer.eos_id, inherited.get("chat", {}).get("end_of_turn", tokenizer.eos_id)]
+    if not set(needed) <= set(stops):
+        stops = list(dict.fromkeys(stops + needed))
+        ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    return ids
+
+
+def generation_settings(tokenizer: Tokenizer, shape: ModelConfig, inherited: dict[str, Any]) -> dict[str, Any]:
+    settings = _token_ids(tokenizer, inherited, "generation")
+    if "generation" not in inherited:
+        settings["pad_token_id"] = tokenizer.entries().get(_padding(tokenizer), tokenizer.eos_id)
+    if "generation" not in inherited or settings.pop("suppress_tokens", None):  # whose rows may be in use by now
+        spare = list(range(tokenizer.vocab_size, shape.vocab_size))  # rows that no text stands for
+        settings |= {"suppress_tokens": spare} if spare else {}
+    return settings
+
+
+def _padding(tokenizer: Tokenizer) -> str:
+    return spelling(tokenizer.settings.get("pad_token")) or tokenizer.eos_token
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any]) -> None:
+    """As it was used in training: it cuts nothing off, and adds only the start token, if documents had one."""
+    definition = json.loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
+    if "dropout" in definition["model"]:
+        definition["model"]["dropout"] = None
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    if "token_ids" not in inherited:  # an origin without one keeps having none
+        settings["pad_token"] = _padding(tokenizer)
+    for name, value in inherited.get("tokenizer", {}).items():
+        settings[name] = spelling(value) if name.endswith("_token") else value
+    if "chat_template" in settings:
+        settings["chat_template"] = template_to_export(tokenizer, settings)
+    # Version 5 of `transformers` has other words for these two, which stop version 4. Both read the older ones.
+    if isinstance(settings.get("extra_special_tokens"), list):
+        listed = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]
+        settings["additional_special_tokens"] = list(dict.fromkeys(map(spelling, listed)))
+    if settings["tokenizer_class"] == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings |= {"eos_token": tokenizer.eos_token, "add_eos_token": False, "add_bos_token": bool(tokenizer.bos_token)}
+    settings |= {"model_max_length": inherited["context"], "model_input_names": ["input_ids", "attention_mask"]}
+    if tokenizer.bos_token:
+        settings["bos_token"] = tokenizer.bos_token
+        start = {"id": "start", "ids": [tokenizer.bos_id], "tokens": [tokenizer.bos_token]}
+        rule = TemplateProcessing("start $A", "start $A start:1 $B:1", [start])
+        definition["post_processor"] = json.loads(rule.__getstate__())
+    write_json(folder / "tokenizer.json", definition)
+    write_json(folder / "tokenizer_config.json", settings)
+
+
+def weight_groups(saved: Pretrained, held: Path, shape: ModelConfig, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    """All the weights, as many at a time as one file takes."""
+    sizes = _sizes(shape)
+    for group in _by_file(sizes):
+        weights = {
+            name: torch.empty(size, dtype=torch.float32 if name.endswith(_PRECISE) else dtype)
+            for name, size in group.items()
+        }
+        saved.read_all(held, sizes, weights)
+        yield weights
+
+
+def _write_weights(
+    folder: Path, groups: Iterator[dict[str, Tensor]], shape: ModelConfig, config: dict[str, Any]
+) -> None:
+    count, size = len(list(_by_file(_sizes(shape)))), 0
+    files: dict[str, str] = {}
+    for number, ours in enumerate(groups, 1):
+        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else huggingface_weights.SINGLE
+        theirs = _their_tensors(ours, shape, config)
+        save_file(theirs, folder / name, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / name)  # safetensors makes its files private
+        files, size = files | dict.fromkeys(theirs, name), size + sum(each.nbytes for each in theirs.values())
+        del theirs  # before the next are read
+    if count > 1:
+        write_json(folder / huggingface_weights.INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+
+
+def _their_tensors(ours: dict[str, Tensor], shape: ModelConfig, config: dict[str, Any]) -> dict[str, Tensor]:
+    """It empties `ours`, so that no weight is held twice."""
+    if not shape._vision:
+        return dict(
+            pair for key in list(ours) for pair in huggingface_weights.to_tensors(key, ours.pop(key), shape, config)
+        )
+    from minilm.vision.config import VisionConfig
+
+    vision = VisionConfig.parse(shape._vision)
+    theirs = {name: ours.pop(name) for name in list(ours) if name.startswith("vision.")}
+    if vision.family == "qwen3":
+        theirs |= huggingface_weights.joined_experts(ours)
+    theirs |= _their_tensors(ours, replace(shape, _vision=None), config)
+    return {vision.their_name(name): tensor for name, tensor in theirs.items()}
+
+
+def _sizes(shape: ModelConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: weight.shape for name, weight in model_weights(Decoder(shape)).items()}
+
+
+def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:
+    group: dict[str, torch.Size] = {}
+    for name in sorted(sizes):
+        is_sibling = name.endswith((".experts.gate_proj", ".experts.up_proj"))  # a layer's experts share a file
+        if group and not is_sibling and sum(each.numel() for each in [*group.values(), sizes[name]]) > _FILE_ELEMENTS:
+            yield group
+            group = {}
+        group[name] = sizes[name]
+    yield group
+
+
+def template_to_export(tokenizer: Tokenizer, settings: dict[str, Any]) -> Any:
+    """Here a start token that the model lacks is empty. Other programs would raise, or put in one of their own."""
+    template, no_start = settings.get("chat_template"), "{% set bos_token = '' %}"
+    if isinstance(template, str) and "bos_token" in template and not (tokenizer.bos_token or settings.get("bos_token")):
+        return template if template.startswith(no_start) else no_start + template
+    return template

@@ -1,0 +1,55 @@
+"""`minilm.load`: a saved model, whole and on one device."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from minilm.config.settings import Config
+from minilm.data.tokenizer import Tokenizer
+from minilm.errors import InputError
+from minilm.model.custom import GenerationConfig, in_full_precision
+from minilm.model.decoder import Decoder
+from minilm.model.layers import Kernels, model_weights, use_kernels
+from minilm.pretrained.model import Pretrained, open_model
+from minilm.run.state import check_fit
+from minilm.runtime.devices import describe, find_device
+
+
+def load(
+    run: str | os.PathLike[str], device: str = "cpu", *, model_fn: Callable[[Config], nn.Module] | None = None
+) -> tuple[Any, Tokenizer]:
+    """A model and its tokenizer. `run` is a run folder, one of its checkpoints, or a `transformers` folder or hub name.
+
+    It is a `Decoder` in float32; or, for a run that was given a `model_fn`, what that function builds.
+    """
+    return load_saved(open_model(os.fspath(run)), device, model_fn)
+
+
+def load_saved(
+    saved: Pretrained, device: str, model_fn: Callable[[Config], nn.Module] | None = None
+) -> tuple[Any, Tokenizer]:
+    target, tokenizer = find_device(device), saved.require_tokenizer()
+    with saved.held() as held:
+        shape = saved.shape(held)
+        if model_fn is not None:
+            model = model_fn(saved.run.config() if saved.run else Config(**saved.settings)).to(target)
+            in_full_precision(model)
+        elif shape:
+            with torch.device("meta"):
+                model = Decoder(shape)
+            model.to_empty(device=target)
+        else:
+            raise InputError(f"{saved.folder} trained a model of your own; minilm.load(run, model_fn=...) restores it")
+        weights = model_weights(model)
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        if saved.run and not saved.has_adapters:
+            check_fit(held, shapes)
+        saved.read_all(held, shapes, weights)
+    use_kernels(model, Kernels.fastest(describe(target), "float32"))
+    GenerationConfig(saved.inherited["context"], saved.inherited.get("document_mask", False), saved.stops()).attach_to(
+        model
+    )
+    return model.eval(), tokenizer

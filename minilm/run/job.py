@@ -1,0 +1,54 @@
+"""A job is one invocation of training: it begins a run, or goes on with one."""
+
+from dataclasses import dataclass
+
+from minilm.config.spec import Spec
+from minilm.data.packing import AnyPacker
+from minilm.data.source import Source
+from minilm.data.stream import BatchStream
+from minilm.data.tokenizer import Tokenizer
+from minilm.data.validation import AnyValidationSet
+from minilm.run.folder import RunFolder
+from minilm.run.record import RunRecord
+from minilm.runtime.group import Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """All that `set_up` has settled. No model has been built yet, and nothing has been written."""
+
+    spec: Spec
+    runtime: Runtime
+    tokenizer: Tokenizer
+    sources: list[Source]
+    packer: AnyPacker
+    validation: AnyValidationSet
+    folder: RunFolder
+    progress_found: object  # in the folder, to notice a job that trains there before this one starts
+    record: RunRecord
+    previous: RunRecord | None  # of the run in the folder, if it is resumed
+    first_step: int  # of the checkpoint to start from, or 0
+
+    @property
+    def starts_from_parent(self) -> bool:
+        return self.record.branch is not None and self.first_step == self.record.start.step
+
+    def batch_stream(self) -> BatchStream:
+        spec, runtime = self.spec, self.runtime
+        return BatchStream(
+            sources=self.sources,
+            packer=self.packer,
+            global_batch_size=spec.global_batch_size,
+            seed=spec.config.seed,
+            epochs=spec.epochs,
+            max_bad_records=spec.config.max_bad_records,
+            num_workers=spec.config.num_workers,
+            may_narrow=not spec.compile and spec.layout.axes.keys() <= {"ep"},  # the others want one shape
+            dp_rank=runtime.dp_rank,
+            dp=runtime.layout.dp,
+            padding=spec.padding,
+            rank=runtime.rank,
+            world_size=runtime.world_size,
+            on_rank=runtime.on_rank,
+            on_all=runtime.on_all,
+        )

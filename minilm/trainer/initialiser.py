@@ -1,0 +1,71 @@
+"""Where a new run's weights come from. Here they are drawn from the seed; a leaf's subclass reads a trained model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from minilm.config.settings import SETTINGS, Config
+from minilm.config.spec import Spec
+from minilm.data.tokenizer import Tokenizer
+from minilm.leaves import INIT_FROM, INIT_FROM_FLAGS, load_leaf
+from minilm.model.first_weights import initial_value
+from minilm.model.layers import declared_roles
+from minilm.run.job import Job
+from minilm.run.record import RunRecord
+from minilm.run.resume import Resume
+from minilm.runtime.shards import local_part, own_slices
+from minilm.trainer.hooks import Hooks
+from minilm.trainer.step import TrainState
+from minilm.trainer.task import Inputs, Packing
+
+
+class Initialiser:
+    """The methods stand in the order in which a run calls them."""
+
+    def fill_settings(self, config: Config, resume: Resume | None) -> Config:
+        """Add the settings that come with the weights."""
+        return config
+
+    def inherited(self, config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return `RunRecord.inherited` for a new run."""
+        return {"tokenizer": tokenizer.roles()}
+
+    def trained_tokens(self, config: Config, inputs: Inputs, packing: Packing) -> list[int]:
+        """Return `Spec.trained_tokens` for a new run."""
+        return []
+
+    def base(self, config: Config, earlier: RunRecord | None) -> dict[str, str]:
+        """Return `RunRecord.base`."""
+        return {}
+
+    def adapt(self, model: nn.Module, spec: Spec, hooks: Hooks) -> dict[str, torch.Size] | None:
+        """Change the model before it is divided. If checkpoints then hold only some weights, return their shapes."""
+        return None
+
+    def fill(self, state: TrainState, job: Job, hooks: Hooks) -> None:
+        """Give the weights their first values. Every rank must call this."""
+        if not hooks.model_fn:  # whose model has brought its own
+            draw_weights(state)
+
+    def keep(self, job: Job) -> None:
+        """Put in the run's folder whatever later jobs will need. Only the main rank calls this."""
+
+    def describe(self, state: TrainState) -> str:
+        """Return what the header adds after the model's shape."""
+        return ""
+
+
+def find_initialiser(config: Config) -> Initialiser:
+    needs_leaf = any(getattr(config, name) not in (SETTINGS[name].default, []) for name in INIT_FROM_FLAGS)
+    return load_leaf(INIT_FROM)() if needs_leaf else Initialiser()
+
+
+def draw_weights(state: TrainState) -> None:
+    """Draw this rank's part of each weight from the seed and the weight's name, so that any layout starts alike."""
+    spec, module = state.spec, state.model.module
+    roles = declared_roles(module)
+    for name, weight in (state.model.parameters | dict(module.named_buffers())).items():
+        rows, *others = own_slices(weight)
+        values = initial_value(name, weight.shape, roles[name].init, spec.config.seed, spec.recipe, rows)
+        local_part(weight.detach()).copy_(values[:, *others])

@@ -1,0 +1,134 @@
+"""A `Task` holds all that differs between stages of training. This one is plain pretraining.
+
+To add a stage, subclass it in a new file, override what differs, and add a line to `STAGES` in `minilm/leaves.py`.
+The methods stand in the order in which a run calls them. A task keeps no state, and is made anew where it is needed.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from minilm.batch import CountedBatch
+from minilm.config.defaults import with_device_batch
+from minilm.config.hardware import Hardware
+from minilm.config.settings import Config
+from minilm.config.spec import Spec
+from minilm.data.choices import DataRecord
+from minilm.data.notices import warn_about
+from minilm.data.packing import AnyPacker, Packer
+from minilm.data.source import Source
+from minilm.data.tokenizer import Tokenizer
+from minilm.data.validation import AnyValidationSet, ValidationSet
+from minilm.leaves import STAGES, load_leaf
+from minilm.run.job import Job
+from minilm.run.record import RunRecord
+from minilm.runtime.group import Runtime
+from minilm.trainer.evaluation import Forward, language_loss
+from minilm.trainer.hooks import Hooks
+from minilm.trainer.objective import NextToken, Objective
+from minilm.trainer.samples import write_samples
+from minilm.trainer.step import TrainState
+
+# Every rank calls one at each evaluation. It returns numbers for the step's line by name, or texts under "samples".
+Evaluator = Callable[[Job, TrainState], dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """The data and the tokenizer, once they are open. The last three fields go into the `RunRecord`."""
+
+    training: list[Source]
+    validation: list[Source]
+    tokenizer: Tokenizer
+    data: DataRecord
+    inherited: dict[str, Any]
+    fingerprints: dict[str, str]
+
+
+class Packing(NamedTuple):
+    """How the inputs become batches."""
+
+    packer: AnyPacker
+    validation: AnyValidationSet
+    epoch_tokens: int | None  # an estimate; None if the data's size is unknown
+    sampled_tokens: Collection[int] = ()  # the ids in a sample of the data, if the task has looked
+
+
+class Task:
+    needs_first_weights = False  # whether it goes on needing the model that it began from, so that the run keeps that
+
+    # In `set_up`
+
+    def check(self, config: Config, has_data: bool) -> None:
+        """Raise an `InputError` for settings that this stage cannot use."""
+
+    def default_rate(self, config: Config) -> float | None:
+        """Return the peak learning rate for a run that names none. None leaves it to the rule in `resolve`."""
+        return None
+
+    def prepare(
+        self, config: Config, inputs: Inputs, earlier: RunRecord | None, runtime: Runtime
+    ) -> tuple[Config, Inputs]:
+        """Change the tokenizer or add fingerprints, before the job is compared with the `earlier` run."""
+        return config, inputs
+
+    def packing(self, config: Config, inputs: Inputs, runtime: Runtime) -> Packing:
+        packer = Packer(inputs.tokenizer, config.max_seq_len, config.document_mask)
+
+        def look_at_samples() -> tuple[ValidationSet, list[int | None]]:
+            validation = ValidationSet(inputs.validation, packer, config.eval_tokens)
+            warn_about(inputs.training, inputs.tokenizer, trains=True)
+            warn_about(inputs.validation if config.val_path else [], inputs.tokenizer)
+            return validation, [packer.epoch_tokens(source) for source in inputs.training]
+
+        validation, sizes = runtime.on_rank(0, look_at_samples)
+        return Packing(packer, validation, None if None in sizes else min(size or 0 for size in sizes))
+
+    def with_default_batch(self, config: Config, hardware: Hardware, epoch_tokens: int | None) -> Config:
+        """Choose the global batch of a new run that names none."""
+        return with_device_batch(config, hardware, epoch_tokens)
+
+    # When the model is built
+
+    def check_hooks(self, hooks: Hooks) -> None:
+        """Raise an `InputError` for a part of a researcher's that this stage cannot use."""
+
+    def objective(self, spec: Spec, runtime: Runtime) -> Objective:
+        return NextToken(spec.config.aux_loss_weight)
+
+    def largest_batch(self, batch: CountedBatch, spec: Spec) -> CountedBatch:
+        """Add to a dry run's made-up batch whatever this stage's batches carry, at its largest."""
+        return batch
+
+    # In the loop
+
+    def describe_data(self, job: Job) -> str:
+        """Return what the header adds after the data's name."""
+        return ""
+
+    def before_training(self, loop: Any) -> None:
+        """Do what needs the model before a job's first step. `loop` is the `TrainingLoop`."""
+
+    def evaluators(self, job: Job) -> list[Evaluator]:
+        return [self._validate] * bool(job.validation.tokens) + [self._sample] * job.spec.writes_samples
+
+    def validate(self, forward: Forward, data: AnyValidationSet, spec: Spec, runtime: Runtime) -> dict[str, float]:
+        """Return the `loss` and any other figures. They are logged with `val_` before their names."""
+        return language_loss(forward, data, spec.batch_size, runtime)
+
+    def encode_prompt(self, job: Job, prompt: str) -> list[int]:
+        """Turn a `--sample_prompt` into the tokens that the model continues."""
+        return job.tokenizer.encode_prompt(prompt)
+
+    def _validate(self, job: Job, state: TrainState) -> dict[str, Any]:
+        with state.model.evaluating() as forward:
+            figures = self.validate(forward, job.validation, job.spec, job.runtime)
+        return {f"val_{name}": value for name, value in figures.items()}
+
+    def _sample(self, job: Job, state: TrainState) -> dict[str, Any]:
+        prompts = [self.encode_prompt(job, prompt) for prompt in job.spec.config.sample_prompt]
+        return {"samples": write_samples(job, state, prompts)}
+
+
+def find_task(config: Config) -> Task:
+    return load_leaf(STAGES[config.stage].task)()
