@@ -1,6 +1,7 @@
 """`make gpu-check`: try on an accelerator what the tests can only try on a CPU, then time it."""
 
 import argparse
+import hashlib
 import io
 import json
 import statistics
@@ -20,7 +21,6 @@ import torch
 
 import minilm
 from bench import presets, speed
-from bench.optimizers import BOUNDS, update_errors
 from bench.timing import endless_run, seconds
 from bench.values.cases import CASES, Case
 from bench.workloads import SIZES, size_for, workload
@@ -28,6 +28,7 @@ from minilm import Config, InputError, Trainer
 from minilm.cli import main as command
 from minilm.config.model import DEFAULT_VOCAB_SIZE, model_config
 from minilm.config.spec import resolve
+from minilm.files import write_bytes
 from minilm.model.layers import Kernels, use_kernels
 from minilm.model.moe import Experts
 from minilm.run.folder import RunFolder
@@ -139,23 +140,6 @@ class Checks:
         require(is_whole, "no graph break and no recompilation", figures)
         return figures | self._agree(compiled, self._run(document_mask=True), 0.03)
 
-    def optimizers(self) -> Figures:
-        """Compiled Muon and fused AdamW against the eager ones, update by update."""
-        hardware, matmul = self._runtime.hardware, torch.backends.cuda.matmul
-        dtypes = ["float32", "bfloat16"] if hardware.multiplies_bfloat16 else ["float32"]
-        dim = workload("dense", self._size)["dim"]
-        torch.compiler.reset()
-        counters = torch._dynamo.utils.counters
-        counters.clear()
-        allowed, matmul.allow_tf32 = matmul.allow_tf32, False  # TF32's rounding is larger than the bound
-        try:
-            errors = {dtype: update_errors(self._runtime, dtype, dim) for dtype in dtypes}
-        finally:
-            matmul.allow_tf32 = allowed
-        figures: Figures = {"graphs": counters["stats"]["unique_graphs"], **errors}
-        is_close = all(error <= BOUNDS[dtype] for dtype in dtypes for error in errors[dtype].values())
-        return require(figures["graphs"] > 0 and is_close, f"compiled updates with errors within {BOUNDS}", figures)
-
     def event_timing(self) -> Figures:
         stats: list[StepStats] = []
         with endless_run(**self._settings("dense", profile=True)) as (_, step):
@@ -222,13 +206,16 @@ class Checks:
         return figures
 
     def _values(self, case: Case) -> Figures:
+        """Compare a compiled step's gradients with the CPU's in float32, or compiled updates with eager ones."""
         torch.compiler.reset()
-        matmul = torch.backends.cuda.matmul
+        counters, matmul = torch._dynamo.utils.counters, torch.backends.cuda.matmul
+        counters.clear()
         allowed, matmul.allow_tf32 = matmul.allow_tf32, False  # TF32's rounding is larger than float32's bounds
         try:
             largest, faults = case.check(self._runtime)
         finally:
             matmul.allow_tf32 = allowed
+        require(counters["stats"]["unique_graphs"] > 0, "compiled graphs", largest)
         return require(not faults, "; ".join(faults), largest)
 
     def _preset(self, name: str) -> Figures:
@@ -312,20 +299,40 @@ class Checks:
         return require(holds, f"a falling loss within {within:.0%} of the plain run's, and like gradients", figures)
 
 
-def _not_for(runtime: Runtime) -> dict[str, str]:
-    """The checks that this device would fail through no fault of minilm's, and why."""
-    hardware, reasons = runtime.hardware, {}
+def pieces(checks: Checks, runtime: Runtime, size: str) -> dict[str, Callable[[], Figures]]:
+    """Return the checks by name, those that are worth most first. A rehearsal takes fewer cases and a tiny preset."""
+    is_rehearsal = runtime.hardware.is_host
+    cases = [case for case in CASES if not is_rehearsal or case.name in ("optimizers-float32", "dense-float32")]
+    values = {f"values_{case.name}": partial(checks._values, case) for case in cases}
+    timed = {f"preset_{name}": partial(checks._preset, name) for name in (["tiny"] if is_rehearsal else presets.NAMES)}
+    timed |= {f"benchmark_{name}": partial(speed.benchmark, runtime, size, [name], 5) for name in ("dense", "moe")}
+    others = {name: getattr(checks, name) for name in vars(Checks) if not name.startswith("_")}
+    first = [name for name in values if "optimizers" in name or "dense" in name] + [next(iter(timed)), "dry_run"]
+    everything: dict[str, Callable[[], Figures]] = {**others, **values, **timed}
+    return {name: everything[name] for name in first} | everything
+
+
+def why_not(name: str, runtime: Runtime) -> str | None:
+    """Say why this device would fail a check through no fault of minilm's."""
+    hardware, dtype = runtime.hardware, name.rpartition("-")[2]
     if hardware.is_host:
-        return {}
-    if torch.accelerator.device_count() < 2:
-        reasons["layouts"] = "that takes two devices"
-    if not hardware.multiplies_bfloat16:
-        reasons["bfloat16"] = "this device has no bfloat16"
-    if hardware.hides_overflow:
-        reasons["float16"] = "this chip does not signal an overflow"
-    if not hardware.has_caching_allocator:
-        reasons["dry_run"] = "this device does not tell its peak memory"
-    return reasons
+        return None
+    rules = [
+        (name == "layouts" and torch.accelerator.device_count() < 2, "that takes two devices"),
+        (dtype == "bfloat16" and not hardware.multiplies_bfloat16, "this device has no bfloat16"),
+        (dtype == "float16" and hardware.hides_overflow, "this chip does not signal an overflow"),
+        (name == "dry_run" and not hardware.has_caching_allocator, "this device does not tell its peak memory"),
+    ]
+    return next((reason for holds, reason in rules if holds), None)
+
+
+def conditions(runtime: Runtime, size: str) -> dict[str, str]:
+    """Return all that a result depends on, so that an earlier one counts only while it still holds."""
+    sources = (
+        file for folder in (Path(minilm.__file__).parent, Path(__file__).parent) for file in folder.rglob("*.py")
+    )
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(sources))).hexdigest()[:16]
+    return {"device": speed.device_name(runtime.device), "torch": torch.__version__, "code": code, "size": size}
 
 
 def attempt(name: str, check: Callable[[], Figures]) -> Figures:
@@ -339,7 +346,7 @@ def attempt(name: str, check: Callable[[], Figures]) -> Figures:
         result = {"passed": False, "error": traceback.format_exc()}
     took = time.perf_counter() - began
     details = "" if result["passed"] else "\n" + "\n".join(f"  {key}: {result[key]}" for key in list(result)[1:])
-    print(f"{name:21}{'passed' if result['passed'] else 'FAILED'} in {took:.0f} s{details}", flush=True)
+    print(f"{name:37}{'passed' if result['passed'] else 'FAILED'} in {took:.0f} s{details}", flush=True)
     return result | {"seconds": took}
 
 
@@ -347,7 +354,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto", help="cpu rehearses the same steps")
     parser.add_argument("--size", choices=SIZES, help="of the benchmark; by default one that suits the device")
-    parser.add_argument("--out", type=Path, default=Path("out-gpu-check/result.json"))
+    parser.add_argument(
+        "--out", type=Path, default=Path("out-gpu-check/result.json"), help="what has passed there is skipped"
+    )
     parser.add_argument("--only", nargs="+", metavar="WORD", help="run the checks with one of these in their name")
     options = parser.parse_args()
     try:
@@ -360,34 +369,32 @@ def main() -> int:
     size = options.size or ("tiny" if runtime.hardware.is_host else size_for(runtime.device))
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
-    results: dict[str, Figures] = {}
+    now = conditions(runtime, size)
+    earlier = json.loads(options.out.read_bytes()) if options.out.exists() else {}
+    results: dict[str, Figures] = earlier["checks"] if earlier.get("conditions") == now else {}
     with TemporaryDirectory() as folder:
-        checks = Checks(runtime, Path(folder))
-        work = {name: getattr(checks, name) for name in vars(Checks) if not name.startswith("_")}
-        for name, reason in _not_for(runtime).items():
-            print(f"{name:21}not checked: {reason}")
-            del work[name]
-        work |= {f"values_{case.name}": partial(checks._values, case) for case in CASES[2:]}
-        for name in ["tiny"] if runtime.hardware.is_host else presets.NAMES:
-            work[f"preset_{name}"] = partial(checks._preset, name)
-        for name in ("dense", "moe"):
-            work[f"benchmark_{name}"] = partial(speed.benchmark, runtime, size, [name], rounds=5)
-        work = {name: check for name, check in work.items() if any(word in name for word in options.only or [""])}
-        if not work:
-            parser.error("--only matches no check")
-        for name, check in work.items():
-            results[name] = attempt(name, check)
-            passed = all(each["passed"] for each in results.values()) and results.keys() == work.keys()
-            # After each, so that a job which is cut off leaves what it had.
-            content = {"device": str(runtime.device), "passed": passed, "checks": results}
-            options.out.write_text(json.dumps(content, indent=1))
+        work = pieces(Checks(runtime, Path(folder)), runtime, size)
+        chosen = [name for name in work if any(word in name for word in options.only or [""])]
+        if not chosen:
+            parser.error(f"--only matches no check; there are {', '.join(work)}")
+        for name in chosen:
+            if reason := why_not(name, runtime):
+                print(f"{name:37}not checked: {reason}")
+            elif results.get(name, {}).get("passed"):
+                print(f"{name:37}passed earlier")
+            else:
+                results[name] = attempt(name, work[name])
+                left = [each for each in work if not why_not(each, runtime) and not results.get(each, {}).get("passed")]
+                # After each, so that a job which is cut off leaves what it had.
+                content = {"conditions": now, "passed": not left, "left": left, "checks": results}
+                write_bytes(options.out, json.dumps(content, indent=1).encode())
     for name, result in results.items():
         if name.startswith("benchmark") and result["passed"]:
             print(f"\n{speed.table(result['figures'])}")
         if name.startswith("preset") and result["passed"]:
             print(presets.line(name.removeprefix("preset_"), result["figures"]))
     print(f"\nwrote {options.out}")
-    return 0 if passed else 1
+    return 0 if all(results[name]["passed"] for name in chosen if name in results) else 1
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, An
 
     tokens, ours = config.batch_size * config.max_seq_len, statistics.median(times["minilm"])
     flops, matmul = tokens * model_config(config).flops_per_token, 2 * side**3
-    published = published_peak(_device_name(device))
+    published = published_peak(device_name(device))
 
     def over_ours(label: str, factor: float = 1) -> dict[str, float]:
         return spread([factor * theirs / own for theirs, own in zip(times[label], times["minilm"], strict=True)])
@@ -151,14 +151,14 @@ def _muon_seconds(state: TrainState) -> float:
     return min(seconds(muon.step, state.runtime.device) for _ in range(2))
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     module = torch.get_device_module(device)
     return module.get_device_name(device) if hasattr(module, "get_device_name") else platform.machine() + " CPU"
 
 
 def benchmark(runtime: Runtime, size: str, names: Iterable[str], rounds: int) -> dict[str, Any]:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    machine = {"device": _device_name(runtime.device), "threads": torch.get_num_threads(), **versions}
+    machine = {"device": device_name(runtime.device), "threads": torch.get_num_threads(), **versions}
     return {"machine": machine, "workloads": {name: measure(name, size, runtime, rounds) for name in names}}
 
 

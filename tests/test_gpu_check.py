@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -21,10 +22,14 @@ def gpu_check(*flags):
 
 @pytest.mark.slow
 def test_the_rehearsal_passes_every_check(tmp_path):
-    done = gpu_check("--device", "cpu", "--out", tmp_path / "result.json")
+    flags = "--device", "cpu", "--out", tmp_path / "result.json"
+    assert gpu_check(*flags, "--only", "empty_expert").returncode == 0
+    assert not json.loads((tmp_path / "result.json").read_text())["passed"]
+    done = gpu_check(*flags)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.startswith("values_") and re.findall(r"(\w+) +passed earlier", done.stdout) == ["empty_expert"]
     result = json.loads((tmp_path / "result.json").read_text())
-    assert result["passed"] and len(result["checks"]) == 16
+    assert result["passed"] and len(result["checks"]) == 17
     assert result["checks"]["preset_tiny"]["figures"]["speed_over_peer"] > 0
     for name in ("dense", "moe"):
         figures = result["checks"][f"benchmark_{name}"]["figures"]["workloads"][name]
