@@ -1,4 +1,4 @@
-"""The `minilm` command: parse, call, print. Commands import torch only once their arguments are good."""
+"""The `minilm` command: parse, call, print. Commands import torch only once their arguments are valid."""
 
 import argparse
 import errno

@@ -72,7 +72,7 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
 
 
 def as_conversations(config: Config) -> tuple[Config, list[Source]] | None:
-    """With a model to tune, whatever fine-tuning can read is read so, even if it has a `text`, as Alpaca has."""
+    """Open the data for SFT or DPO if either can read it, even if it has a `text` as Alpaca does; else return None."""
     has_answers = config.text_field and "+" in config.text_field and not re.search("reject|bad", config.text_field)
     for stage in ("sft", "dpo") if has_answers else ("dpo", "sft"):
         with suppress(InputError):
@@ -84,7 +84,7 @@ def as_conversations(config: Config) -> tuple[Config, list[Source]] | None:
 
 
 def with_vision_of_model(config: Config) -> Config:
-    """Whether records with pictures can be read depends on the model."""
+    """Add the model's vision config to the settings, since it decides whether records with pictures can be read."""
     from minilm.pretrained.model import open_model
 
     config = replace(config, _vision=open_model(config.init_from).settings.get("_vision") if config.init_from else None)
@@ -104,7 +104,7 @@ def _length_limit(config: Config) -> int:
 
 
 def _tokenizer(config: Config) -> Tokenizer:
-    """Without one, a token for each byte still shows what is trained on."""
+    """Load the tokenizer. If none is named, make one with a token per byte, which still shows what is trained on."""
     source, parses = config.tokenizer or config.init_from, bool(config.parse_special_tokens)
     if config.tokenizer and config.init_from:  # as in a run, the model says what the tokens are for
         own = _tokenizer(replace(config, tokenizer=None))
@@ -143,7 +143,7 @@ def _show(found: dict[str, Any], sources: Sequence[Source], is_chatml: bool) -> 
 def evaluate_examples(
     saved: "Pretrained", config: Config, sources: Sequence[Source], runtime: "Runtime"
 ) -> dict[str, float]:
-    """Over the answers' tokens; or over the pairs, against the model that the run began with."""
+    """Measure the loss on the answers' tokens, or for DPO score the pairs against the model that the run began with."""
     from minilm.finetune import dpo
     from minilm.finetune.chat.batches import ExampleSet, validation_rows
     from minilm.finetune.sft import example_packer
@@ -176,6 +176,6 @@ def evaluate_examples(
     objective = dpo.Preference(config.dpo_beta, 0, runtime)
     reference, _ = load_saved(Pretrained(saved.source, untrained=True), str(runtime.device))
     packer.reference.update(dpo.score_pairs(reference, objective, data.batches(1), runtime))
-    del reference  # before the other is loaded
+    del reference  # free it before the trained model is loaded
     model, _ = load_saved(saved, str(runtime.device))
     return dpo.preference_figures(model, objective, data, 1) | {"pairs": data.examples} | skipped

@@ -183,7 +183,7 @@ def inspect(args: Sequence[str]) -> None:
 def open_any_stage(
     config: Config, tokenizer: "Tokenizer | None", may_change: bool = True
 ) -> tuple[Config, list["Source"]]:
-    """The `data_path`, for the stage that its records' keys suggest where `config`'s cannot read it."""
+    """Open `data_path`. If `config`'s stage cannot read it, switch to the stage that its records' keys suggest."""
     from minilm.data.formats.records import NoTextField
     from minilm.data.sources import open_sources
 
@@ -200,7 +200,7 @@ def open_any_stage(
 
 
 def _dump(stream: Iterable["Segment"]) -> None:
-    """A document may be larger than the memory, so it is written as it comes. Bare ids make an array."""
+    """Print each document as a JSON string, or an array of ids. It is streamed, since it may not fit in memory."""
     begun = False
     for text, ids, ends_document in stream:
         if text is None and ids is not None:

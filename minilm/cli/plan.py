@@ -1,4 +1,4 @@
-"""`minilm plan`, which prints the commands that it finds."""
+"""`minilm plan`, which searches for settings that fit the devices and prints them as commands."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""What `minilm inspect` prints alike for text and for conversations."""
+"""The output of `minilm inspect` that is the same for text and for conversations."""
 
 import json
 import re
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def quoted(text: str) -> str:
-    """Readable where the output can be, but with nothing that ends a line or steers a terminal."""
+    """Quote text as JSON, escaping line breaks and terminal controls, and all non-ASCII unless the output is UTF-8."""
     string = json.dumps(text, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", string)
 

@@ -59,7 +59,7 @@ def profile(args: Sequence[str]) -> None:
 
 
 def read_config(command: str, args: Sequence[str]) -> Config | None:
-    """None if only help was asked for."""
+    """Parse the flags into a `Config`, or print the help and return None if that was asked for."""
     if "--help" in args or "-h" in args:
         print(settings_help(command, everything="all" in args))
         return None
@@ -68,7 +68,7 @@ def read_config(command: str, args: Sequence[str]) -> Config | None:
 
 
 def _prepare_process(config: Config) -> None:
-    # A bad layout or batch is refused without waiting for torch, unless the origin or the device has a say in it.
+    # Refuse a bad layout or batch before torch is imported, unless it depends on a saved model or on the device.
     if not (config.init_from or config.branch_from or config.stage != "pretrain"):
         check = layout_of if has_no_batch_flag(config) else resolve
         check(config, launcher.world_size())

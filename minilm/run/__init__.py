@@ -1,1 +1,1 @@
-"""A run as it lies on the disk: how it is set up, its folder, its metrics and its checkpoints."""
+"""A run on disk: its folder, record, metrics and checkpoints, and how it is resumed or branched."""

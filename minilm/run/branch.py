@@ -42,7 +42,7 @@ from minilm.run.state import STATE_FILE
 # A branch may change these, though a resumed run may not.
 _DATA = {"data_path", "pictures", "text_field", "parse_special_tokens", "global_batch_size"}
 _CONTEXT = {"max_seq_len", "document_mask", "rope_theta", "rope_scaling", *ROPE_DETAILS}
-# With its paths, these open a source again.
+# The settings that are needed, besides its paths, to open a source again.
 _READING = ("val_path", "text_field", "encoding", "quoting", "split", "max_samples", "parse_special_tokens")
 
 
@@ -89,14 +89,14 @@ def inherit(config: Config, parents: dict[str, Any], vision: str | None) -> Conf
     taken = dict(parents)
     if any(getattr(config, name) for name in LENGTHS):  # the parent's would end the branch first
         taken = {name: value for name, value in taken.items() if name not in LENGTHS}
-    if is_given(config, "lr_schedule") and config.lr_schedule != parents["lr_schedule"]:  # it would mean something else
+    if is_given(config, "lr_schedule") and config.lr_schedule != parents["lr_schedule"]:  # its meaning would change
         taken.pop("decay_iters", None)
     if config.accumulation_steps or (
         is_given(config, "batch_size") and config.batch_size > parents["global_batch_size"]
     ):
         taken.pop("global_batch_size", None)
     config = refined(with_defaults(config, Layer.PARENT, taken), _vision=vision)
-    for name in ("init_from", "vision_tower"):  # the parent has their whole paths, or their revisions
+    for name in ("init_from", "vision_tower"):  # the parent has their absolute paths or pinned revisions
         if getattr(config, name) and is_same_source(getattr(config, name), parents.get(name)):
             config = refined(config, **{name: parents[name]})
     model_config(replace(config, init_from=None, branch_from=None))  # now that nothing is left to fill in
@@ -178,7 +178,7 @@ def keep_first_checkpoint(job: Job, branch: Branch) -> None:
 
 @contextmanager
 def first_checkpoint(job: Job, branch: Branch) -> Iterator[Path]:
-    """Yield the branch's own copy of the parent's checkpoint, or else the original. Every rank must call this."""
+    """Yield the branch's copy of the parent's checkpoint, or else the original. Every rank must call this."""
     kept = job.folder.kept("parent", job.record.id)
     with ExitStack() as stack:
         yield job.runtime.on_rank(
@@ -207,7 +207,7 @@ def _is_read_alike(parent: RunRecord, config: Config) -> bool:
 
 
 def data_to_go_on_from(branch: Branch, parent: RunRecord, config: Config) -> DataRecord:
-    """Return the parent's choices, with how far it has read each source, so that nothing from there is validated on."""
+    """Return the parent's data record with how far it read each source, so that validation avoids what was read."""
     settings, record = {name: branch.settings[name] for name in _READING}, parent.data
     earlier = {each.choices.fingerprint: each for each in record.earlier}
     groups = weighted(branch.settings["data_path"], "data_path")
@@ -224,7 +224,7 @@ def data_to_go_on_from(branch: Branch, parent: RunRecord, config: Config) -> Dat
 
 
 def follow_data(branch: Branch, parent: RunRecord, data: DataRecord, config: Config) -> Branch:
-    """Find the sources that stay: those with the same content that are read in the same way. A weight may change."""
+    """Find the parent's sources that the branch keeps: same content, read the same way. Their weights may change."""
     if parent.data.from_python and not data.from_python and not config.data_path:
         raise InputError("the parent was given its data from Python; give the branch `data` or --data_path")
     places, seq_len = _places(branch), parent.settings["max_seq_len"]
@@ -236,18 +236,18 @@ def follow_data(branch: Branch, parent: RunRecord, data: DataRecord, config: Con
             return None
         place = before.index(fingerprint)
         earlier, taken = (parent.branch and parent.branch.sources[place]) or KeptSource(0, 0, 0), places[place].taken
-        # A mix is kept by the rows taken so far, and a new one must not make up for the past.
+        # A mix is balanced by the rows taken so far. A new mix counts from 0, so that it does not make up for the past.
         return KeptSource(place, earlier.read + (taken - earlier.taken) * seq_len, taken * is_same_mix)
 
     sources = [kept(each.fingerprint) for each in data.sources]
-    keeps_all = len(list(filter(None, sources))) == len(places)  # and so the one that has run out
+    keeps_all = len(list(filter(None, sources))) == len(places)  # including any source that has run out
     return replace(branch, sources=sources, is_same_mix=is_same_mix, ended_epochs=branch.ended_epochs * keeps_all)
 
 
 def with_tokens_read(
     branch: Branch, config: Config, sources: Sequence[Source], packer: AnyPacker, epoch_tokens: int | None
 ) -> Branch:
-    """Work out how much of its epochs a new mix has behind it, which decides how many steps are left."""
+    """Work out how many tokens of its epochs a new mix has already used, which decides how many steps are left."""
     for source in sources:
         piece = order.piece_size(size := source.corpus.size or 0, source.choices.seq_len)
         if piece < order.piece_size(size, config.max_seq_len):

@@ -40,7 +40,7 @@ class HostCopy:
     index: int
     count: int
     tensors: dict[str, Tensor]
-    offsets: dict[str, list[int]]  # of each tensor within the whole that it is a shard of
+    offsets: dict[str, list[int]]  # where each shard begins within its full tensor
     documents: Mapping[str, str]  # by file name
 
     @classmethod
@@ -67,7 +67,7 @@ def _publishing(folder: Path) -> Path:
 
 
 def claim(folder: Path) -> bool:
-    """True for only one of the processes that could each write all of `folder`."""
+    """Try to become the writer of `folder`, when several processes could each write all of it. Only one gets True."""
     try:
         _staging(folder).mkdir(parents=True)
     except FileExistsError:
@@ -131,7 +131,7 @@ def publish(folder: Path, count: int) -> None:
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether minilm wrote `folder`, however damaged it is now."""
+    """Tell whether minilm wrote `folder`, however damaged it is now."""
     if not folder.is_dir():
         return False
     names = _names_in(folder)
@@ -141,7 +141,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def users_file(folder: Path) -> Path | None:
-    """Something in `folder` that minilm did not write, or the folder itself. Such a folder is never removed."""
+    """Return an entry of `folder`, or the folder itself, that minilm did not write. Such a folder is never removed."""
     if folder.is_symlink() or not is_ours(folder):
         return folder
     return next((folder / name for name in _names_in(folder) if not re.fullmatch(_OWN_FILES, name)), None)
@@ -156,9 +156,10 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def remove(folder: Path) -> bool:
-    """Says whether it did. It renames first, so that a crash never leaves half a folder under its real name."""
+    """Remove `folder` unless it holds a user's file, and tell whether it was removed."""
     if users_file(folder):
         return False
+    # Rename it first, so that a crash never leaves half a folder under its real name.
     shutil.rmtree(folder.rename(folder.with_name(f".removing-{folder.name}")))
     return True
 
@@ -170,7 +171,7 @@ def remove_unfinished(parent: Path) -> None:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if it is missing or fails its own checksum."""
+    """Return the manifest, or None if it is missing or fails its own checksum."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         return manifest if manifest.pop("sha256") == _digest(manifest) else None
@@ -181,7 +182,7 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
-    """What is wrong with `folder`, if anything. Ranks may each check some of the files."""
+    """Describe what is wrong with `folder`, or return None. With several ranks, each checks a share of the files."""
     manifest = _read_manifest(folder)  # before the version, so that a flipped bit is not taken for a newer format
     if manifest is None:
         return f"{MANIFEST} is missing, or does not match its checksum"
@@ -191,7 +192,7 @@ def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
         try:
             if _describe(folder / name) != expected:
                 return f"{name} does not match its checksum"
-        except PermissionError as error:  # which is no damage
+        except PermissionError as error:  # an unreadable file may still be intact
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
@@ -202,7 +203,7 @@ def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
 
 
 def files(folder: Path) -> dict[str, Path]:
-    """Those that minilm wrote, by name."""
+    """Return the shards and JSON documents that minilm wrote in `folder`, by name."""
     return {name: folder / name for name in _names_in(folder) if re.fullmatch(rf"{_SHARD}|{_DOCUMENT}", name)}
 
 

@@ -1,4 +1,4 @@
-"""The files of a run folder. Only those that minilm can show that it wrote are ever replaced or removed."""
+"""The files of a run folder. A file is replaced or removed only if minilm can tell that it wrote it."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from minilm.run.migrate import upgraded
 from minilm.run.record import FORMAT, RunRecord
 from minilm.run.state import STATE_FILE
 
-# How minilm knows its own files from others of the same name: by what it finds near their start.
+# A pattern near the start of each file, which tells minilm's from a user's file of the same name.
 _SIGNATURES = {
     "config.yaml": rb"(?ms)\A(?=.*^max_seq_len:)(?=.*^experts_per_token:)(?=.*^use_flash_attn:)",
     # A step's line; or all that a crash left of the first one.
@@ -74,7 +74,7 @@ class RunFolder:
         return self.path / f"{what}-{re.sub('[^0-9a-z]', '', run_id)}"
 
     def drop_kept(self, what: str, run_id: str) -> None:
-        """It is renamed first, so that a crash leaves no half of it under its real name."""
+        """Remove a `kept` folder. It is renamed first, so that a crash never leaves half of it under its real name."""
         folder = self.kept(what, run_id)
         with writing(folder):
             shutil.rmtree(staging_folder(folder), ignore_errors=True)
@@ -89,7 +89,7 @@ class RunFolder:
         return self.whole_record().config()
 
     def whole_record(self) -> RunRecord:
-        """Return the record, which must have every setting."""
+        """Return the run's record, and refuse one that lacks some of the settings."""
         record = self.record()
         if "learning_rate" not in record.settings:  # earlier formats had only a few of the settings
             raise InputError(f"{self.config_file} is missing or damaged; restore it")
@@ -114,7 +114,7 @@ class RunFolder:
                 if path is None:
                     raise InputError(f"{self.path} has no checkpoint yet; let it train until its first save")
             else:
-                with suppress(OSError):  # what is wrong is found next
+                with suppress(OSError):  # `find_damage` reports the cause below
                     stack.enter_context(
                         locked(path / checkpoint.MANIFEST, f"{path} is being removed by its run", shared=True)
                     )
@@ -123,7 +123,7 @@ class RunFolder:
             yield path
 
     def history(self) -> History:
-        """The run may still be going on."""
+        """Read the run's settings and metrics so far. The run may still be training."""
         record, series = self.whole_record(), self.metrics.columns()
         settings = record.shown_settings()
         if "loss" not in series:
@@ -131,12 +131,12 @@ class RunFolder:
         return History(self.path, settings, record.steps, series, _read_usage(self.usage_file), record.lineage())
 
     def require_shared(self) -> None:
-        """For every rank to call, once the main one has seen or written run.json."""
+        """Refuse a folder that this rank cannot see. Call it once the main rank has seen or written run.json."""
         if not self.record_file.exists():
             raise InputError(f"{self.path} is missing on some nodes; --out_dir must be on a shared file system")
 
     def state_of_progress(self) -> tuple[list[int], int]:
-        """Changes whenever a job trains here."""
+        """Return the checkpoints' steps and the size of metrics.jsonl, which change whenever a job trains here."""
         return self.checkpoints.steps(), self.metrics.path.stat().st_size if self.metrics.path.exists() else 0
 
     def holds_a_run(self) -> bool:
@@ -173,7 +173,7 @@ class RunFolder:
                 raise _in_the_way(checkpoint.users_file(folder))
 
     def is_ours(self, file: Path) -> bool:
-        """Whether minilm may replace or remove one of the files that a run writes."""
+        """Tell whether minilm may replace or remove one of the files that a run writes."""
         if not os.path.lexists(file):
             return True
         with reading(file), file.open("rb") as opened:
@@ -185,7 +185,7 @@ class RunFolder:
             raise _in_the_way(file)
 
     def owns_tokenizer(self, tokenizer: Tokenizer) -> bool:
-        """Whether a new run may write tokenizer.json. A user's own may stay there if it is the one in use."""
+        """Tell whether a new run may write tokenizer.json. A user's file may stay there if it is the one in use."""
         if not self.tokenizer_file.exists() or self._wrote_the_tokenizer():
             return True
         if Tokenizer.load(str(self.tokenizer_file), tokenizer.eos_token).fingerprint() != tokenizer.fingerprint():
@@ -221,12 +221,12 @@ class RunFolder:
             write_text(self.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
     def write_usage(self, step: int, memory: list[dict[str, int]], expert_load: list[list[float]]) -> None:
-        """The figures that come by rank or by expert, and so do not fit in a line of metrics."""
+        """Write usage.json, with the figures per rank or per expert, which do not fit in a line of metrics."""
         with writing(self.usage_file):
             write_json(self.usage_file, {"step": step, "memory": memory, "expert_load": expert_load})
 
     def samples(self) -> list[dict[str, Any]]:
-        """Each has its `step`, `prompt` and `text`."""
+        """Read the samples that the run has generated, each with its `step`, `prompt` and `text`."""
         if not self.samples_file.exists() or not self.is_ours(self.samples_file):
             return []
         try:
@@ -238,7 +238,7 @@ class RunFolder:
             raise InputError(f"{self.samples_file} is damaged; restore or remove it") from None
 
     def add_samples(self, samples: list[dict[str, Any]]) -> None:
-        """In the place of any that a killed job wrote at that step or later."""
+        """Add one step's samples to the file, replacing any that a killed job wrote at that step or later."""
         earlier = [each for each in self.samples() if each["step"] < samples[0]["step"]]
         with writing(self.samples_file):
             write_text(
@@ -278,7 +278,7 @@ def find_run(source: str) -> tuple[RunFolder, Path | None] | None:
 
 
 def keeper_of(path: Path) -> Path | None:
-    """The run within whose kept base or parent `path` lies, if there is one."""
+    """Return the run folder whose kept base model or parent checkpoint contains `path`, or None."""
     kept = [each for each in (path, *path.parents) if re.fullmatch(r"(base|parent)-[0-9a-f]{21}", each.name)]
     return kept[-1].parent if kept else None
 

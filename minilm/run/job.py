@@ -1,4 +1,4 @@
-"""A job is one invocation of training: it begins a run, or goes on with one."""
+"""A job is one invocation of training: it begins a run, or resumes one."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from minilm.runtime.group import Runtime
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """All that `set_up` has settled. No model has been built yet, and nothing has been written."""
+    """Everything that `set_up` has decided. No model has been built yet, and nothing has been written."""
 
     spec: Spec
     runtime: Runtime
@@ -24,10 +24,10 @@ class Job:
     packer: AnyPacker
     validation: AnyValidationSet
     folder: RunFolder
-    progress_found: object  # in the folder, to notice a job that trains there before this one starts
+    progress_found: object  # the folder's state at set-up, to notice if another job has trained there since
     record: RunRecord
-    previous: RunRecord | None  # of the run in the folder, if it is resumed
-    first_step: int  # of the checkpoint to start from, or 0
+    previous: RunRecord | None  # the record already in the folder, if the run is resumed
+    first_step: int  # the step of the checkpoint to start from, or 0
 
     @property
     def starts_from_parent(self) -> bool:
@@ -43,7 +43,7 @@ class Job:
             epochs=spec.epochs,
             max_bad_records=spec.config.max_bad_records,
             num_workers=spec.config.num_workers,
-            may_narrow=not spec.compile and spec.layout.axes.keys() <= {"ep"},  # the others want one shape
+            may_narrow=not spec.compile and spec.layout.axes.keys() <= {"ep"},  # other axes need a fixed shape
             dp_rank=runtime.dp_rank,
             dp=runtime.layout.dp,
             padding=spec.padding,

@@ -10,7 +10,7 @@ from minilm.files import staging_folder, sync, writing
 
 
 def keep_files(files: Mapping[str, Path], folder: Path) -> None:
-    """Make `folder` appear with these files under these names, whatever happens to the originals later.
+    """Create `folder` atomically, with a copy or a hard link of each file under the given name.
 
     A checkpoint's shards get hard links, which take no room. Other programs may rewrite their files in place, which
     would reach a link too. So those are copied, unless that takes more than a tenth of the disk's free space.

@@ -17,19 +17,19 @@ from minilm.run import checkpoint
 from minilm.runtime.group import Runtime
 
 Contents = tuple[dict[str, Tensor], Mapping[str, str]]  # tensors, and JSON documents by file name
-_PATIENCE_SECONDS = 60  # for another rank to finish a save that cannot be asked about
+_PATIENCE_SECONDS = 60  # how long `save_alone` waits for the other ranks' parts
 
 
-# Finite weights can be ruined already. This empty file says that a later step from them passed the guard.
+# Weights can be finite and yet ruined. This empty file marks a checkpoint from which a later step passed the guard.
 _PROVEN = "proven"
 
 
 class _Pruned(Exception):
-    """A checkpoint went between being listed and being read."""
+    """A checkpoint was removed between being listed and being read."""
 
 
 class CheckpointManager:
-    """The `step-NNNNNNNN` folders in `root`: which there are, which can be trusted, and which may go."""
+    """Lists, checks and prunes the `step-NNNNNNNN` folders in `root`."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -38,7 +38,7 @@ class CheckpointManager:
         return self.root / f"step-{step:08d}"
 
     def folders(self) -> list[Path]:
-        """Those that are set aside too."""
+        """List the checkpoint folders, including those set aside as damaged or diverged."""
         with reading(self.root):
             found = sorted(self.root.iterdir()) if self.root.exists() else []
         return [folder for folder in found if re.fullmatch(checkpoint.FOLDER_NAME, folder.name)]
@@ -49,7 +49,7 @@ class CheckpointManager:
 
     @contextmanager
     def holding_newest(self) -> Iterator[Path | None]:
-        """The newest sound checkpoint, which a job that is training will not prune meanwhile."""
+        """Yield the newest undamaged checkpoint, or None. A job that is training will not prune it meanwhile."""
         with ExitStack() as holds:
 
             def hold_and_check(path: Path) -> str | None:
@@ -58,7 +58,7 @@ class CheckpointManager:
                 except InputError:
                     raise _Pruned from None
                 except OSError:
-                    pass  # what is wrong is found next
+                    pass  # `find_damage` reports the cause below
                 problem = checkpoint.find_damage(path)
                 if not os.path.lexists(path):
                     raise _Pruned
@@ -75,7 +75,7 @@ class CheckpointManager:
     def newest_sound(
         self, find_damage: Callable[[Path], str | None] = checkpoint.find_damage, warn: bool = True
     ) -> int:
-        """Its step, or 0 if there are none at all. Changes nothing."""
+        """Return the newest undamaged checkpoint's step, or 0 if there are no checkpoints. This changes nothing."""
         damaged = []
         for step in reversed(self.steps()):
             problem = find_damage(self.path(step))
@@ -94,7 +94,7 @@ class CheckpointManager:
         return max((step for step in self.steps() if (self.path(step) / _PROVEN).exists()), default=0)
 
     def keep_newest(self, proven: int, keep: int) -> None:
-        """Mark step `proven` as such; then keep the newest `keep` (0 for all) and the newest proven one."""
+        """Mark the checkpoint of step `proven`. Prune all but the newest `keep` (0 keeps all) and the newest proven."""
         if proven > self.newest_proven() and self.path(proven).exists():
             (self.path(proven) / _PROVEN).touch()
             sync(self.path(proven))
@@ -102,7 +102,7 @@ class CheckpointManager:
             self.prune(self.path(step))
 
     def prune(self, folder: Path) -> None:
-        """One that somebody is reading stays until the next time, and one with somebody's files for good."""
+        """Remove a checkpoint, unless it is being read or holds a user's files."""
         with suppress(InputError, PermissionError), ExitStack() as lock:
             if (
                 folder / checkpoint.MANIFEST
@@ -126,7 +126,7 @@ class CheckpointManager:
 
 
 class AsyncSaver:
-    """Saves beside the training loop, which waits only for the copy to the host.
+    """Saves checkpoints in a thread, so that the training loop waits only for the copy to the host.
 
     One save is in flight at a time. Where ranks hold the same tensors, one of them writes.
     """
@@ -134,7 +134,7 @@ class AsyncSaver:
     def __init__(
         self, manager: CheckpointManager, runtime: Runtime, keep: int, saved: int, before_write: Callable[[], None]
     ) -> None:
-        """`saved` is the step that the run starts from, and `before_write` is done ahead of each write."""
+        """Start from a run last saved at step `saved`, or 0. `before_write` is called before each write."""
         self.manager, self.runtime, self.keep, self.before_write = manager, runtime, keep, before_write
         self.writers = runtime.writers
         self.saved, self.proven = saved, 0
@@ -148,7 +148,7 @@ class AsyncSaver:
         return self._failed_somewhere or any(job.done() and job.exception() for job in self._jobs)
 
     def start(self, step: int, contents: Contents) -> None:
-        """Every rank must call this."""
+        """Wait for the previous save, and begin saving `step` in the background. Every rank must call this."""
         self.wait()
         if self.runtime.rank < self.writers:
             part = checkpoint.HostCopy.of(*contents, self.runtime.rank, self.writers)
@@ -156,7 +156,7 @@ class AsyncSaver:
         self.saved = step
 
     def wait(self) -> None:
-        """Collective. Afterwards the last save is on the disk, or every rank has raised its failure."""
+        """Wait until the last save is on disk, or raise its failure on all ranks. Every rank must call this."""
         try:
             self.runtime.on_all(self._join)
             if self.saved:
@@ -166,13 +166,13 @@ class AsyncSaver:
             raise
 
     def mark_proven(self) -> None:
-        """A step has shown that the weights saved before it work."""
+        """Note that a later step has shown the last saved weights to work, so that older checkpoints may be pruned."""
         self.proven = self.saved
         if self._can_prune():
             self._jobs.append(self._thread.submit(self._prune, self.proven))
 
     def save_alone(self, step: int, contents: Contents, all_ranks: bool) -> bool:
-        """Save without communicating; `all_ranks` if the others do so too. Says whether the step is on disk."""
+        """Save without communicating, and tell whether the step is on disk. Set `all_ranks` if the others save too."""
         self._join()
         folder = self.manager.path(step)
         # Of ranks that hold the same tensors, the first one here writes them.
@@ -211,7 +211,7 @@ class AsyncSaver:
         self._join()
 
     def _can_prune(self) -> bool:
-        """True once for each new state of affairs, and never before the newest checkpoint has appeared."""
+        """Tell whether to prune now: on the main rank, once per new save or proof, and after the save is on disk."""
         now = (self.saved, self.proven)
         if not self.runtime.is_main or now == self._pruned_at or not self.manager.path(self.saved).exists():
             return False

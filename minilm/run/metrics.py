@@ -38,11 +38,11 @@ class StepStats:
     optimizer_time_ms: float | None = None
     val_loss: float | None = None
     val_bpb: float | None = None
-    own: dict[str, float] = field(default_factory=dict)  # from `Trainer.log`, and the stage's own metrics
+    own: dict[str, float] = field(default_factory=dict)  # custom metrics from `Trainer.log`, and the stage's extra ones
 
 
 def to_record(stats: StepStats) -> dict[str, Any]:
-    """What was not measured is left out, and what is not finite is null."""
+    """Turn `stats` into a JSON record, leaving out what was not measured and writing null for what is not finite."""
     measured = {name: value for name, value in vars(stats).items() if value is not None and name != "own"} | stats.own
     return {name: value if math.isfinite(value) else None for name, value in measured.items()}
 
@@ -61,7 +61,7 @@ class Series(NamedTuple):
 class MetricsLog:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._last_line = 0  # where it begins in the file
+        self._last_line = 0  # the offset of the line last appended
 
     def append(self, stats: StepStats) -> None:
         with writing(self.path), self.path.open("ab") as file:
@@ -69,7 +69,7 @@ class MetricsLog:
             file.write(_line(stats))
 
     def amend(self, stats: StepStats) -> None:
-        """Write the line that was last appended again."""
+        """Replace the line that was last appended."""
         with writing(self.path), self.path.open("r+b") as file:
             file.seek(self._last_line)
             file.write(_line(stats))
@@ -84,7 +84,7 @@ class MetricsLog:
         return (record for record in takewhile(lambda each: each["step"] <= last, records) if record["step"] >= first)
 
     def rewind(self, step: int) -> dict[str, Any]:
-        """Drop the lines after `step`, and a torn last one. Returns the last record left, if any."""
+        """Drop the lines after `step` and any half-written last line. Return the last record left, or an empty one."""
         last: dict[str, Any] = {}
         end = 0
         for line, record, offset in self._lines():
@@ -98,7 +98,7 @@ class MetricsLog:
         return last
 
     def columns(self) -> dict[str, Series]:
-        """Each metric over the steps that have it. The run may still be going on."""
+        """Read each metric as a series over the steps that have it. The run may still be training."""
         columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, value...
         previous = 0
         for number, (line, record, _) in enumerate(self._lines(), 1):
@@ -116,7 +116,7 @@ class MetricsLog:
         return {name: Series(*np.asarray(column).reshape(-1, 2).T) for name, column in columns.items()}
 
     def _lines(self) -> Iterator[tuple[bytes, dict[str, Any] | None, int]]:
-        """Each line, its record if it is a step's, and where it ends."""
+        """Yield each line, its record (None unless it is a step's), and the offset at which it ends."""
         if not self.path.exists():
             return
         with reading(self.path), self.path.open("rb") as file:
@@ -137,7 +137,7 @@ def _line(stats: StepStats) -> bytes:
 
 @dataclass
 class History:
-    """What a run's folder tells of it, for plots and baselines."""
+    """A run's settings and metrics as read from its folder, for plots and baselines."""
 
     path: Path
     settings: dict[str, Any]
@@ -155,8 +155,9 @@ class History:
 
     @property
     def is_finished(self) -> bool:
-        """The length of `epochs` is only an estimate, but the last step is always evaluated, if any is."""
+        """Whether the run has reached its planned length, and has evaluated its last step if it evaluates any."""
         is_evaluated = all(self["val_loss"].steps[-1:] == self.last_step)
+        # With `epochs` the planned length is only an estimate.
         return is_evaluated and self.last_step >= self.planned_steps * (0.9 if self.settings["epochs"] else 1)
 
     @property

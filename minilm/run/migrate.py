@@ -1,4 +1,4 @@
-"""What releases 1 and 2 stored, turned into today's format."""
+"""Converting what releases 1 and 2 stored into the current format."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ _EARLY_CHOICES = Choices(
     held_out_share=0.01,
 )
 
-# They described the data in one sentence, as `DataRecord.identity` still does for messages.
+# Both releases described the data in one sentence, as `DataRecord.identity` still does for messages.
 _DATA_SENTENCE = re.compile(
     r"(?P<mix>.*?)(, encoding (?P<encoding>.+?))?(, split (?P<split>.+?))?(, quoting (?P<quoting>none))?"
     r", (?P<validation>all|less a part held out)",
@@ -55,7 +55,7 @@ def upgraded(stored: bytes, config_file: Path) -> dict[str, Any]:
 
 
 def data_of_position(state: dict[str, Any]) -> DataRecord | None:
-    """Return how the data must be read for a `PackedDataset`'s saved position to hold, or None for today's way."""
+    """Return how to read the data so that a `PackedDataset`'s saved position is valid, or None for the current way."""
     return None if "reading" in state else DataRecord([_EARLY_CHOICES], [_EARLY_CHOICES])
 
 

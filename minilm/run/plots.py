@@ -1,4 +1,4 @@
-"""Curves, for a run's loss.png and for the report. They leave pyplot alone."""
+"""Drawing curves for a run's loss.png and for the report, without touching pyplot's global state."""
 
 import io
 import warnings
@@ -20,7 +20,7 @@ from minilm.runtime.gauges import PHASES
 
 BUCKETS = 500
 X_AXES = ("step", "tokens", "minutes")
-COLOURED, FEW_RUNS = 10, 6  # groups that can be told apart; runs whose raw curves can
+COLOURED, FEW_RUNS = 10, 6  # the most groups that get a colour, and the most runs whose raw curves are drawn
 _DASHES = ("-", "--", ":", "-.")
 _SMOOTH_POINTS = 150
 
@@ -49,7 +49,7 @@ def colour(index: int) -> str:
 
 
 def envelope(series: Series) -> Series:
-    """The lowest and the highest point of each bucket of steps, so that no spike is averaged away."""
+    """Reduce a series to the lowest and highest point of each bucket of steps, so that no spike is averaged away."""
     steps, values = (each[np.isfinite(series.values)] for each in series)
     if len(values) <= 2 * BUCKETS:
         return Series(steps, values)
@@ -62,7 +62,7 @@ def envelope(series: Series) -> Series:
 
 
 def smoothed(series: Series) -> Series:
-    """The mean over 4% of the steps around each point. The window is centred, so the curve does not lag."""
+    """Average over 4% of the steps around each point. The window is centred, so the curve does not lag."""
     steps, values = (each[np.isfinite(series.values)] for each in series)
     places = np.unique(np.linspace(0, len(values) - 1, min(len(values), _SMOOTH_POINTS), dtype=int))
     reach = np.minimum(len(values) // 50, places)
@@ -71,13 +71,13 @@ def smoothed(series: Series) -> Series:
 
 
 def over_seeds(curves: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
-    """The steps of the longest, and each one's values there: [runs, steps], with NaN where a run has not been."""
+    """Return the longest curve's steps, and all curves' values there as [runs, steps], with NaN outside a curve."""
     steps = max(curves, key=lambda curve: curve.steps[-1]).steps
     return steps, np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
 
 
 def _along(run: History, steps: np.ndarray, x_axis: str) -> np.ndarray:
-    """Minutes are those of the steps themselves, without evaluations and restarts."""
+    """Convert steps to positions on the x axis. Minutes count only the steps, without evaluations and restarts."""
     known, values = run["tokens" if x_axis == "tokens" else "step_time_ms"]
     if x_axis == "step" or not len(known):
         return steps
@@ -85,7 +85,7 @@ def _along(run: History, steps: np.ndarray, x_axis: str) -> np.ndarray:
 
 
 def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "step") -> Figure | None:
-    """None if no run has the metric. A colour is a group of seeds; but a lone group's are the panel's lines."""
+    """Draw a panel, or return None if no run has its metrics. Colours mark the groups, or a lone group's metrics."""
     runs = [run for group in groups.values() for run in group]
     if not any(name in run.series for run in runs for name in panel.lines):
         return None
@@ -126,7 +126,7 @@ def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "s
 def _draw_group(
     axes: Axes, runs: Sequence[History], name: str, panel: Panel, x_axis: str, shows_raw: bool, style: dict[str, Any]
 ) -> bool:
-    """A line for the mean, and a band from the lowest seed to the highest. Says whether there was anything to draw."""
+    """Draw the seeds' mean as a line and their range as a band. Tell whether there was anything to draw."""
     runs = [run for run in runs if np.isfinite(run[name].values).any()]
     if not runs:
         return False
@@ -143,7 +143,7 @@ def _draw_group(
 
 
 def _leave_out_the_first_fall(axes: Axes, losses: Sequence[np.ndarray]) -> None:
-    """Or it would squeeze the differences between runs into a few pixels."""
+    """Fit the y axis to the last 90% of each run, since the first fall would squeeze differences into a few pixels."""
     later = np.concatenate([each[len(each) // 10 :] for each in losses])
     later = later[np.isfinite(later)]
     if len(later) and later.max() > later.min():
@@ -178,7 +178,7 @@ def draw_experts(run: History, name: str) -> Figure | None:
 
 
 def encoded(figure: Figure, kind: str) -> bytes:
-    """In an SVG the browser draws the text, since its fonts have every script."""
+    """Render a figure as PNG or SVG. An SVG leaves its text to the browser, whose fonts cover every script."""
     content = io.BytesIO()
     with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

@@ -1,4 +1,4 @@
-"""run.json: a run's settings, and all else that a later job needs in order to go on with it."""
+"""run.json: a run's settings, and all else that a later job needs in order to resume it."""
 
 import uuid
 from dataclasses import asdict, dataclass, field
@@ -16,7 +16,7 @@ FORMAT = 3  # `migrate.py` turns the earlier ones into this
 class KeptSource(NamedTuple):
     """A source that a branch goes on reading from where its parent was."""
 
-    place: int  # in the parent's mix
+    place: int  # its index in the parent's mix
     read: int  # tokens so far
     taken: int  # rows that its position counts as used
 
@@ -30,7 +30,7 @@ class Branch:
     start: Start
     ended_epochs: int
     settings: dict[str, Any]  # the parent's
-    sources: list[KeptSource | None] = field(default_factory=list)  # for each of the branch's; None for a new one
+    sources: list[KeptSource | None] = field(default_factory=list)  # one for each source of the branch; None if new
     is_same_mix: bool = False
     ancestry: str = ""  # a digest of the parent's `lineage`
 
@@ -43,7 +43,7 @@ class RunRecord:
     auto: dict[str, dict[str, str]]  # what `auto` became, by kind of device
     vision: str | None = None  # see `ModelConfig`
 
-    steps: int  # of the schedule
+    steps: int  # the length of the schedule
     epoch_tokens: int | None  # estimated, where the size is known
     extensions: list[Extension] = field(default_factory=list)
 
@@ -55,10 +55,10 @@ class RunRecord:
     # What exports need and training does not: the `tokenizer`'s roles and chat template; a pretrained model's
     # `context`, `token_ids` and `generation`; whether pretraining had a `document_mask`; and how a `chat` turn ends.
     inherited: dict[str, Any] = field(default_factory=dict)
-    base: dict[str, str] = field(default_factory=dict)  # `source` and `checksum` of weights that it goes on needing
+    base: dict[str, str] = field(default_factory=dict)  # `source` and `checksum` of a model that the run still needs
     trained_tokens: list[int] = field(default_factory=list)  # see `Spec`
-    hooks: dict[str, Any] = field(default_factory=dict)  # a description of what each made, and the `rate_ratio`
-    follows_llama_factory: bool = True  # whether a file that was written for that tool brings its defaults
+    hooks: dict[str, Any] = field(default_factory=dict)  # a description of each custom part, and the `rate_ratio`
+    follows_llama_factory: bool = True  # whether a config file written for LLaMA-Factory brings its defaults
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:21])  # by which trackers know the run
 
     @property
@@ -72,7 +72,7 @@ class RunRecord:
         return fixed_parts(self.config(), self.data, self.fingerprints)
 
     def shown_settings(self) -> dict[str, Any]:
-        """Return the settings for config.yaml and reports, with what the hooks made in the place of ours."""
+        """Return the settings for config.yaml and reports, with any custom parts in place of the built-in ones."""
         config, hooks = self.config(), self.hooks
         settings = reusable_settings(config) | {name: hooks[name] for name in HOOKS if name in hooks}
         if "optimizer_fn" in hooks:
@@ -83,7 +83,7 @@ class RunRecord:
         return settings
 
     def passed_on(self) -> dict[str, Any]:
-        """Return what a run that starts from this one inherits, and what its exports and evaluations go by."""
+        """Return what a run that starts from this one inherits. Its exports and evaluations use the same values."""
         config = self.config()
         added = {"context": max(self.inherited.get("context", 0), config.max_seq_len)}
         if not reads_examples(config):  # a mask between examples says nothing about running text
@@ -107,7 +107,7 @@ class RunRecord:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
-        """Raise a TypeError, KeyError or ValueError for what minilm would not have written."""
+        """Build a record from its JSON. Raise a TypeError, KeyError or ValueError if minilm cannot have written it."""
         parts: dict[str, Any] = {
             "recipe": stored_recipe(stored["recipe"]),
             "data": DataRecord.from_json(stored["data"]),
@@ -153,7 +153,7 @@ def _check(record: RunRecord) -> None:
 
 
 def fixed_parts(config: Config, data: DataRecord, fingerprints: dict[str, str]) -> dict[str, Any]:
-    """Return all that may not change when a run is resumed, by the names that a message gives them."""
+    """Return everything that must stay the same when a run is resumed, under the names that error messages use."""
     fixed = {name: getattr(config, name) for name in FIXED} | asdict(model_config(config)) | fingerprints
     del fixed["_vision"]  # which follows from the rest
     found = any(place != AS_TEXT for each in data.sources for place in each.special_tokens.values())
@@ -168,7 +168,7 @@ def fixed_parts(config: Config, data: DataRecord, fingerprints: dict[str, str]) 
 
 
 def stops_of(inherited: dict[str, Any]) -> list[int]:
-    """Return the tokens that end what a model says, beside the tokenizer's end token."""
+    """Return the ids that end generation, besides the tokenizer's end token."""
     stops = inherited.get("generation", {}).get("eos_token_id")
     stops = [*(stops if isinstance(stops, list) else [stops]), inherited.get("chat", {}).get("end_of_turn")]
     return [each for each in stops if each is not None]

@@ -1,4 +1,4 @@
-"""Going on from a stored run: the settings that it supplies, the changes that it refuses, and its place."""
+"""Resuming a stored run: the settings that it supplies, the changes that it refuses, and the step to start from."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from minilm.runtime.group import Runtime
 
 @dataclass(frozen=True)
 class Resume:
-    """The run that a job goes on from. That is the one in `out_dir`; or for a new branch, its parent."""
+    """The run that a job continues: the one in `out_dir`, or the parent of a new branch."""
 
     folder: RunFolder
     record: RunRecord
@@ -26,7 +26,7 @@ class Resume:
 
     def fill_settings(self, config: Config) -> Config:
         """Give the settings that were left out the values that they have in this run."""
-        # First of all, since another stage's defaults would lead to messages that hide the cause.
+        # Check the stage first, since another stage's defaults would lead to messages that hide the cause.
         if is_given(config, "stage") or not (self.is_parent or self.record.branch):
             self.require_same_run({"stage": config.stage})
         if self.is_parent:
@@ -77,7 +77,7 @@ class Resume:
         )
 
     def extensions(self, now: Spec, step: int) -> list[Extension]:
-        """Return this run's changes of length so far, with the one that `now` makes when it goes on from `step`."""
+        """Return this run's changes of length so far, with the one that `now` makes when it resumes at `step`."""
         record = self.record
         last = replace(now.as_config(), **record.settings)
         before = replace(
@@ -95,7 +95,7 @@ class Resume:
 
 
 def find_resume(config: Config) -> Resume | None:
-    """Return the run that these settings go on from, or None for a new run."""
+    """Return the run that these settings resume or branch from, or None for a new run."""
     folder = RunFolder(config.out_dir)
     overwrites = config.overwrite and not launcher.restarts()
     if not config.dry_run and not overwrites and folder.holds_a_run():

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from minilm.errors import InputError, log
 from minilm.run import checkpoint
 
-_COMMON = ("group/", "shared/")  # begin the names of numbers that a parameter has in common with others
+_COMMON = ("group/", "shared/")  # the name prefixes of numbers that several parameters share
 
 
 STATE_FILE = "state.json"
@@ -24,7 +24,7 @@ Parameters = Mapping[str, Tensor]
 
 
 def stage_file(stage: int) -> str:
-    """Holds the numbers of the optimizers of a pipeline's stage, which the first rank does not know."""
+    """Name the file for a pipeline stage's optimizer scalars. Each stage has one, since rank 0 knows only its own."""
     return f"stage-{stage}.json" if stage else STATE_FILE
 
 
@@ -74,13 +74,14 @@ class _Slot(NamedTuple):
     def set_number(self, number: float) -> None:
         if isinstance(self.value, Tensor):
             self.value.fill_(number)
-        elif number != self.value:  # what never changes may lie in a tuple
+        elif number != self.value:  # a constant may lie in a tuple, which cannot be assigned to
             self.holder[self.key] = type(self.value)(number) if float(number).is_integer() else number
 
 
 def _slots(holder: Any, path: str = "") -> Iterator[_Slot]:
     for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-        if isinstance(key, Tensor) or f"{path}{key}" in ("group/params", "group/lr"):  # a parameter's; the schedule's
+        # A parameter's state is listed separately, and the schedule sets the rate.
+        if isinstance(key, Tensor) or f"{path}{key}" in ("group/params", "group/lr"):
             continue
         if isinstance(value, dict | list | tuple):
             yield from _slots(value, f"{path}{key}/")
@@ -94,7 +95,7 @@ def optimizer_tensors(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 
 class OptimizerState:
-    """Make it while the optimizers are fresh: a group's settings are saved only once an optimizer has changed them."""
+    """Saves and restores optimizers. Create it before their first step: it saves only group settings changed since."""
 
     def __init__(self, parameters: Parameters, optimizers: Sequence[Optimizer]) -> None:
         self._names, self._optimizers = {parameter: name for name, parameter in parameters.items()}, optimizers
@@ -110,7 +111,7 @@ class OptimizerState:
         return {f"optimizer.{name}.{slot.name}": slot.value for name, slot in slots if slot.is_array and name in wanted}
 
     def numbers(self) -> dict[str, dict[str, float]]:
-        """Such as step counts."""
+        """Return the optimizers' scalars, such as step counts, by parameter and slot."""
         numbers: dict[str, dict[str, float]] = defaultdict(dict)
         for name, _, own, common in self._parameters():
             for slot in own:
@@ -125,7 +126,7 @@ class OptimizerState:
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        """Collective. It spoils the weights, so read those afterwards."""
+        """Load the optimizers' state. This alters the weights, so read those afterwards. Every rank must call this."""
         saved = _saved_slots(folder)
         arrays: dict[str, Tensor] = {}
         self._make_state({name for name in saved if any(not slot.startswith(_COMMON) for slot in saved[name])})
@@ -145,7 +146,7 @@ class OptimizerState:
         checkpoint.read_into(folder, arrays)
 
     def _make_state(self, names: set[str]) -> None:
-        """A fresh optimizer has none to load into, and only it knows the shapes and shards. So it takes a step."""
+        """Create state to load into by stepping on zero gradients, since only an optimizer knows its state's shapes."""
         for _, parameter, _, _ in self._parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         for optimizer in self._optimizers:
@@ -155,7 +156,7 @@ class OptimizerState:
                 del optimizer.state[parameter]  # it has had no gradient so far
 
     def _parameters(self) -> Iterator[tuple[str, Tensor, list[_Slot], list[_Slot]]]:
-        """Each with its name, its own state, and what its group and its optimizer hold."""
+        """Yield each parameter's name, the parameter, its state, and the state that its group and optimizer share."""
         for optimizer in self._optimizers:
             shared = list(_slots(optimizer.state, "shared/"))
             for group in optimizer.param_groups:
@@ -170,7 +171,7 @@ def _warn_unsaved(name: str) -> None:
 
 
 def _saved_slots(folder: Path) -> dict[str, dict[str, Any]]:
-    """By parameter and slot: a number, or the shape of an array."""
+    """Read each saved number, and each saved array's shape, by parameter and slot."""
     saved: dict[str, dict[str, Any]] = defaultdict(dict)
     for file in takewhile(Path.exists, (folder / stage_file(stage) for stage in count())):
         saved |= json.loads(file.read_bytes())["optimizer"]

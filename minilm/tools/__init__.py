@@ -1,1 +1,1 @@
-"""What is done with a run or beside one. Training imports none of it."""
+"""Tools that inspect, compare or use runs and models. Training imports none of them."""

@@ -16,7 +16,7 @@ from minilm.pretrained.model import Pretrained, open_model
 
 
 class Chat:
-    """`sampling` goes to `generate`."""
+    """A conversation with a saved model. The `sampling` options are passed on to `generate`."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Chat:
         self.model, _ = load_saved(saved, device)
 
     def answer(self, question: str) -> Iterator[str]:
-        """A few characters at a time. The history keeps as much of it as was taken."""
+        """Yield the answer a few characters at a time. The history keeps as much of it as the caller consumed."""
         typed = question + "".join(message["content"] for message in self.system)
         if typed.encode(errors="replace").decode() != typed:
             raise InputError("the message is not valid text in this terminal's encoding")
@@ -91,7 +91,7 @@ class Chat:
         return {"role": "user", "content": content_of(self.pictures, texts)}
 
     def _prompt(self, asked: Message, room: int) -> Text:
-        """Where the context is full, the oldest turns make `room` for the answer. The system's message stays."""
+        """Encode the conversation, dropping old turns to leave `room` for the answer. The system message stays."""
         for dropped in range(0, len(self.history) + 1, 2):
             try:
                 prompt = self.encoder.prompt_with_pictures([*self.system, *self.history[dropped:], asked])
@@ -114,7 +114,7 @@ class Chat:
         try:
             for text in texts:
                 has_begun = True
-                if on_a_terminal:  # which a model's output must not steer
+                if on_a_terminal:  # a model's output must not send control codes to the terminal
                     text = "".join(each if each in "\n\t" else printable(each) for each in text)
                 print(text, end="", flush=True)
             has_begun = True
@@ -125,7 +125,7 @@ class Chat:
             log.warning("(cut off by %s)", self.cut_off_by)
 
     def converse(self) -> None:
-        """A line is a message. Ctrl-C ends an answer, and at the prompt it ends the conversation, as Ctrl-D does."""
+        """Answer each line of input. Ctrl-C ends an answer; at the prompt it ends the conversation, as Ctrl-D does."""
         is_interactive = sys.stdin.isatty()
         if is_interactive:
             with suppress(ImportError):

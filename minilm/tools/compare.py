@@ -31,7 +31,7 @@ class Baseline:
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
-        """Of a run folder or a file."""
+        """Read a baseline from a run folder or a JSON file."""
         if path.is_dir():
             return cls._of(RunFolder(path).history())
         try:
@@ -100,7 +100,7 @@ class Finding(NamedTuple):
 
 
 def compare(a: Baseline, b: Baseline, margins: dict[str, float], skipped: Collection[str] = ()) -> list[Finding]:
-    """`b` against `a`. The given margins go before those of `a`'s file, and those before the defaults."""
+    """Judge `b` against `a`. The given margins override those in `a`'s file, which override the defaults."""
     findings = []
     for key, margin in (MARGINS | a.margins | margins).items():
         sizes = [len(each.memory if key == MEMORY else each.curves[key]) for each in (a, b)]

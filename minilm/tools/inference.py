@@ -24,7 +24,7 @@ from minilm.model.generate import generate_rows
 from minilm.runtime.group import Runtime
 from minilm.trainer.evaluation import language_loss
 
-_TOKENS_AT_ONCE = 2048  # in evaluation, which may need their whole logits
+_TOKENS_AT_ONCE = 2048  # per batch in evaluation, which may hold all their logits at once
 
 
 @overload
@@ -44,7 +44,7 @@ def generate(  # type: ignore[misc]
     parse_special_tokens: bool | None = None,
     max_seq_len: int | None = None,
 ) -> str | list[str]:
-    """Each prompt with its continuation, as `minilm generate` prints it. They are computed in one batch."""
+    """Return each prompt with its continuation, as `minilm generate` prints it. The prompts run as one batch."""
     texts, generation = [prompts] if isinstance(prompts, str) else list(prompts), _generation_config(model, tokenizer)
     if not all(isinstance(text, str) and text.encode(errors="replace").decode() == text for text in texts):
         raise InputError(f"prompts must be valid text, or a list of texts, not {brief(prompts)}")
@@ -78,7 +78,7 @@ def evaluate(
     encoding: str | None = None,
     quoting: str = "auto",
 ) -> dict[str, float]:
-    """The figures of `minilm eval --json`. `data` is what `data_path` takes, or rows as for a `Trainer`."""
+    """Return the figures of `minilm eval --json`. `data` is what `data_path` takes, or rows as for a `Trainer`."""
     generation = _generation_config(model, tokenizer)
     config = Config(
         data_path=data if _is_paths(data) else (),
@@ -119,7 +119,7 @@ def figures(loss: float, bpb: float, tokens: int, size: int) -> dict[str, float]
 
 
 def _is_paths(data: Any) -> bool:
-    """A list of strings may be texts too. One that looks like a file's name is taken for it, even if it is mistyped."""
+    """Tell whether `data` is paths and not texts. A string that looks like a file's name counts, even if mistyped."""
     if not isinstance(data, list | tuple):
         return isinstance(data, str | os.PathLike)
     words = [each for each in data[:2] if isinstance(each, str)]  # in a mix, a weight comes before the first path

@@ -34,7 +34,7 @@ _TOLERATED = {"data": 0.1, "communication": 0.15, "optimizer": 0.2}  # fractions
 
 
 def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroBatch | None = None) -> str | None:
-    """Collective. The main rank gets the text; each leaves its trace in `folder`."""
+    """Profile a few steps, write traces to `folder`, and return the text on rank 0. Every rank must call this."""
     nowhere = folder / uuid.uuid4().hex  # a run in `out_dir` is neither resumed nor locked
     with explaining_timeouts(config.dist_timeout):
         config = replace(config, out_dir=str(nowhere), profile=True, eval_tokens=1)
@@ -84,7 +84,7 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
 
 
 def _announced(steps: Iterator[StepStats], count: int, work: str, speaks: bool) -> Iterable[StepStats]:
-    """On standard error, where a log gets it too. The first step may compile for minutes."""
+    """Take `count` steps with a progress bar on stderr, which logs get too. The first step may compile for minutes."""
     return tqdm(islice(steps, count), work, count, leave=False, disable=not speaks, mininterval=1, unit="step")
 
 
@@ -96,7 +96,7 @@ def _costliest(operators: list[Operator]) -> str:
 
 
 def _supply(stream: BatchStream) -> float:
-    """Tokens a second with nothing to wait for. A few steps can live on what was read ahead, and never show it."""
+    """Measure tokens per second of reading alone. A few steps can live on what was read ahead, and hide slow data."""
     with closing(stream.batches(Position())) as batches:
         windows = ((sum(each.window for each in position.sources), time.perf_counter()) for _, position in batches)
         first, began = next(each for each in windows if each[0] > 0)
@@ -106,7 +106,7 @@ def _supply(stream: BatchStream) -> float:
 
 
 def verdict(summary: Summary, supply: float, spec: Spec, hardware: Hardware, tokenised: bool) -> str:
-    """By the slowest rank, whose wait is the communication itself and not another rank's delay."""
+    """Say what bounds a step and what to try. It goes by the slowest rank, whose waits are pure communication."""
     ms = summary.ranks[summary.slowest]
     fractions = {
         "data": max(ms["data"] / summary.step_ms, 1 - supply / summary.tokens_per_s),

@@ -1,4 +1,4 @@
-"""Running an incident's step again, on one process, to find where a non-finite value is born."""
+"""Running an incident's step again, on one process, to find where a non-finite value first appears."""
 
 import warnings
 from dataclasses import replace
@@ -22,7 +22,7 @@ from minilm.trainer.step import train_step
 
 
 def replay(folder: Path, device_name: str = "auto") -> str:
-    """A report for the user."""
+    """Run the incident's step again, and return a report of where its first non-finite value appears."""
     incident, batch = Incident.read(folder)
     if "model_fn" in incident.hooks:
         raise InputError(
@@ -31,14 +31,14 @@ def replay(folder: Path, device_name: str = "auto") -> str:
     if incident.sees:
         raise InputError(f"{folder} comes from a model that sees, and has no pictures; batch.json has the text")
     config = replace(Config(**incident.config), global_batch_size=len(batch.tokens))  # with any padding
-    run = Pretrained(str(folder.resolve().parents[1])) if config.lora_rank else None  # which knows the frozen base
+    run = Pretrained(str(folder.resolve().parents[1])) if config.lora_rank else None  # it names the frozen base
     spec = resolve(replace(config, recompute="none", compile="false", profile=False))
     spec = replace(spec, trained_tokens=tuple(run.run.record().trained_tokens) if run and run.run else ())
     state = build_state(spec, Runtime(device_name, layout=spec.layout))
     if run:
         load_base(run.base, state.model.module, spec, run.require_tokenizer())
     checkpoint.read_into(folder, weight_tensors(state.model.weights()))
-    # In the run each rank's gradients were that many times larger, until they were averaged.
+    # In the run, each rank's gradients were `world_size` times larger until they were averaged.
     state.guard.loss_scale = incident.loss_scale * incident.world_size
     state.step = incident.step - 1
     watcher = _Watcher(state.model.module)
@@ -60,11 +60,11 @@ def replay(folder: Path, device_name: str = "auto") -> str:
 
 
 class _Watcher:
-    """Checks what enters and leaves each module. A bad input is the fault of the module around it."""
+    """Finds the first non-finite value to enter or leave a module. A bad input is blamed on the enclosing module."""
 
     def __init__(self, model: nn.Module) -> None:
         self.first: str | None = None
-        self.micro_batch = -1  # the one in which that was found
+        self.micro_batch = -1  # the index of the micro-batch in which `first` was found
         model.register_forward_pre_hook(self._count)
         for name, module in model.named_modules():
             if name:

@@ -12,7 +12,7 @@ from minilm.run.folder import RunFolder
 from minilm.run.metrics import History, StepStats
 from minilm.tools.study import Group, cautions, ranking, settings_of, short_names
 
-_MOST_OWN_PANELS, _MOST_SAMPLED_STEPS = 24, 8
+_MOST_CUSTOM_PANELS, _MOST_SAMPLED_STEPS = 24, 8
 SIGNATURE = '<!doctype html>\n<meta name="generator" content="minilm">'
 _HEAD = """
 <html lang="en">
@@ -68,13 +68,13 @@ def page(groups: Sequence[Group]) -> str:
 
 
 def _plots(groups: Sequence[Group]) -> list[str]:
-    """Drawn for each x axis, so that choosing one takes no script."""
+    """Return the HTML of the curves. They are drawn for each x axis, so that choosing one needs no script."""
     runs = [run for group in groups for run in group.runs]
     labelled = {
         f"{place}. {group.name}" if groups[1:] else group.name: group.runs for place, group in enumerate(groups, 1)
     }
-    own = sorted({name for run in runs for name in run.series} - StepStats.__dataclass_fields__.keys())
-    panels = [*plots.PANELS, *(plots.Panel(name, {name: ""}) for name in own[:_MOST_OWN_PANELS])]
+    custom = sorted({name for run in runs for name in run.series} - StepStats.__dataclass_fields__.keys())
+    panels = [*plots.PANELS, *(plots.Panel(name, {name: ""}) for name in custom[:_MOST_CUSTOM_PANELS])]
     parts = ["<h2>Curves</h2>", "Along"]
     for axis in plots.X_AXES:
         checked = " checked" * (axis == "step")
@@ -88,7 +88,9 @@ def _plots(groups: Sequence[Group]) -> list[str]:
     notes = ["Noisy curves are smoothed over 4% of their steps."]
     notes += ["The faint lines are the raw values."] * (len(runs) <= plots.FEW_RUNS)
     notes += ["A line is the mean over the seeds, and its band their range."] * (len(runs) > len(groups))
-    notes += [f"{len(own) - _MOST_OWN_PANELS} more metrics are only in metrics.jsonl."] * (len(own) > _MOST_OWN_PANELS)
+    notes += [f"{len(custom) - _MOST_CUSTOM_PANELS} more metrics are only in metrics.jsonl."] * (
+        len(custom) > _MOST_CUSTOM_PANELS
+    )
     if not any("forward_time_ms" in run.series for run in runs):
         notes.append("Train with <code>--profile</code> to see the time per phase.")
     return [*parts, f"<p>{' '.join(notes)}</p>"]
@@ -101,7 +103,7 @@ def _images(figures: Iterable[Figure | None]) -> Iterator[str]:
 
 
 def _samples(run: History) -> str:
-    """Of a few evaluations, from the first to the last."""
+    """Return a table of the samples from a few evaluations, spread from the first to the last."""
     samples = [each for each in RunFolder(run.path).samples() if each["step"] <= run.last_step]
     steps = sorted({each["step"] for each in samples})
     shown = {steps[place] for place in np.linspace(0, len(steps) - 1, _MOST_SAMPLED_STEPS, dtype=int) if steps}
@@ -136,7 +138,7 @@ def _folded(summary: str, content: str, is_open: bool = False) -> str:
 
 
 def _table(heads: list[str], rows: Iterable[list[str]], kind: str = "") -> str:
-    """The cells are HTML already."""
+    """Return an HTML table of cells that are already escaped."""
     lines = [
         "".join(f"<th>{cell}</th>" for cell in heads),
         *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),

@@ -24,12 +24,12 @@ class Group:
 
     @property
     def step(self) -> int | None:
-        """The last that all its runs have evaluated. A mean over runs of unequal length would say nothing."""
+        """The last step that all the group's runs have evaluated. A mean over unequal lengths would say nothing."""
         common = set.intersection(*(set(run["val_loss"].steps.tolist()) for run in self.runs))
         return int(max(common)) if common else None
 
     def figure(self, name: str) -> tuple[float | None, float | None]:
-        """The mean over the seeds, and their standard deviation. None if there is none, or it is not finite."""
+        """Return a metric's mean and standard deviation over the seeds. Each is None if missing or not finite."""
         step, values = self.step, []
         for steps, each in (run[name] for run in self.runs):
             values += (each[-1:] if step is None else each[steps == step]).tolist()
@@ -56,7 +56,7 @@ class Group:
 
 
 def find_runs(paths: Sequence[Path]) -> list[History]:
-    """Within a folder, a run that cannot be read is named and left out. It may just have begun."""
+    """Read the runs at or under `paths`. An unreadable run under a path gets only a warning: it may have just begun."""
     runs: dict[Path, History] = {}
     for path in paths:
         inner = [] if (path / RUN_FILE).exists() else _run_folders(path)
@@ -80,13 +80,13 @@ def _run_folders(root: Path) -> list[Path]:
                 name for name in inner if name not in ("checkpoints", "incidents") and not keeper_of(Path(name))
             ]
         inner.sort()
-        linked = [Path(folder, name) for name in inner if Path(folder, name).is_symlink()]  # which are not walked
+        linked = [Path(folder, name) for name in inner if Path(folder, name).is_symlink()]  # os.walk skips links
         found += [Path(folder)] * (RUN_FILE in files) + [each for each in linked if (each / RUN_FILE).exists()]
     return found
 
 
 def ranked(runs: Sequence[History]) -> list[Group]:
-    """The best first, and those without a validation loss last."""
+    """Group the runs that differ only in their seed, and sort by validation loss. Groups without one come last."""
     alike = defaultdict(list)
     for run in runs:
         alike[repr([sorted(settings_of(run).items()), run.lineage])].append(run)
@@ -108,7 +108,7 @@ def ranked(runs: Sequence[History]) -> list[Group]:
 
 
 def settings_of(run: History) -> dict[str, str]:
-    """As text, less what differs between seeds: the seed, and the place of a branch's trunk."""
+    """Return a run's settings as text, without what differs between seeds: the seed, and the parent run's path."""
     settings = run.settings | {"branch_from": run.lineage.get("step") and f"step {run.lineage['step']}"}
     settings |= {"extended after step": run.lineage["extensions"]} if run.lineage["extensions"] else {}
     return {
@@ -119,14 +119,14 @@ def settings_of(run: History) -> dict[str, str]:
 
 
 def short_names(runs: Sequence[History]) -> dict[Path, str]:
-    """As short as tells them apart."""
+    """Name each run by the end of its path, with as few parts as tell all the runs apart."""
     paths = {run.path for run in runs}
     depth = next(depth for depth in count(1) if len({path.parts[-depth:] for path in paths}) == len(paths))
     return {path: "/".join(path.parts[-depth:]) for path in paths}
 
 
 def cautions(groups: Sequence[Group]) -> list[str]:
-    """What makes the ranking less than fair."""
+    """Return warnings about whatever makes the ranking unfair."""
     runs, notes = [run for group in groups for run in group.runs], []
     if len({run.lineage["tokenizer"] for run in runs}) > 1:
         notes.append("The tokenizers differ, so compare bits per byte, and not the loss.")
@@ -141,7 +141,7 @@ def cautions(groups: Sequence[Group]) -> list[str]:
 
 
 def ranking(groups: Sequence[Group]) -> list[list[str]]:
-    """A table, with its heads."""
+    """Return the ranking as the rows of a table, beginning with the column headings."""
     rows = [["", "validation loss", "bits per byte", "step", "runs", "name", *groups[0].differing]]
     for place, group in enumerate(groups, 1):
         (mean, deviation), bpb = group.figure("val_loss"), group.figure("val_bpb")[0]

@@ -1,4 +1,4 @@
-"""Training. `step.py` has one step, `loop.py` a run's life around it, and this file what a program sees of both."""
+"""Training. `step.py` has one step, `loop.py` the run around it, and this file the Python interface to both."""
 
 from collections.abc import Generator, Mapping
 from typing import Any
@@ -18,9 +18,9 @@ from minilm.trainer.loop import TrainingLoop
 class Trainer:
     """Starts the run that `config` describes, or resumes it. Nothing is written before the first step.
 
-    `model_fn(config)` gives a module from tokens to logits, `optimizer_fn(model, config)` an optimizer or several,
+    `model_fn(config)` returns a module from tokens to logits, `optimizer_fn(model, config)` one or more optimizers,
     and `loss_fn(logits, batch)` a summed loss.
-    `data` stands in for `data_path`: a `Dataset`, an `IterableDataset` or a list, of strings or of records.
+    `data` replaces `data_path`: a `Dataset`, an `IterableDataset` or a list, of strings or of records.
     """
 
     def __init__(
@@ -49,19 +49,19 @@ class Trainer:
     def log(self, metrics: Mapping[str, float | Tensor] | None = None, /, **named: float | Tensor) -> None:
         """Add numbers to a step's line in metrics.jsonl and the trackers.
 
-        Between steps they join the step that was just yielded, as the first rank has them. From a `loss_fn` or a
+        Between steps they join the step that was just yielded, with the first rank's values. From a `loss_fn` or a
         layer they join the step in progress, averaged over calls and ranks. A layer's calls at any other
         time, as in evaluation or when you run the model, are left out.
         """
         self._loop.logger.add_own_metrics({**(metrics or {}), **named}, self.model.training)
 
     def fit(self) -> StepStats:
-        """Train to the end. Gives the last step, also if an earlier job took it."""
+        """Train to the end, and return the last step's stats, even if an earlier job took that step."""
         for _ in self.steps():
             pass
         assert self._loop.progress.stats is not None
         return self._loop.progress.stats
 
     def steps(self) -> Generator[StepStats, None, None]:
-        """Train, and yield after each optimizer step. Leaving early saves the last one."""
+        """Train, and yield the stats after each optimizer step. Leaving the loop early saves the last step."""
         return self._loop.start()

@@ -1,4 +1,4 @@
-"""From a `Spec` to a `TrainState`: the model, divided among the ranks, with its objective and optimizers."""
+"""Building a `TrainState` from a `Spec`: the model, divided among the ranks, with its objective and optimizers."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ from minilm.trainer.task import find_task
 
 
 def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = NO_HOOKS, timer: Timer | None = None) -> TrainState:
-    """Every rank must call this. The weights have no values yet: an `Initialiser` or a checkpoint gives them some."""
+    """Build the state, leaving its weights for an `Initialiser` or a checkpoint to fill. Every rank must call this."""
     timer = timer or Timer(gauges.marker(runtime.device) if spec.config.profile else None)
     task = find_task(spec.config)
     task.check_hooks(hooks)

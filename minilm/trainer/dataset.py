@@ -1,4 +1,4 @@
-"""The trainer's batches, for a loop of one's own."""
+"""The trainer's batches, for a custom training loop."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -76,12 +76,12 @@ class PackedDataset(IterableDataset[Batch]):
         self._ended = True
 
     def validation(self) -> Iterator[Batch]:
-        """The data that is held out, or `val_path`. Targets of -100 fill up the last batch."""
+        """Yield batches of the held-out data, or of `val_path`. The last is padded with targets of -100."""
         data = ValidationSet(self._held_out, self._packer, self._config.eval_tokens)
         return data.batches(self._config.batch_size, self._rank, self._world_size)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank."""
+        """Return the position in the data as plain JSON values, which are the same on every rank."""
         return {"step": self._step, "data": self._position.to_json()} | ({} if self._stored else {"reading": 3})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Measuring a model on validation data. A run, `minilm eval` and `minilm.evaluate` all do it by `evaluate`."""
+"""Measuring a model on validation data. A run, `minilm eval` and `minilm.evaluate` all use `evaluate`."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Deciding whether a step's update is applied. It sees two numbers, which are the same on every rank."""
+"""Deciding whether to apply a step's update, from its loss and gradient norm, which are the same on every rank."""
 
 import math
 import statistics
@@ -7,11 +7,11 @@ from enum import Enum
 from typing import Any
 
 _PATIENCE = 10  # unusable steps in a row that end the run
-_RECENT_STEPS = 100  # and so do half of this many
+_RECENT_STEPS = 100  # the run also ends if half of this many recent steps are unusable
 
 _NORMS_KEPT, _NORMS_NEEDED = 32, 4
 _SPIKE_OVER_MEDIAN, _SPIKE_OVER_LARGEST = 10, 4
-_SPIKES_IN_A_ROW = 3  # one more is a lasting shift
+_SPIKES_IN_A_ROW = 3  # one more is taken as a lasting shift, and passes
 
 _INITIAL_LOSS_SCALE = 2.0**16
 _MAX_LOSS_SCALE, _SCALE_GROWTH_STEPS = 2.0**24, 1000
@@ -27,13 +27,13 @@ class Verdict(Enum):
 
 
 def _is_usable(loss: float, grad_norm: float) -> bool:
-    """Huge weights can overflow inside a norm, which then gives zeros: a finite loss and no gradient at all."""
+    """Tell whether a step gave a usable gradient. Huge weights can overflow in a norm: a finite loss, no gradient."""
     return math.isfinite(loss) and math.isfinite(grad_norm) and (grad_norm > 0 or loss == 0)
 
 
 @dataclass
 class Guard:
-    """The fields are its whole state, and are saved as JSON."""
+    """Judges each step, and adjusts float16's loss scale. The fields are its whole state, and are saved as JSON."""
 
     loss_scale: float | None = None  # None unless computing in float16
     steps_at_scale: int = 0
@@ -45,7 +45,7 @@ class Guard:
 
     @classmethod
     def for_dtype(cls, dtype: str, **stored: Any) -> "Guard":
-        """The dtype may have changed since the state was `stored`."""
+        """Create a guard for `dtype` from any `stored` state, which may have been saved under another dtype."""
         guard = cls(**stored)
         guard.loss_scale = (guard.loss_scale or _INITIAL_LOSS_SCALE) if dtype == "float16" else None
         return guard
@@ -71,7 +71,7 @@ class Guard:
         return Verdict.NO_GRADIENT if grad_norm == 0 else Verdict.BAD_GRADIENT
 
     def proves_weights(self, loss: float) -> bool:
-        """Of a step that passed. Weights far worse than untrained ones are nothing to go back to."""
+        """Tell whether a passed step's loss shows weights worth going back to: it is at most twice the run's first."""
         return loss <= 2 * self.first_loss
 
     def _judge_size(self, grad_norm: float) -> Verdict:

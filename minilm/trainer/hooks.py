@@ -1,4 +1,4 @@
-"""The parts that a researcher may bring: a model, optimizers and a loss."""
+"""The custom parts that a user may pass to a `Trainer`: a model, optimizers and a loss."""
 
 import zlib
 from collections import Counter
@@ -114,7 +114,7 @@ def _refuse_other_classes(before: dict[str, Any], now: dict[str, Any], job: Job)
 
 
 def _classes(model: nn.Module) -> str:
-    """Less our own layers. The digest tells where each one is."""
+    """Describe a model by its class and its counts of custom layers, with a digest of where those layers are."""
     found = {
         name: class_of(module).__name__
         for name, module in model.named_modules()

@@ -33,7 +33,7 @@ class Incident:
     loss_scale: float
     world_size: int  # the data-parallel degree
     config: dict[str, Any]
-    hooks: list[str] = field(default_factory=list)  # the names of those that the trainer was given
+    hooks: list[str] = field(default_factory=list)  # the names of the hooks that the trainer was given
     sees: bool = False
 
     @classmethod
@@ -53,7 +53,7 @@ class Incident:
 
 
 def record_incident(job: Job, state: TrainState, step: FinishedStep, hooks: list[str]) -> str:
-    """Collective. The gradients must still be on the parameters. Gives a line for the user."""
+    """Record a skipped step before its gradients are cleared, and return a message. Every rank must call this."""
     runtime, manager, result = state.runtime, job.folder.incidents, step.result
     message = f"step {state.step} skipped: {result.verdict.value}"
     if state.guard.failures_in_a_row > _RECORDED_IN_A_ROW:
@@ -104,7 +104,7 @@ def _findings(state: TrainState, local_loss: float) -> dict[str, Any]:
     losses, held, broken_by_rank = zip(
         *state.runtime.on_all(lambda: (local_loss, list(parameters), broken)), strict=True
     )
-    # Averaging spreads one rank's bad gradient to all, so a bad loss is the better witness.
+    # Averaging spreads one rank's bad gradient to all, so a bad loss shows better which rank is at fault.
     with_bad_loss = [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]
     with_bad_gradient = [rank for rank, names in enumerate(broken_by_rank) if names]
     anywhere = set(chain(*broken_by_rank))
@@ -115,7 +115,7 @@ def _findings(state: TrainState, local_loss: float) -> dict[str, Any]:
 
 
 def _global_batch(batch: Batch | None, tokenizer: Tokenizer, runtime: Runtime) -> str:
-    """As JSON, with a sequence on each line."""
+    """Gather the global batch as JSON, with a sequence on each line. Every rank must call this."""
     assert batch is not None
     columns = {name: tensor.tolist() for name, tensor in batch.tensors().items()}
     rows = [

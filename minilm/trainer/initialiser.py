@@ -1,4 +1,4 @@
-"""Where a new run's weights come from. Here they are drawn from the seed; a leaf's subclass reads a trained model."""
+"""A new run's initial weights. Here they are drawn from the seed; a subclass in a leaf reads a pretrained model."""
 
 from typing import Any
 
@@ -21,22 +21,22 @@ from minilm.trainer.task import Inputs, Packing
 
 
 class Initialiser:
-    """The methods stand in the order in which a run calls them."""
+    """Gives a run its initial weights. The methods appear in the order in which a run calls them."""
 
     def fill_settings(self, config: Config, resume: Resume | None) -> Config:
         """Add the settings that come with the weights."""
         return config
 
     def inherited(self, config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-        """Return `RunRecord.inherited` for a new run."""
+        """Return what a new run's exports will need, for `RunRecord.inherited`."""
         return {"tokenizer": tokenizer.roles()}
 
     def trained_tokens(self, config: Config, inputs: Inputs, packing: Packing) -> list[int]:
-        """Return `Spec.trained_tokens` for a new run."""
+        """Return the tokens whose rows a new run trains even if the rest of the embedding is frozen."""
         return []
 
     def base(self, config: Config, earlier: RunRecord | None) -> dict[str, str]:
-        """Return `RunRecord.base`."""
+        """Return the `source` and `checksum` of a pretrained model that later jobs will need again, if there is one."""
         return {}
 
     def adapt(self, model: nn.Module, spec: Spec, hooks: Hooks) -> dict[str, torch.Size] | None:
@@ -45,7 +45,7 @@ class Initialiser:
 
     def fill(self, state: TrainState, job: Job, hooks: Hooks) -> None:
         """Give the weights their first values. Every rank must call this."""
-        if not hooks.model_fn:  # whose model has brought its own
+        if not hooks.model_fn:  # a custom model comes with its weights
             draw_weights(state)
 
     def keep(self, job: Job) -> None:

@@ -23,7 +23,7 @@ from minilm.trainer.trackers import Tracker, start_trackers
 
 
 class Logger:
-    """A step's line is written once it is whole. Under `--profile` on an accelerator, that is during the next step."""
+    """Writes each step's line once it is complete. Under `--profile` on an accelerator, that is in the next step."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._spec, self._runtime = job, job.spec, job.runtime
@@ -34,13 +34,13 @@ class Logger:
         self._data_watch = DataWatch(job)
         self._trackers: list[Tracker] = []
 
-        self._untimed: deque[StepStats] = deque()  # their phases' times cannot be read yet
+        self._untimed: deque[StepStats] = deque()  # steps whose phase times cannot be read yet
         self._unwritten: deque[StepStats] = deque()
         self._unsent: StepStats | None = None  # the trackers get the last line once nothing can be added to it
-        self._provisional: StepStats | None = None  # the next job will add its evaluation
-        self._yielded: StepStats | None = None  # the caller of `Trainer.steps` has its turn
+        self._provisional: StepStats | None = None  # a step whose evaluation is left to the next job
+        self._yielded: StepStats | None = None  # the step that the caller of `Trainer.steps` is handling
         self._samples: dict[int, list[dict[str, Any]]] = {}  # by step, until the trackers have them
-        self._own_metrics: list[tuple[str, Any]] = []  # from within a step, where reading a tensor would mean waiting
+        self._custom_metrics: list[tuple[str, Any]] = []  # logged within a step; kept as tensors, since reading waits
 
     @contextmanager
     def open(self, timer: Timer) -> Iterator[None]:
@@ -71,7 +71,7 @@ class Logger:
     # The start and the end
 
     def start_trackers(self, more_to_come: bool) -> None:
-        """Each first gets the lines that it lacks."""
+        """Start the trackers, and first send each the steps that it lacks."""
         self._send_last_line()
         if self._runtime.is_main and self._spec.trackers:
             self._trackers = start_trackers(self._job, more_to_come)
@@ -89,7 +89,7 @@ class Logger:
         self.say(f"nothing to do: at step {step} the run has reached {limit}", *unused_changes(self._job))
 
     def end(self, stream: BatchStream, position: Position) -> None:
-        """What was read."""
+        """Close the progress bar, and report what data was read and skipped."""
         if self._bar:
             self._bar.close()
         if stream.tally.skipped:
@@ -123,20 +123,20 @@ class Logger:
     # Each step
 
     def step_ended(self, stats: StepStats, data_wait_ms: float, wait: bool) -> None:
-        """Call it before the step is saved, so that the lines of all earlier ones are written by then."""
+        """Take a step's timings. Call this before the step is saved, so that all earlier lines are written by then."""
         self.say(*self._data_watch.advice(stats, data_wait_ms))
         if self.profile:
             self._untimed.append(stats)
             self._write_whole_lines(wait)
 
     def log(self, stats: StepStats, final: bool = True) -> None:
-        """A line is not `final` if the next job will add its evaluation. Trackers take no step twice, so they wait."""
+        """Log a step. It is not `final` if the next job will evaluate it; trackers then wait, as they take it once."""
         self._provisional = None if final else stats
         self._unwritten.append(stats)
         self._write_whole_lines(wait=False)
 
     def add_evaluation(self, stats: StepStats, results: dict[str, Any]) -> None:
-        """Take what an `Evaluator` has returned for this step."""
+        """Record what an `Evaluator` has returned for this step."""
         for name, value in results.items():
             if name == "samples":
                 self._samples |= {stats.step: value} if self._runtime.is_main else {}
@@ -146,7 +146,7 @@ class Logger:
                 stats.own[name] = value
 
     def report_usage(self, stats: StepStats, expert_load: list[list[float]], stopping: bool) -> None:
-        """Collective. The memory's peak, the profile's table and usage.json, each when it is due."""
+        """Report the peak memory, the profile and usage.json, each when it is due. Every rank must call this."""
         runtime, folder = self._runtime, self._job.folder
         if self.meter.just_measured:
             peaks = runtime.on_all(lambda: self.meter.peak)
@@ -190,11 +190,11 @@ class Logger:
             for tracker in self._trackers:
                 tracker.log(to_record(stats), samples)
 
-    # A researcher's own metrics, from `Trainer.log`
+    # Custom metrics, from `Trainer.log`
 
     @property
     def has_own_metrics(self) -> bool:
-        return bool(self._own_metrics)
+        return bool(self._custom_metrics)
 
     @contextmanager
     def yielding(self, stats: StepStats) -> Iterator[None]:
@@ -207,7 +207,7 @@ class Logger:
         values = [(name, _number(name, value)) for name, value in metrics.items()]
         if self._timer is not None and self._yielded is None:  # the trainer itself is running the model
             if is_training:
-                self._own_metrics += values
+                self._custom_metrics += values
         elif _is_called_from_a_layer():
             return
         elif self._yielded is None:
@@ -218,17 +218,17 @@ class Logger:
                 self._job.folder.metrics.amend(self._yielded)
 
     def take_own_metrics(self) -> dict[str, float]:
-        """Collective. The means over all calls on all ranks."""
-        own, self._own_metrics = self._own_metrics, []
+        """Return each custom metric's mean over all calls and ranks, and start afresh. Every rank must call this."""
+        logged, self._custom_metrics = self._custom_metrics, []
         values = defaultdict(list)
-        for calls in self._runtime.on_all(lambda: [(name, float(value)) for name, value in own]):
+        for calls in self._runtime.on_all(lambda: [(name, float(value)) for name, value in logged]):
             for name, value in calls:
                 values[name].append(value)
         return {name: sum(each) / len(each) for name, each in values.items()}
 
 
 def _is_called_from_a_layer() -> bool:
-    """Or from a hook on one. It may be run without the whole model, or belong to a copy of that."""
+    """Tell whether the caller is a layer or a hook on one, even a layer that is run alone or in a copy of the model."""
     return any(frame.f_code is nn.Module.__call__.__code__ for frame, _ in traceback.walk_stack(None))
 
 

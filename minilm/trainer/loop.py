@@ -1,4 +1,4 @@
-"""A run's life around the step: starting or resuming, when to log, save and evaluate, and the ways to end."""
+"""The loop around the step: starting or resuming, when to log, save and evaluate, and the ways to end."""
 
 import atexit
 import math
@@ -33,10 +33,10 @@ from minilm.trainer.terminal import header
 
 
 class TrainingLoop:
-    """The constructor writes no file. Every rank runs all of this in step, but for `save_after_failure`."""
+    """Runs a job. The constructor writes no file. All ranks run this in lockstep, except for `save_after_failure`."""
 
     def __init__(self, config: Config, hooks: Hooks, data: Any = None, **seams: Any) -> None:
-        """`seams` go to `set_up`."""
+        """Set up the job, and build or restore its state. `seams` are passed on to `set_up`."""
         launcher.end_with_torchrun()
         deadline = time.monotonic() + 60 * (config.max_minutes or math.inf)
         with explaining_timeouts(config.dist_timeout):
@@ -45,10 +45,10 @@ class TrainingLoop:
         self.task, self.initialiser = find_task(self.spec.config), find_initialiser(self.spec.config)
 
         with explaining_failures(self.spec, self.runtime):
-            self.logger = Logger(job)  # it may measure the device's peak rate, so before the model fills it
+            self.logger = Logger(job)  # it may measure peak FLOP/s, so it comes before the model fills the device
             self.state = build_state(self.spec, self.runtime, hooks)
             self.checkpointer = Checkpointer(self.state, hooks)
-            if not job.first_step or self.state.model.has_frozen_base:  # which no checkpoint holds
+            if not job.first_step or self.state.model.has_frozen_base:  # checkpoints leave out a frozen base
                 self.initialiser.fill(self.state, job, hooks)
             self.progress = self.restore() if job.first_step else Progress()
         record_hooks(job, self.state, hooks)
@@ -59,7 +59,7 @@ class TrainingLoop:
             self.runtime,
             self.spec.config.keep_checkpoints,
             0 if job.starts_from_parent else job.first_step,
-            before_write=self.folder.metrics.sync,  # a checkpoint must not outlast the lines that lead to it
+            before_write=self.folder.metrics.sync,  # the metrics must reach the disk before their checkpoint
         )
         self._saves, self._evaluations = (
             Interval(self.spec.config.save_interval),
@@ -112,7 +112,7 @@ class TrainingLoop:
             signum = self.stop_requests.signal_in(totals)
             stopping = bool(step.is_last or totals["must_stop"] or signum or stats.step == spec.config.stop_step)
             saving = stopping or self._save_is_due(stats, totals)
-            # After a signal, an evaluation by time is not made up for.
+            # A signal cancels an evaluation that is due by time, and the resumed run does not make up for it.
             evaluating = self._evaluation_is_due() or (totals["time_to_evaluate"] and not signum)
 
             try:
@@ -156,12 +156,12 @@ class TrainingLoop:
             self.logger.say(record_incident(self.job, self.state, step, self.hooks.names))
 
     def _save_is_due(self, stats: StepStats, totals: dict[str, Any]) -> bool:
-        """A save that falls on a skipped step waits for the next that passes."""
+        """Tell whether to save this step. A save that falls on a skipped step waits for the next step that passes."""
         since = max(self.saver.saved, self.job.first_step)
         return not stats.skipped and (totals["time_to_save"] or self._saves.falls_within(since, stats.step))
 
     def _evaluation_is_due(self) -> bool:
-        """By the step's number, which a resumed run can tell too."""
+        """Tell whether to evaluate, judging only by the step and not by the clock, so that a resumed run agrees."""
         step = self.progress.step
         return bool(self.progress.finished(self.spec)) or self._evaluations.falls_within(step - 1, step)
 
@@ -203,7 +203,7 @@ class TrainingLoop:
             raise InputError(f"another job has used {self.folder.path} since this one began; start it again")
         if not job.previous:
             self.folder.clear()
-        has_new_base = job.previous and job.previous.base != job.record.base  # it has moved
+        has_new_base = job.previous and job.previous.base != job.record.base  # the base model has moved
         if has_new_base or not self._limit_reached():
             self.folder.begin(job.first_step, job.record, job.tokenizer)
         self.initialiser.keep(job)
@@ -216,7 +216,7 @@ class TrainingLoop:
         return self.progress.finished(self.spec) or stopped
 
     def _complete_resumed_step(self) -> None:
-        """A step is saved before it is evaluated and logged, so the last job may have ended in between."""
+        """Evaluate and log the resumed step if the last job ended after saving it but before doing so."""
         metrics, stats, step = self.folder.metrics, self.progress.stats, self.progress.step
         logged = self.runtime.on_rank(0, lambda: metrics.rewind(step))
         if not stats or self.job.starts_from_parent:  # that step is the parent's
@@ -248,7 +248,7 @@ class TrainingLoop:
         self.logger.say(f"saved {self.folder.checkpoints.path(step)}; {ending}")
 
     def _weights_work(self) -> bool:
-        """When a run must stop on a skipped step: was that the batch's fault, or are the weights ruined?"""
+        """Try the weights on another batch, without an update, to tell ruined weights from a bad batch."""
         spec, dp = self.spec, self.runtime.layout.dp
         if self.job.validation.tokens:
             batch = next(self.job.validation.batches(1, self.runtime.dp_rank, dp))
@@ -261,7 +261,7 @@ class TrainingLoop:
         return train_step(trial, batch, update=False).verdict is Verdict.PASSED
 
     def _give_up(self, cause: str) -> NoReturn:
-        """Leave the newest proven checkpoint as the one to resume from, and say how."""
+        """Raise `Diverged` with advice, leaving the newest proven checkpoint as the one to resume from."""
         checkpoints = self.folder.checkpoints
         self.saver.wait()
         proven = self.runtime.on_rank(0, checkpoints.newest_proven)
@@ -275,7 +275,7 @@ class TrainingLoop:
         raise Diverged(f"training diverged at step {self.progress.step}: {cause}. {advice}")
 
     def save_after_failure(self, all_ranks: bool) -> None:
-        """Save the last finished step without a word to the other ranks, which may never answer."""
+        """Save the last finished step without communicating with the other ranks, which may never answer."""
         step, guard = self.progress.step, self.state.guard
         if step == self.job.first_step or self.saver.failed:
             return

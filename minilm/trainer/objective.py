@@ -1,4 +1,4 @@
-"""What is minimised. An objective turns the model's sums for one micro-batch into that micro-batch's part of the loss.
+"""An objective turns the model's sums for one micro-batch into that micro-batch's part of the loss.
 
 It divides by the counts of the global batch. So the parts of all micro-batches and ranks add up to the step's mean,
 however unevenly the targets are spread among them. Under tp, cp and pp a rank has only a part of each sum, so
@@ -38,7 +38,7 @@ class NextToken:
 
 
 def add_up(metrics: list[Metrics]) -> Metrics:
-    """Sum each metric over the micro-batches. They are joined first, so that it takes one kernel."""
+    """Sum each metric over the micro-batches. They are concatenated first, so that one kernel sums them all."""
     first, *others = metrics
     if not others:
         return first

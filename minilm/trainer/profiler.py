@@ -1,4 +1,4 @@
-"""The phases of several steps, as a table."""
+"""The mean time of each phase over several steps, as a table."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ class Summary:
     ranks: list[dict[str, float]]  # mean ms in each phase, and `waiting`
     memory: list[dict[str, int]]
     tokens: int  # in a step, over all ranks
-    flops: float  # likewise
-    peak: float  # of one device, per second
+    flops: float  # in a step, over all ranks
+    peak: float  # one device's peak FLOP/s
     peak_source: str
 
     @property
@@ -38,7 +38,7 @@ class Summary:
 
     @property
     def slowest(self) -> int:
-        """All ranks take equally long, so this is the one that the others wait for."""
+        """The rank that the others wait for. All ranks take equally long, so it is the one that waits least."""
         return min(range(len(self.ranks)), key=lambda rank: self.ranks[rank]["waiting"])
 
     def __str__(self) -> str:
@@ -63,7 +63,7 @@ class Summary:
 
 
 class Profile:
-    """Adds up steps until a summary is taken."""
+    """Adds up the steps' phase times until a summary is taken."""
 
     def __init__(self, spec: Spec, runtime: Runtime) -> None:
         self._spec, self._runtime = spec, runtime
@@ -74,7 +74,7 @@ class Profile:
         self._tokens = 0
 
     def fill_in(self, stats: StepStats, ms: dict[str, float], is_warm: bool) -> None:
-        """Give a step its phases' times. One that warms up or compiles is left out of the table."""
+        """Add the phase times to a step's stats. A step that warms up or compiles is left out of the summary."""
         vars(stats).update({f"{phase}_time_ms": ms[phase] for phase in PHASES})
         tokens = stats.tokens_per_s * stats.step_time_ms / 1000
         stats.step_time_ms = sum(ms[phase] for phase in PHASES)  # the host's clock stops when an update is only queued
@@ -85,7 +85,7 @@ class Profile:
             self._tokens += round(tokens)
 
     def take(self) -> Summary | None:
-        """Collective. None if a rank has timed no step since the last."""
+        """Summarise the steps since the last call, or return None if a rank timed none. Every rank must call this."""
         steps, means = self._steps, {name: ms / len(self._steps) for name, ms in self._ms.items()}
         tokens = self._tokens // max(len(steps), 1)
         self._steps, self._ms, self._tokens = [], Counter(), 0

@@ -1,4 +1,4 @@
-"""How far a run has come, what that makes due, and how that goes into a checkpoint and comes back."""
+"""A run's progress, the intervals between saves and evaluations, and saving and restoring the training state."""
 
 import json
 import time
@@ -20,7 +20,7 @@ from minilm.trainer.step import TrainState
 
 
 class Progress(NamedTuple):
-    """As of the last step that was finished. The weights, the optimizers and the guard are in the `TrainState`."""
+    """Where a run stands after its last finished step. The weights, optimizers and guard are in the `TrainState`."""
 
     stats: StepStats | None = None
     position: Position = Position()  # after the batch consumed, never one read ahead
@@ -31,7 +31,7 @@ class Progress(NamedTuple):
         return self.stats.step if self.stats else 0
 
     def finished(self, spec: Spec) -> str | None:
-        """The flag whose limit has ended the run, if any."""
+        """Return the flag whose limit has ended the run, or None if the run is unfinished."""
         if spec.max_steps and self.step >= spec.max_steps:
             asked = spec.as_config()
             return (
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
 
 
 class Interval:
-    """Between saves, or between evaluations: so many steps, or so much time."""
+    """The interval between saves or between evaluations, in steps or in time."""
 
     def __init__(self, setting: int | str) -> None:
         self._steps = setting if isinstance(setting, int) else 0
@@ -54,23 +54,23 @@ class Interval:
         self._since = time.monotonic()
 
     def time_is_up(self) -> bool:
-        """The ranks' clocks differ, so this travels as an event with the step's sums."""
+        """Tell whether the time has passed on this rank. Clocks differ, so the loop shares the answer as an event."""
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds
 
     def falls_within(self, after: int, step: int) -> bool:
-        """Whether a multiple of its steps lies beyond `after`, up to `step`."""
+        """Tell whether a multiple of the interval's steps is greater than `after` and at most `step`."""
         return self._steps > 0 and step // self._steps > after // self._steps
 
 
 class Checkpointer:
-    """Make it while the optimizers are fresh."""
+    """Turns a `TrainState` into a checkpoint's contents and back. Create it before the optimizers' first step."""
 
     def __init__(self, state: TrainState, hooks: Hooks) -> None:
         self._state, self._hooks = state, hooks
         self._optimizer_state = OptimizerState(state.model.parameters, state.optimizers)
 
     def contents(self, progress: Progress) -> Contents:
-        """This rank's part of a checkpoint."""
+        """Return this rank's part of a checkpoint."""
         assert progress.stats is not None
         state, runtime = self._state, self._state.runtime
         weights = state.model.weights_to_save()
@@ -92,7 +92,7 @@ class Checkpointer:
         return tensors, {stage_file(stage): json.dumps(document)}
 
     def restore(self, folder: Path) -> Progress:
-        """Collective. It fills the `TrainState` too."""
+        """Load a checkpoint into the `TrainState`, and return its progress. Every rank must call this."""
         state, saved = self._state, json.loads((folder / STATE_FILE).read_bytes())
         self._compare_hooks(saved.get("hooks", []), run=folder.parents[1])
         check_fit(folder, state.model.shapes)

@@ -28,7 +28,7 @@ def write_samples(job: Job, state: TrainState, prompts: list[list[int]]) -> list
         seed=0,
         context=spec.model.max_seq_len,
     )
-    with state.runtime.seeded(spec.config.seed, 0):  # a researcher's layer may draw numbers even in evaluation
+    with state.runtime.seeded(spec.config.seed, 0):  # a custom layer may draw random numbers even in evaluation
         rows = list(zip(*steps, strict=True))
     samples = []
     for prompt, ids, row in zip(spec.config.sample_prompt, prompts, rows, strict=True):

@@ -1,6 +1,6 @@
-"""`set_up`: from a `Config` to a `Job`. Bad input is found here, and nothing is written.
+"""`set_up` turns a `Config` into a `Job`. Bad input is found here, and nothing is written.
 
-Every rank runs all of it. What reads the folder or samples of the data is done by the first rank for all.
+Every rank runs all of it. The first rank reads the folder and samples the data, and shares the results.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,7 @@ from minilm.trainer.hooks import NO_HOOKS, Hooks
 from minilm.trainer.initialiser import find_initialiser
 from minilm.trainer.task import Inputs, find_task
 
-# From a spec, a kind of device and its usable bytes, the largest micro-batch up to the spec's own that fits.
+# Given a spec, a kind of device and its usable bytes, returns the largest micro-batch that fits, up to the spec's.
 ChooseMicroBatch = Callable[[Spec, Hardware, int], int]
 
 
@@ -53,7 +53,7 @@ def set_up(
     choose_micro_batch: ChooseMicroBatch | None = None,
     make_runtime: Callable[[str, float, Layout], Runtime] = Runtime,
 ) -> Job:
-    """Settle all that a job needs. `rows` are a program's data, in the place of `data_path`."""
+    """Decide everything that a job needs. `rows` are data given from Python, in place of `data_path`."""
     # The settings, as far as they need no data and no device.
     _refuse_dry_run_settings(config)
     resume = find_resume(config)
@@ -63,7 +63,7 @@ def set_up(
     # The other ranks, and the folder. What needs no other rank is refused before they connect.
     runtime = make_runtime(config.device, config.dist_timeout, _checked_layout(config, hooks))
     hardware, resume = runtime.on_rank(0, lambda: (runtime.hardware, resume))
-    earlier = resume.record if resume else None  # of the run that the job goes on from: its own, or a parent
+    earlier = resume.record if resume else None  # the record of the resumed run, or of a new branch's parent
     previous = earlier if resume and not resume.is_parent else None
     folder = RunFolder(config.out_dir)
     progress_found = runtime.on_rank(0, lambda: _check_folder(folder, config, resumes=bool(previous)))
@@ -158,7 +158,7 @@ def _refuse_dry_run_settings(config: Config) -> None:
 def _checked_layout(config: Config, hooks: Hooks) -> Layout:
     layout = layout_of(config, job_size())
     hooks.check_layout(layout)
-    if not has_no_batch_flag(config):  # or else the device has a say
+    if not has_no_batch_flag(config):  # otherwise the batch depends on the device
         batch_sizes(config, layout)
     return layout
 
@@ -212,7 +212,7 @@ def _open_inputs(
 
 
 def _find_tokenizer(config: Config, resume: Resume | None) -> Tokenizer | None:
-    """Return the earlier run's copy, or the one that the settings name, or None if one is to be trained."""
+    """Return the earlier run's tokenizer, or the one that the settings name, or None if a new one must be trained."""
     source = config.tokenizer
     has_its_copy = resume and source and is_same_source(source, resume.record.settings.get("tokenizer"))
     if resume and (not source or (has_its_copy and not is_the_users_own(source))):
@@ -225,7 +225,7 @@ def _find_tokenizer(config: Config, resume: Resume | None) -> Tokenizer | None:
 def _open_data(
     config: Config, runtime: Runtime, rows: Any, tokenizer: Tokenizer | None, stored: DataRecord | None, resumes: bool
 ) -> Data:
-    """Have the first rank decide how the data is read, and the others read it so."""
+    """Open the data. The first rank decides how it is read, and the others follow."""
     opened: list[Data] = []
 
     def decide() -> DataRecord:
@@ -267,7 +267,7 @@ def _resolve(
     earlier: RunRecord | None,
     branch: Branch | None,
 ) -> Spec:
-    """Resolve the settings with the earlier run's recipe, and try whether the compiler works."""
+    """Resolve the settings with the earlier run's recipe, and check that the compiler works."""
     recipe, auto = (earlier.recipe, earlier.auto.get(config.device)) if earlier else (None, None)
     spec = resolve(
         config,

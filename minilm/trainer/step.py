@@ -1,6 +1,6 @@
-"""A training step, and steps one after another. Nothing here reads data or touches a run folder.
+"""One training step, and a timed sequence of them. Nothing here opens data or touches a run folder.
 
-A run, a dry run, `minilm profile`, `minilm replay` and the benchmarks all train by `train_step`.
+A run, a dry run, `minilm profile`, `minilm replay` and the benchmarks all train through `train_step`.
 """
 
 import time
@@ -24,7 +24,7 @@ from minilm.runtime.group import Runtime
 from minilm.trainer.guard import Guard, Verdict
 from minilm.trainer.objective import USUAL_METRICS, Metrics, Objective, add_up
 
-# Tells, by name, of what one rank may notice and all must act on, such as a signal to stop.
+# Returns named events that one rank may notice and all must act on, such as a signal to stop.
 PollEvents = Callable[[], Mapping[str, bool]] | None
 
 
@@ -53,7 +53,7 @@ class StepResult(NamedTuple):
 
 
 def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, update: bool = True) -> StepResult:
-    """One optimizer step on this rank's part of a global batch. Without `update` it only computes the gradients."""
+    """Take one optimizer step on this rank's part of a global batch. Without `update`, only compute the gradients."""
     spec, runtime, model, timer = state.spec, state.runtime, state.model, state.timer
     step = state.step + 1
     loss_scale = state.guard.loss_scale or 1  # only float16 needs one
@@ -109,7 +109,7 @@ def train_steps(
     poll_events: PollEvents = None,
     meter: PeakMeter | None = None,
 ) -> Iterator[FinishedStep]:
-    """A timed step for each batch. It looks one batch ahead, since with `epochs` the data decides which is the last."""
+    """Yield a timed step for each batch. It reads one batch ahead, since with `epochs` the data decides the last."""
     following = None
     while True:
         began = time.perf_counter()
@@ -150,13 +150,13 @@ def _stats(state: TrainState, batch: Batch, result: StepResult, seconds: float) 
 
 
 def expert_load(result: StepResult) -> list[list[float]]:
-    """By layer and expert: its tokens, over those of the layer's average expert. Empty without experts."""
+    """Return each expert's tokens relative to its layer's mean, by layer and expert. It is empty for a dense model."""
     layers = result.totals.get("tokens_per_expert", [])
     return [[tokens / (sum(layer) / len(layer)) for tokens in layer] for layer in layers]
 
 
 def held_tensors(state: TrainState, batch: Batch | None = None) -> list[Tensor]:
-    """Those that exist before a step begins."""
+    """Return the tensors that exist before a step begins."""
     model = state.model
     return [
         *model.parameters.values(),

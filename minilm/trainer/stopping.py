@@ -1,4 +1,4 @@
-"""What ends a run early: a signal, the clock or changed data; and failures that a flag can mend."""
+"""Ending a run early on a signal, a time limit or changed data, and explaining failures that a flag can fix."""
 
 import re
 import signal
@@ -19,7 +19,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "
 
 
 class StopRequests:
-    """Only one rank may know of each. So they travel as events with the step's sums, and all ranks stop together."""
+    """Collects reasons to stop. One rank may notice one alone, so they are shared as events, and all stop together."""
 
     def __init__(self, sources: Sequence[Source], deadline: float) -> None:
         self._sources, self._deadline = sources, deadline
@@ -31,7 +31,7 @@ class StopRequests:
         before = {}
         if threading.current_thread() is threading.main_thread():  # no other may set handlers
             for signum in _SIGNALS:
-                if signum.name != "SIGHUP" or signal.getsignal(signum) is not signal.SIG_IGN:  # as `nohup` has it
+                if signum.name != "SIGHUP" or signal.getsignal(signum) is not signal.SIG_IGN:  # respect `nohup`
                     before[signum] = signal.signal(signum, self._receive)
         try:
             yield
@@ -58,7 +58,7 @@ class StopRequests:
             source.pictures.check()
 
     def _data_has_changed(self) -> bool:
-        """Looks as often as takes a thousandth of the time: with a few files, at nearly every step."""
+        """Tell whether the data's files have changed. It looks only as often as takes 0.1% of the time."""
         began = time.monotonic()
         if began >= self._next_data_check:
             try:
@@ -71,7 +71,7 @@ class StopRequests:
 
 @contextmanager
 def explaining_failures(spec: Spec, runtime: Runtime) -> Iterator[None]:
-    """Around whatever computes on the device or waits for the other ranks."""
+    """Turn running out of memory, or a rank's timeout, into an error that says which flags may help."""
     with runtime.abandoned_on_failure(), explaining_timeouts(spec.config.dist_timeout):
         try:
             yield

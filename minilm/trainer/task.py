@@ -1,7 +1,7 @@
 """A `Task` holds all that differs between stages of training. This one is plain pretraining.
 
 To add a stage, subclass it in a new file, override what differs, and add a line to `STAGES` in `minilm/leaves.py`.
-The methods stand in the order in which a run calls them. A task keeps no state, and is made anew where it is needed.
+The methods appear in the order in which a run calls them. A task keeps no state, and is made anew where it is needed.
 """
 
 from collections.abc import Callable, Collection
@@ -29,7 +29,7 @@ from minilm.trainer.objective import NextToken, Objective
 from minilm.trainer.samples import write_samples
 from minilm.trainer.step import TrainState
 
-# Every rank calls one at each evaluation. It returns numbers for the step's line by name, or texts under "samples".
+# Every rank calls each evaluator at each evaluation. It returns metrics by name, or texts under "samples".
 Evaluator = Callable[[Job, TrainState], dict[str, Any]]
 
 
@@ -55,7 +55,7 @@ class Packing(NamedTuple):
 
 
 class Task:
-    needs_first_weights = False  # whether it goes on needing the model that it began from, so that the run keeps that
+    needs_first_weights = False  # whether the run must keep the model that it began from, as DPO's reference
 
     # In `set_up`
 
@@ -91,7 +91,7 @@ class Task:
     # When the model is built
 
     def check_hooks(self, hooks: Hooks) -> None:
-        """Raise an `InputError` for a part of a researcher's that this stage cannot use."""
+        """Raise an `InputError` for a custom model, optimizer or loss that this stage cannot use."""
 
     def objective(self, spec: Spec, runtime: Runtime) -> Objective:
         return NextToken(spec.config.aux_loss_weight)

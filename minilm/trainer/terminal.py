@@ -1,4 +1,4 @@
-"""What a run prints: the lines that it starts with, its progress, and a word if the data holds it up."""
+"""What a run prints: its header, its progress, and a warning if it has to wait for data."""
 
 import shutil
 import statistics
@@ -19,11 +19,11 @@ _TRAINING = (
     *("learning_rate", "min_lr", "lr_schedule", "warmup_iters", "decay_iters", "adam_betas"),
     *("weight_decay", "grad_clip", "aux_loss_weight", "bias_update_speed", "dpo_beta"),
 )
-_LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # of waiting for data, in all and of the steps' time
+_LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # the wait for data that earns a warning: in all, and as a share of the time
 
 
 def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -> list[str]:
-    """Return the lines that say what a run is about to do. The last two arguments add to the model's and the data's."""
+    """Return the lines that say what a run will do. `of_weights` and `of_data` add to the model and data lines."""
     spec, shape, layout = job.spec, job.spec.model, job.spec.layout
     keys = f"latent {shape.kv_lora_rank}" if shape.kv_lora_rank else f"{shape.n_kv_heads} KV"
     model = f"{shape.n_layers} layers of dim {shape.dim}, {shape.n_heads} heads ({keys}), ffn {shape.ffn_dim}"
@@ -110,7 +110,7 @@ def opening_notices(job: Job) -> Iterator[str]:
 
 
 def unused_changes(job: Job) -> list[str]:
-    """For a run that has nothing left to do: the settings of training that differ from those it had."""
+    """Return a notice, for a run with nothing left to do, of changed training settings that will have no effect."""
     before, now = job.previous.settings if job.previous else {}, job.record.settings
     changes = [
         f"{name} was {before[name]}, not {now[name]}" for name in _TRAINING if before.get(name, now[name]) != now[name]
@@ -120,7 +120,7 @@ def unused_changes(job: Job) -> list[str]:
 
 
 class ProgressBar:
-    """A bar on a terminal, and elsewhere a line every `log_interval` steps."""
+    """Shows progress as a bar on a terminal, and elsewhere as a line every `log_interval` steps."""
 
     def __init__(self, spec: Spec, first_step: int) -> None:
         self._spec, self._first_step = spec, first_step
@@ -141,7 +141,7 @@ class ProgressBar:
             self._recent_speeds.append(stats.tokens_per_s)
         status = f"loss {stats.loss:.4f}  lr {stats.lr:.3g}  grad_norm {stats.grad_norm:.3g}"
         if len(self._recent_ms) > 1:
-            seconds = statistics.median_low(self._recent_ms) / 1000  # which one slow step does not move
+            seconds = statistics.median_low(self._recent_ms) / 1000  # a median, so one slow step does not move it
             left = tqdm.format_interval((steps - stats.step) * seconds)
             status += f"  {statistics.median_high(self._recent_speeds):,.0f} tokens/s  {left} left"
         if self._bar is not None:
@@ -159,7 +159,7 @@ class ProgressBar:
 
 
 class DataWatch:
-    """Says once in a job that the data cannot keep up."""
+    """Warns, once in a job, if the data cannot keep up with training."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -24,7 +24,7 @@ _SECONDS_TO_FINISH, _SECONDS_IN_A_HURRY = 60, 10
 _BATCH = 500
 
 
-Send = Callable[[list[dict[str, float]], list[dict[str, Any]]], None]  # some steps' metrics, and their samples
+Send = Callable[[list[dict[str, float]], list[dict[str, Any]]], None]  # takes some steps' metrics and their samples
 
 
 class TrackedRun(NamedTuple):
@@ -32,12 +32,12 @@ class TrackedRun(NamedTuple):
     project: str
     folder: Path
     settings: dict[str, Any]
-    first_step: int  # to be sent; a killed job may have sent some of the steps from it on
+    first_step: int  # the first step to send; a killed job may already have sent it and some later ones
     failed: threading.Event
 
 
 def start_trackers(job: Job, more_to_come: bool) -> list["Tracker"]:
-    """Those that have something to send, now or later."""
+    """Start and return the trackers that have something to send, now or later."""
     config, done = job.spec.config, job.first_step
     settings = job.record.shown_settings()
     run = TrackedRun(job.record.id, config.wandb_project, job.folder.path, settings, done + 1, threading.Event())
@@ -51,7 +51,7 @@ def start_trackers(job: Job, more_to_come: bool) -> list["Tracker"]:
 
 
 class Tracker:
-    """Notes in the run folder how far it has come, so that a later job sends what this one could not."""
+    """Feeds one tracker from a thread. It notes its last step in the run folder, so a later job can send the rest."""
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         self._name, self._note = name, run.folder / f".sent-to-{name}"
