@@ -1,4 +1,4 @@
-"""What a run settles about its data when it first opens it, and stores so that every later job reads it alike."""
+"""The choices that a run makes when it first opens its data, stored so that every later job reads it alike."""
 
 import base64
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ from minilm.config.settings import Config
 
 @dataclass(frozen=True)
 class Choices:
-    """How one source is read. None is yet to be decided."""
+    """The choices for reading one source. A field that is None is yet to be decided."""
 
     fingerprint: str = ""  # of the source that they are for; empty if that is unknown
-    seq_len: int = 0  # for which its long documents are cut
+    seq_len: int = 0  # the context length for which its long documents are cut
     special_tokens: dict[str, str] = field(
         default_factory=dict
-    )  # the place of each, unless `--parse_special_tokens` decides
+    )  # where each stands in the text, unless `--parse_special_tokens` decides
     unpacks: bool | None = None
     holds_out: bool | None = None
     picks_files: bool = True  # whether other splits and copies are left out of its files
@@ -23,18 +23,18 @@ class Choices:
     text_suffixes: list[str] | None = None  # of its text files, if not the usual ones
     reads_every_field: bool = True  # of a conversation's record
     held_out_share: float | None = None
-    as_release_1: bool = False  # which misread some files; a run that it began must get the same documents again
+    as_release_1: bool = False  # release 1 misread some files, and a run that it began must get the same documents
 
     def is_of(self, fingerprint: str) -> bool:
         return self.fingerprint in ("", fingerprint)
 
 
 class EarlierSource(NamedTuple):
-    """One that was trained on before the run branched."""
+    """A source that the run trained on before it branched."""
 
-    settings: dict[str, Any]  # that open it, and nothing else
+    settings: dict[str, Any]  # only those that are needed to open it
     choices: Choices
-    windows: int  # that were begun
+    windows: int  # how many of its windows were begun
     validates: bool = False  # whether the run keeps its validation data, since a new source has the same documents
 
 
@@ -47,7 +47,7 @@ class DataRecord:
     from_python: bool = False  # whether a program handed the data to the trainer
     earlier: list[EarlierSource] = field(default_factory=list)
     kept_out: str = ""  # the `Digests` of what is never trained on
-    trained: str = ""  # and of what was to be validated on, but is trained on
+    trained: str = ""  # the `Digests` of validation documents that are trained on instead
     compared: str | None = None  # the fingerprints of the data for which those two were found
 
     @property

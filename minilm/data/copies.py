@@ -24,7 +24,7 @@ _STEM_AND_EXTENSIONS = re.compile(rf"(.*?)(?:[ _-]+(?:copy|backup)| \(\d+\))*({_
 
 
 def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> set[Path]:
-    """All but one of each set of equal files. Cheap tests go first, so that few files are read to their end."""
+    """Return all but one of each set of equal files. Cheap tests go first, so that few files are read to their end."""
     sizes = {file: file.stat().st_size for file in files}
     # The one that stays is the first: a plain file before its archive, and a name before that name's "copy".
     ranked = sorted(filter(sizes.get, files), key=lambda file: (_is_packed(file), len(file.name)))
@@ -34,7 +34,7 @@ def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> se
 
     copies = _repeated(ranked, [sizes.get, place, _first_bytes, lambda file: fingerprint([file])])
 
-    # One name in several formats: only the documents can tell.
+    # Files of one name in several formats can only be compared by their documents.
     names = {file: _STEM_AND_EXTENSIONS.findall(file.name.lower())[0] for file in ranked if file not in copies}
     formats = Counter(stem for stem, _ in set(names.values()))
     suspects = [file for file, (stem, _) in names.items() if formats[stem] > 1]
@@ -44,7 +44,7 @@ def find_copies(files: Sequence[Path], how: Reading, within_folders: bool) -> se
 
 
 def _repeated(files: list[Path], tests: Sequence[_Test]) -> set[Path]:
-    """The files that are like an earlier one in every test."""
+    """Return the files that match an earlier one in every test."""
     groups = [files]
     for test in tests:
         alike = defaultdict(list)
@@ -56,7 +56,7 @@ def _repeated(files: list[Path], tests: Sequence[_Test]) -> set[Path]:
 
 
 def _are_numbered_texts(first: Path, second: Path) -> bool:
-    """Such as page1.txt and page2.txt, which are two documents even where they say the same."""
+    """Tell whether two files are numbered texts, like page1.txt and page2.txt, which both count even if equal."""
     are_alike = re.sub(r"\d+", "0", first.name) == re.sub(r"\d+", "0", second.name)
     return are_alike and first.name != second.name and inner_name(first).suffix in PROSE
 

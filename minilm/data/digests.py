@@ -1,4 +1,4 @@
-"""Knowing a held-out document again by its digest, wherever else it occurs.
+"""Digests, by which a held-out document is recognised wherever else it occurs.
 
 A long text file is cut into pieces, and elsewhere the same text may be cut in other places. So where there are such
 pieces, passages of a few lines get digests too. Theirs are negative.
@@ -17,8 +17,8 @@ import numpy as np
 
 from minilm.data.items import Item, Parsed, Piece, Tokens
 
-_PASSAGE = 128  # characters at least, since shorter runs of lines recur by chance
-_LINE = 32  # bytes, from which a line that is no code is a passage by itself; some files have a document on each
+_PASSAGE = 128  # the fewest characters in a passage, since shorter runs of lines recur by chance
+_LINE = 32  # a line of this many bytes is a passage by itself, unless it is code; some files have a document on each
 _CALL = re.compile(r"\((?<=\w\()")  # looking behind second is much faster
 _ID = np.dtype("<i4")
 _FRAME = re.compile(rb"<[^<>\s]+>")
@@ -29,7 +29,7 @@ def is_a_part(item: Item) -> bool:
 
 
 def digests_of(item: Item) -> list[int]:
-    """A document's one; or in fine-tuning one for each answer to learn, of all that it was told and asked before."""
+    """Return a document's digest; or for a conversation, one for the whole prompt before each answer to learn."""
     if isinstance(item, Tokens):
         return [_digest(item.ids.astype(_ID).tobytes())]
     if isinstance(item, Piece):
@@ -46,12 +46,12 @@ def digests_of(item: Item) -> list[int]:
 
 
 def _digest(data: bytes, before: int = 0) -> int:
-    """Every document that is trained on gets one, so it must be fast. The length makes a false match rare enough."""
+    """Hash with CRC-32, which is fast enough for every document. Adding the length makes false matches rare."""
     return ((before >> 32) + len(data)) << 32 | zlib.crc32(data, before & 0xFFFFFFFF)
 
 
 def passages(text: str) -> Iterator[tuple[int, int, int]]:
-    """From each line on, the fewest lines that make a passage: its digest, start and end."""
+    """Yield the digest, start and end of the shortest passage that begins at each line."""
     lines = text.split("\n")
     ends = list(accumulate((len(line) + 1 for line in lines), initial=-1))[1:]
     for line, end in zip(lines, ends, strict=True):
@@ -87,7 +87,7 @@ class Digests(frozenset[int]):
         return {(digest >> 32) // 4 for digest in self}
 
     def found_in(self, items: Iterable[Item]) -> Iterator[tuple[int, int]]:
-        """Each time that one of them occurs: the digest, and the bytes that it stands for."""
+        """Yield each occurrence of one of these digests in the items, with the size of the text that it covers."""
         for item in items:
             for digest in self.intersection(digests_of(item)):
                 yield digest, item.size
@@ -95,13 +95,13 @@ class Digests(frozenset[int]):
                 yield from ((digest, end - start) for digest, start, end in passages(item.text) if digest in self)
 
     def remove_from(self, items: list[Item]) -> tuple[list[Item], int]:
-        """What is left of the items, and how many were removed or shortened."""
+        """Remove what has one of these digests. Return the rest, and how many items were removed or shortened."""
         if not self:
             return items, 0
         left: list[Item] = []
         changed, counts, has_passages = 0, self._id_counts, self.has_passages
         for item in items:
-            # Ids are read so fast that a digest for every document would show, and most differ in their length.
+            # Ids are read so fast that hashing every document would slow it, and the length alone rules out most.
             if isinstance(item, Tokens) and len(item.ids) not in counts:
                 left.append(item)
             elif not self.isdisjoint(digests_of(item)):

@@ -1,4 +1,4 @@
-"""From the pieces that readers give to ids, with the tokens that begin and end a document."""
+"""Encoding the pieces that readers yield as ids, with the tokens that begin and end a document."""
 
 from array import array
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
@@ -13,11 +13,11 @@ from minilm.errors import InputError
 
 # Tokenising takes about a hundred times a text's size in memory, and one text takes one core.
 _LONG_TEXT, _CHUNK, _CHUNKS_AT_ONCE = 1 << 20, 1 << 16, 32
-_BOOK = 1 << 18  # characters, from which texts are tokenised one after the other
+_BOOK = 1 << 18  # texts with more characters than this are tokenised one at a time
 
 
 def split_ids(piece: Tokens, eos_id: int) -> Iterator[Tokens]:
-    """Cut where an end token ends a document."""
+    """Cut a piece of ids after each end token."""
     ids, ends, size, *place = piece
     cuts = [0, *(np.flatnonzero(ids[:-1] == eos_id) + 1).tolist(), len(ids)]
     for start, stop in pairwise(cuts):
@@ -30,7 +30,7 @@ def usable_pieces(items: Iterable[Item]) -> list[Piece | Tokens]:
 
 
 def encode_pieces(pieces: Sequence[Piece | Tokens], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
-    """All ids, and how many each piece has. Those that are ids already get no token added."""
+    """Return the ids of all pieces, and how many each has. A piece that is tokenised already gets no token added."""
     tokens = [piece for piece in pieces if isinstance(piece, Tokens)]
     if tokens:  # a source has only one kind
         return _checked(tokens, tokenizer.vocab_size), [len(piece.ids) for piece in tokens]

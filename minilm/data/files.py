@@ -1,4 +1,4 @@
-"""From the paths that a user gives to a list of files in a stable order, and whether those files stay as they are."""
+"""Finding the files that a user's paths name, in a stable order, and noticing when they change."""
 
 import glob
 import hashlib
@@ -39,13 +39,13 @@ NOT_DATA = "as empty or of another kind"
 @dataclass
 class Found:
     files: list[Path] = field(default_factory=list)  # each once; of a token file's pair, the .bin
-    unnamed: set[Path] = field(default_factory=set)  # those that only a folder led to
+    unnamed: set[Path] = field(default_factory=set)  # files that were found in a folder, not named by the user
     validation: list[Path] = field(default_factory=list)  # the files of the validation split
-    passed_over: dict[Path, str] = field(default_factory=dict)  # all that is not read, but for hidden files; and why
+    passed_over: dict[Path, str] = field(default_factory=dict)  # what is not read and why, except hidden files
 
 
 def find_files(paths: Sequence[str], flag: str, prose: Sequence[str] = PROSE, has_splits: bool = True) -> Found:
-    """Files, folders, globs and the prefixes of token files. Run folders within are passed over."""
+    """Find the data in files, folders, globs and the prefixes of token files. Run folders within are skipped."""
     found, given = Found(), [user_path(name).absolute() for name in paths]
     search = _Search(found, flag, (*RECORDS, *prose), has_splits)
     files = list(dict.fromkeys(file.absolute() for name in paths for file in search.files_for(user_path(name), name)))
@@ -83,7 +83,7 @@ class _Search:
     has_splits: bool
 
     def files_for(self, path: Path, name: str) -> list[Path]:
-        """For one of the paths that a user gives."""
+        """Return the files for one of the user's paths."""
         path = path.parent if path.name == "*" and path.parent.is_dir() else path
         whole_folder = not path.name.strip("*.") and not path.exists()  # `*/*.*` names no file in particular
         files = []
@@ -135,7 +135,7 @@ class _Search:
 
 
 def require_most_text(found: Found, paths: Sequence[str], flag: str) -> None:
-    """Refuse folders of whose text the search would pass over more than half."""
+    """Refuse folders in which the search would skip more than half of the text."""
     texts = _texts_among(found.passed_over)
     unread = sum(file.stat().st_size for file in texts)
     data = [*found.files, *(file for file, why in found.passed_over.items() if why != NOT_DATA)] if texts else []
@@ -163,7 +163,7 @@ def _texts_among(passed_over: Mapping[Path, str]) -> list[Path]:
 
 
 def _globs_for(files: Sequence[Path], paths: Sequence[str]) -> str:
-    """For a command line: a glob for each kind of file, within the one of the `paths` that holds it."""
+    """Return a quoted glob for each kind of file, within whichever of the `paths` holds it."""
     folders, names = [user_path(path) for path in paths], defaultdict(list)
     for file in files:
         folder = next((each for each in folders if each.absolute() in file.parents), file.parent)
@@ -194,7 +194,7 @@ def _ids_beside(index: Path) -> Path:
 
 
 def _saved_to_disk(folder: Path) -> list[Path]:
-    """The files of a `save_to_disk` folder. Beside them may lie caches of `map`, with the same rows again."""
+    """Return the files that a `save_to_disk` folder lists. Caches of `map` beside them hold the same rows again."""
     try:
         files = [
             folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
@@ -212,7 +212,7 @@ def _is_a_cache(file: Path) -> bool:
 
 
 def _in_a_run(match: Path, pattern: Path) -> bool:
-    """Whether a wildcard led into a run folder, whose files would change the data by being written."""
+    """Tell whether a wildcard led into a run folder, whose files would change the data as they are written."""
     return any((parent / RUN_FILE).exists() for parent in match.parents if parent not in pattern.parents)
 
 
@@ -226,7 +226,7 @@ def _may_hold_data(path: Path, is_folder: bool, suffixes: Sequence[str]) -> bool
 
 
 def standard_library() -> list[Path]:
-    """The built-in corpus: the source of the running Python, so that nothing is downloaded or shipped."""
+    """Return the built-in corpus, which is the running Python's source, so that nothing is downloaded or shipped."""
     files = []
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = set(subfolders) - _NOT_THE_LIBRARY
@@ -237,7 +237,7 @@ def standard_library() -> list[Path]:
 
 
 def byte_ranges(offsets: list[int], start: int, size: int) -> Iterator[tuple[int, int, int]]:
-    """A span of files laid end to end at `offsets`, as the index of each that it touches and a range within."""
+    """Yield the index, start and stop for each file that a span touches, with the files end to end at `offsets`."""
     for index in range(bisect_right(offsets, start) - 1, len(offsets) - 1):
         begin, end = offsets[index : index + 2]
         if begin >= start + size:
@@ -247,7 +247,7 @@ def byte_ranges(offsets: list[int], start: int, size: int) -> Iterator[tuple[int
 
 
 class FileWatch:
-    """Notices files that change after they were opened. A run would otherwise end early, or train on other text."""
+    """A check that opened files stay unchanged. A run would otherwise end early, or train on other text."""
 
     def __init__(self, files: Sequence[Path] = ()) -> None:
         indexes = (partner(file, ".idx") for file in files if file.suffix.lower() == ".bin")
@@ -268,7 +268,7 @@ class FileWatch:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around reading. A change also explains whatever the reader has raised."""
+        """Raise if a file changes before or during the block. That error replaces any that the reader raised."""
         self.check()
         before = self._stamps
         try:
@@ -297,7 +297,7 @@ def changed_in_use(file: object) -> InputError:
 
 
 def fingerprint(files: list[Path]) -> str:
-    """Tells files apart wherever they lie: by sizes, and by up to 32 MiB spread over the content."""
+    """Identify files wherever they are stored, by their sizes and a hash of about 32 MiB spread over the content."""
     files = list(filter(os.path.isfile, files))  # a record may name a picture that is missing
     offsets = [0, *accumulate(file.stat().st_size for file in files)]
     digest = hashlib.sha256(repr(offsets).encode())

@@ -34,7 +34,10 @@ def open_data(
     stored: DataRecord | None = None,
     resumes: bool = False,
 ) -> Data:
-    """`rows` stand in for `data_path`. `tokenizer` is None if it is yet to be trained. What is `stored` stays."""
+    """Open a run's training and validation data, keeping the choices that are `stored`.
+
+    `rows` stand in for `data_path`. `tokenizer` is None if it is yet to be trained.
+    """
     record = stored or DataRecord()
     sources, given = _open(config, rows, tokenizer, record)
     training, own = map(list, zip(*(_divide(source, config) for source in sources), strict=True))
@@ -75,7 +78,7 @@ def open_data(
 def _open(
     config: Config, rows: Any, tokenizer: Tokenizer | None, record: DataRecord
 ) -> tuple[list[Source], list[Source]]:
-    """The sources of `data_path` and of `val_path`, which share no file."""
+    """Open the sources of `data_path` and of `val_path`, leaving the files of the latter out of the former."""
     given = open_sources(config, "val_path", tokenizer, record.val_sources) if config.val_path else []
     if rows is None:
         files = {file.resolve() for source in given for file in source.files}
@@ -88,7 +91,7 @@ def _open(
 
 
 def _divide(source: Source, config: Config) -> tuple[Source, Source]:
-    """What is trained on, and the source's own validation data: its split, or a part that is held out."""
+    """Divide a source into training and validation data. The latter is its validation split, or a held-out part."""
     validation = None
     if config.split:
         training_end, validation_end = split_bounds(config.split)
@@ -111,12 +114,12 @@ def _divide(source: Source, config: Config) -> tuple[Source, Source]:
 
 
 def _share_to_hold_out(source: Source, config: Config) -> float:
-    """In fine-tuning, the usual share of a few hundred records would be too few to mean anything."""
+    """Return the share to hold out. Fine-tuning may need more, since 1% of a few hundred records says little."""
     if not reads_examples(config) or not source.corpus.size or not source.usual_sample:
         return order.HELD_OUT_SHARE
     sizes = [item.size for item in source.usual_sample]
     records = min(_ENOUGH_RECORDS, _LARGEST_SHARE * source.corpus.size / max(statistics.mean(sizes), 1))
-    # By the median, or beside a few very long records all the others would go.
+    # Use the median: a few very long records would raise the mean until all the others were held out.
     return min(max(order.HELD_OUT_SHARE, records * statistics.median(sizes) / source.corpus.size), _LARGEST_SHARE)
 
 
@@ -145,7 +148,7 @@ def _require_something_left(source: Source, config: Config) -> None:
 
 
 def _reopen(config: Config, tokenizer: Tokenizer | None, earlier: EarlierSource) -> tuple[Source, Source] | None:
-    """None if it is no longer to be had."""
+    """Open an earlier source again and divide it. Return None if it is gone or has changed."""
     config = replace(config, **earlier.settings)
     with suppress(InputError):
         (source,), _ = _open(config, None, tokenizer, DataRecord([earlier.choices]))

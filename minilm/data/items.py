@@ -1,4 +1,4 @@
-"""What readers give: documents, and records that had to be skipped. And the count of those, which has a limit."""
+"""The items that readers yield, which are documents and skipped records, and the tally that limits the latter."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from minilm.files import reading
 MAX_RECORD_BYTES = 32 << 20  # a record must be read whole
 TOO_LONG = f"longer than {MAX_RECORD_BYTES >> 20} MiB (a text file may be)"
 BLANK, BROKEN_QUOTING = "empty text", "broken quoting"
-# Why fine-tuning leaves out a record that is sound.
+# The reasons for which fine-tuning leaves out a valid record.
 LEFT_OUT = BEYOND_A_ROW, NO_TARGET, LOSES_TOOL_CALLS, MARKED = (
     "too long for --max_seq_len",
     "with no target",
@@ -25,18 +25,18 @@ LEFT_OUT = BEYOND_A_ROW, NO_TARGET, LOSES_TOOL_CALLS, MARKED = (
 
 @dataclass(frozen=True)
 class Reading:
-    """How a source's files are to be read."""
+    """The options for reading a source's files."""
 
     text_field: str | None = None
     encoding: str | None = None
     quoting: str = "auto"
     max_samples: int | None = None
-    piece_size: int = 256  # bytes, of a long document
+    piece_size: int = 256  # bytes in a piece of a long document
     end_tokens: Mapping[str, str] = field(default_factory=dict)  # as `SpecialTokens.document_ends` gives them
     end_id: int | None = None  # after which an array of ids is best cut
     text_suffixes: Sequence[str] | None = None  # of the files that are plain text, if not the usual ones
     as_release_1: bool = False  # a stored run must get the same documents again, even where they are the wrong ones
-    choose: Callable[[Sequence[Any], Path | str], Any] | None = None  # a `Field` for records that are not text
+    choose: Callable[[Sequence[Any], Path | str], Any] | None = None  # chooses the `Field` of records that are not text
     notices: dict[str, str] = field(default_factory=dict)  # for the user, the first of each kind
 
     def notice(self, kind: str, message: str) -> None:
@@ -46,7 +46,7 @@ class Reading:
         self.notice("old", f"{problem}. This run reads it as it did when it began; a new one would not")
 
     def refuse(self, problem: str, advice: str) -> None:
-        """Where reading on would take a guess."""
+        """Refuse data that could only be read by guessing. A run that release 1 began gets a notice instead."""
         if not self.as_release_1:
             raise InputError(f"{problem}; {advice}")
         self.notice_old_reading(problem)
@@ -81,10 +81,10 @@ class Skipped(NamedTuple):
     place: int
     size: int
     large: bool = False  # whether it may be much of the data, and so counts by its size as well
-    advice: str = ""  # if a flag would have it read; one such record in a sample stops the command
+    advice: str = ""  # the flag that would make it readable; one such record in a sample stops the command
 
     def describe(self, max_scan_bytes: float = 1 << 30) -> str:
-        """A byte becomes a line, unless that means reading more than `max_scan_bytes` bytes."""
+        """Say where and why the record was skipped. A byte offset up to `max_scan_bytes` becomes a line number."""
         if self.unit != "byte" or self.place > max_scan_bytes:
             return f"{self.source}, {self.unit} {self.place}: {self.reason}"
         with reading(self.source), Path(self.source).open("rb") as file:
@@ -111,7 +111,7 @@ Item = Piece | Tokens | Parsed | Skipped
 
 
 class RangeReader(Protocol):
-    """Gives what *starts* in a range of its `size` bytes, so adjacent ranges give everything once."""
+    """A reader that yields the items that *start* in a range of bytes, so adjacent ranges yield each item once."""
 
     path: Path
     size: int
@@ -121,10 +121,10 @@ class RangeReader(Protocol):
 
 
 class Part(NamedTuple):
-    """Of a reader that cannot seek, what must be read from its start: a compressed file, a row group, a shard."""
+    """A part of the data that must be read from its start, such as a compressed file, a row group or a shard."""
 
     read: Callable[[], Iterator[Item]]
-    size: int = 0  # in bytes as stored, or else
+    size: int = 0  # in bytes as stored; a part gives either this or `rows`
     rows: float = 0
     expansion: Callable[[], float] | None = None  # measures bytes read per byte stored
     short: bool = True  # whether reading up to any place in it takes but a moment
@@ -154,7 +154,7 @@ _QUOTING_ADVICE = "; if its quotes are only text, give --quoting none"
 
 @dataclass(frozen=True)
 class Tally:
-    """Of the records read so far. Checkpoints store it."""
+    """A count of the records read so far, and of those skipped. Checkpoints store it."""
 
     records: int = 0
     skipped: dict[str, int] = field(default_factory=dict)  # by reason
@@ -199,7 +199,10 @@ class Tally:
         return f"{sum(self.skipped.values()):,} of {self.records:,} records read were skipped ({reasons})"
 
     def check(self, limit: float, fraction_read: float = 1) -> None:
-        """Stop at ten bad records and over `limit` of the whole data, of which `fraction_read` has been seen."""
+        """Raise if ten or more bad records, or any large ones, exceed `limit` of the whole data.
+
+        `fraction_read` is how much of the data this tally covers.
+        """
         bad = sum(count for reason, count in self.skipped.items() if reason not in (BLANK, *LEFT_OUT))
         too_many = bad >= 10 and bad * fraction_read > limit * self.records
         if too_many or self.lost * fraction_read > limit * self.size:

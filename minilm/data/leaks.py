@@ -30,7 +30,7 @@ def keep_apart(
     reopen: Callable[[EarlierSource], tuple[Source, Source] | None],
     resumes: bool,
 ) -> DataRecord:
-    """A shared document goes to validation, unless the run has trained on it already or cannot do without it."""
+    """Give each shared document to validation, unless the run has trained on it already or cannot do without it."""
     kept_out, trained = (set(Digests.from_text(each)) for each in (record.kept_out, record.trained))
     digester = _Digester(training, tokenizer, config.eval_tokens)
     given: set[int] = set()
@@ -41,7 +41,7 @@ def keep_apart(
         (held_out if source.choices.holds_out else given).update(found)
         fresh.update(found if source.choices.holds_out and not source.is_known else ())
 
-    # A branch cannot validate on what its trunks have trained on.
+    # A branch cannot validate on what its parent runs have trained on.
     earlier, is_unsure = [], False
     for each in record.earlier:
         read = next((source for source in training if each.choices.is_of(source.fingerprint)), None)
@@ -54,7 +54,7 @@ def keep_apart(
         is_replaced = all(read is not source for source in training) and len(fresh & (seen or set())) > len(fresh) / 10
         earlier.append(each._replace(validates=each.validates or is_replaced))
 
-    # The present data may be a trunk's in other files. And keeping more out would change a resumed run's batches.
+    # The data may be a parent run's in other files. And keeping more out would change a resumed run's batches.
     for source in training if is_unsure or resumes else ():
         trained |= _occurring(Digests(given - trained), source, config.seed) or set()
     for source in training:
@@ -69,7 +69,7 @@ def keep_apart(
 
 
 class _Digester:
-    """Gives the digests of validation data, in each form in which the training data could have it."""
+    """A maker of digests for validation data, as text or as ids, whichever the training data has."""
 
     def __init__(self, training: Sequence[Source], tokenizer: Tokenizer | None, eval_tokens: int) -> None:
         self._kinds, self._tokenizer = {source.tokenised for source in training}, tokenizer
@@ -94,7 +94,7 @@ class _Digester:
                 room -= sum(item.size for item in chunk)
                 if room <= 0:
                     break
-        return digests - self._greetings - {0}  # which is a blank's
+        return digests - self._greetings - {0}  # 0 is the digest of a blank text
 
     def _in_the_other_form(self, items: Sequence[Any], source: Source) -> list[int]:
         tokenizer = self._tokenizer
@@ -111,7 +111,7 @@ class _Digester:
 
 
 def _greetings(source: Source) -> set[int]:
-    """The prompts, such as "Hi", with which many conversations begin before they go their own ways."""
+    """Return the digests of prompts, such as "Hi", that begin many otherwise different conversations."""
     records = [item for item in source.usual_sample if isinstance(item, Parsed)]
     counts = Counter(
         digest for prompts in {tuple(digests_of(each)) for each in records} for digest in set(prompts[:-1])
@@ -120,7 +120,7 @@ def _greetings(source: Source) -> set[int]:
 
 
 def _joined(items: Sequence[Any]) -> list[Piece]:
-    """The pieces of each long text as one, since they may have been cut within a line."""
+    """Join the pieces of each long text, since they may have been cut within a line."""
     texts: list[list[Piece]] = []
     for piece in filter(is_a_part, items):
         texts += [[]] if piece.starts_document or not texts else []
@@ -129,7 +129,7 @@ def _joined(items: Sequence[Any]) -> list[Piece]:
 
 
 def _too_common(source: Source, held_out: Digests) -> set[int]:
-    """Those that must be trained on, if no more than a tenth of the source is to be kept out.
+    """Return the digests that must be trained on, so that no more than a tenth of the source is kept out.
 
     Such are a prompt that every record has, and the documents of a corpus that is a few of them over and over.
     """
@@ -146,7 +146,7 @@ def _too_common(source: Source, held_out: Digests) -> set[int]:
 
 
 def _occurring(digests: Digests, source: Source | None, seed: int, windows: int = 10**12) -> set[int] | None:
-    """Those that occur in the source's first windows. None if that cannot be told in a few minutes."""
+    """Return the digests that occur in the source's first windows, or None if it is gone or too large to search."""
     if not digests:
         return set()
     if source is None or min(windows * order.WINDOW_BYTES, source.corpus.size or 10**18) > order.MAX_PASS_BYTES:

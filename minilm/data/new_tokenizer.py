@@ -12,7 +12,7 @@ from minilm.errors import InputError
 
 TRAINING_BYTES = 32 << 20  # how much of a corpus it learns from
 
-# Each merge goes through every word that it occurs in, so text without spaces would take time by the square.
+# Each merge goes through every word that it occurs in, so text without spaces would take quadratic time.
 _LONG_WORD = re.compile(r"[^\W\d]{64}|\d{64}|[^\w\s]{64}|\s{64}")
 
 
@@ -23,7 +23,7 @@ def train_tokenizer(
     reserved: Sequence[str] = RESERVED,
     parse_special_tokens: bool = False,
 ) -> Tokenizer:
-    """A small corpus may fill fewer than `vocab_size` entries."""
+    """Train a tokenizer of at most `vocab_size` entries. A small corpus may fill fewer."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size <= len(alphabet):
         raise InputError(f"vocab_size {vocab_size} cannot hold every byte and the end token; use 257 or more")

@@ -1,4 +1,4 @@
-"""What a user should hear before training: signs in a source's sample of a problem that no default can mend."""
+"""Warnings before training, about problems that a source's sample shows and that no default can mend."""
 
 from collections.abc import Iterator, Sequence
 
@@ -50,7 +50,7 @@ def _lost_text(source: Source, tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _another_end_token(name: str, sample: Sequence[Item], tokenizer: Tokenizer) -> Iterator[str]:
-    """Ids do not name their tokenizer, so this is the only sign of a wrong one that is large enough."""
+    """Warn if no document ends with the end token, the only sign of a wrong tokenizer whose vocabulary fits."""
     pieces = [item for item in sample if isinstance(item, Tokens) and (item.ends_document or item.unindexed)]
     if pieces and not any(tokenizer.eos_id in (piece.ids if piece.unindexed else piece.ids[-1:]) for piece in pieces):
         yield (

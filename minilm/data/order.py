@@ -22,7 +22,7 @@ from minilm.files import reading
 
 BLOCK_BYTES, MAX_BLOCKS = 32 << 10, 1 << 22
 WINDOW_BYTES = 4 << 20
-BUFFER_BYTES, OPEN_PARTS = 32 << 20, 8  # of data that is read forward
+BUFFER_BYTES, OPEN_PARTS = 32 << 20, 8  # for data that cannot seek
 SAMPLE_BYTES = 1 << 20
 HELD_OUT_SHARE, HELD_OUT_MAX_BYTES = 0.01, 2 << 20
 MAX_PASS_BYTES = 4 << 30  # the most that is read through before a run starts
@@ -34,7 +34,7 @@ def permutation(count: int, *key: int) -> np.ndarray:
 
 
 def piece_size(data_size: int, seq_len: int) -> int:
-    """Bytes in a piece of a long document. Small data is cut finer, to have parts to shuffle and to hold out."""
+    """Return the bytes per piece of a long document. Small data is cut finer, to have parts to shuffle and hold out."""
     return max(256, min(data_size // 64, max(BLOCK_BYTES, 16 * seq_len)))
 
 
@@ -43,7 +43,7 @@ class Window(NamedTuple):
 
     items: list[Item]
     progress: float | None  # the fraction of the data that has been read with it; None after the first epoch
-    cursor: Any = None  # JSON that leads back to it, where its number alone does not
+    cursor: Any = None  # JSON that locates the window, where its number alone does not
 
 
 class BlockCorpus:
@@ -64,7 +64,7 @@ class BlockCorpus:
 
     @property
     def size(self) -> int:
-        """Bytes in this corpus's blocks."""
+        """The number of bytes in this corpus's blocks."""
         return min(len(self.blocks) * self.block_size, self.offsets[-1])
 
     @property
@@ -72,11 +72,11 @@ class BlockCorpus:
         return max(1, round(self.size / self._window_bytes))
 
     def items(self) -> Iterator[Item]:
-        """In the order of the files."""
+        """Yield the items in the order of the files."""
         return self._read(self.blocks)
 
     def windows(self, first: int, stride: int, seed: int, epochs: int | None) -> Iterator[Window]:
-        """Blocks from all over the corpus, their documents shuffled. Numbers run on through the epochs."""
+        """Yield windows of shuffled documents from blocks all over the corpus. Their numbers run on across epochs."""
         per_epoch = self.windows_per_epoch
         for number in range(first, epochs * per_epoch, stride) if epochs else count(first, stride):
             epoch, index = divmod(number, per_epoch)
@@ -86,11 +86,11 @@ class BlockCorpus:
             yield Window(shuffled, None if epoch else (index + 1) / per_epoch)
 
     def shuffled(self) -> Iterator[Item]:
-        """To take a sample from: items from all over the corpus, the same whatever the run's seed."""
+        """Yield items from all over the corpus for a sample, in the same order whatever the run's seed."""
         return self._read(self.blocks[permutation(len(self.blocks))])
 
     def hold_out(self, share: float = HELD_OUT_SHARE) -> tuple["BlockCorpus", "BlockCorpus"]:
-        """Training and validation parts. The latter has a document if the whole has, whatever the run's seed."""
+        """Return training and validation parts, whatever the seed. The latter has a document if the corpus has one."""
         wanted = min(self.size * share, HELD_OUT_MAX_BYTES)
         taken, too_large, found = [], [], 0
         for block in self.blocks[permutation(len(self.blocks))]:
@@ -124,16 +124,16 @@ _ITEM_OVERHEAD = 64  # bounds the number of tiny items in a buffer
 
 
 class _Cursor(NamedTuple):
-    """The place before a buffer. Returning to it reads only the open parts again, and tokenises nothing."""
+    """The position before a buffer. Returning to it reads only the open parts again, and tokenises nothing."""
 
     buffer: int = 0
-    opened: int = 0  # parts of the epoch's order
-    open: tuple[Key, ...] = ()  # the next item of each
-    size: int = 0  # read before it
+    opened: int = 0  # how many of the epoch's parts have been opened
+    open: tuple[Key, ...] = ()  # the next item of each open part
+    size: int = 0  # bytes read before the buffer
 
 
 class StreamedCorpus:
-    """Data that is read forward: several parts side by side, into a buffer that is shuffled and cut into windows.
+    """Data that cannot seek. Several parts are read side by side into a buffer, which is shuffled into windows.
 
     Opening one reads nothing, since only one rank is to read it.
     """
@@ -147,7 +147,7 @@ class StreamedCorpus:
         return self._parts()
 
     def cut_anew(self, cut: Callable[["StreamedCorpus"], list[Part]]) -> "StreamedCorpus":
-        """The same data in other parts, which are made when they are first needed."""
+        """Return the same data in the parts that `cut` makes, which is called when they are first needed."""
         whole = StreamedCorpus(self.parts)
         other = StreamedCorpus([])
         other._parts, other.resumes_at_once = cache(lambda: cut(whole)), False
@@ -155,7 +155,7 @@ class StreamedCorpus:
 
     @property
     def size(self) -> int | None:
-        """Bytes in its items: exact where one buffer holds them all, else estimated. None if unknown."""
+        """The bytes in the items: exact if one buffer holds them all, else estimated, or None if unknown."""
         return self._whole_size - sum(item.size for item in self._held_out.values()) if self._sized else None
 
     @property
@@ -170,14 +170,14 @@ class StreamedCorpus:
         return not self._sized or self._whole_size / len(self.parts) > BUFFER_BYTES
 
     def items(self) -> Iterator[Item]:
-        """In the order of the files."""
+        """Yield the items in the order of the files."""
         for number, part in enumerate(self.parts):
             yield from (item for index, item in enumerate(part.read()) if (number, index) not in self._held_out)
 
     def windows(
         self, cursor: Any, seed: int, epochs: int | None, stop: threading.Event | None = None
     ) -> Iterator[Window]:
-        """Setting `stop` cancels the reading of a buffer."""
+        """Yield the shuffled windows from `cursor` on. Setting `stop` cancels the reading of a buffer."""
         first_epoch, first_window, *rest = cursor or (0, 0)
         start, size = _Cursor(*rest), self.size
         for epoch in range(first_epoch, epochs) if epochs else count(first_epoch):
@@ -199,11 +199,11 @@ class StreamedCorpus:
             start = _Cursor()
 
     def shuffled(self) -> Iterator[Item]:
-        """To take a sample from: one buffer's items, the same whatever the run's seed."""
+        """Yield one buffer's items for a sample, in the same order whatever the run's seed."""
         return iter(self._shuffle(self._head[0]))
 
     def hold_out(self, share: float = HELD_OUT_SHARE) -> tuple["StreamedCorpus", "StreamedCorpus"]:
-        """Training and validation parts. The latter has a document if the first buffer has."""
+        """Return training and validation parts. The latter has a document if the first buffer has one."""
         training = copy.copy(self)  # with the first buffer, if that has been read
         training._held_out_share = share
         vars(training).pop("_held_out", None)
@@ -241,7 +241,7 @@ class StreamedCorpus:
 
     @cached_property
     def _head(self) -> tuple[dict[Key, Item], bool]:
-        """The first buffer of a fixed order, and whether it is all there is."""
+        """The first buffer in a fixed order of the parts, and whether it holds all the data."""
         return next(self._buffers(permutation(len(self.parts)).tolist(), _Cursor()))[1:]
 
     @cached_property

@@ -22,7 +22,7 @@ from minilm.data.tokenizer import Tokenizer
 
 
 class AnyPacker(Protocol):
-    """All that the stream of batches knows of tokens. A stage that packs in another way brings a class like this."""
+    """The interface through which the batch stream handles tokens. A stage may bring a packer of its own."""
 
     @property
     def seq_len(self) -> int: ...
@@ -56,7 +56,7 @@ class AnyPacker(Protocol):
 
 @dataclass(frozen=True)
 class Packer:
-    """Pretraining's packer."""
+    """The packer for pretraining, which joins documents end to end and cuts them into full rows."""
 
     tokenizer: Tokenizer
     seq_len: int
@@ -108,7 +108,7 @@ def unpack(packed: np.ndarray) -> np.ndarray:
 
 
 def cut_rows(packed: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of `seq_len + 1` that overlap by one, so that each token is a target once; and the rest."""
+    """Return rows of `seq_len + 1` tokens, which overlap by one so that each is a target once, and the rest."""
     count = (len(packed) - 1) // seq_len
     rows = np.column_stack(
         [packed[: count * seq_len].reshape(count, seq_len), packed[seq_len : count * seq_len + 1 : seq_len]]

@@ -1,4 +1,4 @@
-"""The words of `--data_path` and `--val_path`: paths and hub names, with the weights that make a mix of them."""
+"""Parsing `--data_path` and `--val_path`: paths and hub names, with the weights that make a mix of them."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def is_hub(path: str) -> bool:
 
 
 def weighted(entries: Sequence[str], flag: str) -> list[tuple[float, list[str]]]:
-    """`0.7 a 0.3 b c`, as in Megatron: a weight holds for the paths up to the next. Without any, all are one."""
+    """Group the paths by the weight before them, as in Megatron's `0.7 a 0.3 b c`. No weights make one group."""
     if not entries or _weight(entries[0]) is None:
         for entry in entries:
             if _weight(entry) is not None:
@@ -46,7 +46,7 @@ def _weight(entry: str) -> float | None:
 
 
 def absolute_sources(entries: Sequence[str], flag: str) -> list[str]:
-    """The same sources, from any working directory."""
+    """Return the entries with absolute paths, so that they name the same sources from any working directory."""
     groups, result = weighted(entries, flag), []
     for weight, paths in groups:
         if len(groups) > 1:

@@ -26,13 +26,13 @@ _SAMPLES: "WeakKeyDictionary[BlockCorpus | StreamedCorpus, list[Item]]" = WeakKe
 class Source:
     name: str
     corpus: BlockCorpus | StreamedCorpus
-    fingerprint: str  # the same wherever the data lies
+    fingerprint: str  # identifies the data, wherever it is stored
     weight: float = 1  # its share of the tokens; those of a mix add up to 1
     choices: Choices = field(default_factory=Choices)
-    is_known: bool = False  # whether those are a run's stored ones
+    is_known: bool = False  # whether `choices` are those that the run stored
 
     files: list[Path] = field(default_factory=list)
-    passed_over: dict[Path, str] = field(default_factory=dict)  # and why
+    passed_over: dict[Path, str] = field(default_factory=dict)  # the files that are not read, each with the reason
     part_sizes: list[float] = field(default_factory=list)  # in bytes as stored, if it lies on this machine
     watch: FileWatch = field(default_factory=FileWatch)
     pictures: FileWatch = field(default_factory=FileWatch)  # of the files that its records name
@@ -40,22 +40,22 @@ class Source:
 
     tokenised: bool = False
     special_tokens: SpecialTokens = field(default_factory=SpecialTokens)
-    without: Digests = field(default_factory=Digests)  # the documents that belong to the run's other part
+    without: Digests = field(default_factory=Digests)  # documents left out to keep training and validation apart
 
-    open_validation: "Callable[[], Source] | None" = None  # where it has a validation split
-    by_file: list[list[Part]] = field(default_factory=list)  # of validation data, in which each is to have a share
-    paths_by_file: list[str] = field(default_factory=list)  # for each of those, the path that the user gave
+    open_validation: "Callable[[], Source] | None" = None  # set if the source has a validation split
+    by_file: list[list[Part]] = field(default_factory=list)  # the parts of each validation file that gets a share
+    paths_by_file: list[str] = field(default_factory=list)  # for each of those files, the path that the user gave
 
     @property
     def validates_on_its_split(self) -> bool:
-        """Unless `val_path` is given."""
+        """Whether the source's validation split is used, provided that `val_path` is not given."""
         return bool(self.open_validation) and not self.choices.holds_out
 
     def with_choices(self, **changes: Any) -> "Source":
         return replace(self, choices=replace(self.choices, **changes))
 
     def shuffled_whole(self) -> "Source":
-        """Unpacked, if its documents would otherwise come nearly in their stored order."""
+        """Return the source, unpacked if its documents would otherwise come nearly in their stored order."""
         corpus, unpacks = self.corpus, self.choices.unpacks
         if isinstance(corpus, StreamedCorpus):
             unpacks = is_worth_unpacking(self.part_sizes) and not corpus.fits_a_buffer if unpacks is None else unpacks
@@ -63,7 +63,7 @@ class Source:
         return replace(self, corpus=corpus).with_choices(unpacks=bool(unpacks))
 
     def split(self, items: Sequence[Item]) -> list[Item]:
-        """Cut where a marker, or an end token among ids, ends a document."""
+        """Cut the items wherever a special token in text, or an end token among ids, ends a document."""
         found: list[Item] = []
         has_special_tokens, end_id = bool(self.special_tokens.tokens), self.special_tokens.end_id
         for item in items:
@@ -79,7 +79,7 @@ class Source:
         return self.without.remove_from(self.split(items))[0]
 
     def shares(self) -> list[Callable[[], Iterator[Item]]]:
-        """For each file that is to have a share of the validation, or else for all of it: its documents, in order."""
+        """Return a reader of documents for each file with its own share of the validation, or else one for all."""
 
         def read(readers: Sequence[Callable[[], Iterator[Item]]]) -> Iterator[Item]:
             items = chain.from_iterable(reader() for reader in readers)
@@ -89,7 +89,7 @@ class Source:
         return [partial(read, readers) for readers in by_file or [[self.corpus.items]]]
 
     def sample(self, size: int) -> list[Item]:
-        """About `size` bytes, the same whatever the run's seed."""
+        """Return a sample of about `size` bytes, the same whatever the run's seed."""
         return next(in_chunks(self.corpus.shuffled(), size), [])
 
     @property
@@ -100,11 +100,11 @@ class Source:
 
     @property
     def unused_fields(self) -> list[str]:
-        """Of the conversations in a sample."""
+        """The names of the fields that are not trained on, in a sample of the conversations."""
         return sorted({name for item in self.usual_sample if isinstance(item, Parsed) for name in item.unused})
 
     def first(self, count: int, groups: Sequence[Sequence[Part]]) -> "Source":
-        """With only the first `count` records of each group of its parts."""
+        """Return the source with only the first `count` records of each group of its parts."""
 
         def read(parts: Sequence[Part]) -> Iterator[Item]:
             return islice(chain.from_iterable(part.read() for part in parts), count)
@@ -120,7 +120,7 @@ class Source:
         return any(not isinstance(each, Skipped) for item in sample for each in self.documents([item]))
 
     def remarks(self, validates: bool = False) -> list[str]:
-        """What was decided without the user. A run that `validates` on the validation split does not pass it over."""
+        """List what was decided without the user. With `validates`, the validation split is not called unread."""
         reasons: dict[str, list[Path]] = {}
         for file, why in self.passed_over.items():
             if not (validates and why == as_split(VALIDATION)):

@@ -30,7 +30,7 @@ from minilm.errors import InputError, log
 from minilm.files import DATASET_INFO, user_path
 from minilm.leaves import DATASET_INFO_TEXT, STAGES, load_leaf
 
-_MOST_NAMED = 32  # paths of validation data that get a loss each
+_MOST_NAMED = 32  # the most paths of validation data that get a loss each
 
 
 def open_sources(
@@ -40,7 +40,7 @@ def open_sources(
     stored: Sequence[Choices] = (),
     without: Collection[Path] = (),
 ) -> list[Source]:
-    """Refuses a file in the wrong format now, not when training gets to it."""
+    """Open the sources that `flag` names. Refuse a file in the wrong format now, not when training gets to it."""
     groups, sources = weighted(getattr(config, flag), flag), []
     total = sum(weight for weight, _ in groups)
     for place, (weight, paths) in enumerate(groups):
@@ -68,7 +68,7 @@ def _settled(
     stored: Sequence[Choices],
     place: int,
 ) -> Source:
-    """Opened with the choices that are stored for its fingerprint, or else with new ones."""
+    """Open a source with the choices that are stored for its fingerprint, or else with new ones."""
     end_token = tokenizer.eos_token if tokenizer else config.eos_token or "<|endoftext|>"
     end_id = tokenizer.eos_id if tokenizer else None
     parses = False if reads_examples(config) else config.parse_special_tokens
@@ -90,7 +90,7 @@ def _settled(
             return opened(choices, is_known=True)
     if parses is not None or source.tokenised:
         return source
-    # Where a file is a row of books, its markers are far apart.
+    # In a file of whole books the special tokens are far apart, so take a larger sample.
     sample = source.sample(16 * order.SAMPLE_BYTES) if any(map(is_a_part, source.usual_sample)) else source.usual_sample
     special_tokens = replace(source.special_tokens, places=find_places(sample, tokenizer, end_token, source.name))
     if special_tokens.tokens and source.files:  # a text file is to be cut where its documents end
@@ -187,13 +187,13 @@ def _of_hub(name: str, path: str, flag: str, how: Reading, has_splits: bool = Fa
 
 
 def _given_for(file: Path, paths: Sequence[str]) -> str | None:
-    """None for a glob's, and where the shell has spelt out the many shards of one data set."""
+    """Return the user's path that holds `file`: None for a glob, or for many shards that the shell has listed."""
     few = paths if len(paths) <= _MOST_NAMED else []
     return next((path for path in few if file.absolute().is_relative_to(user_path(path).absolute())), None)
 
 
 def _reading(config: Config, paths: list[str], choices: Choices) -> tuple[list[str], Reading, str]:
-    """The paths themselves, how they are read, and what that adds to their fingerprint."""
+    """Return the paths to open, how to read them, and what that adds to their fingerprint."""
     how = Reading(config.text_field, config.encoding, config.quoting, max_samples=config.max_samples)
     if reader := STAGES[config.stage].reader:
         paths, choose, description = load_leaf(reader)(paths, config, choices)
@@ -262,7 +262,7 @@ def named_tokenizer(config: Config) -> Tokenizer | None:
 
 
 def new_tokenizer(config: Config, sources: Sequence[Source]) -> Tokenizer:
-    """One that is trained on a sample of the sources."""
+    """Train a tokenizer on a sample of the sources."""
     for source in sources:
         if source.tokenised:
             raise InputError(f"{source.name} holds token ids, not text; give --tokenizer the one that made them")

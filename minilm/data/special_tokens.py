@@ -14,7 +14,7 @@ from minilm.data.items import Item, Piece
 from minilm.data.tokenizer import EOS_TOKENS, RESERVED, Tokenizer, any_of
 from minilm.errors import InputError
 
-# Usual spellings, which part documents even if the tokenizer has other ones.
+# Common spellings, which separate documents even if the tokenizer has other ones.
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "</s>", "<eos>", "<eod>", "<｜end▁of▁sentence｜>")
 _STARTS = ("<|startoftext|>", "<|begin_of_text|>", "<|im_start|>", "<s>", "<bos>", "<｜begin▁of▁sentence｜>")
 
@@ -24,7 +24,7 @@ _SPECIAL_TOKEN = (
 )
 _LINE_START, _LINE_END = rf"(?:\A|\n|{_SPECIAL_TOKEN})[ \t]*", rf"[ \t\r]*(?:\Z|\n|{_SPECIAL_TOKEN})"
 _SENTENCE_END = r"(?:[.!?]|。|！|？)(?:[\"']|”|’)?\s*"
-# What stands before and after a marker in each place, the narrowest first. They are also matched against bytes.
+# The text before and after a special token in each place, narrowest first. These are also matched against bytes.
 _PLACES = {
     "before each record": (rf"(?:\A|{_SPECIAL_TOKEN})\s*", ""),
     "after each record": ("", rf"\s*(?:\Z|{_SPECIAL_TOKEN})"),
@@ -47,7 +47,7 @@ def _stands(match: re.Match[str], place: str) -> bool:
 
 
 def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: str, name: str) -> dict[str, str]:
-    """Where each special token that the sample spells is taken for that token."""
+    """Return, for each special token that the sample spells, the place in which it is read as that token."""
     own = tokenizer.special_tokens if tokenizer else [end_token, *RESERVED]
     # `<unk>` and `[MASK]` are common in text, where they frame nothing.
     framing = [token for token in own if not re.search("unk|mask|pad", token, re.IGNORECASE)]
@@ -72,7 +72,7 @@ def find_places(sample: Sequence[Item], tokenizer: Tokenizer | None, end_token: 
 
 
 def _place(matches: list[tuple[int, re.Match[str]]], pieces: list[Piece]) -> tuple[str, float]:
-    """Where one token's matches stand, and in what share of the documents; 0 if they look like mentions."""
+    """Return where one token's matches stand, and in what share of the documents: 0 if they look like mentions."""
     places = list(_PLACES)[2 if any(map(is_a_part, pieces)) else 0 :]  # a part's ends are not a record's
     standing = [(number, [place for place in _PLACES if _stands(match, place)]) for number, match in matches]
     # Each piece has one vote, which its matches share, so that one document cannot decide for all.
@@ -119,14 +119,14 @@ class SpecialTokens:
         return [token for token, place in self.places.items() if place != AS_TEXT]
 
     def document_ends(self) -> dict[str, str]:
-        """For each marker that ends a document, a pattern whose one group matches just after it."""
+        """Return, for each special token that ends a document, a pattern whose one group matches just after it."""
         if ANYWHERE in self.places.values():  # stored runs were cut at the usual ones, whatever their tokenizer's was
             return {token: f"{re.escape(token)}()" for token in EOS_TOKENS}
         ends = {token: _PLACES[self.places[token]] for token in self.tokens if token in (*_ENDS, self.end_token)}
         return {token: f"{before}{re.escape(token)}()(?={after})" for token, (before, after) in ends.items()}
 
     def split(self, piece: Piece) -> Iterator[Piece]:
-        """Its documents, with their markers moved from the text to `marks`. White space alone is no document."""
+        """Yield a piece's documents, with special tokens moved from the text to `marks`. Drop blank documents."""
         text, starts, at = "", piece.starts_document, 0
         marks: list[tuple[int, str]] = []
         for match in re.finditer(any_of(self.tokens), piece.text):

@@ -31,12 +31,12 @@ def _parse(name: str) -> _Name:
 
 
 def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path, str]:
-    """The split of each file, or nothing if they are all in one. `typed` are the folders that the user has named."""
+    """Return each file's split, or nothing if all are in one. `typed` are the folders that the user has named."""
     root = Path(*os.path.commonprefix([file.parts for file in files]))  # noqa: RUF071 (commonpath refuses two drives)
     start = len(str(root))
     if not any(_ANY_WORD.search(str(file), start) for file in files):
         return {}
-    # The way to each file, as its folders within the root and the file itself.
+    # Each file's path below the root: the file itself, and the folders that lead to it.
     ways = {file: [file, *file.parents][: len(file.parts) - len(root.parts)] for file in files}
     names = {path: _parse(path.name) for path in set().union(*ways.values())}
     beside: dict[Path, set[_Name]] = defaultdict(set)
@@ -59,7 +59,7 @@ def splits_of(files: Sequence[Path], typed: Collection[Path] = ()) -> dict[Path,
 
 
 def _is_a_split(name: _Name, beside: set[_Name], counts: Counter[str | None], suffix: str) -> bool:
-    """Files of records are named after their use. Texts may be named after their subject, as test_tube.txt is."""
+    """Tell whether a name really means a split. A text may be named after its subject, as test_tube.txt is."""
     has_training = TRAIN in counts
     has_a_twin = not name.rest or bool({(TRAIN, name.rest), (None, name.rest)} & beside)
     if suffix in (*RECORDS, ".bin", ".npy"):
@@ -71,7 +71,7 @@ def _is_a_split(name: _Name, beside: set[_Name], counts: Counter[str | None], su
 
 
 def is_an_expanded_glob(paths: Sequence[Path], files: Sequence[Path]) -> bool:
-    """Whether the `paths` that led to the `files` are a shell's: it sorts, and so puts test before train."""
+    """Tell whether a shell expanded a glob into the `paths`: it sorts them, and so puts test before train."""
     letters = [re.sub("[^a-z]", "", str(path).lower()) for path in paths]  # by which shells sort in any language
     is_sorted = paths[1:] and letters == sorted(letters) and len({len(path.parts) for path in paths}) == 1
     splits = splits_of(files).values() if is_sorted else []

@@ -26,13 +26,13 @@ from minilm.data.source import Source
 
 @dataclass(frozen=True)
 class SourcePosition:
-    """Where a source has got to. Checkpoints store it, and a resume tokenises only this window again."""
+    """A source's place in the stream. Checkpoints store it, and a resume tokenises only this window again."""
 
     window: int = 0
     row: int = 0  # rows of that window already used
     carry: list[int] = field(default_factory=list)  # packed tokens that the windows before it left over
     tally: Tally = field(default_factory=Tally)  # of the windows before it
-    cursor: Any = None  # the window's own, in data that cannot seek
+    cursor: Any = None  # the window's cursor, if the data cannot seek
     taken: int = 0  # rows used in all
     # Where a branch has changed the context within this window: each earlier length, and the rows used at it.
     earlier_cuts: list[list[int]] = field(default_factory=list)
@@ -70,7 +70,7 @@ class BatchStream:
     epochs: int | None = None  # None repeats for ever
     max_bad_records: float = 0.01
     num_workers: int = 1
-    warns: bool = True  # of the records that it skips
+    warns: bool = True  # whether to warn of the records that are skipped
     may_narrow: bool = False  # whether batches may differ in width
 
     dp_rank: int = 0  # which of the `dp` slices of each batch this process keeps
@@ -93,7 +93,7 @@ class BatchStream:
         return sum((reader.tally for reader in self._readers), Tally())
 
     def batches(self, start: Position) -> Generator[tuple[Batch, Position], None, None]:
-        """This rank's part of each global batch, with the position just after it."""
+        """Yield this rank's part of each global batch, with the position just after it."""
         size = (self.global_batch_size + self.padding) // self.dp
         own = slice(self.dp_rank * size, (self.dp_rank + 1) * size)
         starts = start.sources or [SourcePosition()] * len(self.sources)
@@ -137,7 +137,7 @@ class _EncodedWindow(NamedTuple):
 
 
 class _RowReader:
-    """One source's rows."""
+    """A reader of one source's rows, which keeps track of its position."""
 
     def __init__(self, stream: BatchStream, source: Source, start: SourcePosition, threads: "_Threads") -> None:
         self.source, self.taken, self.tally = source, start.taken, start.tally
@@ -151,7 +151,7 @@ class _RowReader:
         return replace(self._window_start, row=self._used, taken=self.taken)
 
     def take(self, wanted: int) -> list[Any]:
-        """Fewer than `wanted` only at the end."""
+        """Return the next `wanted` rows, or fewer at the end of the data."""
         rows: list[Any] = []
         while len(rows) < wanted:
             more = (self._rows or [])[self._used : self._used + wanted - len(rows)]
@@ -189,7 +189,7 @@ class _RowReader:
         return True
 
     def _encoded_windows(self, start: SourcePosition, threads: "_Threads") -> Iterator[tuple[int, _EncodedWindow]]:
-        """The ranks take turns; but data that cannot seek is read, or downloaded, by the first alone."""
+        """Yield the encoded windows by number. Ranks take turns, but the first alone reads data that cannot seek."""
         stream, corpus = self._stream, self.source.corpus
         if isinstance(corpus, BlockCorpus):
             readers = stream.world_size
@@ -229,7 +229,7 @@ class _RowReader:
 
 
 class _Threads:
-    """One reads, in order, while `workers` others wait for the tokenizer, which needs no GIL."""
+    """A thread that reads in order, and `workers` others that run the tokenizer, which needs no GIL."""
 
     def __init__(self, workers: int) -> None:
         self.stop = threading.Event()
@@ -240,7 +240,7 @@ class _Threads:
         self._reader.start()
 
     def start(self, read: Callable[[], Any], then: Callable[[Any], Any]) -> Callable[[], Any]:
-        """Gives a function that waits for `then(read())`."""
+        """Start `then(read())`, and return a function that waits for the result. Without workers, that runs it."""
         pool = self._pool
         if pool is None:
             return lambda: then(read())

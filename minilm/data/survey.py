@@ -26,10 +26,10 @@ _SAMPLES, _SAMPLE_CHARACTERS = 3, 200
 
 
 class Pass:
-    """Gives the usable pieces a few MiB at a time, and counts the others."""
+    """A pass over a source, which yields the usable pieces a few MiB at a time and counts the skipped records."""
 
     def __init__(self, source: Source, progress: bool | None = None) -> None:
-        """`progress` None shows a bar on a terminal only."""
+        """Prepare the pass. If `progress` is None, a progress bar is shown on a terminal only."""
         self.source, self.tally, self._progress = source, Tally(), progress
 
     def __iter__(self) -> Iterator[list[Piece | Tokens]]:
@@ -53,7 +53,7 @@ class Pass:
 
 
 class Segment(NamedTuple):
-    """A piece as text and as ids, as far as those can be had."""
+    """A piece as text and as ids. Without a tokenizer, one of the two is None."""
 
     text: str | None
     ids: np.ndarray | None
@@ -81,7 +81,7 @@ def segments(chunks: Pass, tokenizer: Tokenizer | None) -> Iterator[Segment]:
 
 @dataclass
 class Survey:
-    """`bytes` is None for ids without a tokenizer, and `tokens` for text without one."""
+    """Statistics of the data. Without a tokenizer, `bytes` is None for ids and `tokens` is None for text."""
 
     documents: int = 0
     bytes: int | None = 0
@@ -136,7 +136,10 @@ class Survey:
 def prepare(
     chunks: Pass, tokenizer: Tokenizer, ids_path: Path, index_path: Path, max_bad_records: float
 ) -> tuple[int, int]:
-    """The numbers of documents and tokens. The tokenizer uses all cores, while this thread reads and writes."""
+    """Write Megatron token files, and return the numbers of documents and tokens.
+
+    The tokenizer uses all cores, while this thread reads and writes.
+    """
     documents = tokens = 0
     with _new_pair(ids_path, index_path) as (ids_file, index_file), ThreadPoolExecutor(2) as pool:
         writer = TokenWriter(ids_file, tokenizer.vocab_size)

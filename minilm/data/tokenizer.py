@@ -1,4 +1,4 @@
-"""Text to ids and back, on top of `tokenizers`."""
+"""The tokenizer, which turns text into ids and back with the `tokenizers` library."""
 
 import hashlib
 import json
@@ -14,9 +14,9 @@ from tokenizers import models
 from minilm.errors import InputError, brief
 from minilm.files import download, is_hub_name, reading, user_path
 
-# In order of preference, where neither the user nor a tokenizer_config.json names one.
+# The end tokens to look for, best first, if neither the user nor a tokenizer_config.json names one.
 EOS_TOKENS = ("<|im_end|>", "<|endoftext|>", "</s>", "<|end_of_text|>")
-# What a new tokenizer has after its end token, for chat and pictures later on. The spelling is Qwen's.
+# The special tokens that a new tokenizer reserves after its end token, for chat and pictures. The spelling is Qwen's.
 RESERVED = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
 FILES = (
     "tokenizer.json",
@@ -26,12 +26,12 @@ FILES = (
     "chat_template.json",
 )
 
-_BROKEN = "\ufffd"  # what bytes decode to that make no character, or none yet
+_BROKEN = "\ufffd"  # what invalid or incomplete UTF-8 decodes to
 _MOST_HELD = 32  # tokens that wait for a character to end
 
 
 class Tokenizer:
-    """`encode` adds nothing to a text and removes nothing."""
+    """A tokenizer whose `encode` never adds special tokens, pads or truncates."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Tokenizer:
         parse_special_tokens: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        """`definition` is the content of a tokenizer.json, and `settings` that of the files beside it."""
+        """Build a tokenizer from the text of a tokenizer.json, and the `settings` in the files beside it."""
         self.definition, self.settings = definition, dict(settings or {})
         self._inner = inner = tokenizers.Tokenizer.from_str(definition)
         inner.no_truncation()
@@ -77,7 +77,7 @@ class Tokenizer:
     def load(
         cls, source: str, eos_token: str | None = None, bos_token: str | None = None, parse_special_tokens: bool = False
     ) -> "Tokenizer":
-        """From a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
+        """Load a tokenizer.json, a folder that holds one, or a tokenizer on the Hugging Face hub."""
         path = download(source, *FILES) if is_hub_name(source) else user_path(source)
         path = path / "tokenizer.json" if path.is_dir() else path
         try:
@@ -97,7 +97,7 @@ class Tokenizer:
         return Tokenizer(self.definition, self.eos_token, self.bos_token, special_tokens, self.settings)
 
     def with_offsets(self, parse_special_tokens: bool) -> tokenizers.Tokenizer:
-        """A copy of the library's own, which adds no token and trims no token's place in the text."""
+        """Return a copy of the underlying tokenizer that adds no tokens and does not trim their offsets."""
         inner = self.parsing(parse_special_tokens)._inner
         inner.post_processor = None
         return inner
@@ -109,12 +109,15 @@ class Tokenizer:
         return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def ids_of_special(self, token: str) -> list[int]:
-        """Its id, or nothing if the tokenizer has no such special token."""
+        """Return a list with the id of a special token, or an empty list if the tokenizer lacks it."""
         found = self._inner.token_to_id(token) if token == self.eos_token or token in self.added_tokens else None
         return [] if found is None else [found]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """As a document began in training: with the start token, or if it is empty after the end of another."""
+        """Encode a prompt as a document begins in training: behind the start token, if there is one.
+
+        An empty prompt without a start token becomes the end token.
+        """
         ids = self.encode(text)
         start = [] if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id]
         return start + ids or [self.eos_id]
@@ -123,7 +126,7 @@ class Tokenizer:
         return self._inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
     def decode_stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text that `ids` add to `prompt`. Bytes wait until they make a character, or else become U+FFFD.
+        """Yield the text that `ids` add to `prompt`. Bytes wait until they make a character, or else become U+FFFD.
 
         `tokenizers` has a DecodeStream, but with byte fallback it raises at a stray byte.
         """
@@ -152,7 +155,7 @@ class Tokenizer:
             yield text_of(held)
 
     def measure(self, text: str, ids: Sequence[int]) -> tuple[int, int]:
-        """The bytes of `text`, and how many of them its `ids` lose: to an unknown token, to lower case, and so on."""
+        """Count the bytes of `text`, and those that its `ids` lose to unknown tokens, lower-casing and the like."""
         if self.parses_special_tokens:
             text = re.sub(any_of(self.special_tokens), "", text)
         back = self.decode(ids, skip_special_tokens=True)
@@ -160,7 +163,7 @@ class Tokenizer:
         return len(text.encode()), sum(len(character.encode()) * times for character, times in missing.items())
 
     def start_token(self) -> str | None:
-        """The one that `transformers` would put before a text."""
+        """Return the token that `transformers` would put before a text, if any."""
         encoding = self._inner.encode("a", add_special_tokens=True)
         if encoding.special_tokens_mask[:1] == [1]:
             return encoding.tokens[0]
@@ -168,7 +171,7 @@ class Tokenizer:
         return spelling(self.settings.get("bos_token")) if has_no_rule and self.settings.get("add_bos_token") else None
 
     def roles(self, with_class: bool = False) -> dict[str, Any]:
-        """The `settings` that an export keeps. A class of `transformers` may split text otherwise than we do."""
+        """Return the `settings` that an export keeps. A `transformers` class may split text otherwise than we do."""
         kept = r"\w+(?<!_bos)(?<!_eos)_token|(additional|extra)_special_tokens|chat_template|padding_side"
         if with_class and "auto_map" not in self.settings:
             kept += "|tokenizer_class|legacy|add_prefix_space|clean_up_tokenization_spaces"
@@ -178,23 +181,23 @@ class Tokenizer:
         return self._inner.get_vocab()
 
     def fingerprint(self) -> str:
-        """Tells tokenizers apart, whatever the layout of their files."""
+        """Return a hash that tells tokenizers apart, however their JSON is formatted."""
         canonical = json.dumps(json.loads(self.definition), sort_keys=True)
         return hashlib.sha256(canonical.encode()).hexdigest()[:16]
 
 
 def any_of(tokens: Iterable[str]) -> str:
-    """A pattern for their spellings."""
+    """Return a regular expression that matches any of the tokens, the longest first."""
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 def spelling(token: Any) -> str | None:
-    """Older files of `transformers` have an object for a special token."""
+    """Return a special token's text, which older files of `transformers` wrap in an object."""
     return token.get("content") if isinstance(token, dict) else token
 
 
 def read_settings(folder: Path, eos_token: str | None) -> dict[str, Any]:
-    """What `transformers` reads beside a tokenizer.json: the roles of special tokens, and the chat template."""
+    """Read the special tokens' roles and the chat template from the files beside a tokenizer.json."""
     settings: dict[str, Any] = {}
     names = "special_tokens_map.json", "tokenizer_config.json", "chat_template.json"  # the last is a processor's
     for path in filter(Path.exists, (folder / name for name in names)):

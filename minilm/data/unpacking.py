@@ -22,12 +22,12 @@ _PARTS_IN_A_BUFFER = 256
 
 
 def is_worth_unpacking(part_sizes: Sequence[float]) -> bool:
-    """Whether a part is much of the data, and a pass takes only minutes. Many shards mix well enough as they are."""
+    """Tell whether one part is much of the data and a pass takes only minutes. Many shards mix well as they are."""
     return _FEW_PARTS * max(part_sizes, default=0) > sum(part_sizes) and sum(part_sizes) <= order.MAX_PASS_BYTES
 
 
 def unpack(corpus: order.StreamedCorpus, name: str) -> list[Part]:
-    """In a fixed random order, so that the first few of what is held out come from all over too."""
+    """Copy a corpus into short parts, in a fixed random order so that even the first held-out items are mixed."""
     folder = os.environ.get("TMPDIR") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else None)  # /tmp may be memory
     parts = []
     try:
@@ -48,7 +48,7 @@ def unpack(corpus: order.StreamedCorpus, name: str) -> list[Part]:
 
 
 class _File:
-    """It has no name, so no other program can change it, and the system removes it however the job ends."""
+    """A temporary file without a name, so that no program can change it and it is removed however the job ends."""
 
     def __init__(self, folder: str | None) -> None:
         self._file, self._lock = tempfile.TemporaryFile(dir=folder), threading.Lock()  # noqa: SIM115

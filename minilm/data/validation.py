@@ -23,14 +23,14 @@ _Items = Callable[[], Iterator[Item]]
 
 
 class AnyValidationSet(Protocol):
-    """What an evaluation needs of the validation data."""
+    """The interface that an evaluation needs of the validation data."""
 
-    tokens: int  # that are targets; 0 if there is no such data
+    tokens: int  # the number of targets; 0 if there is no validation data
     tally: Tally
 
     @property
     def parts(self) -> Mapping[str, Any]:
-        """Return a part for each source, by name. Each has `tokens` and `batches` too."""
+        """The part of each source, by name. Each has `tokens` and `batches` too."""
 
     def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
         """Yield this rank's batches. Every rank gets equally many, as FSDP needs."""
@@ -39,7 +39,7 @@ class AnyValidationSet(Protocol):
 
 
 class ValidationSet:
-    """Running text. Each source has its weight's share of `max_tokens`, or 0 for all, and its files equal shares."""
+    """Packed validation text. Sources share `max_tokens` (0 for all) by weight, and a source's files equally."""
 
     def __init__(self, sources: Sequence[Source], packer: Packer, max_tokens: int = 0) -> None:
         tokenizer = packer.tokenizer
@@ -66,12 +66,12 @@ class ValidationSet:
         return self._whole.batches(batch_size, rank, world_size)
 
     def bits_per_byte(self, total_loss: float) -> float:
-        """The model is never asked for what the tokenizer loses, so those bytes cost all of their bits."""
+        """Convert a summed loss to bits per byte. A byte that the tokenizer loses is never predicted, so costs 8."""
         return (total_loss / math.log(2) + 8 * self.lost_bytes) / max(self.bytes, 1)
 
 
 def short_names(sources: Sequence[Source]) -> list[str]:
-    """For each file that has its own share, and each other source: the end of the path that the user gave for it."""
+    """Name each source, or each file that has its own share, by the end of the path that the user gave for it."""
     paths = [each for source in sources for each in source.paths_by_file or [source.name]]
     parts = {
         path: Path(re.sub(r"(\.(jsonl?|txt|csv|tsv|parquet|arrow|bin|idx|gz|zst|xz|bz2))+$", "", path)).parts
@@ -89,7 +89,7 @@ class _Packed:
         self._arrays, self._packer, self.tokens = arrays, packer, sum(map(len, arrays)) - 1
 
     def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
-        """Yield equally many for every rank. The last are filled up with ignored targets."""
+        """Yield this rank's batches, equally many on every rank. The last are padded with ignored targets."""
         seq_len, document_mask = self._packer.seq_len, self._packer.document_mask
         batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size))) or 1
         size, whole = batch_size * seq_len, np.concatenate(self._arrays)
@@ -111,7 +111,7 @@ class _Taken:
 
 
 def _share_out(files: Sequence[_Items], room: int, tokenizer: Tokenizer) -> list[_Taken]:
-    """What a short file leaves of its share goes to the others."""
+    """Take `room` tokens from the files in equal shares. What a short file leaves of its share goes to the others."""
     taken: dict[int, _Taken] = {}
     while len(taken) < len(files):
         waiting = [index for index in range(len(files)) if index not in taken]
@@ -143,7 +143,7 @@ def _take(items: Iterable[Item], room: int, tokenizer: Tokenizer) -> _Taken:
 
 
 def _measure(text: str | None, ids: list[int], wanted: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """The bytes that the first `wanted` of a piece's ids stand for, and how many of those are lost."""
+    """Count the bytes that the first `wanted` of a piece's ids stand for, and how many of those are lost."""
     size, lost = (0, 0) if text is None else tokenizer.measure(text, ids)
     if lost:
         share = min(1, wanted / len(ids)) if ids else 1

@@ -1,1 +1,1 @@
-"""The dry run. Only `worker` and what it imports need torch, and they run in a process of their own."""
+"""The dry run. The simulation itself, in `worker`, patches PyTorch and so runs in a process of its own."""

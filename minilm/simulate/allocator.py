@@ -34,7 +34,7 @@ def _round_up(size: int, grain: int) -> int:
 
 
 class CachingAllocator:
-    """Where a real one would run out of `capacity` this goes on, so that `peak_reserved` tells by how much."""
+    """A simulated caching allocator. It goes on past `capacity`, so that `peak_reserved` shows the shortfall."""
 
     def __init__(self, capacity: float = inf, padding: int = 0) -> None:
         self.capacity, self.padding = capacity, padding
@@ -112,7 +112,7 @@ class CachingAllocator:
 
 
 class ExpandableAllocator(CachingAllocator):
-    """`expandable_segments:True`: each pool is one segment, which grows at its end by pages."""
+    """The allocator under `expandable_segments:True`: each pool is one segment, which grows at its end by pages."""
 
     def __init__(self, capacity: float = inf, padding: int = 0) -> None:
         super().__init__(capacity, padding)
@@ -127,7 +127,7 @@ class ExpandableAllocator(CachingAllocator):
         return block
 
     def _best_fit(self, size: int, pool: Pool) -> MemoryBlock | None:
-        """The block at the end counts as endless, so it is the last choice."""
+        """Return the smallest free block that fits. The one at the segment's end can grow, so it is the last choice."""
         blocks, last = self._free[pool], self._last.get(pool)
         index = bisect_left(blocks, (size, -1), key=_PREFERENCE)
         fitting = blocks[index : index + 2]

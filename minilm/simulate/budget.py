@@ -1,4 +1,4 @@
-"""What a run takes beside the devices' memory: time, money, disk, and the host's memory while it saves."""
+"""A run's costs beside the devices' memory: time, money, disk, and the host's memory while it saves."""
 
 from dataclasses import dataclass
 
@@ -41,13 +41,13 @@ def _rounded(number: float) -> str:
 
 
 def budget(spec: Spec, target: Target | None, checkpoint_bytes: int) -> Budget:
-    """The hours are those of the steps alone. Only a named accelerator has a published speed."""
+    """Estimate a run's costs. The hours count only the steps, and need a named accelerator with a published speed."""
     layout, price, hours = spec.layout, spec.config.price_per_hour, None
     if target and target.has_published_speed and spec.max_steps:
         hours = max(0, spec.max_steps - spec.start.step) * step_seconds(spec, target) / 3600
     device_hours = None if hours is None else hours * layout.world_size
 
-    # The oldest goes only once the newest is whole.
+    # The oldest checkpoint is deleted only once the newest is complete.
     saves = None
     if spec.max_steps and isinstance(spec.config.save_interval, int):
         saves = -(-(spec.max_steps - spec.start.step) // (spec.config.save_interval or spec.max_steps))

@@ -1,4 +1,4 @@
-"""From a training command to a report on every rank's memory."""
+"""The dry run, which turns a training command into a report on every rank's memory."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -47,14 +47,14 @@ def dry_run(
     optimizer_fn: Callable[..., Any] | None = None,
     loss_fn: Callable[..., Any] | None = None,
 ) -> Report:
-    """The memory that training with `config` would need. The hooks are `Trainer`'s, and run in another process."""
+    """Report the memory that training with `config` would need. The hooks are `Trainer`'s, and run in a subprocess."""
     given: dict[str, Any] = {"world_size": world_size, "target": target}
     config = replace(config, **{name: value for name, value in given.items() if value is not None})
     return _dry_run(config, (model_fn, optimizer_fn, loss_fn), may_fit=False)
 
 
 def dry_run_of_command(config: Config) -> Report:
-    """With the micro-batch that `minilm pretrain` would choose on the target."""
+    """Report the memory of a command, with the micro-batch that `minilm pretrain` would choose on the target."""
     return _dry_run(config, (None, None, None), may_fit=True)
 
 
@@ -74,7 +74,7 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
 def report_on(
     spec: Spec, device: Target, assumed: Sequence[str] = (), hooks: Hooks = (), answers: list[Answer] | None = None
 ) -> Report:
-    """Simulate a resolved run, unless the `answers` of that are at hand."""
+    """Report on a resolved run, simulating it unless its `answers` are given."""
     config, ranks, notes = spec.config, spec.layout.world_size, list(assumed)
     usable = usable_bytes(device, ranks) if config.target else None
     answers = answers or simulate_job(spec, device.hardware, usable, hooks)
@@ -101,7 +101,7 @@ def report_on(
 
 
 class Planned(NamedTuple):
-    """What a real job would learn from its launcher, its device, its tokenizer and the run that it goes on from."""
+    """The facts that a real job would learn from its launcher, its device, its tokenizer and its parent run."""
 
     config: Config
     target: Target
@@ -152,7 +152,7 @@ def without_a_job(config: Config) -> Planned:
             )
         else:
             notes.append("With no batch flag a run on a GPU chooses a batch that fills it; --target shows which.")
-    return Planned(config, target, notes, start, tuple(range(new_rows)))  # which rows makes no difference
+    return Planned(config, target, notes, start, tuple(range(new_rows)))  # only the number of rows matters
 
 
 def _new_rows(config: Config) -> int:

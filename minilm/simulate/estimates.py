@@ -36,7 +36,7 @@ def step_seconds(spec: Spec, target: Target) -> float:
 
 
 def bytes_sent(spec: Spec) -> float:
-    """By a rank in a step, on average, if collectives run as rings. Muon's exchange and recomputation are left out."""
+    """Estimate the mean bytes that a rank sends in a step, with ring collectives. Omit Muon and recomputation."""
     shape, layout, width, micro_steps = spec.model, spec.layout, _bytes_per_value(spec), spec.micro_steps
     tp, cp, ep, pp, shards = layout.tp, layout.cp, layout.ep, layout.pp, layout.shard_size
     hidden = micro_steps * spec.batch_size * shape.max_seq_len * shape.dim * width / cp  # all of a step's, at one place
@@ -76,10 +76,10 @@ def bytes_sent(spec: Spec) -> float:
 
 
 def least_bytes(spec: Spec) -> int:
-    """Below the peak, so that what it rules out would not have fitted."""
+    """Return a lower bound on the peak memory, so that settings that it rules out would not have fitted."""
     shape, layout, width = spec.model, spec.layout, _bytes_per_value(spec)
     (in_blocks, outside, in_experts), tp, pp, shards = _parameters(shape), layout.tp, layout.pp, layout.shard_size
-    # Of the average stage, which the fullest has at least.
+    # Count the average stage, since the fullest holds at least as much.
     held = ((in_blocks - in_experts) // (shards * tp) + in_experts // layout.expert_shards) // pp
     held_outside = outside // (shards * tp * pp)
     gradients = 4 * (held + held_outside)
@@ -110,7 +110,7 @@ def _bytes_per_value(spec: Spec) -> int:
 
 
 def _parameters(shape: ModelConfig) -> tuple[int, int, int]:
-    """The matrices' in the blocks, those outside them, and of the first those of routed experts."""
+    """Count the parameters in the blocks, those outside them, and those of the former that are in routed experts."""
     in_experts = 3 * shape.dim * shape.ffn_dim * shape.n_experts * len(shape.moe_layers)
     outside = shape.vocab_size * shape.dim * (1 if shape.tie_embeddings else 2)
     return shape.parameters - outside, outside, in_experts

@@ -1,6 +1,6 @@
-"""Tensors without values and ranks without peers. With `memo`, all that a dry run needs of PyTorch's internals.
+"""Fake tensors and fake ranks. This file and `memo` hold all that a dry run needs of PyTorch's internals.
 
-It patches PyTorch for good, so it belongs in a process of its own.
+It patches PyTorch permanently, so it belongs in a process of its own.
 """
 
 import sys
@@ -34,12 +34,12 @@ from minilm.simulate.scratch import scratch_bytes
 from minilm.simulate.tracker import MemoryTracker
 
 aten = torch.ops.aten
-# Otherwise, as in PyTorch 2.16, a pipeline makes each when it is needed.
+# Where this is false, as in PyTorch 2.16, a pipeline allocates each receive buffer when it is needed.
 KEEPS_RECEIVE_BUFFERS = find_spec("torch.distributed.pipelining._recv_buffers") is None
 
 
 class Unsimulated(Exception):
-    """Its arguments are an operation, and why it cannot run without values."""
+    """An operation that cannot run on fake tensors. The arguments are its name and the reason."""
 
 
 class FakeRuntime(Runtime):
@@ -53,10 +53,10 @@ class FakeRuntime(Runtime):
         self.meshes = Meshes(layout, HOST.type)
 
     def require_room(self, size: int) -> None:
-        """Fake tensors take none."""
+        """Do nothing, since fake tensors take no memory."""
 
     def reduce_and_read(self, values: Tensor) -> list[float]:
-        """A loss and a gradient norm that pass the guard."""
+        """Return made-up values, so that the loss and the gradient norm pass the guard."""
         return [4.0] * len(values)
 
     def on_all(self, work: Callable[[], Any]) -> list[Any]:
@@ -69,7 +69,7 @@ class FakeRuntime(Runtime):
 
 @contextmanager
 def faking(tracker: MemoryTracker) -> Iterator[None]:
-    """Make the mesh first."""
+    """Make new tensors fake, and show their memory to `tracker`. Build the device mesh before entering this."""
     fake_mode, watching = FakeTensorMode(allow_non_fake_inputs=True), _Watching(tracker)
 
     def muted(original: Any, *args: Any) -> Any:
@@ -120,14 +120,14 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def assure_transformers() -> None:
-    """Unable to read the positions, it would allow for packed documents with a mask that a real run does not make."""
+    """Tell `transformers` that no documents are packed. Unable to read positions, it would build a needless mask."""
     masking = sys.modules.get("transformers.masking_utils")
     if masking:
         vars(masking)["find_packed_sequence_indices"] = lambda _: None
 
 
 class _Watching(TorchDispatchMode):
-    """Shows the tracker what each operation makes."""
+    """A dispatch mode that shows the tracker what each operation allocates."""
 
     def __init__(self, tracker: MemoryTracker) -> None:
         super().__init__()
@@ -192,7 +192,7 @@ def _is_called_by(function: str) -> bool:
 
 
 def _is_called_by_autograd() -> bool:
-    """And not by Python code within the backward pass."""
+    """Tell whether autograd's engine called this operation itself, and not Python code within the backward pass."""
     own = (
         "_is_called_by_autograd",
         "_show",
@@ -211,7 +211,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 class _Chunks:
-    """FSDP cuts each parameter for every rank and uses two of the parts, which takes minutes at 1,024 ranks."""
+    """A parameter's chunks, cut on demand. FSDP cuts all and uses two, which takes minutes at 1,024 ranks."""
 
     def __init__(self, tensor: Tensor, count: int, dim: int) -> None:
         self._tensor, self._dim, self._size = tensor, dim, -(-tensor.shape[dim] // count)
@@ -225,20 +225,20 @@ class _Chunks:
 
 
 def _chunks_alike(original: Any, input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """FSDP rearranges experts by cutting them for every rank. Without values, one piece can stand for all."""
+    """Return one chunk in the place of all, which is enough without values. FSDP cuts experts for every rank."""
     if input.requires_grad or input.shape[dim] % chunks:
         return original(input, chunks, dim)
     return (input.narrow(dim, 0, input.shape[dim] // chunks),) * chunks
 
 
 def _attention_without_dropout(original: Any, *args: Any, **named: Any) -> Tensor:
-    """Dropout costs an accelerator's kernel no memory, but would make the CPU's keep every score."""
+    """Attend without dropout, which costs an accelerator's kernel no memory but makes the CPU's keep every score."""
     named |= dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False))
     return original(*args[:3], **named | {"dropout_p": 0.0})
 
 
 def _softmax_that_widens(original: Any, x: Tensor, *args: Any, **named: Any) -> Tensor:
-    """CUDA's goes from float16 to float32 by itself, where the CPU's takes a copy first."""
+    """Take a softmax from float16 to float32 directly, as CUDA's kernel does. The CPU's would make a copy first."""
     if x.dtype == torch.float16 and named.get("dtype") == torch.float32:
         return torch._softmax(x, named["dim"] if "dim" in named else args[0], True)
     return original(x, *args, **named)
@@ -250,12 +250,12 @@ def _with_real_tensors(original: Any, *args: Any, **named: Any) -> Any:
 
 
 def _holding_what_is_sent(original: Any, transfers: list[Any], **named: Any) -> list[Any]:
-    """A real transfer's handle keeps its tensor alive."""
+    """Start transfers whose handles keep their tensors alive, as real ones do."""
     return [SimpleNamespace(wait=work.wait, transfers=transfers) for work in original(transfers, **named)]
 
 
 def _ddp_without_peers(tracker: MemoryTracker, original: Any, ddp: Any, *args: Any, **named: Any) -> None:
-    """After its first pass DDP regroups the gradients, which reads values. So only the tracker's account is changed."""
+    """Set up DDP so that only the tracker regroups the gradients after the first pass. DDP's way reads values."""
     first_buckets: list[Tensor] = []
     ready: dict[Tensor, int] = {}  # the gradients' bytes, in the order in which they come
     has_regrouped = False

@@ -9,12 +9,12 @@ _SAFE_SHARE = 0.9  # of the usable memory; the rest is for what a dry run does n
 
 
 def largest_micro_batch(spec: Spec, hardware: Hardware, usable: int) -> int:
-    """It is no larger than the one in `spec`. If nothing fits it is 1, and the run says so when it fails."""
+    """Halve the micro-batch of `spec` until it fits. If none does, return 1, and the run says so when it fails."""
     return fit(spec, hardware, usable)[0].batch_size
 
 
 def fit(spec: Spec, hardware: Hardware, usable: int) -> tuple[Spec, list[Answer] | None]:
-    """With the simulation that showed it to fit, where one was needed."""
+    """Return `spec` with a micro-batch that fits, and the simulation that showed it. One of 1 is not simulated."""
     room = _SAFE_SHARE * usable
     while spec.batch_size > 1:
         if least_bytes(spec) <= room:

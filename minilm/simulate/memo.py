@@ -13,7 +13,7 @@ Repeat = Callable[[Any], Any]  # from an operation's first argument to its resul
 
 
 class Memo:
-    """Repeats the answer to an operation on tensors of the same layout. PyTorch's own cache is several times slower."""
+    """A cache of operations' results, by the layout of their arguments. PyTorch's own is several times slower."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Repeat] = {}
@@ -35,7 +35,7 @@ class Memo:
         return result
 
     def communicate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A collective fills tensors that exist, and gives a handle that is done. So one handle serves for all."""
+        """Run a collective only once, and reuse its handle: it fills existing tensors and is done at once."""
         if func not in self._works:
             result = func(*args, **kwargs)
             gives_tensors = isinstance(result, tuple)
@@ -71,7 +71,7 @@ def _layout(value: FakeTensor) -> Any:
 
 
 def _is_plain(result: Any) -> bool:
-    """Attention also gives numbers, and nothing."""
+    """Tell whether a result can be cached: a plain fake tensor, or an integer or None, which attention also returns."""
     if not isinstance(result, Tensor):
         return result is None or type(result) is int
     is_freed = result.numel() and not result.is_sparse and not result.untyped_storage().nbytes()
@@ -79,7 +79,7 @@ def _is_plain(result: Any) -> bool:
 
 
 def _are_apart(results: Any, args: Any) -> bool:
-    """Whether each is a view of the first argument, or has a storage of its own."""
+    """Tell whether each result is a view of the first argument, or has a storage of its own."""
 
     def storages(values: Any) -> list[int]:
         return [id(each.untyped_storage()) for each in tree_leaves(values) if isinstance(each, Tensor)]

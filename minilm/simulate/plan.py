@@ -29,7 +29,7 @@ class Option(NamedTuple):
 @dataclass
 class Findings:
     options: list[Option]  # the quickest first
-    on_more_devices: Option | None  # if there are none
+    on_more_devices: Option | None  # set only if there are no `options`
     notes: list[str]
 
 
@@ -57,7 +57,7 @@ def _in_words(spec: Spec) -> str:
 
 
 def _best(spec: Spec, target: Target) -> list[Option]:
-    """For each way to shard and recompute, the largest micro-batch that fits; and of those the quickest."""
+    """Find the largest micro-batch that fits for each way to shard and recompute, and return the quickest few."""
     layout, given_shard_size = spec.layout, spec.config.shard_size
     usable = usable_bytes(target, layout.world_size)
     per_rank = spec.global_batch_size // layout.dp
@@ -91,7 +91,7 @@ def _best(spec: Spec, target: Target) -> list[Option]:
 
 
 def _on_more_devices(spec: Spec, target: Target) -> Option | None:
-    """The leanest settings on the fewest devices: data-parallel ranks that divide the batch, or a power of 2."""
+    """Find the fewest devices that fit the leanest settings, with a `dp` that divides the batch or is a power of 2."""
     total, given = spec.global_batch_size, spec.layout
     degrees = {*divisors(total), *(2**power for power in range(_MOST_DEVICES.bit_length()))}
     missed = 0  # what the formula left out in the last dry run; more devices will not shrink that

@@ -1,4 +1,4 @@
-"""A dry run's answer, as data and as text."""
+"""A dry run's report, as data and as text."""
 
 from dataclasses import asdict, dataclass
 from itertools import accumulate, groupby
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from minilm.config.hardware import show_bytes
 from minilm.simulate.budget import Budget
 
-# With the character that draws each, from the bottom up.
+# The kinds of memory, each with the character that draws it, from the bottom of the chart up.
 KINDS = {
     "parameters": "#",
     "optimizer": "%",
@@ -33,7 +33,7 @@ class RankMemory:
     peak_reserved_bytes: int
     peak_reserved_expandable_bytes: int  # with expandable_segments:True
     breakdown: dict[str, int]  # of the peak allocated
-    phase: str  # in which that falls
+    phase: str  # in which the peak falls
     cache_flushes: int  # each stalls the device
     timeline: list[Moment]  # over one step
 
@@ -50,11 +50,11 @@ class Report:
     setup: str
     notes: list[str]
     budget: Budget
-    routing_margin: float | None = None  # under ep, the tokens that `ranks` allow for, over an even share
+    routing_margin: float | None = None  # under ep, the multiple of an even share of tokens that `ranks` allow for
 
     @property
     def headroom_bytes(self) -> int | None:
-        """Negative for a shortfall."""
+        """The memory that the fullest rank has to spare, which is negative if the run does not fit."""
         needed = max(rank.peak_reserved_bytes for rank in self.ranks)
         return None if self.usable_bytes is None else self.usable_bytes - needed
 

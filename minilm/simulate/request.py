@@ -1,4 +1,4 @@
-"""Having a job's ranks simulated, each in another process, so that this one stays as it is."""
+"""Simulating a job's ranks, each in a subprocess, so that PyTorch stays unpatched in this process."""
 
 import io
 import math
@@ -56,7 +56,7 @@ class Answer(NamedTuple):
 
 
 def simulate_job(spec: Spec, hardware: Hardware, capacity: int | None, hooks: Hooks = ()) -> list[Answer]:
-    """Of each stage's first rank, and of any other that differs from the one before it."""
+    """Simulate each pipeline stage's first rank, and any other rank whose peak differs from the one before it."""
     layout, spec = spec.layout, replace(spec, compile=False, config=refined(spec.config, profile=False))
     request = Request(spec=spec, hardware=hardware, capacity=capacity, expandable=expandable_segments(), hooks=hooks)
     request = replace(request, routing_margin=routing_margin(spec))
@@ -81,7 +81,7 @@ def _peak(answer: Answer) -> int:
 
 
 def _ranks_that_may_differ(spec: Spec, first: Answer) -> list[int]:
-    """What does not divide evenly goes to the first ranks: FSDP's rows, and the matrices that Muon works on."""
+    """List the ranks whose peak may differ, since FSDP's rows and Muon's matrices favour the first ranks if uneven."""
     ranks, found = spec.layout.world_size, [0]
     sizes = [(rows, -(-rows // ranks), math.prod(rest)) for rows, *rest in first.sharded]
 
@@ -105,7 +105,7 @@ class _Pickler(cloudpickle.Pickler):
         return file.getvalue()
 
     def reducer_override(self, value: object) -> Any:
-        """A hook may hold a Trainer, to call its `log`. Here there is nowhere to log to."""
+        """Pickle a stub for a `Trainer` that a hook holds to call its `log`, since a dry run has no log."""
         trainer = sys.modules.get("minilm.trainer")
         if trainer and isinstance(value, trainer.Trainer):
             return SimpleNamespace, (), {"log": lambda *_, **__: None}

@@ -1,4 +1,4 @@
-"""What CUDA's kernels take from the allocator and give straight back. No tensor shows it, but the cache keeps it.
+"""The scratch memory that CUDA's kernels allocate and free at once. No tensor shows it, but the cache keeps it.
 
 The sizes follow PyTorch's source, and `make gpu-stub` holds them to the real allocator.
 """
@@ -33,14 +33,14 @@ def scratch_bytes(operation: Any, args: Any, result: Any, hardware: Hardware) ->
 
 
 def _attention_backward(q: Tensor, k: Tensor) -> list[int]:
-    """The queries' gradient in float32; and those of shared keys and values, for each query head."""
+    """Return the sizes of the queries' float32 gradient and, under GQA, of key and value gradients per query head."""
     if q.dtype == torch.float32:
         return []
     return [4 * q.numel(), *([q.nbytes] * 2 if q.shape[1] > k.shape[1] else [])]
 
 
 def _reduction(x: Tensor, axes: list[int] | None, outputs: int, hardware: Hardware) -> list[int]:
-    """Long columns are divided among blocks of 32 x 4 threads, which leave their partial sums in a buffer."""
+    """Return the size of a reduction's partial sums, where long columns are divided among blocks of 32 x 4 threads."""
     if not axes or not outputs or any(x.stride(axis) == 1 for axis in axes):
         return []
     width = min(32, 1 << max(0, (outputs // 4).bit_length() - 1))

@@ -1,4 +1,4 @@
-"""Following each tensor's storage from its birth to its death, and the peaks that follow from that."""
+"""Tracking when each tensor's storage is allocated and freed, and finding the peaks of memory from that."""
 
 import weakref
 from collections import Counter
@@ -23,7 +23,7 @@ _MOMENTS = 64  # in the picture of a step
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One allocation. Its kind may be learnt later than its birth."""
+    """One allocation, whose kind may be learnt only after it is made."""
 
     size: int
     stream: int = 0
@@ -32,11 +32,11 @@ class Allocation:
 
 @dataclass
 class Ledger:
-    # An allocation's first entry allocates it and its second frees it. A text begins a phase, and `data` a step.
+    # An allocation's first entry allocates it and its second frees it. A string begins a phase, and "data" a step.
     entries: list[Allocation | str] = field(default_factory=list)
 
     def read(self, rank: int, hardware: Hardware, capacity: float | None, expandable: bool) -> RankMemory:
-        """`expandable` is the setting that the real job would have."""
+        """Replay the entries, and return the rank's memory. `expandable` is the real job's `expandable_segments`."""
         ours, other = None, None
         if hardware.has_caching_allocator:
             kinds = (ExpandableAllocator, CachingAllocator) if expandable else (CachingAllocator, ExpandableAllocator)
@@ -58,7 +58,7 @@ class Ledger:
         )
 
     def _replay(self, allocator: CachingAllocator | None) -> tuple[Moment, list[Moment]]:
-        """The peak of all steps, and the highest point in each interval of the last."""
+        """Return the peak of all steps, and the highest point in each interval of the last step."""
         live: dict[Allocation, MemoryBlock | Allocation] = {}
         sizes: Counter[str] = Counter()
         start = max(index for index, entry in enumerate(self.entries) if entry == "data")
@@ -85,7 +85,7 @@ class Ledger:
 
 
 class MemoryTracker(Timer):
-    """Stands in for the step's timer, from which it learns the phases."""
+    """A recorder of allocations. It stands in for the step's timer, from which it learns the phases."""
 
     def __init__(self, hardware: Hardware) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class MemoryTracker(Timer):
             self.mark(optimizer_tensors(self._state.optimizers), "optimizer")
 
     def see(self, storage: torch.UntypedStorage) -> None:
-        """A storage that is new, or may have a new size."""
+        """Record a storage that is new, or may have a new size."""
         key, size = id(storage), storage.nbytes()
         if key not in self._watchers:
             self._watchers[key] = weakref.ref(storage, partial(self._forget, key))
@@ -146,11 +146,11 @@ class MemoryTracker(Timer):
             self._free(old)
 
     def see_sum(self, first: torch.UntypedStorage, total: torch.UntypedStorage) -> None:
-        """Autograd adds two gradients in place if nothing else holds the first, but never when they are fake."""
+        """Note a sum of gradients. On real tensors, autograd adds in place if nothing else holds the first."""
         self._sum = self._live.get(id(first)) if first.nbytes() == total.nbytes() else None, id(total)
 
     def see_scratch(self, sizes: Iterable[int], kind: str = "temporaries") -> None:
-        """What a kernel or a collective takes and gives back by itself."""
+        """Record memory that a kernel or a collective allocates and frees by itself."""
         taken = [Allocation(size, kind=kind) for size in sizes]
         self.ledger.entries += [*taken, *reversed(taken)]
 
@@ -164,7 +164,7 @@ class MemoryTracker(Timer):
             self.ledger.entries.append(Allocation(self.hardware.matmul_workspace))
 
     def regroup(self, buckets: Iterable[Tensor], sizes: Iterable[int]) -> None:
-        """Count these gradients as freed, and others of `sizes` as made in their place, for good."""
+        """Count these buckets of gradients as freed, and permanent ones of `sizes` as allocated in their place."""
         for key in {id(bucket.untyped_storage()) for bucket in buckets}:
             self._free(self._live[key])
             self._live[key] = Allocation(self._live[key].size)  # which the ledger never sees
@@ -176,7 +176,7 @@ class MemoryTracker(Timer):
                 self.mark_storage(local_part(tensor).untyped_storage(), kind)
 
     def mark_storage(self, storage: torch.UntypedStorage, kind: str) -> None:
-        """Being sent does not make a gradient a buffer."""
+        """Set a storage's kind. Only a temporary can become "communication", so a gradient that is sent stays one."""
         allocation = self._live.get(id(storage))
         if allocation is None:
             return

@@ -31,7 +31,7 @@ from minilm.trainer.task import find_task
 
 
 def serve(file: str) -> None:
-    """Answer the request on standard input in `file`, and end the process."""
+    """Read a request from standard input, write its answer to `file`, and end the process."""
     try:
         answer: Answer | MinilmError = simulate(pickle.load(sys.stdin.buffer))
     except MinilmError as error:
@@ -65,7 +65,7 @@ def _simulate(request: Request) -> Answer:
     spec, hardware, hooks = request.spec, request.hardware, Hooks(*request.hooks)
     hooks.check_layout(spec.layout)
     runtime, tracker = FakeRuntime(hardware, request.rank, spec.layout, request.routing_margin), MemoryTracker(hardware)
-    # From the second on, or once those that filled a pipeline have left it, micro-batches repeat themselves.
+    # Micro-batches repeat the same allocations from the second on, or once those that filled a pipeline have left it.
     shown = min(spec.layout.micro_steps_from(max(2, spec.layout.pp + spec.layout.stages - 1)), spec.micro_steps)
     with faking(tracker):
         state = build_state(spec, runtime, hooks, timer=tracker)
@@ -94,7 +94,7 @@ def _simulate(request: Request) -> Answer:
 
 
 def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
-    """Each takes the room of a whole one, and shows only its first micro-batches."""
+    """Yield fake batches that take the memory of a whole one, but hold only its first `shown` micro-batches."""
     shape = (spec.micro_steps * spec.batch_size, spec.model.max_seq_len)
     counts = Counts(spec.tokens_per_step, spec.global_batch_size)
     task = find_task(spec.config)
@@ -108,14 +108,15 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
 
 
 def _stand_in_for_the_tower(vision: Any) -> None:
-    """Its work depends on values, and it keeps nothing of that but its output."""
+    """Replace the vision encoder with a stub. Its work depends on values, and only its output stays in memory."""
     vision.encode = lambda picture, _: torch.empty(vision.depths, len(picture.places), vision.width)
 
 
 def _receive_buffers(spec: Spec, rank: int, micro_batches: int) -> list[Tensor]:
-    """PyTorch's pipeline keeps one for each micro-batch and neighbouring stage. These are for those not shown.
+    """Allocate the receive buffers of the micro-batches that are not simulated.
 
-    With two stages to a rank it also keeps what it has sent, until the step ends.
+    PyTorch's pipeline keeps one for each micro-batch and neighbouring stage. With two stages to a rank it also keeps
+    what it has sent, until the step ends.
     """
     layout = spec.layout
     stages, size = layout.layers(layout.pp_rank(rank), 0), spec.batch_size * spec.model.max_seq_len * spec.model.dim
@@ -126,7 +127,7 @@ def _receive_buffers(spec: Spec, rank: int, micro_batches: int) -> list[Tensor]:
 
 
 def _use_foreach(optimizers: Optimizers) -> None:
-    """PyTorch's optimizers choose so by themselves on an accelerator, and it needs more memory."""
+    """Turn on `foreach`, as PyTorch's optimizers do by themselves on an accelerator, since it needs more memory."""
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         if group.get("foreach", False) is None and not group.get("fused"):
             group["foreach"] = True

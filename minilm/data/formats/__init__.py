@@ -1,4 +1,4 @@
-"""Which reader a file gets: by its first bytes, else by its extension, else by how its text begins.
+"""Choosing a file's reader: by its first bytes, else by its extension, else by how its text begins.
 
 A new format is a file here and a branch in `open_file`. It gives a `RangeReader` if it can seek, else `Part`s.
 """
@@ -15,7 +15,7 @@ _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _COLUMNAR = (".parquet", ".arrow", ".feather")
 RECORDS = (*_JSON, *_TABLES, *_COLUMNAR, ".idx")
 PROSE = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".rest", ".adoc", ".asciidoc", ".org", ".tex", ".textile")
-SUFFIXES = (*RECORDS, *PROSE)  # which a folder is searched for
+SUFFIXES = (*RECORDS, *PROSE)  # the extensions that a folder is searched for
 # Source files, which are text however much their first lines look like JSON or a table.
 _CODE = """asm bash bat c cc cfg clj cmake cpp cs css cu cxx dart el erl ex f90 go groovy h hpp hs htm html ini java jl
 js jsx kt lean lisp lua m ml nim php pl proto ps1 py pyi pyx r rb rs scala scm scss sh sql swift toml ts tsx v vb vue
@@ -26,13 +26,13 @@ USUAL_SPLITS = {"data_path": ("train",), "val_path": (*VALIDATION_SPLITS, "test"
 
 
 def inner_name(path: Path) -> Path:
-    """In lower case, and without the extension of a compression."""
+    """Return a file's name in lower case, without the extension of its compression."""
     name = Path(path.name.lower())
     return Path(name.stem) if name.suffix in text.ARCHIVE_SUFFIXES else name
 
 
 def partner(path: Path, suffix: str) -> Path | None:
-    """Of a pair of token files, the one with this suffix, in either case."""
+    """Return the file beside `path` that has this suffix, in lower or upper case. Token files come in such pairs."""
     return next(filter(Path.is_file, (path.with_suffix(suffix), path.with_suffix(suffix.upper()))), None)
 
 
@@ -75,7 +75,7 @@ def open_file(path: Path, how: Reading) -> RangeReader | list[Part]:
 
 
 def as_parts(reader: RangeReader | list[Part], size: int = 4 << 20) -> list[Part]:
-    """A file that can seek is cut into parts of `size` bytes."""
+    """Return a reader's parts. A file that can seek is cut into parts of `size` bytes."""
     if isinstance(reader, list):
         return reader
 

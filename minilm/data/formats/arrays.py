@@ -25,7 +25,7 @@ class ArrayReader:
 
     @property
     def sequences(self) -> int:
-        """For `--split`, which here cuts between any two ids."""
+        """The number of ids, since `--split` may cut this format between any two."""
         return self.size // self._dtype.itemsize
 
     def part(self, low: float, high: float) -> "ArrayReader":
@@ -43,7 +43,7 @@ class ArrayReader:
                 yield Tokens(ids, end == self.size, end - begin, self.path, "from byte", self._begin + begin, True)
 
     def _cut(self, near: int) -> int:
-        """After the next end token, if one is within reach, so that documents stay whole."""
+        """Return where to cut: after the next end token if one is within reach, so that documents stay whole."""
         if self._end_id is None or not 0 < near < self.size:
             return min(near, self.size)
         ends = np.flatnonzero(self._ids(near, min(near + _REACH_BYTES, self.size)) == self._end_id)
@@ -54,7 +54,7 @@ class ArrayReader:
 
 
 def _layout(path: Path) -> tuple[np.dtype, int, int]:
-    """The type of an id, the byte at which the first lies, and how many there are."""
+    """Return the dtype of the ids, the offset of the first, and how many there are."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(1 << 16)

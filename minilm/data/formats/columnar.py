@@ -40,7 +40,7 @@ def open_parquet(path: Path, how: Reading) -> list[Part]:
 
 
 def open_arrow(path: Path, how: Reading) -> list[Part]:
-    """The stream format that `datasets` writes, or the file format, which is also Feather."""
+    """Open Arrow's stream format, which `datasets` writes, or its file format, which is also Feather."""
     with _reading(path, "Arrow"):
         mapped = pa.memory_map(str(path))
         if mapped.read_at(6, 0) == b"ARROW1":
@@ -57,14 +57,14 @@ def open_arrow(path: Path, how: Reading) -> list[Part]:
 
 
 def _rows_at_once(rows: int, size: int) -> int:
-    """A row may be a word or a book."""
+    """Return how many rows to read at once, going by their mean size, since a row may be a word or a book."""
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(size, 1)))
 
 
 def _parts(
     rows: list[int], batches: Callable[[list[int]], Iterable[Any]], items: Callable[..., Iterator[Item]]
 ) -> list[Part]:
-    """Neighbouring groups of rows, joined until each is worth opening."""
+    """Join neighbouring groups of rows into parts that are large enough to be worth opening."""
     parts, indices, first, count = [], [], 1, 0
     for index, size in enumerate(rows):
         indices.append(index)
@@ -87,12 +87,12 @@ def _items(path: Path, kind: str, field: Field, batches: Callable[[], Iterable[A
 
 
 def _columns(field: Field, schema: Any) -> list[str]:
-    """Fine-tuning reads them all, to tell whether any holds text that it would lose."""
+    """Return the columns to read. Fine-tuning reads them all, to tell whether any holds text that it would lose."""
     return [name for name in dict.fromkeys(schema.names) if field.convert or name in field.columns]
 
 
 def _to_python(batch: Any, is_whole: bool = False) -> list[dict[str, Any]]:
-    """Dates may lie beyond Python's years, so they are left out; or become text, if the record `is_whole`."""
+    """Convert a batch to dicts. Dates may exceed Python's years, so drop them, or if `is_whole` make them text."""
 
     def readable(kind: Any) -> Any:
         if pa.types.is_struct(kind):
@@ -109,7 +109,7 @@ def _to_python(batch: Any, is_whole: bool = False) -> list[dict[str, Any]]:
 
 
 def _with_json_read(value: Any, kind: Any) -> Any:
-    """Where the rows' keys differ, `datasets` stores JSON, which Arrow hands over as text."""
+    """Parse the JSON within a value. `datasets` stores JSON where rows' keys differ, and Arrow returns it as text."""
     if isinstance(value, dict):
         return {field.name: _with_json_read(value[field.name], field.type) for field in kind}
     if isinstance(value, list) and hasattr(kind, "value_type"):

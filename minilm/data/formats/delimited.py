@@ -19,7 +19,7 @@ from minilm.data.items import BROKEN_QUOTING, MAX_RECORD_BYTES, TOO_LONG, Part, 
 from minilm.errors import InputError
 
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\uffff"  # a lone column's commas may well be unquoted, since they part nothing
+_NO_DELIMITER = "\uffff"  # a lone column's commas may well be unquoted, since they separate nothing
 _LINES_ABOVE_A_HEADER = 20
 
 
@@ -52,7 +52,7 @@ def open_delimited(file: TextFile, head: str, how: Reading) -> list[Part]:
 
 
 def _find_header(file: TextFile, lines: list[str], how: Reading) -> _Header:
-    """The first line that names a text column and has rows to match below it; else the first that names one."""
+    """Find the header: the first line that names a text column, preferring one with matching rows below it."""
     first = enumerate(lines[:_LINES_ABOVE_A_HEADER], 1)
     rows = [(number, each, _cells(line, each)) for number, line in first for each in _DELIMITERS]
     rows.sort(key=lambda row: (not _heads_a_table(lines[row[0] :], row[2], row[1]), row[0], -len(row[2])))
@@ -78,7 +78,7 @@ def _find_header(file: TextFile, lines: list[str], how: Reading) -> _Header:
         return _Header(number, names, [name for name in wanted if name in names], dialect)
     tables = [names for _, _, names in rows if len(names) > 1] or [names for _, _, names in rows if names] or [[]]
     names = [name[:40] for name in tables[0][:20]]
-    if how.choose:  # it has a refusal of its own
+    if how.choose:  # it raises an error of its own
         how.choose([dict.fromkeys(names, "")], file.path)
     raise no_text_field(
         f"{file.path} has no column {how.text_field or 'text'!r}; give --text_field one of {names}, or add a header",
@@ -96,12 +96,12 @@ def _heads_a_table(below: list[str], names: list[str], delimiter: str) -> bool:
 
 
 def _layout(line: str, delimiter: str) -> tuple[int, bool]:
-    """How many cells, and whether a space follows each delimiter."""
+    """Return a line's number of cells, and whether a space follows each delimiter."""
     return len(_cells(line, delimiter)), 0 < line.count(delimiter) == line.count(f"{delimiter} ")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """Without the empty ones at the end, with which a spreadsheet fills up a title's row."""
+    """Return a line's cells without the empty ones at the end, with which a spreadsheet pads a title's row."""
     reader = _csv().reader([re.sub("[\r\n]", "", line)], delimiter=delimiter, skipinitialspace=True)
     cells = [cell.strip() for cell in next(reader, [])]
     return cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)]
@@ -147,14 +147,14 @@ def _records(file: TextFile, header: _Header, line_end: str, how: Reading) -> It
 
 
 def _as_a_header(cells: list[str], header: _Header) -> list[str] | None:
-    """If they name the text's columns and another, in any case."""
+    """Return the cells as column names if, ignoring case, they name the text's columns and at least two known ones."""
     known = {name.lower(): name for name in header.names if name}
     names = [known.get(cell.lower(), cell) if len(cell) < 200 else cell for cell in cells]
     return names if set(header.wanted) <= set(names) and len(set(names) & set(known.values())) > 1 else None
 
 
 def _are_rows(lines: list[str], header: _Header) -> bool:
-    """Whether each of a row's lines would be a row by itself, as where dialogue was saved without quoting."""
+    """Tell whether each of a row's lines would be a row by itself, as where dialogue was saved without quoting."""
     delimiter = header.dialect["delimiter"]
     rows = [line.rstrip("\r\n").split(delimiter) for line in lines]
     if any(len(row) != len(header.names) or not all(row) for row in rows) or len(header.names) < 2:
@@ -203,7 +203,7 @@ class _Lines:
 
 @cache
 def _csv() -> Any:
-    """The parser under `csv`, loaded a second time: its limit on a cell is too low, and is a global of the module."""
+    """Load a second copy of the parser under `csv`, whose limit on a cell is too low and is a global of the module."""
     spec = importlib.util.find_spec("_csv")
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)

@@ -31,7 +31,7 @@ class _Shard(NamedTuple):
 
 
 def open_hub(name: str, flag: str, how: Reading) -> Rows:
-    """`hf:NAME[@REVISION][:CONFIGURATION[:SPLIT]]`, streamed. `datasets` itself retries a broken connection."""
+    """Stream `hf:NAME[@REVISION][:CONFIGURATION[:SPLIT]]`. `datasets` itself retries a broken connection."""
     _, repository, configuration, split, *rest = *name.split(":"), "", ""
     if not repository or any(rest):
         raise InputError(
@@ -69,7 +69,7 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
 
 
 def open_rows(data: Any, how: Reading) -> Rows:
-    """A `Dataset`, an `IterableDataset`, a list: whatever gives the same strings or mappings each time."""
+    """Open a `Dataset`, an `IterableDataset`, a list, or whatever gives the same strings or mappings each time."""
     name = "the given data"
     if isinstance(data, Mapping):
         raise InputError(f"data must be rows, not a mapping; give one of its values: {list(data)[:10]}")
@@ -123,7 +123,7 @@ def _records(shard: _Shard) -> Iterator[Record]:
 
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
-    """Any failure must become one that every rank is told of. From Python, its cause stays attached."""
+    """Turn any failure into an `InputError`, which every rank is told of. Its cause stays attached."""
     try:
         yield
     except MinilmError:

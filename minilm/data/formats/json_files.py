@@ -27,7 +27,7 @@ def looks_like_json(head: str) -> bool:
 
 
 def open_json(file: TextFile, head: str, how: Reading, is_jsonl: bool) -> RangeReader | list[Part]:
-    """`is_jsonl` says that its name does."""
+    """Open a JSON file of any of the three layouts. `is_jsonl` says that its extension is that of JSON Lines."""
     spans_lines = _spans_lines(head.replace("\r", "\n"))
     may_be_one_object = not is_jsonl and "\n" not in head.strip() and head.lstrip().startswith("{")
     records = (_whole_records if spans_lines else _line_records)(file)
@@ -49,7 +49,7 @@ def _as_parts(file: TextFile, records: Callable[[], Iterator[Record]], field: Fi
 
 
 def _open_one_object(file: TextFile, content: Mapping[str, Any], how: Reading) -> list[Part] | None:
-    """None if it is one record."""
+    """Open the records within a file's only object. Return None if that object is itself one record."""
     if not how.text_field and not how.choose:
         _question_lists(file.path, content, how)
     found = None if how.as_release_1 else _records_within(content, how.text_field)
@@ -69,7 +69,7 @@ def _open_one_object(file: TextFile, content: Mapping[str, Any], how: Reading) -
 
 
 def _question_lists(path: Path, content: Mapping[str, Any], how: Reading) -> None:
-    """A list of texts may be the documents, under a description; or the comments on one. Only the user knows."""
+    """Refuse or warn of a list of texts in an object: only the user knows if they are documents or comments on one."""
     own = sum(len(text) for keys, text in leaves(content) if keys[-1].lower() in USUAL and isinstance(text, str))
     for keys, value in leaves(content):
         entries = value if isinstance(value, list) and value and isinstance(value[0], Mapping) else [{}]
@@ -85,7 +85,7 @@ def _question_lists(path: Path, content: Mapping[str, Any], how: Reading) -> Non
 
 
 def _records_within(content: Mapping[str, Any], text_field: str | None) -> tuple[list[Any], str | None] | None:
-    """The records that an object holds, and `text_field` as it applies to each of those."""
+    """Return the records that an object holds, and `text_field` as it applies to each; or None if it holds none."""
     names = re.split("[,+]", text_field or "text")
     for keys, value in leaves(content):
         key = ".".join(keys)
@@ -108,7 +108,7 @@ def _records_within(content: Mapping[str, Any], text_field: str | None) -> tuple
 
 
 def _spans_lines(head: str) -> bool:
-    """An array or indented objects; but not lines of which the first is merely bad."""
+    """Tell whether the text is an array or indented objects, and not JSON Lines with a bad first line."""
     if re.match(r"\s*\[", head):
         return not re.match(r"\s*\[.*\][ \t]*\n\s*\{", head)
     return bool(re.match(r'\s*\{\s*\n\s*"', head))
@@ -162,13 +162,13 @@ def _line_records(file: TextFile) -> Iterator[Record]:
 
 def _parse(line: str) -> Any:
     try:
-        return _DECODER.decode(line.rstrip(", \t\r\n"))  # the comma is left of an array
+        return _DECODER.decode(line.rstrip(", \t\r\n"))  # a comma may be left over from an array
     except (ValueError, RecursionError):
         return Broken("broken JSON")
 
 
 def _whole_records(file: TextFile) -> Iterator[Record]:
-    """The elements of an array, or values that simply follow each other, as `jq` prints them."""
+    """Yield the elements of an array, or values that simply follow each other, as `jq` prints them."""
     text = _load(file)
     at = _skip(text, int(text.startswith(BOM)))
     is_array = text.startswith("[", at)

@@ -22,7 +22,7 @@ _MAX_LENGTH = 2**31 - 1
 
 
 class TokenReader:
-    """The index is memory-mapped, and searched by `bisect`, since NumPy would first copy its unaligned arrays."""
+    """A reader of a token file. It searches the mapped index with `bisect`, as NumPy would copy unaligned arrays."""
 
     tokenised = True
 
@@ -36,7 +36,7 @@ class TokenReader:
         self.sequences, self._begin = len(self._lengths), 0
 
     def part(self, low: float, high: float) -> "TokenReader":
-        """The sequences between two fractions of all, rounded as Megatron rounds them."""
+        """Return a reader of the sequences between two fractions of the file, rounded as Megatron rounds them."""
         first, last = round(low * self.sequences), round(high * self.sequences)
         part = copy.copy(self)
         part._begin, end = (int(self._offsets[at]) if at < self.sequences else self.size for at in (first, last))
@@ -106,7 +106,7 @@ class TokenReader:
 
 
 class TokenWriter:
-    """One sequence for each document, unless it has more tokens than a sequence can."""
+    """A writer of token files. Each document is one sequence, unless it has more tokens than a sequence can hold."""
 
     def __init__(self, ids: BinaryIO, vocab_size: int) -> None:
         self._file, self._code = ids, 8 if vocab_size < 65_500 else 4

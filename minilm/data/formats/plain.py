@@ -11,7 +11,7 @@ from minilm.data.items import BLANK, Item, Part, Piece, RangeReader, Reading, Sk
 _WHERE_TOKENS_END = (r"\r(?<=\S\r)\n|\n(?<=\S\n)", r"\s(?<=\S\s)")  # looking behind second is ten times as fast
 _IN_TEXT = (r"\W(?<=\w\W)", r"(?<=[^\r])")
 _IN_UTF8 = (r"[^\x80-\xbf\n]", r"(?<=\n)")
-# Nor within a special token's spelling: so at the start of one, or too far from the last for it to reach.
+# Never cut within a special token's spelling: cut at the start of one, or too far from the last for it to reach.
 _OUTSIDE_SPECIAL_TOKENS = (r"[<\[]", r"(?s)(?<=.{48})[^\x80-\xbf\n]")
 _END = Piece("", True, 0, starts_document=False)  # for a document whose last piece is skipped
 
@@ -23,7 +23,7 @@ def open_plain(file: TextFile, how: Reading) -> RangeReader | list[Part]:
 def next_cut(
     text: str, near: int, reach: int, keep_special_tokens: bool = False, document_ends: Iterable[str] = ()
 ) -> int:
-    """The best place to cut `text` from `near` on, within `reach` characters."""
+    """Return the best place to cut `text` from `near` on, within `reach` characters."""
     return near + _first_match([*_best_cuts(keep_special_tokens, document_ends), *_IN_TEXT], text[near : near + reach])
 
 
@@ -37,7 +37,7 @@ def _first_match(patterns: Sequence[Any], ahead: str | bytes) -> int:
 
 
 class TextReader:
-    """Gives the document in pieces of about `piece_size` bytes."""
+    """A reader that yields a text file as one document, in pieces of about `piece_size` bytes."""
 
     tokenised = False
 

@@ -13,7 +13,7 @@ from minilm.data.items import BLANK, MAX_RECORD_BYTES, TOO_LONG, Item, Piece, Re
 from minilm.errors import InputError
 from minilm.leaves import STAGE_FOR_KEYS, load_leaf
 
-Keys = tuple[str, ...]  # that lead to a value; none where a record is itself the text
+Keys = tuple[str, ...]  # the keys that lead to a value; empty where a record is itself the text
 Record = tuple[int, Any, int]  # its line or row, its value, and its size or 0 to take the text's
 
 USUAL = ("text", "content")
@@ -25,7 +25,7 @@ _IDS, _MASK = "input_ids", "attention_mask"
 class Field(NamedTuple):
     paths: tuple[Keys, ...]  # several are joined
     ids: bool = False
-    lists: bool = True  # whether a path may pass through one
+    lists: bool = True  # whether a path may pass through a list
     convert: Callable[[Record, Path | str, str], Item] | None = None  # takes the whole record, for fine-tuning
 
     @property
@@ -34,18 +34,18 @@ class Field(NamedTuple):
 
 
 class Broken(NamedTuple):
-    """Stands for the value of a record that could not be parsed."""
+    """A placeholder for the value of a record that could not be parsed."""
 
     reason: str
 
 
 class NoTextField(InputError):
     is_metadata = False  # a lone object, with no list of documents in it
-    stage: str | None = None  # one that would read it
+    stage: str | None = None  # a stage that could read these records
 
 
 def field_of(records: Iterable[Record], source: Path | str, how: Reading) -> Field:
-    """Reads no further than it must: the first record with the very name settles it."""
+    """Choose the field that holds the text, reading no further than the first record that has the exact name."""
     values, name = [], how.text_field or "text"
     for _, value, _ in islice(records, _RECORDS_TO_CHOOSE_BY):
         if isinstance(value, Mapping) and isinstance(value.get(name), str) and not how.choose:
@@ -55,7 +55,7 @@ def field_of(records: Iterable[Record], source: Path | str, how: Reading) -> Fie
 
 
 def choose_field(values: Sequence[Any], source: Path | str, how: Reading) -> Field:
-    """By the first records. In `text_field`, commas part alternatives, and `+` joins."""
+    """Choose the field to read from the first records. In `text_field`, commas separate alternatives and `+` joins."""
     if how.choose:
         return how.choose(values, source)
     text_field, lists = how.text_field, not how.as_release_1
@@ -110,7 +110,7 @@ def no_text_field(message: str, keys: Sequence[str]) -> NoTextField:
 
 
 class _Fields:
-    """What some records hold, by path."""
+    """A summary of what some records hold, by path."""
 
     def __init__(self, values: Sequence[Any], lists: bool) -> None:
         self.lengths: Counter[Keys] = Counter()
@@ -202,7 +202,7 @@ def _follow(value: Any, keys: Keys, stop_at_a_list: bool) -> Any:
 
 
 def _gather(value: Any, paths: Sequence[Keys], depth: int = 0) -> Iterator[Any]:
-    """Paths through one list take turns, so that `parts.title+parts.body` keeps each title with its body."""
+    """Yield the values at `paths`, entry by entry, so that `parts.title+parts.body` keeps each title with its body."""
     if isinstance(value, list) and depth < 20:
         for each in value:
             yield from _gather(each, paths, depth + 1)
@@ -236,7 +236,7 @@ def _ids(record: Any, field: Field) -> np.ndarray | Broken:
 
 
 def _as_ids(value: Any) -> np.ndarray | None:
-    """From a list of whole numbers, or from the array or tensor that a data set may give."""
+    """Convert a list, array or tensor of integers to int32 ids. Return None for anything else."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list) or not set(map(type, value)) <= {int}:
         return None

@@ -1,4 +1,4 @@
-"""A file of characters, whatever its compression, encoding and line ends.
+"""Reading a text file, whatever its compression, encoding and line ends.
 
 Two parts are by hand because no library call gives the same documents, which stored runs count on: `_find_encoding`
 and `_Streams`.
@@ -41,7 +41,7 @@ _MARKS = {
 }
 _HEAD_BYTES = 64 << 10
 BOM = "\ufeff"
-UNDECODED = re.compile("[\ud800-\udfff]")  # what bytes become that the encoding cannot read
+UNDECODED = re.compile("[\ud800-\udfff]")  # the surrogates that stand for bytes that cannot be decoded
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
-        """Line ends stay as they are, and so does a BOM."""
+        """Open the file as text, leaving its line ends and any BOM as they are."""
         with reading(self.path), self.path.open("rb") as raw, self._decoded(raw) as text:
             yield text
 
@@ -88,7 +88,7 @@ class TextFile:
 
 
 def open_text(path: Path, encoding: str | None) -> tuple[TextFile, str]:
-    """Also the file's first characters."""
+    """Detect a file's compression, encoding and line ends. Return them with its first characters."""
     with reading(path), path.open("rb") as raw:
         compression = compression_of(raw.read(16))
         raw.seek(0)
@@ -113,7 +113,7 @@ def open_text(path: Path, encoding: str | None) -> tuple[TextFile, str]:
 
 
 def _find_encoding(head: bytes, given: str | None) -> str:
-    """What the file proves goes before `given`, so that one flag serves files of both kinds."""
+    """Detect the encoding. Clear evidence in the file overrides `given`, so that one flag serves a mix of files."""
     for mark, name in _MARKS.items():
         if head.startswith(mark):
             return name
@@ -132,7 +132,10 @@ def _find_encoding(head: bytes, given: str | None) -> str:
 
 
 def _refuse_another_encoding(file: TextFile, head: str, given: str | None) -> None:
-    """A stray bad byte costs its record. Where they are the rule, the lines that do decode cannot be trusted."""
+    """Refuse a file in which bad bytes are the rule, since even the lines that decode cannot be trusted.
+
+    A stray bad byte only costs its record.
+    """
     lines = [(number, line) for number, line in enumerate(head.split(file.newline), 1) if line.strip()]
     bad = [number for number, line in lines if UNDECODED.search(line)]
     beyond_ascii = sum(not line.isascii() for _, line in lines)
@@ -162,12 +165,12 @@ def _unpacked(raw: IO[bytes], path: Path, compression: str | None) -> Iterator[A
         raise InputError(f"{path} is a truncated {compression} archive; download or copy it again") from None
     except InputError:
         raise
-    except Exception as error:  # each decompressor has a kind of its own
+    except Exception as error:  # each decompressor raises a different type
         raise InputError(f"{path} is a damaged {compression} archive ({error}); download or copy it again") from None
 
 
 class _Streams(io.RawIOBase):
-    """One compressed stream after another. `bz2.open` and `lzma.open` stop without a word at one that starts badly."""
+    """A reader of consecutive compressed streams. `bz2.open` and `lzma.open` stop silently at one that starts badly."""
 
     def __init__(self, raw: IO[bytes], decompressor: Callable[[], Any]) -> None:
         self._raw, self._new, self._stream = raw, decompressor, decompressor()
