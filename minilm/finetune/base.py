@@ -1,7 +1,7 @@
-"""The base of a run: the pretrained model that it goes on needing, as LoRA's frozen weights or as DPO's reference.
+"""The base of a run: the pretrained model that it needs throughout, as LoRA's frozen weights or as DPO's reference.
 
 Such a run keeps that model in its own folder, or names its revision on the hub. It records the weights' checksum,
-and never reads others in their place.
+and refuses any other weights in their place.
 """
 
 import os
@@ -18,12 +18,12 @@ from minilm.run.record import RunRecord
 
 
 def base_of(config: Config, earlier: RunRecord | None) -> dict[str, str]:
-    """Return `RunRecord.base`. Refuse an `--init_from` with other weights than those of the `earlier` run's base."""
+    """Return the value of `RunRecord.base`. Refuse an `--init_from` whose weights are not the `earlier` run's base."""
     source, folder = config.init_from or "", RunFolder(config.out_dir)
     if earlier and any(is_same_source(source, name) for name in _names_of(earlier.base, folder)):
         base = earlier.base | {"init_from": source}
         if is_hub_name(base["source"]) and "@" not in base["source"]:  # a stored run may lack the revision
-            with suppress(InputError):  # which is said where the weights are needed
+            with suppress(InputError):  # the error is raised later, where the weights are needed
                 base["source"] = require_weights(base["source"], base["checksum"])
         return base
     base = _describe(source, folder) | {"init_from": source}
@@ -36,14 +36,14 @@ def base_of(config: Config, earlier: RunRecord | None) -> dict[str, str]:
 
 
 def _names_of(base: dict[str, str], folder: RunFolder) -> list[str | None]:
-    """Return what `--init_from` may be for a run with this base. A run stands for its checkpoint."""
+    """Return the values of `--init_from` that name this base. A run's folder stands for its checkpoint."""
     places = [Path(each) for each in places_of(base, folder)[1:]]
     runs = [each.parent.parent for each in places if each.parent.name == "checkpoints"]
     return [base.get("init_from"), *map(str, places + runs)]
 
 
 def _describe(source: str, run: RunFolder) -> dict[str, str]:
-    """Name a run by its newest checkpoint, so that a later one does not take its place."""
+    """Return a base's location and checksum. A run is pinned to its newest checkpoint, as it may save later ones."""
     with explaining(f"--init_from {source}"):
         pretrained = Pretrained(source)
         with pretrained.held() as held:
@@ -51,7 +51,7 @@ def _describe(source: str, run: RunFolder) -> dict[str, str]:
     if is_hub_name(source):
         return {"source": pretrained.source, "checksum": checksum}
     base = {"source": absolute_path(str(held)), "checksum": checksum}
-    with suppress(ValueError):  # Windows has no way from one drive to another
+    with suppress(ValueError):  # Windows has no relative path from one drive to another
         base["relative"] = os.path.relpath(base["source"], run.path)
     return base
 
@@ -63,5 +63,5 @@ def keep_base(source: str, run: RunFolder, run_id: str) -> None:
     with explaining(f"--init_from {source}"):
         pretrained = Pretrained(source)
         with pretrained.held() as held:
-            run.drop_kept("base", run_id)  # one whose weights are damaged
+            run.drop_kept("base", run_id)  # an earlier copy, whose weights are damaged
             keep_files(pretrained.files(held), kept)

@@ -1,7 +1,7 @@
 """Direct preference optimisation (Rafailov et al., 2023), with no second model.
 
-All that the loss needs of the reference is one number for each pair. Before the first step the model still is the
-reference, so it computes them all then, and the run folder keeps them.
+The loss needs only one score of the reference model for each pair. Before the first step the model still equals the
+reference, so it computes all the scores then, and the run folder keeps them.
 """
 
 import io
@@ -83,7 +83,7 @@ class DPO(SFT):
 
 @dataclass(frozen=True)
 class Preference:
-    """The mean over the pairs of -log sigmoid(margin), plus the experts' imbalance."""
+    """DPO's objective: the mean over the pairs of -log sigmoid(margin), plus the experts' balancing loss."""
 
     beta: float
     aux_loss_weight: float
@@ -106,12 +106,12 @@ class Preference:
         metrics["aux_loss"] = sums["imbalance"] / batch.counts.sequences
         if "tokens_per_expert" in sums:
             metrics["tokens_per_expert"] = sums["tokens_per_expert"]
-        # This has the loss's gradient, and is linear in the rank's own sums.
+        # `tangent` has the same gradient as the loss, and is linear in this rank's sums.
         tangent = (-self.beta * (-margins).sigmoid() * weights * own).sum()
         return tangent.add(metrics["aux_loss"], alpha=self.aux_loss_weight), metrics
 
     def preferences(self, sums: Sums, batch: CountedBatch) -> tuple[Tensor, Tensor]:
-        """log p(chosen) - log p(rejected) for a row's nth pair, at [row, n - 1]: this rank's part, and all of it."""
+        """Return log p(chosen) - log p(rejected), a row's nth pair at [row, n - 1]: this rank's part, and the total."""
         assert batch.pairs is not None
         pairs, losses, meshes = batch.pairs, sums["cross_entropy"], self.runtime.meshes
         own = torch.zeros_like(pairs, dtype=torch.float32)
@@ -142,7 +142,7 @@ def preference_figures(forward: Forward, objective: Preference, data: ExampleSet
 def score_pairs(
     forward: Callable[[Batch], Sums], objective: Any, batches: Iterable[Any], runtime: Runtime
 ) -> dict[int, float]:
-    """How much the model prefers each pair's chosen side, by the pair's key."""
+    """Return log p(chosen) - log p(rejected) for each pair, by the pair's key."""
     found: dict[int, float] = {}
     for batch in batches:
         on_device = batch.map(runtime.to_device)
@@ -157,7 +157,7 @@ def score_pairs(
 def score_missing(
     job: Job, state: TrainState, batches: Iterable[Any], become_the_reference: Callable[[], None]
 ) -> bool:
-    """Collective. Adds to the packer's reference, and says whether there was anything to add."""
+    """Add the missing reference scores to the packer, and tell whether there were any. Every rank must call this."""
     assert isinstance(job.packer, ExamplePacker)
     runtime, has_begun = state.runtime, False
     found: dict[int, float] = {}
@@ -177,7 +177,10 @@ def score_missing(
 def find_reference(
     job: Job, state: TrainState, progress: Progress, stop: StopRequests, become_the_reference: Callable[[], None]
 ) -> bool:
-    """Collective. For every pair that the run will meet. Says whether `become_the_reference` was called for that."""
+    """Load or compute the reference score of every pair that the run will meet.
+
+    Return whether `become_the_reference` was called to compute some. Every rank must call this.
+    """
     assert isinstance(job.packer, ExamplePacker)
     spec, runtime, reference = job.spec, job.runtime, job.packer.reference
     file, length = job.folder.reference_file(job.record.id), [spec.epochs or 0, spec.max_steps or 0]
@@ -185,7 +188,7 @@ def find_reference(
     def read() -> tuple[dict[int, float], list[int]]:
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as stored:
             return dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True)), stored["length"].tolist()
-        return {}, []  # what is lost is computed again
+        return {}, []  # lost scores are computed again
 
     def batches() -> Iterator[Batch]:
         yield from job.validation.batches(spec.batch_size, runtime.dp_rank, runtime.layout.dp)

@@ -1,4 +1,4 @@
-"""`--pretrained_embedding_path`: an embedding to start from, in a file of its own."""
+"""`--pretrained_embedding_path`: reading the initial embedding from a separate file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,10 +42,10 @@ def _read_embedding(path: Path) -> Tensor:
                 fitting = [key for key in keys if len(keys) == 1 or key.removeprefix("model.") in _EMBEDDING_KEYS]
                 content = {"weight": tensors.get_tensor(fitting[0])} if fitting else {}
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)  # which runs no code from the file
+            content = torch.load(path, map_location="cpu", weights_only=True)  # runs no code from the file
     except PermissionError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
-    except Exception:  # each way to be damaged has a kind of its own
+    except Exception:  # each kind of damage raises a different exception
         raise InputError("is damaged, is neither safetensors nor a .pth, or holds more than tensors") from None
     weight = content.get("weight") if isinstance(content, dict) else None
     if not isinstance(weight, Tensor):

@@ -33,7 +33,7 @@ from minilm.trainer.initialiser import Initialiser
 from minilm.trainer.step import TrainState
 from minilm.trainer.task import Inputs, Packing, find_task
 
-_MAY_CHANGE = ("max_seq_len", "rope_theta", "document_mask", "rope_scaling", *ROPE_DETAILS)  # the weights fit anyway
+_MAY_CHANGE = ("max_seq_len", "rope_theta", "document_mask", "rope_scaling", *ROPE_DETAILS)  # no weight's shape changes
 _HIGHEST_RATE = 0.005
 LORA_RATE = 4.4  # see `tuning_rate`
 
@@ -54,7 +54,7 @@ class InitFrom(Initialiser):
             log.warning("image_max_pixels has no effect here, since the model does not see")
         if config.lora_rank:
             lora.check_targets(config)
-        if config.lora_rank and not reads_examples(config):  # the other stages have rates of their own
+        if config.lora_rank and not reads_examples(config):  # SFT and DPO choose their own rates
             config = with_defaults(config, Layer.TASK, {"learning_rate": tuning_rate(config, LORA_RATE)})
         return config
 
@@ -108,7 +108,7 @@ class InitFrom(Initialiser):
 
     def keep(self, job: Job) -> None:
         base = job.record.base
-        if base and not is_hub_name(base["source"]):  # one on the hub is held by its revision
+        if base and not is_hub_name(base["source"]):  # a base on the hub is pinned by its revision
             # A stored DPO run can finish on its scores, even if it has lost its reference.
             with suppress(InputError) if job.previous else nullcontext():
                 keep_base(self._find_base(job), job.folder, job.record.id)
@@ -131,7 +131,7 @@ class InitFrom(Initialiser):
 
 
 def tuning_rate(config: Config, scale: float) -> float:
-    """Return a peak rate for a trained model: `scale` over its width and the root of its depth."""
+    """Return the peak learning rate for tuning a trained model: `scale` / (width * sqrt(depth)), with a cap."""
     return float(f"{min(scale / (config.dim * config.n_layers**0.5), _HIGHEST_RATE):.2g}")
 
 
@@ -145,7 +145,7 @@ def _refuse_own_folder(config: Config) -> None:
 
 
 def _as_resumed(config: Config, resume: Resume) -> Config:
-    """Take the whole paths, or the revisions on the hub, that the run has stored. Its shape is stored too."""
+    """Replace the models' names by the stored run's absolute paths or hub revisions, and refuse another model."""
     last = resume.record.settings
     for name in ("init_from", "vision_tower"):
         if getattr(config, name) and is_same_source(getattr(config, name), last.get(name)):
@@ -190,7 +190,7 @@ def _with_pretrained_settings(config: Config) -> Config:
 
 
 def _at_length(config: Config, length: int) -> Config:
-    """Put fewer sequences in a batch as they get longer, so that a step needs no more memory than usual."""
+    """Default to this sequence length, with fewer sequences in a batch so that a step needs no more memory."""
     halvings = max(0, math.ceil(math.log2(length / Config.max_seq_len)))
     return with_defaults(config, Layer.PRETRAINED, {"max_seq_len": length, "batch_size": Config.batch_size >> halvings})
 

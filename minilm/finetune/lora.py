@@ -23,14 +23,14 @@ from minilm.pretrained.merging import plain_shapes
 from minilm.pretrained.model import Pretrained
 from minilm.runtime.shards import fill, local_part
 
-TRAINED = ("lora_A", "lora_B", "markers.rows")  # how the names of what trains end
+TRAINED = ("lora_A", "lora_B", "markers.rows")  # the suffixes of the trained parameters' names
 # Latent attention's projections, and the targets that stand for each.
 _LATENT = {
     **{name: {"q_proj"} for name in ("q_a_proj", "q_b_proj")},
     **{name: {"k_proj", "v_proj"} for name in ("kv_a_proj_with_mqa", "kv_b_proj")},
 }
-_FEW_ROWS = 64  # a chat template has fewer markers, and an extended tokenizer may have thousands of new entries
-_FACTOR = Role(init="zeros", group="vectors")  # which is AdamW's: Muon would give every rank of B A the same size
+_FEW_ROWS = 64  # a chat template has fewer special tokens; an extended tokenizer may have thousands of new ones
+_FACTOR = Role(init="zeros", group="vectors")  # AdamW's group: Muon would give every rank of B A the same size
 
 
 def with_lora_defaults(config: Config) -> Config:
@@ -59,7 +59,7 @@ def with_lora_defaults(config: Config) -> Config:
     if config.optimizer == "muon" and is_given(config, "optimizer"):
         log.warning("Muon does not suit LoRA's thin factors, so AdamW trains them")
     defaults: dict[str, Any] = {"bias_update_speed": 0.0, "lora_alpha": 2 * lora}
-    if quantized:  # or the activations would take as much as the weights
+    if quantized:  # otherwise the activations would take as much memory as the weights
         defaults["recompute"] = "full"
     targets = [name for name in PROJECTIONS if {name, "all"} & set(config.lora_targets or ["all"])]
     return refined(with_defaults(config, Layer.TASK, defaults), optimizer="adamw", lora_targets=targets)
@@ -72,7 +72,7 @@ def check_targets(config: Config) -> None:
 
 
 class LoraLinear(Linear):
-    """A frozen projection, perhaps quantised. With a rank of 0 it has no adapter."""
+    """A frozen projection, perhaps quantised, with a LoRA adapter unless the rank is 0."""
 
     def __init__(self, layer: Linear, rank: int, scale: float, quantized: bool) -> None:
         nn.Module.__init__(self)
@@ -100,9 +100,9 @@ class LoraLinear(Linear):
 
 
 class TokenRows(nn.Module):
-    """What is added to some tokens' rows of a frozen embedding and head.
+    """Trainable offsets for some tokens' rows of a frozen embedding and head.
 
-    A base model has never seen its markers. With their rows frozen it could not tell them apart, and would never stop.
+    A base model has never seen its special tokens. With frozen rows it could not tell them apart, and would never stop.
     """
 
     def __init__(self, ids: Sequence[int], dim: int, tied: bool) -> None:
@@ -110,7 +110,7 @@ class TokenRows(nn.Module):
         self.ids = list(ids)
         self.rows = nn.Parameter(torch.empty(1 if tied else 2, len(ids), dim))  # the embedding's, and the head's
         self.roles = {"rows": _FACTOR}
-        # Each range of neighbouring ids: its first one's place in `ids`, and its length.
+        # For each range of consecutive ids: its start in `ids`, and its length.
         firsts = [at for at, token in enumerate(ids) if not at or token != ids[at - 1] + 1]
         self._ranges = [(first, last - first) for first, last in pairwise([*firsts, len(ids)])]
 
@@ -120,7 +120,7 @@ class TokenRows(nn.Module):
         return x + self._one_hot(tokens, x.dtype) @ self.rows[0].to(x.dtype)
 
     def widen(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-        """What a few rows add to their logits becomes a few more features. So the head needs no gradient."""
+        """Return `hidden` and `head` with the offsets. A few become extra features, so the head needs no gradient."""
         vocabulary = torch.arange(len(head), device=head.device)
         if len(self.ids) > _FEW_ROWS:
             return hidden, head + self._look_up(vocabulary, self.rows[-1])
@@ -133,7 +133,7 @@ class TokenRows(nn.Module):
         return torch.stack([tokens == each for each in self.ids], dim=-1).to(dtype)
 
     def _look_up(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        """Each token's row, or zeros."""
+        """Return each token's row of `rows`, or zeros for a token that has none."""
         places = torch.full_like(tokens, len(self.ids))
         for first, count in self._ranges:
             offsets = tokens - self.ids[first]
@@ -142,10 +142,10 @@ class TokenRows(nn.Module):
 
 
 def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
-    """To a model on the meta device. Gives the shapes of what trains; the rest is held in the dtype of computation."""
+    """Freeze a meta-device model in the compute dtype, add the adapters, and return the shapes of what is saved."""
     new = (
         dict(model.vision.named_parameters(prefix="vision")) if spec.config.vision_tower else {}
-    )  # which the base lacks
+    )  # the base lacks a new vision tower
     kept = set(model.vision.modules()) if new else set()
     for module in set(model.modules()) - kept:  # buffers stay as they are: a router's bias needs its precision
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -165,7 +165,7 @@ def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """B starts at zero, so training starts from the base. A is drawn as in peft, whose learning rates then hold."""
+    """Return a first value: zeros, so that training starts from the base, but A as in peft, so that its rates hold."""
     if not name.endswith("lora_A"):
         return torch.zeros(shape)
     generator, bound = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode())), shape[1] ** -0.5

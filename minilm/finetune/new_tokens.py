@@ -1,4 +1,4 @@
-"""The tokens whose rows train under LoRA, because the data needs them and the base has never learnt them."""
+"""Choosing the tokens whose rows train under LoRA, because the data needs them and the base has never learnt them."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,13 +13,13 @@ from minilm.pretrained.merging import plain_shapes
 from minilm.pretrained.model import Pretrained
 from minilm.run.record import stops_of
 
-# Tokens that never occur all get the same gradient, so their rows of the head end up alike. Tuning parts a marker's
-# row from the others only slightly: in SmolLM2-135M-Instruct the cosine is still 0.993.
+# Tokens that never occur all get the same gradient, so their rows of the head end up alike. Tuning moves a special
+# token's row only slightly away from the others: in SmolLM2-135M-Instruct the cosine is still 0.993.
 _ALIKE_IN_A_BASE, _ALIKE_ONCE_TUNED = 0.9, 0.999
 
 
 def rows_to_train(config: Config, tokenizer: Tokenizer, inherited: dict[str, Any], used: Collection[int]) -> list[int]:
-    """`used` are the ids in a sample of the examples."""
+    """Return the ids of the tokens whose rows must train. `used` are the ids in a sample of the examples."""
     with explaining(f"--init_from {config.init_from}"):
         pretrained = Pretrained(config.init_from or "")
         own, entries = pretrained.tokenizer(tokenizer.eos_token), tokenizer.entries()
@@ -37,7 +37,7 @@ def rows_to_train(config: Config, tokenizer: Tokenizer, inherited: dict[str, Any
 
 
 def _alike(pretrained: Pretrained, ids: list[int], least_cosine: float) -> set[int]:
-    """Those whose row in the head is zero, or hardly differs from some other token's."""
+    """Return the `ids` whose row in the head is zero, or hardly differs from some other token's."""
     if not ids:
         return set()
     shapes = plain_shapes(stored_shape(pretrained.settings))
@@ -46,5 +46,5 @@ def _alike(pretrained: Pretrained, ids: list[int], least_cosine: float) -> set[i
     with pretrained.held() as held:
         pretrained.read(held, shapes, {name: head})
     F.normalize(head, dim=1, out=head)
-    cosines = (head[ids] @ head.T).topk(2).values  # the first is with itself
+    cosines = (head[ids] @ head.T).topk(2).values  # the highest is each row's cosine with itself
     return {token for token, (own, other) in zip(ids, cosines.tolist(), strict=True) if other > least_cosine or not own}

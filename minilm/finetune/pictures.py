@@ -1,4 +1,4 @@
-"""What a run does besides for a model that sees: its pictures' size, token and files, and a new tower's weights."""
+"""A run's extra set-up for a vision-language model: the pictures' size, token and files, and a new tower's weights."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ from minilm.vision.processor import USUAL_MAX_PIXELS, Processor, showing_picture
 
 
 def with_vision_config(config: Config) -> Config:
-    """For a new run, which has taken over its origin's."""
+    """Settle a new run's vision config, from `--vision_tower` or from the pretrained model."""
     if config.vision_tower and config._vision:
         raise InputError(f"{config.init_from} has a tower already; omit --vision_tower")
     if config.vision_tower:
@@ -66,7 +66,7 @@ def _folder(source: str, *files: str) -> Path:
 
 
 def with_placeholder(tokenizer: Tokenizer, vision: str) -> tuple[Tokenizer, int]:
-    """With the token that stands for a picture, and a chat template that shows it. Also that token's id."""
+    """Return the tokenizer with a picture's placeholder token and a template that shows it, and that token's id."""
     if VisionConfig.parse(vision).placeholder_id is None and NEW_PLACEHOLDER not in tokenizer.special_tokens:
         grown = tokenizers.Tokenizer.from_str(tokenizer.definition)
         grown.add_special_tokens([NEW_PLACEHOLDER])
@@ -80,14 +80,14 @@ def with_placeholder(tokenizer: Tokenizer, vision: str) -> tuple[Tokenizer, int]
 
 
 def watch_pictures(sources: list[Source], held_out: Sequence[Source], runtime: Runtime) -> str:
-    """Collective. In place, each source gets a watch on the files of its pictures. Gives their fingerprint."""
+    """Make each source watch its pictures' files, in place, and return their fingerprint. Every rank must call this."""
     files = runtime.on_rank(0, lambda: [picture_files(each, held_out[at : at + 1]) for at, each in enumerate(sources)])
     sources[:] = [replace(source, pictures=FileWatch(own)) for source, own in zip(sources, files, strict=True)]
     return runtime.on_rank(0, lambda: fingerprint(list(chain(*files))))
 
 
 def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:
-    """Its own weights, and random ones for the projector."""
+    """Fill a new vision tower with its pretrained weights, and its projector with random ones."""
     with explaining(f"--vision_tower {source}"):
         folder = _folder(source, "config.json", huggingface_weights.SINGLE, huggingface_weights.INDEX)
         names = huggingface_weights.file_names(folder)

@@ -84,7 +84,7 @@ class SFT(Task):
         return Packing(packer, ExampleSet(packer, *held_out), epoch_tokens, ids)
 
     def with_default_batch(self, config: Config, hardware: Hardware, epoch_tokens: int | None) -> Config:
-        """Take a power of two of rows that leaves a few hundred steps in an epoch."""
+        """Default the batch to a power of two of rows that leaves a few hundred steps in an epoch."""
         if not has_no_batch_flag(config):
             return config
         tokens = min(_LARGEST_BATCH, (epoch_tokens or math.inf) / ENOUGH_STEPS)
@@ -97,7 +97,7 @@ class SFT(Task):
         return min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS * config.max_seq_len / epoch_tokens))
 
     def largest_batch(self, batch: CountedBatch, spec: Spec) -> CountedBatch:
-        """At the worst every token is a target, and one picture fills each row."""
+        """Return the batch that needs the most memory: every token is a target, and one picture fills each row."""
         rows, length = batch.tokens.shape
         if _reads_pictures(spec.config):
             batch = replace(batch, pictures=([Shown(range(length), torch.empty(0), (1, length, length))],) * rows)
@@ -156,7 +156,7 @@ def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, An
 
 
 def length_for_a_dry_run(config: Config) -> int:
-    """Return the length of row that a run would choose for its data."""
+    """Return the row length that a real run would choose for its data."""
     tokenizer = named_tokenizer(config)
     if tokenizer is None:
         raise InputError("the model has no tokenizer")
@@ -170,7 +170,7 @@ def length_for_a_dry_run(config: Config) -> int:
 
 
 def length_limit(config: Config) -> int:
-    """Return the longest row to fit to the data. A run's context is only the length that it has trained at so far."""
+    """Return the longest row that may be chosen. A run's context is only its length so far, so rows may exceed it."""
     pretrained = Pretrained(config.init_from or "")
     return min(LONGEST_ROW, max(pretrained.inherited["context"], USUAL_ROW if pretrained.run else 0))
 
@@ -178,7 +178,7 @@ def length_limit(config: Config) -> int:
 def _look_at_samples(
     config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder
 ) -> tuple[int, int | None, set[int]]:
-    """Say what is left out, and stop if that is much. Return a row's length, an epoch's tokens and the ids seen."""
+    """Report the records left out, and refuse too many. Return the row length, an epoch's tokens and the ids seen."""
     fits_length = has_open_length(config)
     seq_len = length_limit(config) if fits_length else config.max_seq_len
     samples = [Sample(source, encoder, seq_len) for source in sources]

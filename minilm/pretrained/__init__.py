@@ -1,1 +1,1 @@
-"""Trained models: reading runs and folders of `transformers`, and writing for it, for peft and for llama.cpp."""
+"""Trained models: reading runs and `transformers` folders, and exporting for `transformers`, peft and llama.cpp."""

@@ -96,7 +96,7 @@ def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bo
 
 
 def _difference(saved: Pretrained, base: Pretrained) -> str | None:
-    """Why peft would not give the run's answers on the original base."""
+    """Return why peft would not give the run's answers on the original base, or None if it would."""
     assert saved.run
     settings, tokenizer = saved.run.record().settings, saved.require_tokenizer()
     reasons = {
@@ -110,7 +110,7 @@ def _difference(saved: Pretrained, base: Pretrained) -> str | None:
 
 
 def _base_for_peft(saved: Pretrained) -> str:
-    """The original while it has the same weights, since it may outlive the run. Otherwise the run's own copy."""
+    """Return the original base, which may outlive the run, or the run's copy if the original is gone or changed."""
     assert saved.run
     base = saved.run.record().base
     with suppress(InputError):
@@ -119,7 +119,7 @@ def _base_for_peft(saved: Pretrained) -> str:
 
 
 def _within_vlm(name: str, shape: ModelConfig) -> str:
-    """A model that sees holds its decoder one level down."""
+    """Return a decoder tensor's name in the whole model. A vision-language model holds its decoder one level down."""
     if not shape._vision or not name.startswith("model."):
         return name
     from minilm.vision.config import VisionConfig
@@ -129,7 +129,10 @@ def _within_vlm(name: str, shape: ModelConfig) -> str:
 
 
 def _for_experts(targets: list[str], layers: set[str], tensors: dict[str, Tensor], has_gate: bool) -> list[str]:
-    """By their whole names: to peft, a plain `up_proj` would mean the routed experts' as well."""
+    """Return peft's targets for a model with experts, and rescale the shared expert's factors in `tensors`.
+
+    If an MLP is among them, the targets are whole names: to peft, a plain `up_proj` means the routed experts' too.
+    """
     for name, factor in tensors.items():
         if name.endswith("shared_expert.down_proj.lora_B.weight") and not has_gate:
             factor *= 2  # as `to_tensors` doubles the weight itself

@@ -24,18 +24,18 @@ from minilm.pretrained import huggingface, huggingface_weights
 from minilm.pretrained.model import Pretrained, open_model
 from minilm.pretrained.overwrite import files_to_replace, remove
 
-_PRECISE = "router.bias"  # rounded, it would choose other experts
+_PRECISE = "router.bias"  # stays in float32: rounded, it would choose other experts
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
 
 
 def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
-    """Gives the name of the class that loads it."""
+    """Write a model as a folder for `transformers`, and return the name of the class that loads it."""
     saved = open_model(os.fspath(source))
     return write_model(saved, out, dtype, files_to_replace(saved, out, overwrite))
 
 
 def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path] = ()) -> str:
-    """The `earlier` files are removed once the new ones are whole."""
+    """Write a model to `out`, and return its class's name. Remove the `earlier` files once the new ones are whole."""
     tokenizer, inherited = saved.require_tokenizer(), saved.inherited
     with saved.held() as held:
         shape = stock_shape(saved, held)
@@ -62,7 +62,7 @@ def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path
 def _with_vision_config(
     described: str, config: dict[str, Any], tokenizer: Tokenizer
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The config.json around the decoder's, and the processor's files."""
+    """Return a vision-language model's config.json, which wraps the decoder's, and its processor's files."""
     from minilm.vision.config import VisionConfig
 
     vision, entries, template = VisionConfig.parse(described), tokenizer.entries(), template_of(tokenizer.settings)
@@ -79,7 +79,7 @@ def stock_shape(saved: Pretrained, held: Path) -> ModelConfig:
 
 
 def _token_ids(tokenizer: Tokenizer, inherited: dict[str, Any], part: str) -> dict[str, Any]:
-    """The origin's stay, unless the run gave a role to another token."""
+    """Return the pretrained model's token ids from `inherited[part]`, with the run's start token and stop tokens."""
     declared = tokenizer.entries().get(spelling(tokenizer.settings.get("bos_token")) or "", tokenizer.eos_id)
     ids: dict[str, Any] = dict(inherited.get(part, {"bos_token_id": declared}))
     if tokenizer.bos_id is not None:
@@ -97,7 +97,7 @@ def generation_settings(tokenizer: Tokenizer, shape: ModelConfig, inherited: dic
     settings = _token_ids(tokenizer, inherited, "generation")
     if "generation" not in inherited:
         settings["pad_token_id"] = tokenizer.entries().get(_padding(tokenizer), tokenizer.eos_id)
-    if "generation" not in inherited or settings.pop("suppress_tokens", None):  # whose rows may be in use by now
+    if "generation" not in inherited or settings.pop("suppress_tokens", None):  # its rows may be in use now
         spare = list(range(tokenizer.vocab_size, shape.vocab_size))  # rows that no text stands for
         settings |= {"suppress_tokens": spare} if spare else {}
     return settings
@@ -108,18 +108,18 @@ def _padding(tokenizer: Tokenizer) -> str:
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any]) -> None:
-    """As it was used in training: it cuts nothing off, and adds only the start token, if documents had one."""
+    """Write the tokenizer as training used it: it truncates nothing, and adds only the start token, if any."""
     definition = json.loads(tokenizer.definition) | {"post_processor": None, "truncation": None, "padding": None}
     if "dropout" in definition["model"]:
         definition["model"]["dropout"] = None
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    if "token_ids" not in inherited:  # an origin without one keeps having none
+    if "token_ids" not in inherited:  # a `transformers` model without a pad token gets none
         settings["pad_token"] = _padding(tokenizer)
     for name, value in inherited.get("tokenizer", {}).items():
         settings[name] = spelling(value) if name.endswith("_token") else value
     if "chat_template" in settings:
         settings["chat_template"] = template_to_export(tokenizer, settings)
-    # Version 5 of `transformers` has other words for these two, which stop version 4. Both read the older ones.
+    # Version 5 of `transformers` spells these two in a way that stops version 4. Both read the older spelling.
     if isinstance(settings.get("extra_special_tokens"), list):
         listed = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]
         settings["additional_special_tokens"] = list(dict.fromkeys(map(spelling, listed)))
@@ -137,7 +137,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any
 
 
 def weight_groups(saved: Pretrained, held: Path, shape: ModelConfig, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
-    """All the weights, as many at a time as one file takes."""
+    """Yield all the model's weights, one file's worth at a time."""
     sizes = _sizes(shape)
     for group in _by_file(sizes):
         weights = {
@@ -165,7 +165,7 @@ def _write_weights(
 
 
 def _their_tensors(ours: dict[str, Tensor], shape: ModelConfig, config: dict[str, Any]) -> dict[str, Tensor]:
-    """It empties `ours`, so that no weight is held twice."""
+    """Convert weights to the names and layout of `transformers`. Empty `ours`, so that no weight is held twice."""
     if not shape._vision:
         return dict(
             pair for key in list(ours) for pair in huggingface_weights.to_tensors(key, ours.pop(key), shape, config)
@@ -197,7 +197,7 @@ def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:
 
 
 def template_to_export(tokenizer: Tokenizer, settings: dict[str, Any]) -> Any:
-    """Here a start token that the model lacks is empty. Other programs would raise, or put in one of their own."""
+    """Return the template with a missing start token set to "". Other programs would raise, or insert their own."""
     template, no_start = settings.get("chat_template"), "{% set bos_token = '' %}"
     if isinstance(template, str) and "bos_token" in template and not (tokenizer.bos_token or settings.get("bos_token")):
         return template if template.startswith(no_start) else no_start + template

@@ -1,6 +1,6 @@
 """`minilm export MODEL FILE.gguf`: one file that llama.cpp runs.
 
-llama.cpp's own converter knows a tokenizer by a hash of its ids, so it takes no new one. We go by how one splits.
+llama.cpp's converter knows a tokenizer by a hash of its ids, so it refuses a new one. We go by how it splits text.
 """
 
 import json
@@ -52,11 +52,11 @@ _SPLITS = {
     (QWEN2_WORDS, "bytes"): "qwen2",
     (QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "bytes"): "llama-bpe",
 }
-_SPACE = "\u2581"  # SentencePiece's
+_SPACE = "\u2581"  # SentencePiece's sign for a space
 
 
 def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
-    """Gives llama.cpp's name for the architecture."""
+    """Write a model as a GGUF file, and return llama.cpp's name for its architecture."""
     saved = open_model(source)
     tokenizer = saved.require_tokenizer()
     if out.is_dir() or any(path.is_file() for path in out.parents):
@@ -93,14 +93,14 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
 
 
 def _is_an_export(file: Path) -> bool:
-    """By its first three keys, which llama.cpp's converter and its quantiser write in another order."""
+    """Tell whether minilm wrote a file. llama.cpp's converter and quantiser put the first keys in another order."""
     with reading(file), file.open("rb") as opened:
         keys = re.findall(rb"general\.(architecture|name|file_type|type)|\.vocab_size", opened.read(1024))
     return keys[:4] == [b"architecture", b"name", b"file_type", b""]
 
 
 def _architecture(shape: ModelConfig) -> str:
-    """In llama.cpp the name decides what has a norm or a bias, and whether routing weights add up to 1."""
+    """Choose llama.cpp's architecture, which decides the norms, the biases and whether routing weights sum to 1."""
     if shape._vision or family_of(shape) == "deepseek_v3":
         what = "a model that sees" if shape._vision else "DeepSeek-V3's parts"
         raise InputError(f"a GGUF file is not written for {what}; export a folder for llama.cpp's converter")
@@ -153,7 +153,7 @@ def _tensors(weights: dict[str, Tensor], shape: ModelConfig, family: str) -> Ite
         parts = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", name)
         assert parts
         layer, module, kind = f"blk.{parts[1]}." if parts[1] else "", _NAMES[parts[2]], parts[3] or "weight"
-        if family == "llama" and module in ("attn_q", "attn_k"):  # whose RoPE turns neighbours, not a head's halves
+        if family == "llama" and module in ("attn_q", "attn_k"):  # its RoPE pairs neighbours, not a head's halves
             weight = rearrange(weight, "(head half pair) ... -> (head pair half) ...", half=2, pair=shape.head_dim // 2)
         if family == "glm4moe" and module == "ffn_norm":
             module = "post_attention_norm"
@@ -161,7 +161,7 @@ def _tensors(weights: dict[str, Tensor], shape: ModelConfig, family: str) -> Ite
         if family == "glm4moe" and module == "ffn_gate_inp":
             yield f"{layer}exp_probs_b.bias", torch.zeros(shape.n_experts)
         if family == "glm4moe" and module.endswith("_exps") and not shape.n_shared_experts:
-            # It always computes a shared expert, and without weights would add the input itself.
+            # llama.cpp always computes a shared expert, and without weights would add the input itself.
             yield f"{layer}{module.replace('_exps', '_shexp')}.weight", torch.zeros_like(weight[0])
         if module == "token_embd" and family == "qwen2moe" and shape.tie_embeddings:
             yield "output.weight", weight
@@ -180,7 +180,7 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
         is_special = added["content"] in tokenizer.special_tokens
         kinds[added["id"]] = gguf.TokenType.CONTROL if is_special else gguf.TokenType.USER_DEFINED
     if splitting == "sentencepiece":
-        # It knows no merges, but joins first the pair that makes the token with the best score.
+        # llama.cpp reads no merges here, but joins first the pair that makes the token with the best score.
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(tokens.get(index, ""), len(merges))) for index in range(rows)])
         kinds |= {index: gguf.TokenType.BYTE for index, token in tokens.items() if re.fullmatch("<0x..>", token)}
@@ -194,7 +194,7 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
 
 
 def _way_of_splitting(definition: dict[str, Any]) -> str:
-    """With a wrong name llama.cpp would give other ids, and not say so."""
+    """Return llama.cpp's name for how a tokenizer splits text. A wrong one would silently give other ids."""
     model, normalizer, first = definition["model"], definition["normalizer"] or {}, definition["pre_tokenizer"] or {}
     steps = tuple(map(_step, first.get("pretokenizers", [first] if first else [])))
     is_bpe = model.get("type") == "BPE" and not (

@@ -1,4 +1,4 @@
-"""Between our model and the config.json of `transformers`' stock classes, without that library."""
+"""Converting between our settings and the config.json of `transformers`' stock classes, without that library."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _NAMES = {
 QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_ROPE_NAMES = {  # theirs for each of ROPE_DETAILS
+_ROPE_NAMES = {  # their names for ROPE_DETAILS, in its order
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         "factor",
@@ -29,7 +29,7 @@ _ROPE_NAMES = {  # theirs for each of ROPE_DETAILS
     ),
 }
 _MIXTRAL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}  # where its defaults differ
-# What would change the function, with the values at which it does not.
+# Keys whose features minilm lacks, each with the values at which it has no effect.
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
@@ -47,13 +47,16 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 
 
 def is_qwen2s(tokenizer: dict[str, Any]) -> bool:
-    """Whether a tokenizer.json cuts text up as Qwen2's does."""
+    """Tell whether a tokenizer.json splits text as Qwen2's does."""
     steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [{}])
     return tokenizer.get("normalizer") == {"type": "NFC"} and steps[0].get("pattern") == {"Regex": QWEN2_WORDS}
 
 
 def family_of(shape: ModelConfig, qwen2_tokenizer: bool = True) -> str:
-    """AutoTokenizer gives any `qwen2` model Qwen2's way to cut up text. With another, it is a Llama with biases."""
+    """Return the `model_type` that `transformers` has for this shape.
+
+    AutoTokenizer splits text as Qwen2 does for any `qwen2` model, so with another tokenizer it is a Llama with biases.
+    """
     if any(getattr(shape, name) != getattr(ModelConfig, name) for name in DEEPSEEK):
         return "deepseek_v3"
     has_extras = shape.qk_norm or shape.qkv_bias or shape.n_shared_experts or not shape.norm_topk_prob
@@ -93,13 +96,13 @@ def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any
         return deepseek.to_config(shape, config)
     if family == "mixtral":
         return config | {"num_local_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
-    if not family.startswith("qwen2"):  # which always has the bias
+    if not family.startswith("qwen2"):  # Qwen2 always has the bias
         config["attention_bias"] = shape.qkv_bias
     if shape.use_moe:
         config |= {"num_experts": shape.n_experts, "num_experts_per_tok": shape.experts_per_token}
         config |= {"moe_intermediate_size": shape.ffn_dim, "norm_topk_prob": shape.norm_topk_prob}
     if family == "qwen2_moe":
-        # vLLM's always has the bias. Without a shared expert it refuses the empty tensors that `transformers` asks for.
+        # vLLM always expects the bias, and refuses the empty tensors that `transformers` wants for no shared expert.
         # So a model that lacks either gets one of zeros.
         shared = shape.n_shared_experts * shape.ffn_dim or min(8, shape.ffn_dim)
         config |= {"qkv_bias": True, "shared_expert_intermediate_size": shared}
@@ -107,7 +110,7 @@ def to_config(shape: ModelConfig, qwen2_tokenizer: bool = True) -> dict[str, Any
 
 
 def from_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings that make the same function. A key that is absent has the value that `transformers` gives it."""
+    """Return our settings for a config.json. A key that is absent has the value that `transformers` gives it."""
     family = config.get("model_type", "")
     if family not in CLASSES:
         raise InputError(f"its model_type is {family!r}, and minilm has only {', '.join(CLASSES)}")
@@ -166,7 +169,7 @@ def _rope_scaling(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any
         weights = (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") else (1, 0)
         above, below = (yarn_attention_factor(factor, weight) for weight in weights)
         found["rope_attention_factor"] = above / below
-    if config["model_type"] != "deepseek_v3" or not found.get("mscale_all_dim"):  # no other softmax heeds it
+    if config["model_type"] != "deepseek_v3" or not found.get("mscale_all_dim"):  # only DeepSeek uses it
         found.pop("mscale_all_dim", None)
     return found | {"rope_scaling": kind, "rope_factor": factor, "rope_original_len": length}
 

@@ -27,7 +27,7 @@ def to_config(shape: ModelConfig, common: dict[str, Any]) -> dict[str, Any]:
             "no stock class of transformers has only some of DeepSeek-V3's parts; train with --kv_lora_rank and, "
             "where there are experts, with --scoring_func sigmoid and no --shared_expert_gate"
         )
-    config = {key: value for key, value in common.items() if key != "head_dim"}  # which there means the rotary part
+    config = {key: value for key, value in common.items() if key != "head_dim"}  # there it means the rotary part
     config |= _FIXED | {name: getattr(shape, name) for name in _ATTENTION | _EXPERTS}
     config |= {
         "n_routed_experts": shape.n_experts,
@@ -67,7 +67,10 @@ def from_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def unimplemented(config: dict[str, Any]) -> dict[str, Any]:
-    """None for what is harmless. The published models name code of their own, which is the stock class's origin."""
+    """Return the keys whose values minilm does not implement, with None for a key that is harmless after all.
+
+    The published models name remote code in `auto_map`. That is harmless, since the stock class derives from it.
+    """
     found = {
         key: config[key]
         for key, usual in (_FIXED | {"attention_bias": False}).items()
@@ -78,7 +81,7 @@ def unimplemented(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def predicts_further(key: str, config: dict[str, Any]) -> bool:
-    """Whether a tensor belongs to multi-token prediction, whose layers are numbered on from the model's own."""
+    """Tell whether a tensor belongs to multi-token prediction, whose layers are numbered after the model's."""
     layer = re.match(r"model\.layers\.(\d+)\.", key)
     extra = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)) or 0
     return bool(

@@ -1,4 +1,4 @@
-"""Between our weights and the safetensors of `transformers`' stock classes, without that library."""
+"""Converting between our weights and the safetensors of `transformers`' stock classes, without that library."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def _with_our_parts(key: str) -> str:
 
 
 def to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """What stands for one of our weights, with what their class has beside it and ours has not."""
+    """Yield their tensors for one of our weights, and zeros for related ones that their class has and ours lacks."""
     for key, tensor in _to_tensors(name, weight, shape, config):
         yield their_name(key, config["model_type"]), tensor
 
@@ -67,9 +67,9 @@ def _to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str,
 
 
 def joined_experts(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Takes them out of `weights`, and gives them as Qwen3-VL has them.
+    """Take the routed experts out of `weights`, and return them in Qwen3-VL's layout.
 
-    That is transposed, unless one of a layer's two is square: `transformers` would then leave that one as it is.
+    That layout is transposed, unless one of a layer's two tensors is square: `transformers` would leave that one as is.
     """
     joined: dict[str, Tensor] = {}
     for layer in [name.removesuffix("gate_proj") for name in weights if name.endswith(".experts.gate_proj")]:
@@ -88,7 +88,7 @@ def file_names(folder: Path) -> list[str]:
 
 @dataclass
 class _Transposed:
-    """A stack of matrices in a file."""
+    """A transposed view of a stack of matrices in a file."""
 
     stored: Any
 
@@ -104,21 +104,21 @@ class Weights:
     """A folder's tensors under our names. Only the slices that are asked for are read."""
 
     def __init__(self, folder: Path, vision: Any, config: dict[str, Any]) -> None:
-        """A model that sees has a `VisionConfig`, and `config` is its decoder's."""
+        """Open the folder's files. `vision` is a `VisionConfig` or None, and `config` is the decoder's config.json."""
         files: list[Any] = [safe_open(folder / name, "pt") for name in file_names(folder)]
         # A model that was saved without its head lacks the prefix.
         rename = (lambda key: _with_our_parts(vision.our_name(key))) if vision else _with_our_parts
         self._slices = {rename(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
         self._config = config
         for key in [key for key in self._slices if key.endswith(".experts.gate_up_proj")]:
-            # Qwen3-VL's were published as [experts, inputs, outputs]. One of the two may be square, but never both.
+            # Qwen3-VL was published with [experts, inputs, outputs]. One of the two may be square, but never both.
             down = key.replace("gate_up", "down")
             dim, joined = config["hidden_size"], self._slices[key].get_shape()
             if down in self._slices and (joined[2] != dim or self._slices[down].get_shape()[1] != dim):
                 self._slices |= {each: _Transposed(self._slices[each]) for each in (key, down)}
 
     def check(self, shapes: Mapping[str, torch.Size]) -> list[str]:
-        """Refuses a tensor that has no place among `shapes`, and gives the names of those that it can fill."""
+        """Refuse a stored tensor that has no place among `shapes`, and return the names that the folder can fill."""
         places = {}
         for name, shape in shapes.items():
             places[name] = {key: size for key, size in self._sources(name, shape).items() if key in self._slices}
@@ -141,7 +141,7 @@ class Weights:
         return self._slices[keys[0]][part]
 
     def _sources(self, name: str, shape: torch.Size) -> dict[str, list[int]]:
-        """Their names and shapes. Experts are stored one by one, or stacked with `gate` and `up` in one tensor."""
+        """Return a weight's stored names and shapes. Experts lie one by one, or stacked with gate and up joined."""
         name = their_name(name)
         if name == "model.embed_tokens.weight" and name not in self._slices:  # a tied pair is stored as either
             return {"lm_head.weight": list(shape)}

@@ -21,9 +21,9 @@ from minilm.runtime.devices import describe, find_device
 def load(
     run: str | os.PathLike[str], device: str = "cpu", *, model_fn: Callable[[Config], nn.Module] | None = None
 ) -> tuple[Any, Tokenizer]:
-    """A model and its tokenizer. `run` is a run folder, one of its checkpoints, or a `transformers` folder or hub name.
+    """Load a model and its tokenizer from a run folder, one of its checkpoints, or a `transformers` folder or hub name.
 
-    It is a `Decoder` in float32; or, for a run that was given a `model_fn`, what that function builds.
+    The model is a `Decoder` in float32. For a run that was given a `model_fn`, it is what that function builds.
     """
     return load_saved(open_model(os.fspath(run)), device, model_fn)
 

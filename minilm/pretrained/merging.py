@@ -21,7 +21,7 @@ def plain_shapes(shape: ModelConfig) -> dict[str, torch.Size]:
 
 
 def read_trained(held: Path) -> dict[str, Tensor]:
-    """Read all that a LoRA run's checkpoint has of the model."""
+    """Read all the weights that a LoRA run's checkpoint holds."""
     trained = {name: torch.empty(size) for name, size in weight_shapes(held).items()}
     checkpoint.read_into(held, weight_tensors(trained))
     return trained

@@ -35,12 +35,15 @@ from minilm.runtime.shards import fill, local_part, own_slices
 
 Shapes = Mapping[str, torch.Size]
 _BY_VOCABULARY = ("embed_tokens.weight", "lm_head.weight")
-_AT_ONCE = 1 << 28  # values that are held whole, in float32
+_AT_ONCE = 1 << 28  # `whole_weights` holds about this many values at a time, in float32
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Pretrained:
-    """Making one reads no weights. A run that is `untrained` gives the weights that it began with, as it held them."""
+    """A saved model, whose weights are read only on demand.
+
+    With `untrained`, a LoRA or DPO run gives its base's weights, rounded as they were in training.
+    """
 
     def __init__(self, source: str, untrained: bool = False) -> None:
         self.source, self.folder, self._untrained = source, user_path(source), untrained
@@ -57,7 +60,7 @@ class Pretrained:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Those of `Config` that make its function. `transformers` does not say at what length it was trained."""
+        """The `Config` settings that define the model. A `transformers` folder does not give its training length."""
         if self.run:
             return asdict(model_config(self.run.record().config()))
         with damage_as_input_error():
@@ -66,7 +69,7 @@ class Pretrained:
 
     @cached_property
     def _parts(self) -> tuple[Any, dict[str, Any]]:
-        """Of a folder of `transformers`: its `VisionConfig`, if it sees, and its decoder's config.json."""
+        """A `transformers` folder's `VisionConfig`, or None without a tower, and its decoder's config.json."""
         config = self._read_json("config.json")
         if "vision_config" not in config:
             return None, config
@@ -78,7 +81,7 @@ class Pretrained:
 
     @cached_property
     def inherited(self) -> dict[str, Any]:
-        """What an export keeps though training needs none of it; see `RunRecord.inherited`."""
+        """The settings that an export keeps, though training needs none of them; see `RunRecord.inherited`."""
         if self.run:
             return self.run.record().passed_on()
         with damage_as_input_error():
@@ -100,7 +103,7 @@ class Pretrained:
 
     @cached_property
     def base(self) -> str:
-        """Of a run of LoRA or DPO: where the weights lie that it began with. Refuses any others."""
+        """The location of the weights that a LoRA or DPO run began with, verified by their checksum."""
         assert self.run
         record = self.run.record()
         return find_base(record.base, self.run, record.id)
@@ -109,7 +112,7 @@ class Pretrained:
         return stops_of(self.inherited)
 
     def tokenizer(self, eos_token: str | None = None) -> Tokenizer | None:
-        """With the start token that its documents had."""
+        """Return the model's tokenizer, with the start token that its documents had, or None if it has none."""
         if self.run:
             return self.run.tokenizer()
         if not (self.folder / "tokenizer.json").exists():
@@ -124,7 +127,7 @@ class Pretrained:
         return tokenizer
 
     def _eos_of_config(self) -> str | None:
-        """For a folder whose tokenizer does not name its end token."""
+        """Return the end token that config.json names, for a folder without the tokenizer's settings."""
         if any((self.folder / name).exists() for name in ("tokenizer_config.json", "special_tokens_map.json")):
             return None
         with damage_as_input_error():
@@ -136,7 +139,7 @@ class Pretrained:
         return self.run.holding(self.checkpoint) if self.run else nullcontext(self.folder)
 
     def shape(self, held: Path) -> ModelConfig | None:
-        """Return None for a model from `model_fn`."""
+        """Return the model's `ModelConfig`, or None for a custom model from `model_fn`."""
         if self.run:
             return None if has_custom_model(held) else model_config(self.run.record().config())
         return stored_shape(self.settings | {"max_seq_len": self.inherited["context"]})
@@ -150,7 +153,7 @@ class Pretrained:
 
     @torch.no_grad()
     def read(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> list[str]:
-        """Fills `weights`, which may be shards of a few of the model's `shapes`. Gives the names that it has."""
+        """Fill `weights`, which may be shards of only a few of the model's `shapes`. Return the stored names."""
         with damage_as_input_error():
             if self.has_adapters or self._untrained:
                 return self._read_merged(held, shapes, weights)
@@ -225,7 +228,7 @@ class Pretrained:
         return [folder / name for name in huggingface_weights.file_names(folder)]
 
     def files(self, held: Path) -> dict[str, Path]:
-        """All that makes it a model, by their names in a folder of its own. A LoRA run's base is among them."""
+        """Return the model's files, by their paths in a copy of it. Those of a LoRA run include its local base."""
         if not self.run:
             names = ("config.json", "generation_config.json", huggingface_weights.INDEX, *FILES)
             found = [*(self.folder / name for name in names), *self.folder.glob("*processor_config.json")]
@@ -254,7 +257,7 @@ class Pretrained:
 
 
 def _grow(matrix: Tensor, rows: int, pieces: Mapping[int, list[int]]) -> Tensor:
-    """Start each new entry as the mean of the tokens that it was spelt with, so its logit lies among theirs."""
+    """Grow a matrix to `rows`. A new token starts as the mean of its `pieces`, so that its logit lies among theirs."""
     grown = torch.cat([matrix, matrix.mean(dim=0).expand(rows - len(matrix), -1)])
     for index, ids in pieces.items():
         if ids:
@@ -263,13 +266,13 @@ def _grow(matrix: Tensor, rows: int, pieces: Mapping[int, list[int]]) -> Tensor:
 
 
 def places_of(base: Mapping[str, str], run: RunFolder) -> list[str]:
-    """Where the base was when the run began; and where that is now, if it was moved together with the run."""
+    """Return where the base was when the run began, and where it is now if it was moved together with the run."""
     moved = [os.path.normpath(run.path.absolute() / base["relative"])] if "relative" in base else []
     return [base["source"], *moved]
 
 
 def find_base(base: Mapping[str, str], run: RunFolder, run_id: str) -> str:
-    """The run's own copy, or without a sound one the original."""
+    """Return the location of the run's copy of its base, or of the original if that copy is missing or damaged."""
     problems = {}
     for source in dict.fromkeys([str(run.kept("base", run_id)), *places_of(base, run)]):
         try:
@@ -283,7 +286,7 @@ def find_base(base: Mapping[str, str], run: RunFolder, run_id: str) -> str:
 
 
 def require_weights(source: str, checksum: str) -> str:
-    """Gives `source`, with its revision if it is on the hub."""
+    """Refuse a `source` whose weights lack this checksum. Return it, with its revision if it is on the hub."""
     with explaining("it cannot be read"):
         pretrained = Pretrained(source)
         with pretrained.held() as held:
@@ -294,7 +297,7 @@ def require_weights(source: str, checksum: str) -> str:
 
 
 def open_model(source: str) -> Pretrained:
-    """Refuses at once one that minilm cannot run."""
+    """Open a saved model, and refuse at once one that minilm cannot run."""
     with explaining(source):
         saved = Pretrained(source)
         if not saved.run:

@@ -20,7 +20,7 @@ _LEVELS = (
 
 
 class Quantized(nn.Module):
-    """Stands for a weight of this `shape`. Calling it gives that weight."""
+    """A frozen weight of this `shape`, held in NF4. Calling the module returns the dequantised weight."""
 
     byte_values: Tensor
 
@@ -37,7 +37,7 @@ class Quantized(nn.Module):
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, each block's scale, and the two levels that each byte stands for."""
+    """Return a weight's packed codes, each block's scale, and the two levels that each byte stands for."""
     levels = torch.tensor(_LEVELS, device=weight.device)
     blocks = F.pad(weight.float().flatten(), (0, -weight.numel() % _BLOCK)).view(-1, _BLOCK)
     scales = blocks.abs().amax(dim=1, keepdim=True)
@@ -56,7 +56,7 @@ def linear(x: Tensor, weight: Quantized) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """The backward pass unpacks the weight again. Autograd would keep it, and so all of them at their full size."""
+    """A matmul that unpacks its weight again for the backward pass. Autograd would keep every weight at full size."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *packed: Any) -> Tensor:

@@ -12,7 +12,7 @@ from minilm.pretrained.model import Pretrained, places_of
 from minilm.run import checkpoint
 from minilm.run.folder import keeper_of
 
-BASE = "base"  # the folder within an adapter's that has the model to load it on
+BASE = "base"  # the folder within an exported adapter that holds the model to load it on
 _CONFIGS = ("config.json", "adapter_config.json")  # each is written last, and so marks an export that is whole
 # The files of each kind of export.
 _COMMON = r"(generation_config|tokenizer|tokenizer_config)\.json"
@@ -24,7 +24,7 @@ _READ_BESIDE = r"(special_tokens_map|added_tokens)\.json|chat_template\..*|addit
 
 
 def files_to_replace(saved: Pretrained, out: Path, overwrite: bool) -> list[Path]:
-    """All those of an earlier export in `out`, its config last. Refuses a folder with any other file of a model."""
+    """Return the files of an earlier export in `out`, its config last. Refuse a folder with other model files."""
     if any(path.is_file() for path in (out, *out.parents)):
         raise InputError(f"{out} is a file, or lies in one; give a folder")
     if (out / RUN_FILE).exists() or (out / checkpoint.MANIFEST).exists() or keeper_of(out.resolve()):
@@ -72,7 +72,7 @@ def _has_its_own_base(config: Path) -> bool:
 
 
 def _folders_behind(saved: Pretrained) -> Iterator[Path]:
-    """Where the model lies; and where each base that it rests on lies, or lay when the run began."""
+    """Yield the model's folder, and those where each of its bases lies, or lay when the run began."""
     yield saved.folder.resolve()
     if saved.run and saved.run.record().base:
         yield from (Path(each).resolve() for each in places_of(saved.run.record().base, saved.run))
@@ -81,11 +81,11 @@ def _folders_behind(saved: Pretrained) -> Iterator[Path]:
 
 
 def _files_of_export(config: Path) -> str:
-    """A pattern for those that minilm wrote with this config; for none, if it did not write the config."""
+    """Return a pattern for the files that minilm wrote with this config, or "" if it did not write the config."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
         text = config.read_text(encoding="utf-8")
         content = json.loads(text)
-        # `transformers` and peft lay theirs out otherwise, also when they save an export of ours again.
+        # `transformers` and peft format their JSON differently, even when they save an export of ours again.
         if text == json_text(content) and "peft_type" in content:
             return _OF_AN_ADAPTER
         if text == json_text(content) and {"architectures", "torch_dtype"} <= {*content}:

@@ -1,10 +1,10 @@
 """Pictures in conversations: a vision tower's output takes the place of placeholder tokens.
 
-The tower and the image processor are those of `transformers`. Only a model that sees loads anything of this folder.
+The tower and the image processor are those of `transformers`. Only a vision-language model imports this folder.
 
-    pictures.py   a file or some bytes, as a person sees them
+    pictures.py   reading a picture from a file or from bytes
     records.py    which picture of a record belongs where in its messages
-    sight.py      what a model's config.json says of its vision, coming in and going out
+    config.py     the vision config, as it is read from and written to a folder of `transformers`
     processor.py  the tokens and the pixels that stand for a picture
     tower.py      the module that puts them into the decoder
 """

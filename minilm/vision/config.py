@@ -1,4 +1,4 @@
-"""What a folder of `transformers` says of a model's vision, coming in and going out.
+"""The vision config: reading it from a folder of `transformers`, and writing it for an export.
 
 Three classes are known: Qwen3-VL, dense or with experts; Idefics3, which SmolVLM is; and LLaVA, which a decoder
 becomes by `--vision_tower`. All three are a decoder of ours behind a tower.
@@ -50,11 +50,11 @@ _LLAVA_VARIANTS = {
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """A `ModelConfig` holds it as JSON."""
+    """The settings of a model's vision tower and image processor. A `ModelConfig` holds them as JSON."""
 
-    config: dict[str, Any]  # their config.json, less the decoder's part
-    files: dict[str, Any]  # those of their processor, by name
-    sections: list[int] | None = None  # Qwen's: how many of RoPE's frequencies go to time, height and width
+    config: dict[str, Any]  # the model's config.json, without the decoder's part
+    files: dict[str, Any]  # the contents of the processor's files, by name
+    sections: list[int] | None = None  # in Qwen, how many of RoPE's frequencies go to time, height and width
 
     @classmethod
     def parse(cls, text: str) -> "VisionConfig":
@@ -69,11 +69,11 @@ class VisionConfig:
 
     @property
     def placeholder_id(self) -> int | None:
-        """None where the tower is new to its decoder, whose tokenizer then decides."""
+        """The image token's id, or None if the tower is new to its decoder, whose tokenizer then decides."""
         return self.config.get("image_token_id", self.config.get("image_token_index"))
 
     def placeholder(self, entries: Mapping[str, int], added_tokens: Collection[str]) -> str:
-        """The token whose places a picture's features take."""
+        """Return the token whose places a picture's features take."""
         own = (token for token in added_tokens if entries[token] == self.placeholder_id)
         token = NEW_PLACEHOLDER if self.placeholder_id is None else next(own, None)
         if token is None:
@@ -96,7 +96,7 @@ class VisionConfig:
         return replace(self, files=self.files | {PROCESSOR_FILES[0]: settings} | nested)
 
     def their_config(self, decoder: dict[str, Any], placeholder_id: int) -> dict[str, Any]:
-        """Around that of the `decoder` as a model by itself."""
+        """Return the whole model's config.json, given the one that the `decoder` would have by itself."""
         text = {key: value for key, value in decoder.items() if key != "architectures"}
         if self.sections:
             text["model_type"] = f"{self.config['model_type']}_text"
@@ -110,7 +110,7 @@ class VisionConfig:
         }
 
     def their_name(self, name: str) -> str:
-        """From the name that the tensor would have in a decoder by itself."""
+        """Return a tensor's name in the whole model's files, given our name or its name in a decoder by itself."""
         name = name.removeprefix("model.")
         return next(new + name.removeprefix(old) for old, new in _NAMES[self.family].items() if name.startswith(old))
 
@@ -123,7 +123,7 @@ class VisionConfig:
 
 
 def from_folder(config: dict[str, Any], folder: Path) -> tuple[VisionConfig, dict[str, Any]]:
-    """Also the config.json that its decoder would have by itself."""
+    """Split a vision-language model's config.json into a vision config and the config.json of its decoder alone."""
     if config.get("model_type") not in _CLASSES:
         raise InputError(
             f"its model_type is {config.get('model_type')!r}, and with a tower minilm has only {', '.join(_CLASSES)}"
@@ -144,7 +144,7 @@ def from_folder(config: dict[str, Any], folder: Path) -> tuple[VisionConfig, dic
 
 
 def of_tower(folder: Path) -> VisionConfig:
-    """For a decoder that is given the tower in `folder`, and a new projector."""
+    """Return the vision config of a decoder that is given the tower in `folder` and a new projector."""
     config = json.loads((folder / "config.json").read_bytes())
     kind = str(config.get("model_type")).removesuffix("_vision_model") + "_vision_model"
     if kind not in _TOWERS:
@@ -153,7 +153,7 @@ def of_tower(folder: Path) -> VisionConfig:
     pixels = VisionConfig({}, _processor_files(folder)).processor_settings
     if not pixels:
         raise InputError(f"it has no {PROCESSOR_FILES[0]}")
-    has_class_token = kind.startswith("clip")  # which is left out
+    has_class_token = kind.startswith("clip")  # the class token is left out
     how = {"vision_feature_select_strategy": "default" if has_class_token else "full"}
     whole = {"model_type": "llava", "vision_config": tower, "vision_feature_layer": -1, **how}
     whole |= {"projector_hidden_act": "gelu", "multimodal_projector_bias": True}
@@ -166,7 +166,7 @@ def of_tower(folder: Path) -> VisionConfig:
 
 
 def tower_weights(files: list[Path], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By our names, from the files of a tower or of a whole SigLIP or CLIP."""
+    """Read a SigLIP or CLIP vision tower's weights under our names, from its own files or the whole model's."""
     found: dict[str, Tensor] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
@@ -179,10 +179,10 @@ def tower_weights(files: list[Path], wanted: Mapping[str, Tensor]) -> dict[str, 
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A config.json leaves out what `transformers` would fill in. That is stored, so a new version cannot change it."""
+    """Fill in a config.json with the defaults of `transformers`, so that a later version cannot change a stored run."""
     try:
         whole = json.loads(transformers.AutoConfig.for_model(**config).to_json_string(use_diff=False))
-    except Exception as error:  # its checks raise kinds of their own
+    except Exception as error:  # its checks raise many kinds of exception
         raise InputError(f"transformers cannot read its config.json ({first_line(error)})") from None
     for part in (whole, whole.get("vision_config", {})):
         for key in ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "architectures"):

@@ -24,7 +24,7 @@ _TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 @dataclass(frozen=True)
 class Picture:
-    """Where one is. Its pixels are read when they are needed, since those of a window would fill the memory."""
+    """A picture's file or bytes. Its pixels are read on demand, since those of a whole window would fill the memory."""
 
     name: str  # the same wherever the data lies
     content: Path | bytes = field(repr=False)
@@ -32,7 +32,7 @@ class Picture:
 
     @classmethod
     def of(cls, given: Any, folders: Sequence[Path]) -> "Picture":
-        """From a path within one of the `folders`, a data URL, bytes, a cell of `datasets`, or Pillow's own image."""
+        """Make a picture from a path in one of the `folders`, a data URL, bytes, a `datasets` cell or a PIL image."""
         if isinstance(given, Mapping):
             given = given.get("bytes") or given.get("path") or given.get("url")
         if isinstance(given, Image.Image):
@@ -54,14 +54,14 @@ class Picture:
         return cls(brief(name), next(filter(os.path.isfile, paths), paths[0]))
 
     def as_it_is_now(self) -> "Picture":
-        """With the checksum of its file, or with none if it has no file."""
+        """Return the picture with its file's current checksum, or with None if it has no file."""
         if isinstance(self.content, Path) and os.path.isfile(self.content):  # noqa: PTH113 (pathlib's may raise)
             with _decoding():
                 return replace(self, checksum=zlib.crc32(self.content.read_bytes()))
         return replace(self, checksum=None)
 
     def size(self) -> tuple[int, int]:
-        """Width and height, upright. It is decoded, since only that finds a file which is cut short."""
+        """Return the upright width and height. The picture is decoded, since only that finds a truncated file."""
         with self._opened() as image:
             width, height = image.size
             image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
@@ -100,12 +100,12 @@ def _decoding() -> Iterator[None]:
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    """Upright, in RGB, and on white where it is transparent."""
+    """Return the image upright, in RGB, and on white where it is transparent."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
-    image.info.clear()  # or what is saved of it would be turned again
+    image.info.clear()  # otherwise a saved copy would be rotated again
     return image

@@ -15,7 +15,7 @@ from minilm.vision.config import PROCESSOR_FILES, VisionConfig
 from minilm.vision.pictures import Picture
 
 USUAL_MAX_PIXELS = 512 * 512
-# Goes before a chat template that takes only text.
+# This is put before a chat template that takes only text, and turns each message's parts into text.
 _PARTS_AS_TEXT = """
 {%- set plain = namespace(messages=[]) %}
 {%- for message in messages %}
@@ -48,7 +48,7 @@ class Processor:
             raise InputError(f"the model's {PROCESSOR_FILES[0]} cannot be used: {first_line(error)}") from None
 
     def text(self, size: tuple[int, int], token: str) -> str:
-        """What stands for a picture of this width and height, in the place of one `token`."""
+        """Return the text that replaces the placeholder `token` for a picture of this width and height."""
         if self.vision.family == "qwen3":
             try:
                 patches = self._inner.get_number_of_image_patches(size[1], size[0], {})
@@ -62,7 +62,7 @@ class Processor:
                 patches + has_class_token - (self.vision.config["vision_feature_select_strategy"] != "full")
             )
 
-        # Idefics3 has a large picture in tiles, row by row, and then all of it in one.
+        # Idefics3 shows a large picture in tiles, row by row, and then all of it in one tile.
         edge, tile = "<fake_token_around_image>", token * (patches // self.vision.config["scale_factor"] ** 2)
         rows, columns = self._tiles(size)
         lines = [[f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)] for r in range(rows)]
@@ -73,18 +73,18 @@ class Processor:
         return self._inner.get_number_of_image_patches(size[1], size[0], {})[1:]
 
     def pixels(self, picture: Picture) -> dict[str, torch.Tensor]:
-        """What the tower takes."""
+        """Read a picture, and return the tower's inputs for it."""
         made: Any = self._inner(images=[picture.read()], return_tensors="pt")
         return {name: made[name] for name in ("pixel_values", "image_grid_thw") if name in made}
 
     @property
     def most_tokens(self) -> int:
-        """Of any picture."""
+        """The most tokens that any picture can take."""
         side = math.isqrt(self._inner.size["longest_edge"]) if self.vision.family == "qwen3" else 1024
         return self.text((side, side), "\0").count("\0")
 
     def limited(self, max_pixels: int) -> VisionConfig:
-        """A LLaVA sees every picture at one size anyway."""
+        """Return the vision config with pictures limited to `max_pixels`. A LLaVA has one fixed size anyway."""
         settings, size = self.vision.processor_settings, self._inner.size
         if self.vision.family == "qwen3":
             settings = {key: value for key, value in settings.items() if key not in ("min_pixels", "max_pixels")}

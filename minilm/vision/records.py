@@ -1,6 +1,6 @@
 """Which picture of a record belongs where in its messages.
 
-A message that has any ends up with a list of parts as its content, which is what chat templates expect.
+A message with pictures ends up with a list of parts as its content, which is what chat templates expect.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _KINDS, _KEYS = ("image", "image_url", "input_image"), ("image", "image_url", "p
 
 
 def with_placeholders(content: Any) -> tuple[Any, list[Any]]:
-    """Content whose image parts have become text; and for each placeholder in it, any picture that its part held."""
+    """Replace image parts by placeholders. Return the content, and each placeholder's picture or else None."""
     if not isinstance(content, list) or not all(isinstance(part, Mapping) for part in content):
         return content, []
     parts: list[Any] = []
@@ -33,7 +33,7 @@ def with_placeholders(content: Any) -> tuple[Any, list[Any]]:
 
 
 def attach(messages: list[dict[str, Any]], listed: Any, folders: Sequence[Path]) -> list[Picture]:
-    """In place. A placeholder whose part held no picture takes the next of those that the record has `listed`."""
+    """Put the pictures into the messages, in place, and return them. A bare placeholder takes the next one `listed`."""
     waiting = list(listed) if isinstance(listed, list | tuple) else [listed] if listed else []
     found: list[Picture] = []
     for message in messages:
@@ -53,7 +53,7 @@ def attach(messages: list[dict[str, Any]], listed: Any, folders: Sequence[Path])
 
 
 def content_of(pictures: Sequence[Picture], texts: Sequence[str]) -> list[dict[str, Any]]:
-    """The pictures lie between the texts."""
+    """Return a message's content as parts, with one picture between each two texts."""
     parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
     for picture, text in zip(pictures, texts[1:], strict=True):
         parts += [{"type": "image", "picture": picture}, {"type": "text", "text": text}]

@@ -16,7 +16,7 @@ from minilm.vision.config import VisionConfig
 
 
 class Seen(NamedTuple):
-    x: Tensor  # the embeddings, with the pictures' in their placeholders' places
+    x: Tensor  # the embeddings, with the pictures' features in place of their placeholders
     rotary: Tensor
     additions: list[Tensor]  # Qwen adds features from within its tower to the outputs of the first layers
 
@@ -29,11 +29,11 @@ class Vision(nn.Module):
         # On the meta device its weights will be read later, and memory that is never written is never taken.
         with torch.device("cpu"), no_init_weights() if device.type == "meta" else nullcontext():
             self.tower: Any = _tower_class(vision, config)._from_config(config, dtype=torch.float32)
-        # No checkpoint has these, and a model that comes from the meta device has lost their values.
+        # No checkpoint has these buffers, and a model that comes from the meta device has lost their values.
         self._constants = dict(self.tower.named_non_persistent_buffers())
         self.tower.requires_grad_(False).eval().to(device)
 
-        self.projector = nn.Sequential()  # Qwen's is a part of its tower
+        self.projector = nn.Sequential()  # Qwen's projector is a part of its tower
         self.width, self.depths = config.hidden_size, 1  # of what `encode` gives
         if vision.family == "qwen3":
             self.width, self.depths = dim, 1 + len(config.deepstack_visual_indexes)
@@ -50,7 +50,7 @@ class Vision(nn.Module):
         return self
 
     def forward(self, decoder: Any, x: Tensor, positions: Tensor, batch: Batch | None, seen: int) -> Seen:
-        """`x` is this rank's part of the sequences, and `seen` tokens before them are in a cache."""
+        """Put the pictures' features into `x`, this rank's part of the embeddings, after `seen` tokens in a cache."""
         cut, shape = decoder.context_slice, (len(x), positions.shape[1])
         rows = batch.pictures if isinstance(batch, CountedBatch) else ()
         held = getattr(cut, "spans", lambda time: [range(seen, seen + time)])(shape[1])
@@ -78,14 +78,17 @@ class Vision(nn.Module):
 
     @torch.no_grad()
     def encode(self, picture: Shown, device: torch.device) -> Tensor:
-        """[depths, tokens, width]. One picture at a time bounds the memory, and rounds alike under any layout."""
+        """Return one picture's features as [depths, tokens, width].
+
+        Encoding one at a time bounds the memory, and rounds alike under any layout.
+        """
         for name, values in self._constants.items():
             self.tower.get_buffer(name).copy_(values, non_blocking=True)
         pixels = picture.pixels.to(device, non_blocking=True)
         if self.vision.family == "qwen3":
             out = self.tower(pixels, grid_thw=torch.tensor([picture.grid], device=device))
             return torch.stack([out.pooler_output, *out.deepstack_features])
-        if self.vision.family == "idefics3":  # which joins squares of neighbouring patches into one token
+        if self.vision.family == "idefics3":  # it joins squares of neighbouring patches into one token
             patches, scale = self.tower(pixels[0]).last_hidden_state, self.vision.config["scale_factor"]
             side = round(patches.shape[1] ** 0.5) // scale
             return rearrange(patches, "tile (h i w j) d -> 1 (tile h w) (i j d)", h=side, w=side, i=scale)
@@ -95,7 +98,7 @@ class Vision(nn.Module):
         return patches[:, -len(picture.places) :]
 
     def _rotary(self, rotary: nn.Module, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """The frequencies follow time, height and width in turn, until height and width have had their sections."""
+        """Return Qwen's RoPE, whose frequencies follow time, height and width in turn, and past the sections time."""
         assert self.vision.sections
         by_time, *others = (rotary(axis, dtype) for axis in positions.unbind(dim=-1))
         frequency = torch.arange(by_time.shape[-1], device=by_time.device) % (by_time.shape[-1] // 2)
@@ -117,7 +120,7 @@ def _reaches(picture: Shown, spans: Sequence[range]) -> bool:
 def _position_shifts(
     rows: Sequence[Sequence[Shown]], lengths: Sequence[Sequence[int]], time: int, merge: int
 ) -> Tensor:
-    """[batch, time, 3]: what Qwen adds to each token's position, on its three axes.
+    """Return what Qwen adds to each token's position on its three axes, as [batch, time, 3].
 
     A picture's tokens share one time, and count its rows and columns. The text after it goes on from its longer side.
     """

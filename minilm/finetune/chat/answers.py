@@ -1,6 +1,6 @@
 """From a conversation to the texts to learn: for each answer, the prompt as it is at inference, and then the answer.
 
-A finished conversation may be rendered otherwise than its prompts were. Templates drop earlier reasoning, move the
+A finished conversation may be rendered differently from its prompts. Templates drop earlier reasoning, move the
 system's message to the last question, or open a thought that they never show. So each prompt is rendered by itself.
 """
 
@@ -12,7 +12,7 @@ from minilm.data.items import LOSES_TOOL_CALLS
 from minilm.finetune.chat.conversations import Conversation, Message
 from minilm.finetune.chat.template import ANSWER, QUESTION, ChatTemplate, Unrenderable
 
-FEW_ANSWERS = 8  # beyond so many, the work for each must not grow with the conversation
+FEW_ANSWERS = 8  # beyond this many, the work for each answer must not grow with the conversation
 
 
 class Rendered(NamedTuple):
@@ -22,7 +22,10 @@ class Rendered(NamedTuple):
 
 
 def texts(template: ChatTemplate, conversation: Conversation) -> list[Rendered]:
-    """Usually one. Where a template rewrites history, as Qwen3's drops old reasoning, an answer gets its own."""
+    """Render a conversation, usually as one text. An answer gets its own if the template rewrites its history.
+
+    Qwen3's template does so, since it drops old reasoning.
+    """
     messages, tools, trained = conversation.messages, conversation.tools, set(conversation.trained)
     if not template.as_release_2:
         template.require_shown(messages[: max(trained)])
@@ -50,7 +53,7 @@ def texts(template: ChatTemplate, conversation: Conversation) -> list[Rendered]:
 def _find_again(
     template: ChatTemplate, opening: list[Message], recent: list[Message], tools: Any, longer: str, before: int
 ) -> tuple[int, int] | None:
-    """Where the last of the `recent` turns lies in a longer text, if that shows them just as a short one does."""
+    """Return the span of the last `recent` turn in a `longer` text, or None if that renders those turns differently."""
     try:
         text, start = _up_to_answer(template, opening + recent, tools)
         shared = len(_common_start(text, template.render([*opening, ANSWER], tools)))
@@ -61,7 +64,7 @@ def _find_again(
 
 
 def _up_to_answer(template: ChatTemplate, messages: list[Message], tools: Any) -> tuple[str, int]:
-    """The text up to the end of the last turn, and where the assistant begins to speak in it."""
+    """Return the text up to the end of the last turn, and the offset at which the assistant's answer begins."""
     *history, answer = messages
     finished = template.render(messages, tools)
     if history and not template.as_release_2:
@@ -81,7 +84,7 @@ def _up_to_answer(template: ChatTemplate, messages: list[Message], tools: Any) -
 
 
 def _shown_before(template: ChatTemplate, history: list[Message], tools: Any, finished: str) -> str:
-    """What the finished text has before its last answer."""
+    """Return the part of the `finished` text that comes before its last answer."""
     prompt = template.render(history, tools, prompting=True) if history and template.has_prompt else None
     if prompt is None or not finished.startswith(prompt):  # then it begins where another answer would differ
         prompt = _common_start(finished, template.render([*history, ANSWER], tools))
@@ -114,4 +117,4 @@ def _prompt_and_answer(
 
 
 def _common_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are not paths)

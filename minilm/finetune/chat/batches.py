@@ -18,18 +18,18 @@ from minilm.data.validation import short_names
 from minilm.finetune.chat.examples import Encoder, Example, Row, length, pack, usable
 from minilm.finetune.chat.sample import Sample
 
-_NARROWEST = 64  # and the step from one width to the next
+_NARROWEST = 64  # the width of a narrowed batch is a multiple of this
 
 
 @dataclass(frozen=True)
 class ExamplePacker:
-    """In the place of pretraining's `Packer`. Each window is packed by itself, so nothing is carried over."""
+    """Fine-tuning's counterpart of `Packer`. Each window is packed by itself, so nothing is carried over."""
 
     encoder: Encoder
     seq_len: int
     has_pairs: bool
     packing: bool = True
-    reference: dict[int, float] = field(default_factory=dict)  # by `pair_keys`; the trainer fills it
+    reference: dict[int, float] = field(default_factory=dict)  # DPO fills in its scores, by `pair_keys`
     keeps_last_rows: ClassVar[bool] = True
 
     @property
@@ -52,7 +52,7 @@ class ExamplePacker:
         return encoded, []
 
     def batch(self, rows: Sequence[Row], own: slice, may_narrow: bool = False) -> CountedBatch:
-        """This rank's rows of a global batch. Where `own` reaches past them it repeats the first, without targets."""
+        """Return this rank's slice `own` of a global batch. Past the end, the first rows repeat without targets."""
         taken = list(islice(cycle(rows), own.start, own.stop))
         width = self.seq_len
         if may_narrow and not self.packing:
@@ -81,7 +81,10 @@ class ExamplePacker:
 
 
 def _lay_out(row: Row, width: int) -> np.ndarray:
-    """Positions go back to 0 at each text, and at the padding, so that none sees another."""
+    """Return a row's tokens, targets, positions and pair numbers.
+
+    Positions go back to 0 at each text, and at the padding, so that none attends to another.
+    """
     tokens, targets, positions, pairs = fields = np.zeros((4, width), np.int64)
     end = 0
     for number, example in enumerate(row, 1):
@@ -98,7 +101,7 @@ def count_targets(example: Example) -> int:
 
 
 def pair_keys(tokens: np.ndarray, targets: np.ndarray, pairs: np.ndarray) -> dict[tuple[int, int], int]:
-    """By row and number, what tells a pair from any other, wherever it is packed."""
+    """Return a hash of each pair, by its row and its index there. The hash is the same wherever the pair is packed."""
     keys = {}
     for row, numbers in enumerate(abs(pairs)):
         for number in range(1, numbers.max() + 1):
@@ -111,7 +114,7 @@ def pair_keys(tokens: np.ndarray, targets: np.ndarray, pairs: np.ndarray) -> dic
 def validation_rows(
     sources: Sequence[Source], packer: ExamplePacker, max_tokens: int
 ) -> tuple[dict[str, list[Row]], Tally]:
-    """Each source has its weight's share of `max_tokens` (0 for all), and its files equal shares of that."""
+    """Pack the validation rows. Sources share `max_tokens` (0 for all) by weight, and a source's files equally."""
     named: dict[str, list[Example]] = {}
     names, tally = iter(short_names(sources)), Tally()
     for source in sources:
@@ -132,7 +135,7 @@ def validation_rows(
 
 
 class ExampleSet:
-    """In the place of pretraining's `ValidationSet`. Its `tokens` and `bytes` are those of the targets."""
+    """Fine-tuning's counterpart of `ValidationSet`. Its `tokens` and `bytes` count only the targets."""
 
     def __init__(self, packer: ExamplePacker, by_name: dict[str, list[Row]], tally: Tally) -> None:
         rows = [row for each in by_name.values() for row in each]

@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 _LOOKS_LIKE_DATA = re.compile(r"\s*(\[\s*|array\()*(\{\s*)?[\"']|\s*\[[\s\w,.]*\]\s*\Z")
-# A string, which is to stay as it is; or what NumPy prints and Python cannot read, such as a gap without a comma.
+# Matches a string, which is kept, or what NumPy prints and Python cannot read, such as a gap without a comma.
 _NUMPY = re.compile(
     r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\barray|,\s*dtype=\w+|(\bnan\b)|(?<=[\]})'"])(\s+)(?=[\[{'"a])"""
 )
 
 
 def plain(value: Any, drops_nulls: bool = False) -> Any:
-    """The value with Python's own types throughout, and with None for NaN."""
+    """Return the value with Python's built-in types throughout, and with None for NaN."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
@@ -27,20 +27,20 @@ def plain(value: Any, drops_nulls: bool = False) -> Any:
     if isinstance(value, bytes):  # some writers of Parquet do not mark their strings
         with suppress(UnicodeDecodeError):
             return value.decode()
-    if hasattr(value, "tolist") and getattr(value, "ndim", 0) <= 1:  # more dimensions are a picture's
+    if hasattr(value, "tolist") and getattr(value, "ndim", 0) <= 1:  # an array with more dimensions is a picture
         value = value.tolist()
         return plain(value, drops_nulls) if isinstance(value, list) else value if value == value else None
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def decoded(value: Any) -> Any:
-    """The list or object that a string spells in JSON or Python. Anything else is returned as it is."""
+    """Return the list or object that a string spells in JSON or Python, or else the value unchanged."""
     if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{") or not _LOOKS_LIKE_DATA.match(value):
         return value
     with suppress(ValueError):
         return plain(json.loads(value, strict=False))
     with suppress(ValueError, SyntaxError, TypeError, MemoryError):
-        found = ast.literal_eval(_NUMPY.sub(_as_python, value.strip()))  # which runs no code
+        found = ast.literal_eval(_NUMPY.sub(_as_python, value.strip()))  # runs no code
         return plain(found) if isinstance(found, list | dict) else value
     return value
 
@@ -51,12 +51,12 @@ def _as_python(found: re.Match[str]) -> str:
 
 
 def as_typed(value: Any) -> Any:
-    """A cell as it was before a blank in its column made pandas turn the whole numbers into floats."""
+    """Return "" for a blank cell, and an int for a whole float: a blank makes pandas turn its column into floats."""
     return "" if value is None else int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def has_filler_nulls(turns: list[Any]) -> bool:
-    """Whether the turns have passed through Arrow, which gives each the keys of all the others."""
+    """Tell whether the turns have passed through Arrow, which gives each the keys of all the others, as nulls."""
     objects = [turn for turn in turns if isinstance(turn, Mapping)]
     are_alike = all(turn.keys() == objects[0].keys() for turn in objects)
     return are_alike and any(each is None for turn in objects for each in turn.values())

@@ -26,25 +26,25 @@ class Conversation(NamedTuple):
 
 
 class Unusable(Exception):
-    """Its text is the reason under which the record is counted."""
+    """A record cannot be used. The message is the reason under which the record is counted."""
 
 
 @lru_cache(maxsize=4096)
 def normal_name(key: Any) -> str:
-    """`System Prompt`, `systemPrompt` and `system_prompt` are one name."""
+    """Normalise a field's name, so that `System Prompt`, `systemPrompt` and `system_prompt` are the same."""
     return re.sub(r"[\s-]+|(?<=[a-z]{3})(?=[A-Z][a-z])", "_", str(key).strip()).lower()
 
 
 @dataclass(frozen=True)
 class Builder:
-    """Makes conversations of parts. `tags` are as in LLaMA-Factory's dataset_info.json."""
+    """Builds conversations from a record's parts. `tags` are as in LLaMA-Factory's dataset_info.json."""
 
     stage: str
     tags: Mapping[str, str] = field(default_factory=dict)
     sees: bool = False  # whether the model takes pictures
 
     def conversations(self, parts: Parts) -> list[Conversation]:
-        """One; or under DPO the chosen and the rejected."""
+        """Return the record's one conversation, or under DPO the chosen and the rejected one."""
         if parts["videos"] or parts["audios"]:
             raise Unusable("has a video or a sound")
         if parts["images"] and not self.sees:
@@ -65,7 +65,7 @@ class Builder:
         return [_conversation(_with_reasoning(messages, parts["reasoning"]), parts, first)]
 
     def continued(self, prompt: list[Message], answer: list[Message], parts: Parts) -> list[Message]:
-        """The prompt and its answer, which may be a conversation that repeats the prompt or its last turns."""
+        """Join a prompt and its answer, which may be a conversation that repeats the prompt or its last turns."""
         if not answer or answer[0]["role"] in ("assistant", "tool"):
             return prompt + answer
         answer = _with_passages(answer, parts["query"])
@@ -126,7 +126,7 @@ class Builder:
         )
         if content is None and not calls:
             raise Unusable("a message has no content")
-        if role == "function_call":  # ShareGPT's
+        if role == "function_call":  # a role in ShareGPT
             role, content, calls = "assistant", "", content
         if role == "tool" and isinstance(content, Mapping):
             content = json.dumps(content, ensure_ascii=False, default=str)
@@ -146,7 +146,7 @@ class Builder:
 
 
 def _with_passages(messages: list[Message], passages: list[str]) -> list[Message]:
-    """Those that the messages do not have yet go behind the first question."""
+    """Append to the first question the passages that the messages do not have yet."""
     questions = [message["content"] for message in messages if message["role"] != "assistant"]
     new = [text for text in passages if not any(text.strip() in question for question in questions)]
     for place, message in enumerate(messages):
@@ -157,7 +157,7 @@ def _with_passages(messages: list[Message], passages: list[str]) -> list[Message
 
 
 def _with_reasoning(messages: list[Message], reasoning: str | None) -> list[Message]:
-    """A record's reasoning is that of its last answer, unless that has it already."""
+    """Give a record's reasoning to its last answer, unless that has reasoning already."""
     if not reasoning or not messages or messages[-1]["role"] != "assistant":
         return messages
     if reasoning.strip() in messages[-1]["content"]:
@@ -179,8 +179,9 @@ def is_blank(message: Message) -> bool:
 
 
 def _conversation(messages: list[Message], parts: Parts, first: int, may_be_empty: bool = False) -> Conversation:
-    """The answers from the place `first` on are learnt."""
-    tools = parts["tools"] or next((message["tools"] for message in messages if "tools" in message), None)  # MiniMind's
+    """Build a conversation in which the answers from index `first` on are learnt."""
+    # MiniMind lists the tools within a message.
+    tools = parts["tools"] or next((message["tools"] for message in messages if "tools" in message), None)
     has_own_system = messages and messages[0]["role"] == "system"
     system = [{"role": "system", "content": as_text(parts["system"])}] if parts["system"] and not has_own_system else []
     trained = [
@@ -196,7 +197,7 @@ def _conversation(messages: list[Message], parts: Parts, first: int, may_be_empt
 def as_text(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    if type(content) in (int, float):  # as an answer to a sum may be saved
+    if type(content) in (int, float):  # the answer to a sum may be saved as a number
         return str(content)
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
         texts = [
@@ -208,7 +209,7 @@ def as_text(content: Any) -> str:
 
 
 def _from_json(value: Any, kind: Any) -> Any:
-    """Tables and MiniMind's files hold lists and objects as strings."""
+    """Return a value of this `kind`, parsed if it is a string: tables and MiniMind's files hold JSON as strings."""
     try:
         value = json.loads(value, strict=False) if isinstance(value, str) else value
     except ValueError:
@@ -228,7 +229,7 @@ def _tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    """With its arguments as a mapping: most templates would encode a string a second time."""
+    """Return a call in OpenAI's form, with a mapping as its arguments: most templates would encode a string again."""
     function = _from_json(call.get("function") or call, Mapping)
     if not isinstance(function.get("name"), str):
         raise Unusable("a tool call has no name")
@@ -238,7 +239,7 @@ def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_transcript(side: Any) -> Any:
-    """Anthropic's HH-RLHF has each side as one text."""
+    """Split a transcript of Anthropic's HH-RLHF into turns. Return any other value unchanged."""
     if not isinstance(side, str) or not side.startswith("\n\nHuman: "):
         return side
     parts = re.split(r"\n\n(Human|Assistant): ?", side)[1:]

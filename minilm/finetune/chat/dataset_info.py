@@ -52,13 +52,13 @@ def read_conversations(
 
 
 def text_paths(entries: Sequence[str]) -> tuple[list[str], str]:
-    """For pretraining: the paths that `entries` stand for, and the `--text_field` that reads them."""
+    """Return the paths that `entries` stand for in pretraining, and the `--text_field` that reads them."""
     found = [_look_up(entry, "pretrain") or DataSet(entry, Path(), {}, {}) for entry in entries]
     return [each.path for each in found], ",".join(dict.fromkeys(each.columns.get("prompt", "text") for each in found))
 
 
 def _look_up(entry: str, stage: str) -> DataSet | None:
-    """None for an entry of `--data_path` that is a plain path."""
+    """Return the data set that an entry of `--data_path` names, or None if the entry is a plain path."""
     folder, is_described, name = entry.rpartition(f"{DATASET_INFO}:")
     if not is_described:
         return None

@@ -24,7 +24,7 @@ _TEXTS_AT_ONCE = 256  # a token with its offsets takes a hundred bytes
 
 
 class Text(NamedTuple):
-    """One that the model reads by itself. Its last token is only a target."""
+    """A token sequence that the model reads by itself. Its last token is only a target, never an input."""
 
     ids: np.ndarray
     is_target: np.ndarray
@@ -32,7 +32,7 @@ class Text(NamedTuple):
     pictures: tuple[tuple[Any, int], ...] = ()  # as in `Rendered`
 
 
-# What must lie in one row: a text, or under DPO those of a whole pair.
+# An example must lie in one row. It is one text, or under DPO all the texts of a pair.
 Example = list[Text]
 Row = list[Example]
 
@@ -42,9 +42,9 @@ def length(example: Example) -> int:
 
 
 class Encoder:
-    """Tokenises each text once and whole, since a token may cross from the prompt into the answer.
+    """Turns conversations into examples. A text is tokenised whole, since a token may span the prompt and the answer.
 
-    A marker that is spelt within a message must stay text. So it is hidden from the template behind a random number.
+    A special token that a message spells must stay text, so it is hidden from the template behind a random number.
     """
 
     def __init__(self, template: ChatTemplate, vision: str | None = None) -> None:
@@ -57,7 +57,7 @@ class Encoder:
             self.placeholders = Placeholders(vision, tokenizer)
         self._inner = tokenizer.with_offsets(parse_special_tokens=True)
         secret = str(10**30 + secrets.randbelow(10**30))
-        shown = () if template.as_release_2 else template.thought_tags  # which mark the reasoning within an answer
+        shown = () if template.as_release_2 else template.thought_tags  # these tags mark an answer's reasoning
         special = [token for token in tokenizer.special_tokens if token not in shown]
         self._hidden = {token: f"{secret}{index:06d}" for index, token in enumerate(special)}
         self._swapped = self._hidden | {number: token for token, number in self._hidden.items()}
@@ -65,7 +65,7 @@ class Encoder:
         self._either = re.compile(rf"{secret}\d{{6}}|{self._special_tokens.pattern}")
 
     def examples(self, items: Sequence[Item], seq_len: int | None) -> list[Item]:
-        """In each record's place its examples, or the reason why it has none."""
+        """Replace each record by its examples, or by the reason why it has none."""
         found: list[Item] = []
         for start in range(0, len(items), _TEXTS_AT_ONCE):
             rendered = [self._render(item, seq_len) for item in items[start : start + _TEXTS_AT_ONCE]]
@@ -84,7 +84,7 @@ class Encoder:
         return found
 
     def longest(self, items: Sequence[Item]) -> list[int]:
-        """The row that each usable record needs. Its last few answers tell, since they have the most before them."""
+        """Return the row length that each usable record needs. Its last few answers tell, having the most context."""
         last = [
             item._replace(value=[side._replace(trained=side.trained[-FEW_ANSWERS:]) for side in item.value])
             for item in items
@@ -93,7 +93,7 @@ class Encoder:
         return [max(map(length, item.value)) for item in self.examples(last, None) if isinstance(item, Parsed)]
 
     def prompt(self, messages: list[Message]) -> list[int]:
-        """What the model is to answer."""
+        """Return the token ids of the prompt that asks the model to answer `messages`."""
         return self.prompt_with_pictures(messages).ids.tolist()
 
     def prompt_with_pictures(self, messages: list[Message]) -> Text:
@@ -132,7 +132,7 @@ class Encoder:
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str) and not self.template.tokenizer.parses_special_tokens:
-            return self._special_tokens.sub(lambda marker: self._hidden[marker[0]], value)
+            return self._special_tokens.sub(lambda token: self._hidden[token[0]], value)
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(each) for key, each in value.items()}
         return [self._hide(each) for each in value] if isinstance(value, list) else value
@@ -145,7 +145,7 @@ class Encoder:
         ]
 
     def _encode_spelt_tokens(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
-        """The messages get their spelling back, and now the template's markers go by the numbers."""
+        """Encode a text whose messages spell special tokens, which stay text. The template's are hidden instead."""
         cuts = [0, *(cut for answer in rendered.answers for cut in answer), len(rendered.text)]
         parts = [self._either.sub(lambda m: self._swapped[m[0]], rendered.text[a:b]) for a, b in pairwise(cuts)]
         cuts = list(accumulate(map(len, parts)))
@@ -155,19 +155,19 @@ class Encoder:
 
     @cached_property
     def _by_numbers(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A tokenizer to which a marker's spelling is text and its number a token; and those tokens' true ids."""
+        """A tokenizer that knows each special token by its number and not its spelling, and a map to the true ids."""
         inner = self.template.tokenizer.with_offsets(parse_special_tokens=False)
         token_ids: dict[Any, int] = {}
         for true_id, token in inner.get_added_tokens_decoder().items():
             if token.content in self._hidden:
-                generation = {name: getattr(token, name) for name in ("lstrip", "rstrip", "normalized")}
-                inner.add_tokens([tokenizers.AddedToken(self._hidden[token.content], **generation)])
+                options = {name: getattr(token, name) for name in ("lstrip", "rstrip", "normalized")}
+                inner.add_tokens([tokenizers.AddedToken(self._hidden[token.content], **options)])
                 token_ids[inner.token_to_id(self._hidden[token.content])] = true_id
         return inner, token_ids
 
 
 def _with_targets(encoding: tokenizers.Encoding, answers: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-    """A token is a target if any of it lies in an answer. Ids never decide: padding often has the end token's."""
+    """Return the ids, and which are targets: those that overlap an answer. Ids cannot tell: padding is often EOS."""
     starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
     firsts, lasts = np.array([*answers, (1 << 62, 1 << 62)], np.int64).T
     is_target = ends > firsts[lasts.searchsorted(starts, side="right")]  # of the first answer that ends after its start
@@ -180,7 +180,7 @@ def usable(items: Sequence[Item]) -> list[Example]:
 
 
 def pack(examples: Sequence[Example], seq_len: int) -> list[Row]:
-    """Examples come in their shuffled order, but a row is closed with the one or two that fill it best.
+    """Pack examples into rows in their shuffled order, but close each row with the one or two that fill it best.
 
     Sorting them by length would pack no tighter, and would give each row examples of one kind.
     """
@@ -214,7 +214,7 @@ def pack(examples: Sequence[Example], seq_len: int) -> list[Row]:
 
 
 def _best_fit(sizes: list[int], room: int) -> int:
-    """The longest of those that leave the least room, alone or with a shorter one."""
+    """Return the longest of the `sizes` that leave the least room, alone or together with a shorter one."""
     best, least = 0, room
     for place in reversed(range(bisect_right(sizes, room))):
         left = room - sizes[place]

@@ -33,13 +33,13 @@ USUAL_NAMES: dict[str, Sequence[str]] = {
     **{name: (name,) for name in ("history", "tools", "videos", "audios")},
     "images": ("images",),
 }
-SEEN_NAMES = {"images": ("images", "image"), "videos": ("videos", "video")}  # by a model that sees
+SEEN_NAMES = {"images": ("images", "image"), "videos": ("videos", "video")}  # for a vision-language model
 # What `--text_field a+b` names, by stage and number of fields.
 _NAMED = {
     "sft": {1: ("messages",), 2: ("prompt", "response"), 3: ("prompt", "query", "response")},
     "dpo": {2: ("chosen", "rejected"), 3: ("prompt", "chosen", "rejected")},
 }
-_PICTURES_COUNT = 16  # their bytes count this much less towards a window, which would otherwise hold few records
+_PICTURES_COUNT = 16  # divides the bytes that pictures count towards a window, or it would hold few records
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Shape:
 
     @classmethod
     def named(cls, stage: str, text_field: str | None) -> "Shape":
-        """From `--text_field`: fields by their parts as `a+b`, then any of `+added` and `-ignored`, with commas."""
+        """Build a shape from `--text_field`: the parts' fields as `a+b`, then any `,+added` and `,-ignored`."""
         entries = re.split(r",\s*(?=[+-])", text_field) if text_field else []
         keys = [key.strip() for key in entries.pop(0).split("+")] if entries and entries[0][:1] not in "+-" else []
         if keys and len(keys) not in _NAMED[stage]:
@@ -68,7 +68,7 @@ class Shape:
         return cls(stage, columns, added=added, ignored=ignored, is_described=bool(keys))
 
     def choose(self, values: Sequence[Any], source: Path | str) -> Field:
-        """Refuses a file of which none of the first records has a known shape."""
+        """Return how to read a file, given its first records. Refuse the file if none of them has a known shape."""
         records = [value for value in values if isinstance(value, Mapping)]
         keys = list(dict.fromkeys(str(key) for record in records for key in record))
         by_part = self.keys_by_part(keys)
@@ -82,7 +82,7 @@ class Shape:
 
     @cached_property
     def names(self) -> dict[str, Sequence[str]]:
-        """A field that was named for one part stands for no other, and a named prompt for no other conversation."""
+        """The field names of each part. A name given by the user has one part only; a named prompt hides `messages`."""
         taken = set(map(normal_name, [*self.columns.values(), *self.added, *self.ignored]))
         usual = USUAL_NAMES | (SEEN_NAMES if self.sees else {}) | ({"messages": ()} if "prompt" in self.columns else {})
         names: dict[str, Sequence[str]] = {part: [n for n in own if n not in taken] for part, own in usual.items()}
@@ -99,7 +99,7 @@ class Shape:
 
     @cached_property
     def _places(self) -> dict[str, tuple[int, str]]:
-        """For each name its rank within its part, and that part."""
+        """For each field name, its priority within its part, and that part."""
         return {name: (rank, part) for part, own in self.names.items() for rank, name in enumerate(own)}
 
     def to_item(self, record: Record, source: Path | str, unit: str) -> Item:
@@ -124,7 +124,7 @@ class Shape:
         return Skipped(reason, source, unit, place, size, large=reason == TOO_LONG, advice=advice)
 
     def read(self, record: Mapping[Any, Any], is_from_arrow: bool) -> tuple[list[Conversation], tuple[str, ...]]:
-        """The record's conversations, and the names of its fields that are not in them."""
+        """Return the record's conversations, and the names of the fields that they do not use."""
         fields = without({key: as_typed(value) for key, value in plain(record).items()}, self.ignored)
         keys = self.keys_by_part(fields)
         fields = with_lists(fields, keys, self.tags.get("role_tag"), is_from_arrow)
@@ -145,7 +145,7 @@ class Shape:
         return conversations, (*unused, *(str(key) for key in record if key not in fields))
 
     def _attach_pictures(self, conversation: Conversation, record: Mapping[Any, Any], source: Path | str) -> int:
-        """Gives the bytes of those that the record holds itself."""
+        """Put the record's pictures into its messages, and return the size in bytes of those that it embeds."""
         from minilm.vision.records import attach
 
         listed = (decoded(plain(record[key])) for key in self.keys_by_part(record)["images"])
@@ -162,7 +162,7 @@ def _stages(parts: set[str]) -> list[str]:
 
 
 def stage_for(keys: Sequence[str]) -> str | None:
-    """The stage that reads records with these keys, if any does."""
+    """Return the stage that reads records with these keys, or None if none does."""
     return next(iter(_stages({part for part, own in Shape("sft").keys_by_part(keys).items() if own})), None)
 
 

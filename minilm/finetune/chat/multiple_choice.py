@@ -7,7 +7,7 @@ from typing import Any
 
 from minilm.finetune.chat.conversations import Unusable
 
-# Of the columns that hold one choice each.
+# The names of columns that hold one choice each.
 COLUMN_NAMES = [
     *(prefix + letter for letter in "abcdefghij" for prefix in ("", "op", "option_", "choice_")),
     *(f"{prefix}{number}" for number in range(10) for prefix in ("option", "option_", "choice", "choice_")),
@@ -15,7 +15,7 @@ COLUMN_NAMES = [
 
 
 def choices_to_add(choices: Any, question: str, answer: Any) -> str:
-    """Empty if the question lists them already, or if they are no choices."""
+    """Return the choices as lines to add to the question, or "" if it lists them already or there are none."""
     labels, texts = _labelled(choices)
     if texts and re.fullmatch("[0-9]{1,2}", str(answer)) and str(answer) not in labels and int(answer) <= len(texts):
         raise Unusable("its answer is a number, which may count its choices from 0 or from 1; write the letter")
@@ -31,10 +31,10 @@ def choices_to_add(choices: Any, question: str, answer: Any) -> str:
 
 
 def _labelled(choices: Any) -> tuple[list[str], list[str]]:
-    """Their labels, if they have any apart from their texts; and their texts."""
+    """Return the choices' labels, which are empty unless they are stored separately, and their texts."""
     if isinstance(choices, list) and all(isinstance(each, Mapping) and "text" in each for each in choices):
         choices = {key: [each[key] for each in choices if key in each] for key in ("label", "text")}
-    if isinstance(choices, Mapping) and isinstance(choices.get("text"), list):  # ARC's
+    if isinstance(choices, Mapping) and isinstance(choices.get("text"), list):  # as in ARC
         return list(map(str, choices.get("label") or [])), list(map(str, choices["text"]))
     if isinstance(choices, Mapping):
         own = {

@@ -11,13 +11,13 @@ from minilm.finetune.chat.multiple_choice import choices_to_add
 from minilm.finetune.chat.turns import as_turns, is_turns, refuse_broken_turns, with_marks_of
 
 Fields = dict[Any, Any]
-Keys = dict[str, list[Any]]  # of the fields that a record has for each part
+Keys = dict[str, list[Any]]  # for each part, the keys of the record's fields that hold it
 
 _LISTS = ("contexts", "passages", "answers")
 
 
 def without(fields: Fields, ignored: Sequence[str]) -> Fields:
-    """Less those fields of the record, and of its turns."""
+    """Return the record without the `ignored` fields, which are dropped from its turns too."""
     if not ignored:
         return fields
     names = set(map(normal_name, ignored))
@@ -30,7 +30,7 @@ def without(fields: Fields, ignored: Sequence[str]) -> Fields:
 
 
 def with_lists(fields: Fields, keys: Keys, role_key: str | None, is_from_arrow: bool) -> Fields:
-    """With lists as lists, even if they were saved as text, and with turns as OpenAI spells them."""
+    """Return the record with lists that were saved as text decoded, and with its turns in OpenAI's spelling."""
     fields = dict(fields)
     plural = [key for key in keys["query"] + keys["response"] if normal_name(key) in _LISTS]
     for key in [*keys["messages"], *keys["history"], *keys["choices"], *keys["tools"], *keys["images"], *plural]:
@@ -39,7 +39,7 @@ def with_lists(fields: Fields, keys: Keys, role_key: str | None, is_from_arrow: 
         lists = (value for value in fields.values() if isinstance(value, list))
         fields[key] = plain(fields[key], is_from_arrow or any(map(has_filler_nulls, lists)))
 
-    # A text to read or to write may well be a dialogue in JSON. It is turns only where nothing else makes sense.
+    # A text to read or to write may well be a dialogue in JSON. It counts as turns only where nothing else makes sense.
     asking = keys["prompt"] if any(fields[key] != "" for key in keys["prompt"]) else keys["query"]
     for key in [*keys["messages"], *keys["chosen"], *keys["rejected"], *asking]:
         refuse_broken_turns(fields[key])
@@ -55,9 +55,9 @@ def with_lists(fields: Fields, keys: Keys, role_key: str | None, is_from_arrow: 
 
 
 def parts_of(fields: Fields, keys: Keys, stage: str) -> Parts:
-    """The texts of a question are joined. Of any other part the first is taken."""
+    """Return a record's parts. The fields of a question are joined; any other part takes its first field."""
     values = {part: [fields[key] for key in own if not is_empty(fields[key])] for part, own in keys.items()}
-    # pandas' blank becomes this as a string.
+    # A blank cell of pandas becomes "nan" as a string.
     for part in ("system", "query", "reasoning", "chosen", "rejected"):
         values[part] = [value for value in values[part] if value != "nan"]
     parts: Parts = {part: own[0] if own else None for part, own in values.items()}
@@ -75,7 +75,7 @@ def parts_of(fields: Fields, keys: Keys, stage: str) -> Parts:
         question = "\n".join(strings_in([parts["prompt"], parts["messages"], parts["query"]]))
         parts["query"] += filter(None, [choices_to_add(choices, question, parts["response"])])
 
-    # Some data sets only say here whether there is any, with a word such as "on".
+    # Some data sets only say here whether there is reasoning, with a word such as "on".
     reasoning = _as_prose(parts["reasoning"]) if isinstance(parts["reasoning"], str | list) else ""
     parts["reasoning"] = None if re.fullmatch(r"[A-Za-z_-]*", reasoning) else reasoning
     return parts
@@ -95,6 +95,6 @@ def _as_prose(value: Any) -> str:
 
 
 def _as_answer(value: Any) -> Any:
-    if isinstance(value, Mapping) and isinstance(value.get("text"), list):  # SQuAD's, of which each is right
+    if isinstance(value, Mapping) and isinstance(value.get("text"), list):  # SQuAD lists several right answers
         return next(iter(value["text"]), "")
     return value if is_turns(value) else _as_prose(value)

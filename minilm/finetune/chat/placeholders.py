@@ -1,4 +1,4 @@
-"""From the one token that a chat template shows for a picture to all that stand for it, and on to a batch's pixels."""
+"""Expanding the one token that a chat template shows for a picture into all its tokens, and reading its pixels."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ class Placeholders:
         self._id = entries[self._token]
 
     def expand(self, texts: list[Rendered], messages: Sequence[Message]) -> list[Rendered]:
-        """The texts show ever more of the `messages`, and the last shows them all."""
+        """Expand each picture's placeholder. The texts show ever more of the `messages`, and the last shows all."""
         pictures = [picture.as_it_is_now() for picture in pictures_in(messages)]
         if texts[-1].text.count(self._token) != len(pictures):
             raise Unrenderable(f"the chat template does not show one {self._token} for each picture")
@@ -49,7 +49,7 @@ class Placeholders:
         return Rendered(text, answers, tuple(zip(pictures, counts, strict=False)))
 
     def shown(self, tokens: np.ndarray, pictures: Sequence[tuple[Picture, int]]) -> list[Shown]:
-        """Those of one row, with their pixels."""
+        """Return the pictures of one row, with their tokens' places and their pixels."""
         places = iter(np.flatnonzero(tokens == self._id).tolist())
         spans = [list(islice(places, count)) for _, count in pictures]
         with ThreadPoolExecutor() as pool:
@@ -66,7 +66,7 @@ class Placeholders:
 
 
 def picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
-    """Those that its records name. Of a stream, and of data that holds its own pictures, only a sample is read."""
+    """List the picture files that a source names. Of a stream, or data with embedded pictures, read only a sample."""
     records: Iterable[Item] = source.usual_sample
     is_a_stream = source.name.startswith("hf:") or source.corpus.size is None
     holds_its_own = {type(each.content) for each in _pictures(records)} == {bytes}

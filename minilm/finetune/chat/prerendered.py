@@ -7,7 +7,7 @@ from minilm.finetune.chat.answers import Rendered
 from minilm.finetune.chat.conversations import Conversation, Message
 from minilm.finetune.chat.template import ChatTemplate, Unrenderable
 
-# A prompt that begins with a marker, and ends by calling on the assistant.
+# A rendered prompt begins with a special token, and ends by opening the assistant's turn.
 _IN_A_TEMPLATE = re.compile(r"\s*(<s>)?\s*(<[|\uff5c]|<start_of_turn>|<bos>|\[INST\])")
 _CALLS_THE_ASSISTANT = re.compile(
     r"([|\uff5c>](assistant|model)([|\uff5c]>|<\|\w+\|>)?|\[/INST\])\s*(<think>\s*)?\Z", re.I
@@ -18,11 +18,11 @@ class Prerendered:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         ends = rf"(?:(?:{any_of({template.end_token, template.tokenizer.eos_token})})\s*)+\Z"
-        # Outside a template, an end token that is only spoken of has a space before it.
+        # Outside a template, an end token that the text only mentions has a space before it.
         self._any_end, self._appended_end = re.compile(ends), re.compile(f"(?<=[^ ]){ends}")
 
     def text_of(self, conversation: Conversation) -> Rendered | None:
-        """The text to learn, if the record is in this template. None if it is in none."""
+        """Return the text to learn if the record is in this template, or None if it is in none. Refuse any other."""
         *history, answer = conversation.messages
         prompt, template = history[-1]["content"] if history else "", self._template
         if not isinstance(prompt, str) or answer["role"] != "assistant":
@@ -47,9 +47,9 @@ class Prerendered:
         return message | {"content": _without(self._appended_end, message["content"])}
 
     def _prompt_and_answer(self, prompt: str, answer: str) -> tuple[str, str] | None:
-        """The generation prompt and the answer. None if the text is not in this template.
+        """Return the generation prompt and the answer, or None if the text is not in this template.
 
-        The call on the assistant, which follows the question, may end the prompt, begin the answer, or be left out.
+        The opening of the assistant's turn may end the prompt, begin the answer, or be left out.
         """
         template = self._template
         opening, (opens, _) = template.before_question.strip(), template.thought_tags
@@ -59,13 +59,13 @@ class Prerendered:
         asked = prompt.rstrip().removesuffix(opens).rstrip()
         if call and asked.endswith(call):
             return prompt, answer
-        marker = template.special_tokens.match(call)
-        if not marker or not asked.endswith(marker[0]):
+        special = template.special_tokens.match(call)
+        if not special or not asked.endswith(special[0]):
             return None
-        header = call.removeprefix(marker[0]).strip()
+        header = call.removeprefix(special[0]).strip()
         answer = answer.lstrip().removeprefix(header).lstrip("\n")
         answer = answer.removeprefix(opens).lstrip("\n") if opens in template.after_question else answer
-        return asked.removesuffix(marker[0]) + template.after_question.lstrip(), answer
+        return asked.removesuffix(special[0]) + template.after_question.lstrip(), answer
 
 
 def _without(ending: re.Pattern[str], text: str) -> str:

@@ -1,4 +1,4 @@
-"""Records as release 2 read them, faults included, since a run that it began must go on with the same batches."""
+"""Reading records as release 2 did, faults included, since a run that it began must go on with the same batches."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -17,7 +17,7 @@ _MARGIN = 1.25  # for the examples that a sample has missed
 
 
 class Sample:
-    """Of one source, encoded for rows of up to `seq_len` tokens."""
+    """A sample of one source's records, encoded for rows of up to `seq_len` tokens."""
 
     def __init__(self, source: Source, encoder: Encoder, seq_len: int | None) -> None:
         self.source, self._encoder = source, encoder
@@ -27,15 +27,15 @@ class Sample:
         size = sum(item.size for item in source.usual_sample)
         is_exact = isinstance(source.corpus, BlockCorpus) or size == source.corpus.size
         self.is_all = size < order.SAMPLE_BYTES and is_exact
-        self.scale = 1 if self.is_all else (source.corpus.size or math.inf) / max(size, 1)  # from it to the source
+        self.scale = 1 if self.is_all else (source.corpus.size or math.inf) / max(size, 1)  # source over sample
 
     def epoch_tokens(self, seq_len: int, packing: bool) -> int | None:
-        """In the rows of the whole mix, until this source ends. None if its size is unknown."""
+        """Estimate the tokens in the whole mix's rows until this source ends, or return None if its size is unknown."""
         rows = len(pack(self.examples, seq_len) if packing else self.examples)
         return None if self.source.corpus.size is None else round(rows * self.scale / self.source.weight) * seq_len
 
     def notices(self) -> list[str]:
-        """What the user should know of the source, apart from the records that are left out."""
+        """Return the warnings about the source, apart from those about records that are left out."""
         notices = list(self.source.notices.values())
         has_tools = any(item.value[0].tools for item in self._records if isinstance(item, Parsed))
         if has_tools and not self._encoder.template.shows_tools:
@@ -48,7 +48,7 @@ class Sample:
         return [self._left_out([reason]) for reason in self.tally.skipped]
 
     def refusal(self, max_bad_records: float) -> str | None:
-        """Why no run should begin on so little of the data."""
+        """Return an error message if too many records are left out to begin a run, and otherwise None."""
         reasons = [reason for reason in self.tally.skipped if reason in LEFT_OUT and reason != MARKED]
         share = sum(self.tally.skipped[reason] for reason in reasons) / max(self.tally.records, 1)
         if share <= max(_MOST_LEFT_OUT, max_bad_records):
@@ -74,7 +74,7 @@ class Sample:
 
 
 def fitting_length(samples: Sequence[Sample], validation: Sequence[Sample], limit: int) -> int:
-    """A power of two that holds every example, up to `limit`. Little data gets short rows, and so enough steps."""
+    """Return a power of two that holds every example, up to `limit`. Little data gets short rows, for enough steps."""
     everything = [*samples, *validation]
     needed = [length(each) * (1 if sample.is_all else _MARGIN) for sample in everything for each in sample.examples]
     whole = [*samples, *(each for each in validation if each.source.choices.holds_out)]

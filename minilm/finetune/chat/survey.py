@@ -12,13 +12,13 @@ from minilm.data.items import Skipped, Tally, in_chunks
 from minilm.data.source import Source
 from minilm.finetune.chat.examples import Encoder, Example, Text, length, pack, usable
 
-_SAMPLES, _NAMED = 3, 10  # the latter of each reason
+_SAMPLES, _NAMED = 3, 10  # the examples that are shown, and the skipped records that are named for each reason
 
 
 @dataclass
 class ExampleSurvey:
     encoder: Encoder
-    seq_len: int | None  # None where the tokenizer is unknown, and so are the lengths
+    seq_len: int | None  # None without a tokenizer, since the lengths are then unknown
 
     tally: Tally = field(default_factory=Tally)
     named: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -28,7 +28,7 @@ class ExampleSurvey:
     samples: list[str] = field(default_factory=list)
 
     def read(self, sources: Sequence[Source]) -> Iterator[Example]:
-        """Counts what it gives."""
+        """Yield the sources' examples, and count them on the way."""
         for source in sources:
             for chunk in in_chunks(source.corpus.items(), order.WINDOW_BYTES):
                 items = self.encoder.examples(chunk, self.seq_len)
@@ -45,7 +45,7 @@ class ExampleSurvey:
                 yield from examples
 
     def marked(self, text: Text) -> str:
-        """As its tokens spell it, with the targets in brackets."""
+        """Decode a text's tokens, with the targets in brackets."""
         parts = []
         before: list[int] = []
         for is_target, tokens in groupby(zip(text.ids.tolist(), text.is_target, strict=True), lambda each: each[1]):

@@ -1,4 +1,4 @@
-"""A model's chat template: rendering it, and finding out its generation by rendering a few short conversations."""
+"""A model's chat template: rendering it, and finding out its conventions by rendering a few short conversations."""
 
 import json
 import re
@@ -38,7 +38,7 @@ CHATML = r"""
 {%- endif %}
 """.strip()
 
-_PROBE = "\ufdd0"  # Unicode keeps it out of all text
+_PROBE = "\ufdd0"  # a Unicode noncharacter, so no real text has it
 QUESTION, ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
 _SYSTEM, _REPLY = {"role": "system", "content": _PROBE}, {"role": "assistant", "content": "Hello"}
 _FUNCTION = {"name": "greet", "description": _PROBE, "parameters": {"type": "object", "properties": {}}}
@@ -50,13 +50,13 @@ _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+[|\uff5c]>|<(?:
 
 
 class Unrenderable(Exception):
-    """Its text is the reason under which the conversation is counted."""
+    """The template cannot show a conversation. The message is the reason under which the conversation is counted."""
 
 
 class ChatTemplate:
-    """That of the tokenizer's settings. A run gives the day on which it began, so that its batches never change.
+    """A tokenizer's chat template. A run passes the day on which it began as `today`, so its batches never change.
 
-    For the same reason a run that release 2 began is shown the messages `as_release_2` showed them.
+    For the same reason, a run that release 2 began passes `as_release_2`, which renders messages as that release did.
     """
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None, as_release_2: bool = False) -> None:
@@ -79,7 +79,7 @@ class ChatTemplate:
             self._template = environment.from_string(source, globals=named | functions)
             try:
                 self._find_end_of_turn()
-            except Unrenderable:  # some templates of models that see take content only as a list of parts
+            except Unrenderable:  # some templates of vision-language models take content only as a list of parts
                 self._wants_parts = True
                 self._find_end_of_turn()
         except (TemplateError, Unrenderable, RecursionError, SyntaxError) as error:
@@ -94,37 +94,37 @@ class ChatTemplate:
         try:
             try:
                 return self._template.render(variables, messages=messages)
-            except TypeError:  # DeepSeek's adds a call's arguments to a string
+            except TypeError:  # DeepSeek's template adds a call's arguments to a string
                 return self._template.render(variables, messages=list(map(_with_arguments_as_text, messages)))
         except Exception as error:  # a template is a program, and may raise anything
             raise Unrenderable(f"refused by the chat template ({first_line(error)[:100]})") from None
 
     def _find_end_of_turn(self) -> None:
-        """Sets `end_token`; the `_trailer` that is cut off behind an answer; and an `_ending` to put there instead."""
+        """Set `end_token`, the `_trailer` that is cut off after an answer, and the `_ending` that replaces it."""
         self.asked, self.answered = self.render([QUESTION], prompting=True), self.render([QUESTION, ANSWER])
         self.has_prompt = self.asked != self.render([QUESTION])
         _, found, tail = self.answered.partition(_PROBE)
         if not found:
             raise Unrenderable("it does not show the assistant's content")
-        marker = self.special_tokens.search(tail)
-        if marker:
-            # Cohere's closes the answer with one marker, and then the turn with the model's end token.
+        special = self.special_tokens.search(tail)
+        if special:
+            # Cohere's template closes the answer with one special token, and then the turn with the model's end token.
             eos = re.escape(self.tokenizer.eos_token)
-            closing = re.compile(f"(?:{self.special_tokens.pattern})*?({eos})").match(tail, marker.start())
-            self.end_token = closing[1] if closing else marker[0]
-            self._trailer, self._ending, self._ending_of_a_call = tail[(closing or marker).end() :], "", ""
+            closing = re.compile(f"(?:{self.special_tokens.pattern})*?({eos})").match(tail, special.start())
+            self.end_token = closing[1] if closing else special[0]
+            self._trailer, self._ending, self._ending_of_a_call = tail[(closing or special).end() :], "", ""
             return
-        # GLM's has no end of turn but the next speaker's marker, and one of plain text has none at all.
+        # GLM's template ends a turn only by the next speaker's special token, and one of plain text not at all.
         following = self.render([QUESTION, ANSWER, QUESTION]).partition(_PROBE)[2]
-        marker = re.match(rf"\s*({self.special_tokens.pattern})", following)
-        self.end_token = marker[1] if marker else self.tokenizer.eos_token
-        self._trailer, self._ending = tail[len(tail.rstrip()) :], marker[0] if marker else self.end_token
+        special = re.match(rf"\s*({self.special_tokens.pattern})", following)
+        self.end_token = special[1] if special else self.tokenizer.eos_token
+        self._trailer, self._ending = tail[len(tail.rstrip()) :], special[0] if special else self.end_token
         self._ending_of_a_call = self._ending
-        if marker and not self.as_release_2:
+        if special and not self.as_release_2:
             with suppress(Unrenderable):
                 called = self.render([QUESTION, _CALL]).removesuffix(self._trailer)
-                marker = re.match(marker.re, self.render([QUESTION, _CALL, _RESULT]).removeprefix(called))
-                self._ending_of_a_call = marker[0] if marker else self._ending
+                special = re.match(special.re, self.render([QUESTION, _CALL, _RESULT]).removeprefix(called))
+                self._ending_of_a_call = special[0] if special else self._ending
 
     def _find_conventions(self, bos_token: str) -> None:
         self.start_token = bos_token if self.asked.startswith(bos_token) else ""
@@ -151,7 +151,7 @@ class ChatTemplate:
         return self._shows([QUESTION], [{"type": "function", "function": _FUNCTION}])
 
     def require_shown(self, messages: list[Message]) -> None:
-        """Refuses a conversation with a part that the template would leave out."""
+        """Refuse a conversation with a part that the template would leave out."""
         roles = {message["role"] for message in messages[1:]}
         if "tool" in roles and not self._shows_results:
             raise Unrenderable(LOSES_TOOL_CALLS)
@@ -165,7 +165,7 @@ class ChatTemplate:
             return False
 
     def reasoning_of(self, answer: Message) -> str:
-        """The answer's reasoning, from its own key or from between the tags in its content."""
+        """Return an answer's reasoning, from `reasoning_content` or from between the tags in its content."""
         inline = answer["content"].rpartition(self.thought_tags[1])[0]
         return str(answer.get("reasoning_content") or inline.strip().removeprefix(self.thought_tags[0])).strip()
 
@@ -174,23 +174,23 @@ class ChatTemplate:
         if message["role"] != "assistant":
             return message
         if closes not in self.text and message["content"].lstrip().startswith(opens) and closes in message["content"]:
-            # It has another way to mark reasoning, as gpt-oss's has a channel.
+            # The template marks reasoning in another way, as gpt-oss's does with a channel.
             content = message["content"].rpartition(closes)[2].lstrip()
             message = message | {"reasoning_content": self.reasoning_of(message), "content": content}
         reasoning = message.get("reasoning_content")
         return message | {str(self.reasoning_key): reasoning} if reasoning else message
 
     def ended(self, text: str, calls_a_tool: bool) -> str:
-        """A rendered conversation, up to the token with which the model is to stop."""
+        """Make a rendered conversation end with the token at which the model is to stop."""
         return text.removesuffix(self._trailer) + (self._ending_of_a_call if calls_a_tool else self._ending)
 
     def before_a_special_token(self, text: str, end: int) -> str:
-        """The text up to `end`, or up to the start of a marker that would be cut there."""
+        """Return the text up to `end`, or up to the start of a special token that would be cut there."""
         return text[: next((m.start() for m in self.special_tokens.finditer(text) if m.start() < end < m.end()), end)]
 
 
 def _with_system_in_the_question(messages: list[Message]) -> list[Message]:
-    """For a template that has no place for it."""
+    """Move the system message into the first question, for a template that has no system role."""
     if [message["role"] for message in messages[:2]] != ["system", "user"]:
         return messages
     system, asked, *rest = messages
@@ -213,7 +213,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """Dump JSON without escaping HTML, which Jinja's `tojson` would do."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -226,7 +226,7 @@ def is_jinja(given: str) -> bool:
 
 
 def read_template(given: str) -> str:
-    """`--chat_template` is Jinja itself, a file of it, a tokenizer_config.json, or a model's folder or hub name."""
+    """Read `--chat_template`: Jinja itself, a file of it, a tokenizer_config.json, or a model's folder or hub name."""
     if is_jinja(given):
         return given
     path = (
@@ -253,20 +253,20 @@ def read_template(given: str) -> str:
 
 
 def choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[Tokenizer, list[str]]:
-    """With the `given` template, or else its own, or else ChatML. Also the markers of one that is new to it."""
+    """Return the tokenizer with the `given` template, its own or ChatML, and the special tokens of a new template."""
     own = template_of(tokenizer.settings)
     if own and given in (None, own):
         return with_template(tokenizer, own), []
     if given is None:
         return with_template(tokenizer, None), list(CHATML_TOKENS)
-    # A template may piece its markers together, so they are looked for in what it renders too.
+    # A template may piece its special tokens together, so they are looked for in what it renders too.
     rendered = ChatTemplate(with_template(tokenizer, given)).render([QUESTION, ANSWER, QUESTION], prompting=True)
     special_tokens = list(dict.fromkeys(_SPECIAL_TOKEN.findall(f"{rendered} {given}")))
     return with_template(tokenizer, given, special_tokens), special_tokens
 
 
 def with_template(tokenizer: Tokenizer, template: str | None, special_tokens: Sequence[str] = ()) -> Tokenizer:
-    """It gets those of the `markers` that it lacks. Without a `template` it gets ChatML, and its markers."""
+    """Return the tokenizer with the `template` and any `special_tokens` that it lacks. None stands for ChatML."""
     definition = tokenizer.definition
     if template is None:
         template, special_tokens = "{{- bos_token }}\n" + CHATML if tokenizer.bos_token else CHATML, CHATML_TOKENS

@@ -1,4 +1,4 @@
-"""A record's turns as other tools save them, respelt as OpenAI's: their marks, their reasoning, and whole exchanges."""
+"""Converting other tools' turns to OpenAI's spelling: their loss marks, their reasoning, and whole exchanges."""
 
 import re
 from collections.abc import Mapping
@@ -18,19 +18,19 @@ _MASKED = ("masked", "mask")
 # The keys of a turn that holds a question and its answer, as Firefly's and XTuner's do.
 _ASKING = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWERING = ("assistant", "gpt", "bot", "output", "answer", "response")
-_CALL = "\n\nAssistant:"  # with which a transcript ends that is a prompt
+_CALL = "\n\nAssistant:"  # the ending of a transcript that is a prompt
 _BEGINS_AS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
 def is_a_mark(name: str, value: Any) -> bool:
-    """Whether the field is a yes or no to learning the record. A weight of 0.5 is neither, and goes unused."""
+    """Tell whether a field is a yes or no to learning the record. A weight of 0.5 is neither, and goes unused."""
     if name == "label":
         return str(value).lower() == "true"
     return bool(_SWITCHES.fullmatch(name) or name in _MASKED) and str(value).lower() in ("true", "false", "1", "0")
 
 
 def _is_off(value: Any) -> bool:
-    """As JSON, a table or Python spells it."""
+    """Tell whether a value is a no, a zero or negative, as JSON, a table or Python spells it."""
     return isinstance(value, str | int | float) and bool(re.fullmatch(r"false|no|0|0\.0|-[\d.]+", str(value).lower()))
 
 
@@ -49,13 +49,13 @@ def is_unwanted(record: Mapping[Any, Any], heeds_label: bool) -> bool:
 
 
 def is_turns(value: Any) -> bool:
-    """Whether it is what `as_turns` gives."""
+    """Tell whether a value is a list of turns, as `as_turns` returns them."""
     is_listed = isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
     return is_listed and bool(value[0].keys() & {"role", "from", "weight"})
 
 
 def as_turns(value: Any, role_key: str | None, is_from_arrow: bool) -> list[dict[str, Any]] | None:
-    """None if the value is no list of turns, and does not spell one."""
+    """Return the value as turns in OpenAI's spelling, or None if it neither is nor spells a list of turns."""
     found = decoded(from_transcript(value.removesuffix(" ").removesuffix(_CALL) if isinstance(value, str) else value))
     found = [found] if isinstance(found, Mapping) else list(map(decoded, found)) if isinstance(found, list) else []
     if not found or not all(isinstance(turn, Mapping) for turn in found):
@@ -68,7 +68,7 @@ def as_turns(value: Any, role_key: str | None, is_from_arrow: bool) -> list[dict
 
 
 def with_marks_of(record: Mapping[Any, Any], turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Where the record lists a mark for each turn."""
+    """Give a weight of 0 to the turns that are switched off in a field that lists one mark for each turn."""
     for key, value in record.items():
         if _SWITCHES.fullmatch(normal_name(key)) and isinstance(marks := decoded(value), list):
             if len(marks) != len(turns):
@@ -108,7 +108,7 @@ def _respelt(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_parts_apart(turn: dict[str, Any]) -> dict[str, Any]:
-    """Some tools list the reasoning and the tool calls among the parts of the content."""
+    """Move the reasoning and the tool calls out of the content's parts, where some tools list them."""
     if not isinstance(turn.get("content"), list):
         return turn
     content, thoughts, calls = [], [turn["reasoning_content"]], []

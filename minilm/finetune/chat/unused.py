@@ -12,18 +12,21 @@ from minilm.finetune.chat.conversations import Conversation, Unusable, normal_na
 from minilm.finetune.chat.parts import Fields, Keys, is_empty
 from minilm.finetune.chat.turns import is_a_mark, is_turns
 
-# Such a field describes the record, however long it is.
+# A field with such a name is metadata, however long its value is.
 _METADATA = re.compile(
     r"(.*_)?(ids?|uu?id|hash|url|link|path|file|filename|sources?|origin|dataset|subset|split|categor(y|ies)|subcategory"
     r"|domain|topics?|subject|tags?|type|kind|level|difficulty|lang|language|licen[cs]e|model|author|name|date|time"
     r"|timestamp|scores?|ratings?)"
 )
-_IDEOGRAPH = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # of the scripts that have no spaces
+_IDEOGRAPH = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # a character of a script without spaces
 _SENTENCE_END = re.compile(r"[^\W\d][.!?][\"')\u201d]?\s*\Z|[\u3002\uff01\uff1f]")
 
 
 class LostProse(Unusable):
-    """`given` are the entries that `--text_field` has so far, and `question` is the field of one."""
+    """A record has prose that would not be trained on. `advice` says which `--text_field` would mend that.
+
+    `given` are that flag's entries so far, and `question` is the field that holds the question, if any.
+    """
 
     def __init__(self, lost: Mapping[str, bool], given: Sequence[str], question: str | None) -> None:
         super().__init__(f"has text in {', '.join(map(brief, lost))} that would not be trained on")
@@ -42,7 +45,7 @@ class LostProse(Unusable):
 def unused_fields(
     fields: Fields, keys: Keys, conversations: Sequence[Conversation]
 ) -> tuple[list[str], dict[str, bool]]:
-    """Return the names of the unused fields; and those with prose, each with whether it could join the question."""
+    """Return the unused fields' names, and for each field with lost prose whether it could join the question."""
     used, known = _UsedText(conversations), {key for own in keys.values() for key in own}
     pictures = [*keys["images"], *keys["videos"], *keys["audios"]]
     not_to_learn = [*keys["chosen"], *keys["rejected"]] if len(conversations) == 1 else []
@@ -64,7 +67,7 @@ def unused_fields(
 
 
 def _is_prose(text: str) -> bool:
-    """Whether it is a sentence, has several lines, or is too long for a label."""
+    """Tell whether a text is a sentence, has several lines, or is too long for a label."""
     words = len(text.split(maxsplit=6)) + len(_IDEOGRAPH.findall(text[:200])) / 2
     return words >= 6 or (words >= 2 and ("\n" in text.strip() or bool(_SENTENCE_END.search(text))))
 
@@ -84,7 +87,7 @@ class _UsedText:
         return any(form in each for each in self._strings for form in forms)
 
     def loses_prose(self, value: Any, name: str) -> bool:
-        """Whether the field of this name has any that is not used."""
+        """Tell whether the field `name` holds prose that the conversations lack."""
         if isinstance(value, Mapping):
             return any(self.loses_prose(each, str(key)) for key, each in value.items())
         if isinstance(value, list):
@@ -97,7 +100,7 @@ class _UsedText:
         return not self._is_a_rendering(value) if inner is value else self.loses_prose(inner, name)
 
     def _is_a_rendering(self, text: str) -> bool:
-        """Whether it is the record once more in some template, as Alpaca's `text` is."""
+        """Tell whether a text only repeats the record in some template, as Alpaca's `text` does."""
         question_and_answer = self._question_and_answer
         lines = (line for turn in question_and_answer for line in turn.splitlines())
         return len(question_and_answer) == 2 and all(line.strip() in text for line in lines)
