@@ -1,4 +1,4 @@
-"""What the data hands to the model."""
+"""The batches that the data pipeline hands to the model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 IGNORE = -100  # a target that counts for nothing, such as padding
-Lengths = tuple[tuple[int, ...], ...]  # of the documents in each sequence
+Lengths = tuple[tuple[int, ...], ...]  # the lengths of the documents in each sequence
 
 
 class Counts(NamedTuple):
-    """What a step's summed losses are divided by. They cover the global batch: every micro-batch of every rank."""
+    """The divisors of a step's summed losses. They cover the global batch: every micro-batch of every rank."""
 
-    targets: int  # under DPO, pairs
-    sequences: int  # less those that only fill the batch up
+    targets: int  # under DPO, the number of pairs
+    sequences: int  # not counting the filler sequences that pad the batch
 
 
 class Shown(NamedTuple):
@@ -34,7 +34,7 @@ class Batch:
     positions: Tensor | None = None  # [sequences, time], back to 0 at each document; None without masking
 
     def document_lengths(self) -> Lengths:
-        """Empty without masking."""
+        """Return the lengths of the documents in each sequence, or () if documents are not masked."""
         if self.positions is None:
             return ()
         starts = document_starts(self.positions).cpu()
@@ -52,16 +52,16 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class CountedBatch(Batch):
-    """What a step trains on. Users' code gets a plain `Batch`, all of whose fields are tensors."""
+    """A batch with the counts that a training step needs. Custom code gets a plain `Batch`, which has only tensors."""
 
     counts: Counts  # of the global batch that this is a part of
-    documents: Lengths = ()  # they stay on the host, where asking costs no wait
+    documents: Lengths = ()  # kept on the host, so that reading them does not wait for the device
 
     # Only in fine-tuning.
     answers: tuple[int, ...] = ()  # how many targets each sequence has
     pictures: tuple[Sequence[Shown], ...] = ()  # of each sequence
     pairs: Tensor | None = None  # [sequences, time]: n within the chosen side of a row's nth pair, and -n the rejected
-    reference: Tensor | None = None  # [sequences, time]: at n - 1, how much the origin prefers that pair's chosen side
+    reference: Tensor | None = None  # [sequences, time]: at n - 1, how much the reference prefers pair n's chosen side
 
     def document_lengths(self) -> Lengths:
         return self.documents or super().document_lengths()
@@ -76,17 +76,17 @@ class CountedBatch(Batch):
 
 
 def document_starts(positions: Tensor) -> Tensor:
-    """True at each position 0, and where a sequence begins in the middle of a document."""
+    """Return True at each position 0, and at the start of a sequence that begins in the middle of a document."""
     return (positions == 0) | (torch.arange(positions.shape[1], device=positions.device) == 0)
 
 
 def has_targets(batch: Batch) -> Tensor:
-    """For each sequence, whether it has any. One that only fills a batch up has none."""
+    """Tell for each sequence whether it has any targets. A filler sequence, which only pads a batch, has none."""
     return (batch.targets != IGNORE).any(dim=1)
 
 
 def counted(batch: Batch, counts: Counts | None = None) -> CountedBatch:
-    """Without `counts`, it is taken for a whole global batch."""
+    """Attach `counts` to a batch. Without them, count it as a whole global batch."""
     counts = counts or Counts(int((batch.targets != IGNORE).sum()), int(has_targets(batch).sum()))
     tensors: dict[str, Any] = batch.tensors()
     return CountedBatch(**tensors, counts=counts, documents=batch.document_lengths())

@@ -36,7 +36,7 @@ class InputError(MinilmError, ValueError):
 
 
 class BadPicture(InputError):
-    """Its text is the reason under which a record is counted, so it names no file."""
+    """A picture cannot be used. Skipped records are counted by this message, so it must name no file."""
 
 
 class Diverged(MinilmError):
@@ -58,18 +58,18 @@ class Interrupted(MinilmError):
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """The tail of a message about a misspelt `name`; empty when nothing is near."""
+    """Return a "did you mean" to append to a message about a misspelt `name`, or "" if nothing is near."""
     near = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f"; did you mean {prefix}{near[0]}?" if near else ""
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's failure, short enough to stand in one of our messages."""
+    """Return the first line of another library's error, to quote in one of our messages."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def brief(value: object) -> str:
-    """A user's value for a message, however long or deeply nested it is."""
+    """Return a short `repr` of a user's value for a message, however long or deeply nested the value is."""
     short = reprlib.Repr()
     short.maxlevel, short.maxstring = 1, 80
     return short.repr(value)

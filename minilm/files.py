@@ -20,7 +20,7 @@ DATASET_INFO = "dataset_info.json"  # in which LLaMA-Factory describes its data
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """With `~` expanded, and fit to be asked whether it exists."""
+    """Return a user's path with `~` expanded. Refuse one for which even `exists()` would fail."""
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib's raises for an unknown user)
     try:
         path.stat()
@@ -36,7 +36,7 @@ def absolute_path(path: str) -> str:
 
 
 def absolute_unless_hub(source: str | None) -> str | None:
-    """A file or folder from any working directory; a name on the hub as it is."""
+    """Make a local path absolute, and return a name on the hub unchanged."""
     is_path = source and (user_path(source).exists() or source.count("/") > 1 or source.startswith((".", "~")))
     return absolute_path(source) if source and is_path else source
 
@@ -46,7 +46,7 @@ def holds_a_model(folder: Path) -> bool:
 
 
 def is_the_users_own(source: str) -> bool:
-    """Whether a tokenizer or a template is still there, and no part of a model, which a later one may have replaced."""
+    """Tell whether a tokenizer or template still exists outside a model's folder, which a later model may overwrite."""
     path = user_path(source)
     return path.exists() and not holds_a_model(path if path.is_dir() else path.parent)
 
@@ -57,18 +57,18 @@ def is_hub_name(source: str) -> bool:
 
 
 def name_and_revision(source: str) -> tuple[str, str | None]:
-    """Of NAME or NAME@REVISION on the hub, or of what `at_revision` gives."""
+    """Split a hub source into its name and its revision, if any. The last counts if `at_revision` has added one."""
     name, *revisions = source.split("@")
     return name, revisions[-1] if revisions else None
 
 
 def is_same_source(given: str, stored: str | None) -> bool:
-    """Whether a user's words name what a run has stored, which has its whole path or its revision on the hub."""
+    """Tell whether `given` names the source that a run stored as an absolute path, or with its revision on the hub."""
     return stored is not None and (stored in (given, absolute_path(given)) or stored.rpartition("@")[0] == given)
 
 
 def download(source: str, needed: str, *wanted: str) -> Path:
-    """The folder that then holds the file `needed`, and those of `wanted` that there are, all from one revision."""
+    """Download the file `needed` and those of `wanted` that exist, all from one revision, and return their folder."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     name, revision = name_and_revision(source)
@@ -97,13 +97,13 @@ def _cause(error: Exception) -> str:
 
 
 def at_revision(source: str, downloaded: Path) -> str:
-    """With the commit added, so that it always means the same files. `download` names its folder after that."""
+    """Pin a hub source to the commit that `download` named its folder after, so that it always means the same files."""
     return source if name_and_revision(source)[1] == downloaded.name else f"{source}@{downloaded.name}"
 
 
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Turn a failure to read into a message."""
+    """Turn an OSError while reading `path` into an InputError."""
     try:
         yield
     except OSError as error:
@@ -112,7 +112,7 @@ def reading(path: Path | str) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failure of the disk into a message."""
+    """Turn an OSError while writing `path` into a MinilmError."""
     try:
         yield
     except OSError as error:
@@ -124,7 +124,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def explaining(subject: str) -> Iterator[None]:
-    """Say in a message which model or flag could not be read."""
+    """Turn a failure to read a model's files into an InputError that begins with `subject`, a model or a flag."""
     try:
         with damage_as_input_error():
             yield
@@ -145,7 +145,7 @@ def damage_as_input_error() -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Put a file's content, or a folder's list of names, on the disk."""
+    """Flush a file's content, or a folder's list of names, to the disk."""
     if sys.platform == "win32" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -161,7 +161,7 @@ def staging_folder(path: Path) -> Path:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Gives a hidden folder in which to write `path` and the files that belong beside it, then moves them into place.
+    """Yield a hidden folder in which to write `path` and the files that belong beside it, then move them into place.
 
     `path` appears last, and never beside older files than its own. What a killed writer left is cleared away.
     """
@@ -189,7 +189,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """Afterwards `path` holds either what it held or all of `content`."""
+    """Write a file atomically: afterwards `path` holds either what it held or all of `content`."""
     with staged(path) as stage:
         (stage / path.name).write_bytes(content)
 
@@ -234,5 +234,5 @@ def locked(path: Path, refusal: str, shared: bool = False) -> Iterator[None]:
 
 @cache
 def _warn_of_no_locks(reason: str) -> None:
-    """Some cluster file systems are mounted without them."""
+    """Warn once that files cannot be locked, as on some cluster file systems."""
     log.warning("cannot lock files here (%s): take care to run one job on a folder", reason)

@@ -1,1 +1,1 @@
-"""From flags, YAML or keywords (`Config`) to what a run does (`Spec`). Nothing here needs torch."""
+"""Settings as a user gives them (`Config`), and as a run uses them (`Spec`). Nothing here needs torch."""

@@ -1,4 +1,4 @@
-"""Other tools' flags, and what each is here. It answers an unknown flag, and makes docs/migrating.md's tables."""
+"""Other tools' flags and their equivalents here, for errors about unknown flags and for docs/migrating.md."""
 
 import re
 
@@ -96,7 +96,7 @@ COUNTERPARTS = {
 
 
 def counterpart(name: str) -> str | None:
-    """For the flag `--name`, spelt with underscores."""
+    """Return advice on what replaces another tool's flag `--name`, spelt with underscores, or None if it is unknown."""
     for rows in COUNTERPARTS.values():
         for theirs, ours in rows.items():
             names, parts = [flag[2:].replace("-", "_") for flag in theirs.split()], ours.split(", ")

@@ -1,4 +1,4 @@
-"""The settings that DeepSeek-V3 adds: what follows where they are left out, and which of them go together."""
+"""The settings that DeepSeek-V3 adds: their defaults, and checks that they fit together."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ from minilm.errors import InputError
 
 
 def details(config: Any, n_heads: int, head_dim: int, ffn_dim: int) -> dict[str, Any]:
-    """Fields of `ModelConfig`. The defaults have DeepSeek-V3's proportions."""
-    is_complete = config.n_heads or not (config.init_from or config.branch_from)  # or else the rest is yet to be read
+    """Return the fields of `ModelConfig` that DeepSeek-V3 adds or changes. The defaults have its proportions."""
+    is_complete = config.n_heads or not (config.init_from or config.branch_from)  # or the source model is not read yet
     if is_complete:
         _refuse_strays(config)
         _refuse_misfits(config)
     found: dict[str, Any] = {}
-    if config.kv_lora_rank:  # each head has keys of its own, and the latents have norms of their own
+    if config.kv_lora_rank:  # every head gets its own keys, and the latents are normalised in place of QK-norm
         found |= {"n_kv_heads": n_heads, "qk_norm": False, "qk_nope_head_dim": head_dim}
         found["qk_rope_head_dim"] = config.qk_rope_head_dim or 2 * max(1, head_dim // 4)
         found["v_head_dim"] = config.v_head_dim or head_dim
-    if config.first_k_dense_replace:  # as much work as a layer of experts
+    if config.first_k_dense_replace:  # by default a dense layer costs as much as a layer of experts
         visited = config.experts_per_token + config.n_shared_experts
         found["intermediate_size"] = config.intermediate_size or visited * ffn_dim
     if config.n_group > 1:

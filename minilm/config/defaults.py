@@ -15,7 +15,7 @@ _SMALLEST_BATCH = 2048  # tokens
 
 
 def with_stage_defaults(config: Config) -> Config:
-    """Also refuse a setting that belongs to other stages."""
+    """Fill in the stage's defaults, and refuse any setting that belongs only to other stages."""
     stage = STAGES[config.stage]
     for name in SETTINGS:
         owners = [f"`minilm {command}`" for command, other in STAGES.items() if name in other.flags]
@@ -40,7 +40,7 @@ def with_device_batch(config: Config, hardware: Hardware, epoch_tokens: int | No
 
 
 def _global_batch_size(config: Config, epoch_tokens: int | None) -> int:
-    """The power of two of sequences that is nearest to parameters^(2/3) tokens.
+    """Return the number of sequences, a power of two, nearest to parameters^(2/3) tokens, or fewer in a short run.
 
     That is about what DeepSeek LLM's fit of the best batch (Bi et al., 2024) gives at 20 tokens a parameter.
     """

@@ -41,7 +41,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama3-8b": _preset(32, 4096, 32, 8, 14336, 8192, 5e5, vocab_size=128256, **_LARGE),
     "mixtral-8x7b": _preset(32, 4096, 32, 8, 14336, 32768, 1e6, vocab_size=32000, norm_eps=1e-5, **_LARGE)
     | {"use_moe": True, "n_experts": 8, "experts_per_token": 2, "aux_loss_weight": 0.02, "model_type": "mixtral"},
-    # As it was pretrained, before YaRN stretched its context.
+    # As it was pretrained, before YaRN extended its context.
     "deepseek-v3": _preset(61, 7168, 128, 128, 2048, 4096, 1e4, vocab_size=129280, **_LARGE)
     | {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     | {"use_moe": True, "n_experts": 256, "experts_per_token": 8, "n_shared_experts": 1, "aux_loss_weight": 1e-4}
@@ -73,7 +73,7 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-[^-]")  # so that a value may begin with one dash
 
     def flag(self, name: str, help: str = "", **options: Any) -> None:
-        """A flag that is also a setting has that one's help, unless it is given another."""
+        """Add a flag. Without `help`, it takes the help of the setting of the same name."""
         self.flags.append(name)
         help = (help or SETTINGS[name].metadata["help"]).replace("%", "%%")
         if options.get("default") and options["default"] != argparse.SUPPRESS:
@@ -96,13 +96,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         reason = getattr(sys.exc_info()[1], "__context__", None)
-        if isinstance(reason, InputError):  # argparse has put "invalid value" in its place
+        if isinstance(reason, InputError):  # argparse has replaced our message by "invalid value"
             raise reason from None
         raise InputError(re.sub(r"argument (\S+): expected (at least )?one argument", r"\1 needs a value", message))
 
 
 def _unknown(kind: str, names: Sequence[str], known: Sequence[str], prefix: str = "") -> str:
-    """All at once. Other tools' names are explained only where ours are a run's settings."""
+    """Return one message for all unknown names. Other tools' flags are explained only if the command takes a preset."""
     parts = []
     for name in names[:50]:
         advice, typo = "preset" in known and counterpart(name), suggestion(name, known, prefix)
@@ -125,7 +125,7 @@ def setting_help(name: str, command: str = "pretrain") -> str:
 
 
 def settings_parser() -> Parser:
-    """Values stay text here, for `coerce`. A flag that is not given is left out of the result."""
+    """Return a parser of all settings. It leaves values as text for `coerce`, and omits flags that are not given."""
     parser = Parser("pretrain", None, add_help=False, argument_default=argparse.SUPPRESS)
     for name in ("preset", "config"):
         parser.flag(name, setting_help(name))
@@ -143,7 +143,7 @@ def settings_parser() -> Parser:
 
 
 def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, Any]:
-    """The keywords of a `Config`. A command for fine-tuning gives its `stage`."""
+    """Read a command line into the keywords of a `Config`. A fine-tuning command passes its `stage`."""
     parser = settings_parser()
     options, unknown = parser.parse_known_args([word for arg in args for word in _spelled_out(arg)])
     flags = vars(options)
@@ -173,7 +173,7 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
 
 
 def _warn_of_another_width(path: Path, file: dict[str, Any], flags: dict[str, Any]) -> None:
-    """A run's config.yaml has these written out, so they no longer follow the width."""
+    """Warn if `--dim` overrides a file that fixes what usually follows the width, as a run's config.yaml does."""
     names = ("ffn_dim", "n_heads", "n_kv_heads", "head_dim", "learning_rate", "min_lr")
     kept = [f"{name} {file[name]}" for name in names if file.get(name) is not None and name not in flags]
     if (
@@ -190,7 +190,7 @@ def _warn_of_another_width(path: Path, file: dict[str, Any], flags: dict[str, An
 
 
 def _spelled_out(arg: str) -> list[str]:
-    """A flag under our name for it. A value after `=` becomes a word of its own, since more may follow it."""
+    """Rename a flag to our spelling. A value after `=` becomes a separate word, since more values may follow it."""
     if not arg.startswith("--"):
         return [arg]
     name, equals, value = arg[2:].partition("=")
@@ -208,7 +208,7 @@ def _canonical(name: str) -> str:
 
 
 def without(args: Sequence[str], names: Sequence[str]) -> list[str]:
-    """`args`, less the flags for the settings `names` and their values."""
+    """Return `args` without the flags for the settings `names`, and without their values."""
     kept, dropping = [], False
     for arg in args:
         if arg.startswith("--"):
@@ -233,7 +233,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     # A run's own config.yaml belongs to the folder it lies in, wherever that has been moved.
     is_a_runs = path.name == "config.yaml" and path.with_name(RUN_FILE).exists()
     place = {"out_dir": str(path.parent)} if is_a_runs else {}
-    if isinstance(content.get("optimizer_fn"), dict):  # a run's record: under this key is what that function was given
+    if isinstance(content.get("optimizer_fn"), dict):  # in a run's record, this holds the hook's settings
         made = ("optimizer", "learning_rate", "min_lr")
         content = {key: value for key, value in content.items() if key not in made} | content["optimizer_fn"]
     return place | {_canonical(str(key)): value for key, value in content.items() if key not in HOOKS}
@@ -258,12 +258,12 @@ def _checked(content: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves values as typed, for `coerce`: YAML's own guesses make 010 eight and a folder `no` False."""
+    """A YAML loader that leaves values as text, for `coerce`. YAML would read 010 as 8 and a folder `no` as False."""
 
     depth = aliases = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Nested aliases turn a line into gigabytes, and deep nesting overflows the stack."""
+        """Limit aliases, which can turn a line into gigabytes, and nesting, which can overflow the stack."""
         self.depth += 1
         self.aliases += self.check_event(yaml.AliasEvent)
         if self.depth > _MAX_YAML_DEPTH or self.aliases > _MAX_YAML_ALIASES:

@@ -32,7 +32,7 @@ _PEAK_TFLOPS = {
 
 
 def published_peak(name: str) -> float | None:
-    """In FLOPs a second."""
+    """Return the maker's peak FLOP/s for a device's name, or None if it is not known."""
     if "MIG" in name:  # only a slice of the card
         return None
     return next((1e12 * peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b({pattern})\b", name)), None)
@@ -40,13 +40,13 @@ def published_peak(name: str) -> float | None:
 
 @dataclass(frozen=True)
 class Hardware:
-    """A `dtype` is a name, as in the settings."""
+    """What a device can do. The methods take a `dtype` by its name, as in the settings."""
 
     kind: str  # cpu, cuda, npu or mps
     multiplies_bfloat16: bool = False
     generation: int = 0  # of a CUDA device: its major compute capability
     built_with_flash: bool = True  # some of PyTorch's builds for Windows lack FlashAttention
-    threads: int = 0  # that a CUDA device runs at once. Some kernels size their scratch space by it
+    threads: int = 0  # how many a CUDA device runs at once. Some kernels size their scratch space by it
 
     @property
     def is_host(self) -> bool:
@@ -68,14 +68,14 @@ class Hardware:
 
     @property
     def fastest_dtype(self) -> str:
-        """Half precision only where the hardware multiplies it: emulated, it is tens of times slower."""
+        """The fastest dtype: half precision only if the hardware has it, as emulation is tens of times slower."""
         if self.multiplies_bfloat16:
             return "bfloat16"
         return "float16" if self.generation == 7 else "float32"
 
     @property
     def hides_overflow(self) -> bool:
-        """Ascend chips before the 910B stop at float16's largest number, so a loss scale never sees an inf."""
+        """Whether float16 saturates, as on Ascend chips before the 910B, so that loss scaling never sees an inf."""
         return self.kind == "npu" and not self.multiplies_bfloat16
 
     @property
@@ -88,18 +88,18 @@ class Hardware:
         return self.generation >= 7
 
     def has_grouped_matmul(self, dtype: str) -> bool:
-        """On other GPUs `grouped_mm` is a loop, which waits for the device to learn its sizes."""
+        """Tell whether to use `grouped_mm`. On most GPUs it is a loop that waits for the device to learn its sizes."""
         return self.is_host or (self.generation in (9, 10) and dtype == "bfloat16")
 
     def has_flash_attention(self, dtype: str) -> bool:
         return self.generation >= 8 and dtype != "float32" and self.built_with_flash
 
     def attends_to_shared_heads(self, dtype: str) -> bool:
-        """On CUDA that takes FlashAttention: the kernel for float32 and older GPUs needs the heads repeated."""
+        """Tell whether fused attention takes fewer KV heads than query heads. On CUDA only FlashAttention does."""
         return self.is_host or self.has_flash_attention(dtype) or (self.kind == "npu" and dtype == "bfloat16")
 
     def compiling_repays(self, flops: float) -> bool:
-        """Whether this much work on one device saves more by compilation than the minute or so it takes."""
+        """Tell whether compiling saves more on this much work for one device than the minute or so that it takes."""
         return flops > {"cpu": 5e13, "cuda": 2e15}.get(self.kind, float("inf"))
 
 
@@ -110,16 +110,16 @@ class Target:
     name: str
     hardware: Hardware
     capacity: float | None  # bytes, as PyTorch reports them: the card's less the driver's own. None if not known
-    flops: float  # a second, in half precision
+    flops: float  # per second, in half precision
     link: float  # bytes a second in each direction between the devices of a node
 
     @property
     def has_published_speed(self) -> bool:
-        """The others' `flops` are round figures, which only serve to rank settings."""
+        """Whether `flops` is the maker's figure. Otherwise it is a round one, which only serves to rank settings."""
         return self.name in TARGETS and not self.hardware.is_host
 
     def driver_bytes(self, world_size: int) -> int:
-        """What a process takes outside PyTorch's allocator. These are round allowances, and were not measured."""
+        """Return the bytes that a process takes outside PyTorch's allocator: a round allowance, not a measurement."""
         has_communicators = world_size > 1 and self.hardware.has_caching_allocator
         return GIB // 2 + (COMMUNICATOR_BYTES if has_communicators else 0)
 
@@ -161,7 +161,7 @@ def find_target(name: str) -> Target:
 
 
 def target_for_device(device: str) -> Target:
-    """For a `--device` without a `--target`."""
+    """Return the target that a dry run assumes for a `--device` when no `--target` is given."""
     apple = replace(TARGETS["cpu"], name="an Apple GPU", hardware=Hardware("mps"))
     by_kind = {"auto": _ANY_GPU, "cuda": _ANY_GPU, "npu": TARGETS["ascend910b"], "mps": apple, "cpu": TARGETS["cpu"]}
     kind = device.lower().partition(":")[0]

@@ -1,9 +1,9 @@
-"""`--help` for the commands that take all of a run's settings: the usual ones, or with `all` every one."""
+"""The `--help` of commands that take a run's settings. It lists the usual ones, and `--help all` every one."""
 
 from minilm.config.flags import setting_help
 from minilm.config.settings import SETTINGS
 
-# Each group by the first of its settings, in the order in which they are declared.
+# Each heading, keyed by the first setting under it, in the order in which the settings are declared.
 _GROUPS = {
     **{
         "preset": "Settings",

@@ -13,12 +13,12 @@ from minilm.errors import InputError
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through tp, then cp, then dp, then pp, so that those that exchange the most are neighbours."""
+    """The degrees of parallelism. Ranks count through tp, cp, dp, then pp, so the busiest links join neighbours."""
 
     world_size: int = 1
     tp: int = 1
     cp: int = 1
-    ep: int = 1  # takes no ranks of its own: it divides the experts among a pipeline stage's
+    ep: int = 1  # takes no ranks of its own: it divides the experts among the ranks of a pipeline stage
     pp: int = 1
     shard_size: int = 1  # how many of the `dp_cp` ranks hold one copy of the weights between them
     zero2: bool = False  # sharded weights stay gathered for a whole step
@@ -32,7 +32,7 @@ class Layout:
 
     @property
     def dp_cp(self) -> int:
-        """The ranks that compute with the same weights, and average their gradients."""
+        """The number of ranks that compute with the same weights, and average their gradients."""
         return self.stage_ranks // self.tp
 
     @property
@@ -41,12 +41,12 @@ class Layout:
 
     @property
     def divides_weights(self) -> bool:
-        """Otherwise every rank holds them all."""
+        """Whether the weights are divided among the ranks, so that no rank holds them all."""
         return max(self.tp, self.ep, self.pp, self.shard_size) > 1
 
     @property
     def axes(self) -> dict[str, int]:
-        """Those in use, beside data parallelism."""
+        """The degree of each axis that is in use, other than data parallelism."""
         return {name: getattr(self, name) for name in ("tp", "cp", "ep", "pp") if getattr(self, name) > 1}
 
     def dp_rank(self, rank: int) -> int:
@@ -54,7 +54,7 @@ class Layout:
 
     @property
     def expert_shards(self) -> int:
-        """How many ranks hold one copy of the experts between them. Under `ep`, those of `tp` have whole experts."""
+        """The number of ranks that share one copy of the experts. Under `ep`, the ranks of `tp` hold whole experts."""
         return self.shard_size * self.tp if self.shard_size > 1 or self.ep == 1 else self.ep
 
     def pp_rank(self, rank: int) -> int:
@@ -65,23 +65,23 @@ class Layout:
         return self.pp if self.pp_schedule == "1f1b" else 2 * self.pp
 
     def holder(self, stage: int) -> int:
-        """Its `pp_rank`. Under DualPipeV the stages go down the ranks and up again, and otherwise round."""
+        """Return the `pp_rank` that holds a stage. DualPipeV places stages in a V, and the others round-robin."""
         return min(stage, self.stages - 1 - stage) if self.pp_schedule == "dualpipev" else stage % self.pp
 
     def layers(self, pp_rank: int, n_layers: int) -> dict[int, range]:
-        """By stage. What does not divide goes to the first stages, since the last has the loss to compute."""
+        """Return a rank's layers by stage. Extra layers go to the first stages, since the last computes the loss."""
         each, extra = divmod(n_layers, self.stages)
         own = [stage for stage in range(self.stages) if self.holder(stage) == pp_rank]
         return {at: range(at * each + min(at, extra), (at + 1) * each + min(at + 1, extra)) for at in own}
 
     def micro_steps_from(self, least: int) -> int:
-        """The fewest micro-batches, from `least` on, that the pipeline's schedule takes."""
+        """Return the smallest number of micro-batches, at least `least`, that the pipeline's schedule accepts."""
         if self.pp_schedule == "interleaved":
             return self.pp * math.ceil(least / self.pp)
         return max(least, self.stages)
 
     def micro_batch_sizes(self, sequences: int) -> list[int]:
-        """Those into which a rank's sequences can be cut."""
+        """Return the micro-batch sizes that divide a rank's `sequences` and suit the pipeline's schedule."""
         return [size for size in divisors(sequences) if self.micro_steps_from(sequences // size) * size == sequences]
 
     def __str__(self) -> str:
@@ -141,7 +141,10 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
 
 
 def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[str, Any]) -> str:
-    """Changes as few of the given degrees as it can, by the smallest factors; of two, the larger needs less memory."""
+    """Return advice that names the nearest valid layout.
+
+    It changes the fewest degrees by the smallest factors. In a tie the larger degrees win, as they need less memory.
+    """
     used = {name: size for name, size in given.items() if size != DEGREES[name]}
 
     def distance(sizes: dict[str, int]) -> tuple[int, float, int]:
@@ -149,7 +152,7 @@ def _nearest(config: Config, shape: ModelConfig, world_size: int, given: dict[st
         return sum(map(bool, factors)), round(sum(factors), 6), -math.prod(sizes.values())
 
     def candidates(size: int) -> list[int]:
-        """Not all divisors: five axes of a large job would have millions of combinations."""
+        """Return only the divisors near `size`, since five axes of a large job have millions of combinations."""
         by_distance = sorted(divisors(world_size), key=lambda divisor: abs(math.log(divisor / size)))
         return sorted({1, *by_distance[: int(20_000 ** (1 / len(used)))]})
 
@@ -193,7 +196,7 @@ def batch_sizes(config: Config, layout: Layout, at_most: int | None = None) -> t
 
 
 def _padded_micro_batch(largest: int, total: int, layout: Layout) -> int:
-    """Where `total` does not divide among the ranks, the last are given a few sequences that count for nothing."""
+    """Return the micro-batch size for a global batch that is padded with filler sequences if it does not divide."""
     per_rank = math.ceil(total / layout.dp)
     exact = [size for size in layout.micro_batch_sizes(per_rank) if size <= largest]
     if exact and per_rank * layout.dp == total:

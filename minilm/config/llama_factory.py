@@ -1,4 +1,4 @@
-"""MiniMind's flags for fine-tuning and LLaMA-Factory's keys, in our terms."""
+"""Translation of LLaMA-Factory's keys, and of MiniMind's flags for fine-tuning, into minilm's settings."""
 
 import json
 import os
@@ -50,7 +50,7 @@ NO_EFFECT = {
     *("ddp", "local_rank", "disable_db", "from_resume"),
 }
 
-# The values that mean something here. Any other gets the advice in `REFUSED`.
+# For each key, the values that minilm supports. Any other is refused with the advice in `REFUSED`.
 _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {
     "finetuning_type": {"lora": {}, "full": {}},
     "lr_scheduler_type": {
@@ -73,7 +73,7 @@ _BY_VALUE: dict[str, dict[Any, dict[str, Any]]] = {
     **{name: {True: {}} for name in ("freeze_vision_tower", "freeze_multi_modal_projector")},
 }
 
-# These would change the result, unless they are off.
+# These would change the result, so they are refused with this advice unless they are off.
 REFUSED = {
     "from_weight": "give --init_from a run, or a transformers folder or hub name",
     "adapter_name_or_path": "give --init_from the LoRA run, or the merged model",
@@ -111,7 +111,7 @@ REFUSED = {
 }
 _SPECIAL = ("dataset", "eval_dataset", "dataset_dir", "adam_beta1", "adam_beta2", "deepspeed")
 
-# What LLaMA-Factory does where its file is silent. It packs only in pretraining, so its batches count examples.
+# LLaMA-Factory's defaults. It packs only in pretraining, so its batches count examples.
 _THEIR_DEFAULTS: dict[str, Any] = {"max_seq_len": 2048, "epochs": 3, "batch_size": 8, "packing": False}
 _THEIR_DEFAULTS |= {"optimizer": "adamw", "adam_betas": [0.9, 0.999], "weight_decay": 0, "compile": "false"}
 _THEIR_DEFAULTS |= {"learning_rate": 5e-5, "lr_schedule": "linear", "min_lr": 0, "warmup_iters": 0}
@@ -122,7 +122,7 @@ def translate(
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Return a YAML file's settings and the flags under our names, and what LLaMA-Factory would take them to imply.
 
-    `unknown` has the words that were no flag of ours.
+    `unknown` has the command line's words that our parser did not recognise.
     """
     flags = {**_as_flags(unknown), **flags}
     everything, refusals, idle = {**file, **flags}, [], []
@@ -172,7 +172,7 @@ def translate(
         remark = "; the model's own chat template is used, or --chat_template" if "template" in idle else ""
         log.warning("these settings have no effect here: %s%s", ", ".join(dict.fromkeys(idle)), remark)
 
-    # LLaMA-Factory's default is LoRA of rank 8, and in a full run it overlooks LoRA's keys.
+    # LLaMA-Factory's default is LoRA of rank 8, and in a full run it ignores LoRA's keys.
     kind = everything.get("finetuning_type") or ("lora" if "model_name_or_path" in everything else None)
     if kind == "lora":
         flags = flags if "lora_rank" in file else {"lora_rank": 8} | flags
@@ -183,13 +183,13 @@ def translate(
 
 
 def _implied(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """LLaMA-Factory's defaults for what is not given, and its choice where two keys say the same thing."""
+    """Return LLaMA-Factory's defaults for what is not given, and its choice where two keys set the same thing."""
     implied = {name: value for name, value in _THEIR_DEFAULTS.items() if name not in ours}
     if "global_batch_size" in ours:
         implied.pop("batch_size", None)
     if ours.get("stage") == "pretrain" or to_boolean(theirs.get("neat_packing")):
         implied.pop("packing", None)
-    if ours.get("stage") == "dpo" and "max_seq_len" not in theirs:  # its length is each side's, and a row holds both
+    if ours.get("stage") == "dpo" and "max_seq_len" not in theirs:  # theirs limits one side; our row has both
         implied["max_seq_len"] = 2 * coerce("max_seq_len", {**implied, **ours}["max_seq_len"])
     if (ours.get("max_steps") or ours.get("max_tokens")) and "epochs" not in theirs:
         implied["epochs"] = None
@@ -201,7 +201,7 @@ def _implied(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, An
 
 
 def _sharding_of(path: Path) -> str:
-    """From a config of DeepSpeed, of which only the stage of ZeRO changes anything here."""
+    """Return the value of `--parallel` for a DeepSpeed config, of which only the ZeRO stage matters here."""
     try:
         with reading(f"--deepspeed {path}"):
             zero = json.loads(path.read_bytes()).get("zero_optimization", {})
@@ -234,5 +234,5 @@ def _data_sets(folder: Path, names: Any) -> list[str]:
 
 
 def _is_a_model(source: str) -> bool:
-    """MiniMind's own values, such as `pretrain`, begin the name of a .pth file."""
+    """Tell whether `--from_weight` names a model. MiniMind's values, such as `pretrain`, are prefixes of .pth files."""
     return user_path(source).is_dir() or ("/" in source and is_hub_name(source) and not source.endswith(".pth"))

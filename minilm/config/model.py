@@ -25,7 +25,7 @@ DEEPSEEK = (
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The function that a model computes, with nothing left to derive. It is fixed for a run."""
+    """A model's architecture, with every size filled in. It is fixed for a run."""
 
     vocab_size: int
     dim: int
@@ -47,14 +47,14 @@ class ModelConfig:
     n_shared_experts: int
     norm_topk_prob: bool
     shared_expert_gate: bool
-    rope_scaling: str = "none"  # with which the rest are None
+    rope_scaling: str = "none"  # with "none", the next six are None
     rope_factor: float | None = None
     rope_original_len: int | None = None
     rope_slow_turns: float | None = None
     rope_fast_turns: float | None = None
     rope_attention_factor: float | None = None
     mscale_all_dim: float | None = None
-    kv_lora_rank: int | None = None  # without which the next four are None
+    kv_lora_rank: int | None = None  # without it, the next four are None
     q_lora_rank: int | None = None
     qk_nope_head_dim: int | None = None  # the same as `head_dim`
     qk_rope_head_dim: int | None = None
@@ -66,10 +66,10 @@ class ModelConfig:
     first_k_dense_replace: int = 0
     intermediate_size: int | None = None
     model_type: str = "auto"  # matters only to an export
-    _vision: str | None = None  # of a model that sees; see minilm/vision/config.py
+    _vision: str | None = None  # the vision config, if the model takes pictures; see minilm/vision/config.py
 
     def of_layer(self, index: int) -> "ModelConfig":
-        """What that layer is built from. The first few of a mixture of experts may be dense."""
+        """Return the config of layer `index`. The first layers of a mixture of experts may be dense."""
         is_dense = index < self.first_k_dense_replace
         return replace(self, use_moe=False, ffn_dim=self.intermediate_size or self.ffn_dim) if is_dense else self
 
@@ -91,12 +91,12 @@ class ModelConfig:
 
     @property
     def attention_dim(self) -> int:
-        """The size of a head as the kernel gets it."""
+        """The head size that the attention kernel gets, after padding."""
         return max(self.query_dim, self.value_dim)
 
     @property
     def attention_parameters(self) -> int:
-        """Those of one layer's matrices."""
+        """The number of parameters in one layer's attention matrices."""
         queries, values = self.n_heads * self.query_dim, self.n_heads * self.value_dim
         if not self.kv_lora_rank:
             return self.dim * (queries + values + 2 * self.n_kv_heads * self.head_dim)
@@ -105,19 +105,19 @@ class ModelConfig:
         return to_queries + self.dim * (self.kv_lora_rank + self.rotary_dim + values) + from_latent
 
     def mlp_width(self, routed: int) -> int:
-        """Added up over the layers, with so many of each layer's `routed` experts."""
+        """Return the MLPs' width summed over all layers, counting `routed` routed experts in each MoE layer."""
         sparse, dense_dim = len(self.moe_layers), self.intermediate_size or self.ffn_dim
         return sparse * (routed + self.n_shared_experts) * self.ffn_dim + (self.n_layers - sparse) * dense_dim
 
     @property
     def parameters(self) -> int:
-        """Those of the matrices, less the routers. The rest are a thousandth."""
+        """The number of parameters, without routers, norms and biases, which are about a thousandth."""
         in_blocks = self.n_layers * self.attention_parameters + 3 * self.dim * self.mlp_width(self.n_experts)
         return in_blocks + self.dim * self.vocab_size * (1 if self.tie_embeddings else 2)
 
     @property
     def flops_per_token(self) -> int:
-        """Of forward and backward, counting only the experts visited and the causal half of attention."""
+        """The FLOPs of forward and backward for a token, counting only active experts and causal attention."""
         scores = self.n_heads * (self.query_dim + self.value_dim) // 2 * self.max_seq_len
         mlps = 3 * self.mlp_width(self.experts_per_token) + len(self.moe_layers) * self.n_experts  # with the routers
         return 6 * (self.n_layers * (self.attention_parameters + scores) + self.dim * (mlps + self.vocab_size))
@@ -157,7 +157,7 @@ def model_config(config: "Config") -> ModelConfig:
 
 def _rope_details(config: "Config") -> dict[str, Any]:
     factor, length, kind = config.rope_factor, config.rope_original_len, config.rope_scaling
-    if (config.init_from or config.branch_from) and not (length and kind != "none"):  # that is yet to be read
+    if (config.init_from or config.branch_from) and not (length and kind != "none"):  # the source model is not read yet
         return {}
     if kind == "none":
         for name in ROPE_DETAILS:
@@ -196,7 +196,7 @@ def rescaled_rope(config: "Config", before: Mapping[str, Any], context: int) -> 
 
 
 def usual_length(context: int) -> int:
-    """The length at which a model is measured, or trained further. Its whole context may need too much memory."""
+    """Return the default length to evaluate or fine-tune at. A model's whole context may need too much memory."""
     return min(context, 2048)
 
 

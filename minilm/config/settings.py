@@ -314,7 +314,7 @@ SETTINGS: dict[str, Field[Any]] = {each.name: each for each in fields(Config) if
 
 DEGREES = {name: SETTINGS[name].default for name in ("shard_size", "tp", "cp", "ep", "pp")}
 DRY_RUN_SETTINGS = ("dry_run", "world_size", "target", "price_per_hour", "json")
-HOOKS = ("model_fn", "optimizer_fn", "loss_fn")  # no settings, but a run's config.yaml tells of them
+HOOKS = ("model_fn", "optimizer_fn", "loss_fn")  # not settings, though a run's config.yaml records them
 LENGTHS = ("epochs", "max_steps", "max_tokens")
 # Beside the model's shape, the data and the tokenizer, a resumed run must keep these.
 FIXED = (
@@ -369,7 +369,7 @@ def has_open_length(config: Config) -> bool:
 
 
 def has_open_micro_batch(config: Config) -> bool:
-    """Tell whether the device may decide `batch_size`. A program's `Config` for pretraining keeps its default."""
+    """Tell whether the device may decide `batch_size`. A pretraining `Config` made in Python keeps its default."""
     is_chosen = layer_of(config, "batch_size") in (Layer.USER, Layer.LLAMA_FACTORY, Layer.FILE, Layer.PARENT)
     return not is_chosen and (config._is_command or reads_examples(config))
 
@@ -384,7 +384,7 @@ def may_pad_batch(config: Config) -> bool:
 
 
 def seconds_of(interval: int | str) -> float | None:
-    """Of a time such as 90s, 10m or 1.5h. None for a number of steps."""
+    """Return the seconds in a time such as 90s, 10m or 1.5h, or None for a number of steps."""
     time = re.fullmatch(r"(\d{1,9}(?:\.\d+)?|\.\d+) ?([smh])", str(interval).strip().lower())
     return float(time[1]) * _SECONDS[time[2]] if time else None
 
@@ -394,14 +394,14 @@ def stored_settings(config: Config) -> dict[str, Any]:
 
 
 def reusable_settings(config: Config) -> dict[str, Any]:
-    """Return what a run's config.yaml holds. Two settings are left open, to follow another shape."""
+    """Return what a run's config.yaml holds. `head_dim` and `norm_topk_prob` stay open if they have their defaults."""
     stored = stored_settings(config)
     usual = {"head_dim": config.dim / (config.n_heads or 1), "norm_topk_prob": config.experts_per_token > 1}
     return stored | {name: None for name, value in usual.items() if stored[name] == value}
 
 
 def stored_shape(stored: dict[str, Any]) -> ModelConfig:
-    """A setting that is younger than `stored` has its default."""
+    """Return a stored run's `ModelConfig`. A setting that was added after the run was stored gets its default."""
     return model_config(Config(**{each.name: stored[each.name] for each in fields(ModelConfig) if each.name in stored}))
 
 
@@ -411,7 +411,7 @@ def check_rates(peak: float, final: float) -> None:
 
 
 def split_bounds(split: str) -> tuple[float, float]:
-    """Where the training and the validation part of `--split` end, as fractions of all."""
+    """Return where the training and the validation part of `--split` end, as fractions of the data."""
     with suppress(ValueError):
         parts = [float(part) for part in split.split(",")]
         training, validation, test = parts + [0] * (3 - len(parts))
@@ -422,14 +422,14 @@ def split_bounds(split: str) -> tuple[float, float]:
 
 
 def kind_of(name: str) -> Any:
-    """bool, int, float, str or Sequence, whether or not the setting may be None."""
+    """Return a setting's type (bool, int, float, str or Sequence), whether or not it may be None."""
     declared = SETTINGS[name].type
     kind = get_args(declared)[0] if isinstance(declared, UnionType) else declared
     return get_origin(kind) or kind
 
 
 def coerce(name: str, value: Any) -> Any:
-    """What a user wrote, as a flag, in YAML or in Python, in the setting's type and within its limits."""
+    """Convert a value from a flag, YAML or Python to the setting's type, and check its limits."""
     kind, rules = kind_of(name), SETTINGS[name].metadata
     if value is None and NoneType in get_args(SETTINGS[name].type):
         return None
@@ -468,7 +468,7 @@ def coerce(name: str, value: Any) -> Any:
 
 
 def _betas(value: Any) -> list[float]:
-    """As `0.9 0.95`, `0.9,0.95` or `(0.9, 0.95)`."""
+    """Parse AdamW's betas from `0.9 0.95`, `0.9,0.95` or `(0.9, 0.95)`."""
     with suppress(TypeError, ValueError):
         betas = [float(word) for word in re.findall(r"[^\s,()\[\]]+", " ".join(_convert(Sequence, value)))]
         if len(betas) in (0, 2) and all(0 <= beta < 1 for beta in betas):

@@ -1,4 +1,4 @@
-"""`resolve`: from what the user asked for to what a run, or a dry run, does."""
+"""`resolve` turns what the user asked for (`Config`) into what a run or a dry run does (`Spec`)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Recipe:
     muon_rate: float = 1e-2
     adamw_rate: float = 3e-3
     base_dim: int = 128
-    # Muon's also follows these powers of the tokens in a step and of the run's length; see `_learning_rates`.
+    # Muon's rate also follows these powers of the tokens in a step and of the run's length; see `_learning_rates`.
     batch_exponent: float = 0
     length_exponent: float = 0
     init_from_divisor: float = 30  # the rate for random weights would undo what trained ones know
@@ -33,14 +33,13 @@ class Recipe:
     wsd_decay_fraction: float = 0.65
     warms_up_again: bool = False  # when a run is extended after its rate has fallen
 
-    # Standard deviations at the start.
+    # Standard deviations of the initial weights.
     embedding_std: float = 0.02
-    projection_std: float = 0.2  # over the root of the number of inputs
-    widest_embedding: float = (
-        _ENDLESS  # beyond this width its deviation falls with the root, to keep the first logits small
-    )
+    projection_std: float = 0.2  # divided by the square root of the number of inputs
+    # Beyond this width, the embedding's deviation falls with the square root, to keep the first logits small.
+    widest_embedding: float = _ENDLESS
     alternate_last_gain: bool = False
-    drawn_together: int = _ENDLESS  # values from one seed
+    drawn_together: int = _ENDLESS  # how many values are drawn from one seed
 
     adamw_betas: tuple[float, float] = (0.9, 0.95)
     adamw_eps: float = 1e-10
@@ -82,7 +81,7 @@ NEW_RUNS = Recipe(
 
 
 def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
-    """From JSON. Raises a TypeError or ValueError for values that no run could have had."""
+    """Read a recipe from stored JSON. Raise a TypeError or ValueError for values that no run could have had."""
 
     def like(default: Any, value: Any) -> Any:
         if isinstance(default, tuple):
@@ -104,11 +103,11 @@ def stored_recipe(stored: Mapping[str, Any]) -> Recipe:
 
 
 class Start(NamedTuple):
-    """Where a run begins to count. Only a branch does not begin at 0."""
+    """The step and the token count at which a run begins. They are 0 except in a branch."""
 
     step: int = 0
     tokens: int = 0
-    read: int = 0  # of the tokens in its `epochs`, those that are gone
+    read: int = 0  # how many tokens of its `epochs` were already read
 
 
 FROM_ZERO = Start()
@@ -119,7 +118,7 @@ class Extension(NamedTuple):
 
     step: int
     steps_before: int
-    rate: float | None  # from which it warms up again, if it does
+    rate: float | None  # the learning rate from which it warms up again, if it does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +143,7 @@ class Spec:
 
     dtype: str
     compile: bool
-    auto: Mapping[str, str]  # what `auto` stands for in those two, whether or not it was asked for
+    auto: Mapping[str, str]  # what `auto` means for `dtype` and `compile`, whether or not it was asked for
 
     trained_tokens: tuple[int, ...] = ()  # their rows train even if the rest of the embedding is frozen
 
@@ -158,7 +157,7 @@ class Spec:
 
     @property
     def padding(self) -> int:
-        """Sequences in a step beyond the global batch, where that does not divide among the ranks."""
+        """The number of filler sequences in a step, if the global batch does not divide among the ranks."""
         return self.micro_steps * self.batch_size * self.layout.dp - self.global_batch_size
 
     @property
@@ -167,20 +166,20 @@ class Spec:
 
     @property
     def writes_samples(self) -> bool:
-        """Under tp, cp and pp a rank's model gives no logits."""
+        """Whether the run generates samples. It cannot under tp, cp or pp, where a rank's model gives no logits."""
         return bool(self.config.sample_prompt) and self.layout.axes.keys() <= {"ep"}
 
     def tokens_at(self, step: int) -> int:
         return self.start.tokens + (step - self.start.step) * self.tokens_per_step
 
     def place_of(self, step: int) -> float:
-        """On the schedule. It is the step itself, unless a branch has changed the tokens in a step."""
+        """Return a step's place on the schedule: the step itself, unless a branch has changed the tokens per step."""
         if step < self.start.step:
             return step * self.start.tokens / (self.start.step * self.tokens_per_step)
         return self.tokens_at(step) / self.tokens_per_step
 
     def as_config(self) -> Config:
-        """Return a new `Config` with nothing left to derive, for the run's record and for a researcher's hooks."""
+        """Return a new `Config` with nothing left to derive, for the run's record and for custom hooks."""
         names = ("batch_size", "global_batch_size", "epochs", "learning_rate", "min_lr", "dtype", "compile")
         derived = asdict(self.model) | {name: getattr(self, name) for name in names}
         return refined(self.config, **derived, accumulation_steps=None)
@@ -196,7 +195,10 @@ def resolve(
     auto: Mapping[str, str] | None = None,
     start: Start = FROM_ZERO,
 ) -> Spec:
-    """It reads no file and asks no device. A run that is resumed brings the `recipe` and the `auto` that it stored."""
+    """Make every remaining choice, without touching a file or a device.
+
+    A resumed run passes the `recipe` and the `auto` that it stored.
+    """
     hardware = hardware or Hardware("cpu")
     recipe = recipe or NEW_RUNS
     model = model_config(config)
@@ -207,7 +209,7 @@ def resolve(
 
     flops = model.flops_per_token * global_batch_size * model.max_seq_len * steps / world_size
     auto = {"dtype": hardware.fastest_dtype, "compile": str(hardware.compiling_repays(flops)).lower(), **(auto or {})}
-    if model.scoring_func == "sigmoid" and config.bias_update_speed is None:  # it has to keep up with the router
+    if model.scoring_func == "sigmoid" and config.bias_update_speed is None:  # the bias must keep up with the router
         config = refined(config, bias_update_speed=min(max(peak_rate, 0.001), 0.01))
     return Spec(
         config=replace(config),  # a copy, since the caller may go on to change theirs
@@ -238,7 +240,7 @@ def epoch_limit(config: Config) -> int | None:
 
 
 def step_limit(config: Config, global_batch_size: int, start: Start = FROM_ZERO) -> int | None:
-    """`max_tokens` ends with the first step that reaches it."""
+    """Return the last step that `max_steps` and `max_tokens` allow. The step that reaches `max_tokens` is taken."""
     if not config.max_tokens:
         return config.max_steps
     step_tokens = global_batch_size * config.max_seq_len
@@ -264,7 +266,7 @@ def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int, sta
 
 
 def _learning_rates(config: Config, recipe: Recipe, step_tokens: int, steps: int) -> tuple[float, float]:
-    """The peak and the final rate. Defaults are rounded, so that config.yaml shows them as a person would type them."""
+    """Return the peak and the final learning rate. Defaults are rounded, so that they read well in config.yaml."""
     peak, final = config.learning_rate, config.min_lr
     if peak is None:
         peak = recipe.muon_rate if config.optimizer == "muon" else recipe.adamw_rate

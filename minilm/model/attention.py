@@ -25,16 +25,16 @@ _VARLEN_SHARES_HEADS = "enable_gqa" in signature(varlen_attn).parameters  # from
 
 
 class Offsets(NamedTuple):
-    """In place of a mask: where each document starts, with the sequences end to end, and where the last ends."""
+    """A substitute for a mask: where each document starts, with the sequences end to end, and where the last ends."""
 
     starts: Tensor
 
 
-Mask = Tensor | Offsets | None  # None is plainly causal. A researcher's layers never get `Offsets`.
+Mask = Tensor | Offsets | None  # None means causal. Custom layers never get `Offsets`.
 
 
 class Attention(nn.Module):
-    """For a variant, override `attend`, or `forward` to change the projections too."""
+    """Causal self-attention. For a variant, override `attend`, or `forward` to change the projections too."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -60,12 +60,12 @@ class Attention(nn.Module):
         return o_proj(rearrange(self.attend(q, k, v, mask), "b h t d -> b t (h d)"))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """All are [batch, heads, time, head size], `k` and `v` with the KV heads. No `mask` means plainly causal."""
+        """Attend on [batch, heads, time, head size] tensors. `k` and `v` have the KV heads; no `mask` means causal."""
         return self.inner_attention(q, k, v, mask)
 
 
 class DotProductAttention(nn.Module):
-    """Chooses the kernel. It is a module of its own so that context parallelism can take its place."""
+    """Attention by the best available kernel. It is a separate module so that context parallelism can replace it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class DotProductAttention(nn.Module):
 
 
 def without_cudnn() -> AbstractContextManager[object]:
-    """Around attention that may have a mask, with which cuDNN gives NaN gradients or wrong values on recent GPUs.
+    """Disable cuDNN's attention, which with a mask gives NaN gradients or wrong values on recent GPUs.
 
     See pytorch#196678 and pytorch#193893.
     """
@@ -112,9 +112,9 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Ten
 
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """The CPU's kernel would score most future keys only to mask them, so queries go in a few chunks.
+    """Attend with the queries in a few chunks, since the CPU's kernel scores most future keys only to mask them.
 
-    In bfloat16 its backward pass is also slower than in float32, and several times slower than compiled matmuls.
+    In bfloat16 that kernel's backward is slower than in float32, and several times slower than compiled matmuls.
     """
     time, dtype = q.shape[2], q.dtype
     by_matmuls = dtype == torch.bfloat16 and torch.compiler.is_compiling() and time <= _LONGEST_KEPT
@@ -133,7 +133,7 @@ def cpu_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tenso
 
 
 def _attention_by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """The query heads that share a KV head are multiplied as one matrix."""
+    """Attend by plain matmuls, multiplying the query heads that share a KV head as one matrix."""
     (batch, heads, queries, size), kv_heads = q.shape, k.shape[1]
     scores = (q.reshape(batch, kv_heads, -1, size) @ k.mT).view(batch, heads, queries, -1)
     weights = (scores.float() * size**-0.5).masked_fill(~mask, -torch.inf).softmax(dim=-1).to(v.dtype)
@@ -142,7 +142,7 @@ def _attention_by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tens
 
 @torch.compiler.disable  # each batch has other lengths
 def attention_by_document(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, kernels: Kernels) -> Tensor:
-    """A CPU has no kernel for offsets, but a call for each document costs it little."""
+    """Attend within each document in turn. A CPU has no kernel for offsets, but the extra calls cost it little."""
     lengths, dtype = kernels.read_counts(offsets.starts.diff(), len(q) * q.shape[2]), q.dtype
     documents = (rearrange(each.float(), "b h t d -> 1 (b t) h d").split(lengths, dim=1) for each in (q, k, v))
     heads_first = ([each.transpose(1, 2) for each in qkv] for qkv in zip(*documents, strict=True))
@@ -152,7 +152,7 @@ def attention_by_document(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, ker
 
 
 def variable_length_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets) -> Tensor:
-    """FlashAttention within each document. It takes no mask, and spends nothing on what one would hide."""
+    """Run FlashAttention within each document. It takes no mask, and spends nothing on what one would hide."""
     batch, _, time, _ = q.shape
     options: dict[str, Any] = {"enable_gqa": True} if _VARLEN_SHARES_HEADS else {}
     if not _VARLEN_SHARES_HEADS:
@@ -173,7 +173,7 @@ class KVCache:
     _held: tuple[Tensor, ...] = ()
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The two may differ in size."""
+        """Append new keys and values, which may differ in head size, and return all of them so far."""
         seen, self.length = self.length, self.length + keys.shape[2]
         if not self._held or self.length > self._held[0].shape[2]:
             room = max(self.capacity, self.length + seen) - seen
@@ -184,7 +184,7 @@ class KVCache:
         return all_keys, all_values
 
     def mask(self, queries: int, device: torch.device) -> Tensor | None:
-        """For the next tokens. RoPE knows only distances, so padding needs no other positions."""
+        """Return the mask for the next `queries` tokens. RoPE is relative, so padding needs no shifted positions."""
         if self.starts is None:
             return causal_mask(queries, self.length + queries, device) if self.length else None
         is_token = torch.arange(self.length + queries, device=device) >= self.starts[:, None]
@@ -198,7 +198,7 @@ class Rotary(nn.Module):
         self.config = config
 
     def forward(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """[batch, time] -> the cosines and signed sines, [2, batch, time, 1, head_dim]."""
+        """Return the cosines and signed sines, [2, batch, time, 1, rotary_dim], for positions of [batch, time]."""
         config = self.config
         pairs = torch.arange(0, config.rotary_dim, 2, device=positions.device).float()
         frequencies = config.rope_theta ** -(pairs / config.rotary_dim)
@@ -216,12 +216,12 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 
 
 def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """True where a query may look. The queries are the last of the keys' positions."""
+    """Return a mask that is True where a query may look. The queries are the last of the keys' positions."""
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
 class DocumentMask(nn.Module):
-    """Tells attention where a batch's documents lie, in the form that its kernel takes."""
+    """A module that tells attention where a batch's documents lie, in the form that its kernel takes."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -235,14 +235,14 @@ class DocumentMask(nn.Module):
 
 
 def document_mask(positions: Tensor) -> Tensor:
-    """[batch, time] -> [batch, 1, time, time]. With fewer dimensions SDPA drops to its slow kernel."""
+    """Return the causal mask within documents, [batch, 1, time, time]. With fewer dimensions SDPA is slow."""
     document = (positions == 0).cumsum(dim=-1)
     same = document[:, None, :, None] == document[:, None, None, :]
     return same & causal_mask(positions.shape[1], positions.shape[1], positions.device)
 
 
 def document_offsets(positions: Tensor, documents: int | None = None) -> Offsets:
-    """Given how many `documents` there are, it need not wait for the device."""
+    """Return where the documents start. Given the number of `documents`, this does not wait for the device."""
     is_start = document_starts(positions).flatten()
     count = int(is_start.sum()) if documents is None else documents
     starts = torch.nonzero_static(is_start, size=count + 1, fill_value=len(is_start)).flatten().int()

@@ -25,14 +25,14 @@ class BiasedRouter(nn.Module):
         self.roles = {"bias": Role(init="zeros", group="vectors")}
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """As `SoftmaxRouter` does."""
+        """Return the chosen experts' weights and indices, [batch, time, top k], and all experts' normalised scores."""
         scores = logits.sigmoid()
         chosen = self._within_best_groups(scores.detach() + self.bias).topk(self.top_k, dim=-1).indices
         weights = scores.gather(-1, chosen)
         return self.scale * (_shares(weights) if self.normalise else weights), chosen, _shares(scores)
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
-        """A token goes to few groups, and so to few machines. A group is as good as its best two experts."""
+        """Mask all but the best groups, so a token goes to few machines. A group's score sums its best two experts'."""
         if self.top_groups == self.groups:
             return scores
         grouped = scores.unflatten(-1, (self.groups, -1))
@@ -46,7 +46,7 @@ def _shares(scores: Tensor) -> Tensor:
 
 
 def find_routers(layers: nn.ModuleDict, config: ModelConfig) -> dict[int, BiasedRouter]:
-    """By their rows in `tokens_per_expert`."""
+    """Return the biased routers in `layers`, keyed by their rows in `tokens_per_expert`."""
     modules = ((int(index), module) for index, layer in layers.items() for module in layer.modules())
     return {index - config.first_k_dense_replace: each for index, each in modules if isinstance(each, BiasedRouter)}
 
@@ -57,7 +57,7 @@ def move_biases(
     speed: float,
     to_device: Callable[[Tensor], Tensor],
 ) -> None:
-    """The counts are the whole step's, so every rank moves its copy alike."""
+    """Move each bias towards an even load. The counts are the whole step's, so every rank moves its copy alike."""
     counts = torch.tensor([tokens_per_expert[row] for row in routers], dtype=torch.float64)
     directions = to_device((counts.mean(dim=1, keepdim=True) - counts).sign().float())
     torch._foreach_add_([router.bias for router in routers.values()], directions.unbind(), alpha=speed)

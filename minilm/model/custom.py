@@ -1,6 +1,6 @@
-"""A researcher's own model, layers or loss, made to look like ours.
+"""Adapters that let a custom model, layer or loss be trained like ours.
 
-Their layers declare no `Role`, so names decide. Programs and stored runs count on these rules.
+Custom layers declare no `Role`, so their names decide. Users' scripts and stored runs rely on these rules.
 """
 
 import re
@@ -26,7 +26,7 @@ _OUTPUT_NAMES = re.compile(r"\b(o|down)_proj(\.weight|$)")
 
 
 def optimizer_groups(model: nn.Module) -> dict[Tensor, str]:
-    """Each parameter's `Role.group`. Only the blocks' matrices are projections, even where a layer is one of ours."""
+    """Return each parameter's `Role.group`. Only matrices within blocks are projections, whatever a layer declares."""
     roles = declared_roles(model)
     in_blocks = {parameter for block in find_blocks(model) for parameter in block.parameters()}
     groups: dict[Tensor, str] = {}
@@ -45,7 +45,7 @@ def optimizer_groups(model: nn.Module) -> dict[Tensor, str]:
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the container of layers that holds the most parameters."""
+    """Return a model's blocks: in a custom model, the members of the container that holds the most parameters."""
     if isinstance(model, Decoder):
         return list(model.layers.values())
     containers = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential)]
@@ -61,7 +61,7 @@ def _callable_members(container: nn.Module) -> list[nn.Module]:
 
 
 def find_embedding(model: nn.Module, vocab_size: int) -> str | None:
-    """The name of its weight."""
+    """Return the name of the token embedding's weight, or None if the model has none."""
     if isinstance(model, Decoder):
         return "embed_tokens.weight"
     tables = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.Embedding))
@@ -69,7 +69,7 @@ def find_embedding(model: nn.Module, vocab_size: int) -> str | None:
 
 
 def adapt(model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> nn.Module:
-    """A module that takes a `Batch` and gives its `Sums`: `model` itself, or a wrapper."""
+    """Return a module that takes a `Batch` and returns its `Sums`: `model` itself, or a wrapper."""
     if not isinstance(model, Decoder):
         return _FromLogits(model, dtype, loss_fn)
     model.compute_dtype = dtype
@@ -93,7 +93,7 @@ def _takes_targets(model: nn.Module) -> bool:
 
 
 def logits_in(output: Any) -> Tensor:
-    """They may come alone, first in a tuple, or as `.logits`."""
+    """Return the logits in a model's output. They may come alone, first in a tuple, or as `.logits`."""
     logits = (
         output[0] if isinstance(output, tuple) and not hasattr(output, "logits") else getattr(output, "logits", output)
     )
@@ -116,7 +116,7 @@ def _summed(loss_fn: LossFn, logits: Tensor, batch: Batch) -> Tensor:
 
 
 class _WholeLogits(nn.Module):
-    """Stands in for a Decoder's chunked loss. Evaluation stays plain cross-entropy, so that runs can be compared."""
+    """A custom loss in place of a Decoder's chunked one. Evaluation stays cross-entropy, to keep runs comparable."""
 
     def __init__(self, loss_fn: LossFn) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class _WholeLogits(nn.Module):
 
 
 class _FromLogits(nn.Module):
-    """Around any module from tokens to logits."""
+    """A wrapper that computes the `Sums` of any module that maps tokens to logits."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, loss_fn: LossFn | None) -> None:
         super().__init__()
@@ -146,7 +146,7 @@ class _FromLogits(nn.Module):
 
 
 class _FromForward(nn.Module):
-    """Wraps a `Decoder` whose own `forward` takes a batch's tensors, and returns `Sums` or logits."""
+    """A wrapper for a `Decoder` whose custom `forward` takes a batch's tensors, and returns `Sums` or logits."""
 
     def __init__(self, model: Decoder, loss_fn: LossFn | None) -> None:
         super().__init__()
@@ -162,23 +162,23 @@ class _FromForward(nn.Module):
 
 
 def in_full_precision(model: nn.Module) -> None:
-    """In half precision, as `from_pretrained` may give them, weights would lose small updates."""
+    """Cast a model to float32 if it has half-precision weights to train, which would lose small updates."""
     if any(p.requires_grad and p.element_size() < 4 for p in model.parameters()):
         model.float()
 
 
 def class_of(module: nn.Module) -> type:
-    """FSDP gives a module that it shards a new class."""
+    """Return a module's class as it was before FSDP, which gives a module that it shards a new one."""
     return next(kind for kind in type(module).__mro__ if not _is_fsdps(kind))
 
 
 def _is_fsdps(kind: type) -> bool:
-    """By name, since a model imports nothing of `torch.distributed`."""
+    """Tell whether FSDP made this class. The test is by name, since `model/` may not import `torch.distributed`."""
     return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
 
 
 def is_all_ours(model: nn.Module) -> bool:
-    """And whole, and without hooks. A vision tower is borrowed, and does not count."""
+    """Tell whether every module but the vision encoder is ours, is not swapped for an axis, and has no custom hook."""
     modules = [each for name, each in model.named_modules() if name.partition(".")[0] != "vision"]
     modules = [each for each in modules if not isinstance(each, nn.Identity | nn.ModuleDict)]
     return all(type(each).__module__.startswith("minilm.model.") and not _has_custom_hooks(each) for each in modules)
@@ -186,7 +186,7 @@ def is_all_ours(model: nn.Module) -> bool:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards it is as it was."""
+    """Put a model in evaluation mode without compilation, and afterwards restore each module's mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -201,11 +201,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class GenerationConfig(NamedTuple):
-    """What `generate` and `evaluate` cannot see in a model. `load` and the trainer leave them with it."""
+    """What `generate` and `evaluate` need to know beyond the weights. `load` and the trainer attach it to a model."""
 
     context: int
-    document_mask: bool = False  # whether it was pretrained with one
-    stops: Sequence[int] = ()  # beside the tokenizer's end token
+    document_mask: bool = False  # whether the model was pretrained with one
+    stops: Sequence[int] = ()  # tokens that end generation, beside the tokenizer's end token
 
     def attach_to(self, model: nn.Module) -> None:
         vars(model)["_minilm_generation_config"] = tuple(self)

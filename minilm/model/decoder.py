@@ -21,8 +21,8 @@ from minilm.model.layers import LAST_GAIN, VOCABULARY, Embedding, Kernels, Linea
 from minilm.model.loss import ChunkedCrossEntropy
 from minilm.model.moe import MoE, Routing
 
-# What the model gives for a batch: losses that are summed and not averaged, so that micro-batches and ranks add up.
-#   cross_entropy      summed over the targets; only for preference pairs each token's, [batch, time]
+# What the model returns for a batch: losses that are summed and not averaged, so that micro-batches and ranks add up.
+#   cross_entropy      summed over the targets; for preference pairs, each token's loss instead, [batch, time]
 #   imbalance          of the experts' load, summed over the sequences; 0 without experts
 #   tokens_per_expert  [layers with experts, experts]; only if there are any
 Sums = dict[str, Tensor]
@@ -49,7 +49,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """`block` or `attention` builds each such layer from the model's shape, in place of ours.
+    """A decoder-only transformer. `block` or `attention` builds a custom layer from a `ModelConfig`, in place of ours.
 
     Its initial weights are those that a `Trainer` would start from. On the meta device it has none.
     """
@@ -82,13 +82,13 @@ class Decoder(nn.Module):
         self.loss: nn.Module = ChunkedCrossEntropy()
         # Context parallelism replaces this by a module that keeps only this rank's slice of each sequence.
         self.context_slice: nn.Module = nn.Identity()
-        self.markers: Any = None  # LoRA's `TokenRows`, which train while the embedding is frozen
+        self.markers: Any = None  # LoRA's `TokenRows`: special tokens' rows, which train in a frozen embedding
         self.vision: Any = None
         if config._vision:
             self.vision = load_leaf(VISION_ENCODER)(config._vision, config.dim)
 
         self.compute_dtype: torch.dtype | None = None  # by default that of the weights
-        self.autocast_blocks = False  # for a researcher's layers, which do not cast their own weights
+        self.autocast_blocks = False  # for custom layers, which do not cast their own weights
         use_kernels(self, Kernels(fused_attention=settings.use_flash_attn))
         if not self.embed_tokens.weight.is_meta:
             initialise_in_place(self, settings.seed)
@@ -100,7 +100,7 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         cache: list[KVCache] | None = None,
     ) -> Any:
-        """For a `Batch`, as in training, its `Sums`. For `tokens` [batch, time], the logits [batch, time, vocabulary].
+        """Return the `Sums` of a `Batch`, or the logits [batch, time, vocabulary] of `tokens` [batch, time].
 
         With `targets`, the tensors count as a `Batch`.
         Each 0 in `positions` starts a document that cannot see earlier ones.
@@ -121,7 +121,7 @@ class Decoder(nn.Module):
         return self.output_sums(x, batch) | sums
 
     def output_sums(self, x: Tensor, batch: Batch) -> Sums:
-        """Those that come from the output layer. The last stage of a pipeline calls this too."""
+        """Return the sums that come from the output layer. The last stage of a pipeline calls this too."""
         return {"cross_entropy": self.loss(*self._into_head(x), batch.map(self.context_slice))}
 
     def _into_head(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +145,7 @@ class Decoder(nn.Module):
         batch: Batch | None = None,
         layers: Iterable[int] | None = None,
     ) -> tuple[Tensor, Sums]:
-        """The last block's output [batch, time, dim], and the sums that come from the blocks.
+        """Return the last block's output [batch, time, dim], and the sums that come from the blocks.
 
         In training the tokens come with their `batch`, and a pipeline runs only some `layers` at a time.
         """
@@ -165,7 +165,7 @@ class Decoder(nn.Module):
             for index in self.layers if layers is None else map(str, layers):
                 out = self.layers[index](x, rotary, mask, cache[int(index)] if cache else None)
                 x, routing = out if isinstance(out, tuple) else (out, None)
-                x = x.to(rotary.dtype)  # a researcher's block may have widened it
+                x = x.to(rotary.dtype)  # a custom block may have returned a wider dtype
                 if additions:
                     x = x + additions.pop(0)
                 if routing is not None:

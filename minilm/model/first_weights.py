@@ -1,4 +1,4 @@
-"""The values that weights start with. Each is drawn from the seed and its own name."""
+"""The initial values of the weights. Each tensor is drawn from the run's seed and its own name."""
 
 import re
 import zlib
@@ -18,7 +18,7 @@ _OUR_NAMES = re.compile(
 def initial_value(
     name: str, shape: torch.Size, init: str, seed: int, recipe: Recipe, rows: slice = slice(None)
 ) -> Tensor:
-    """Some `rows` of a tensor, drawn from a seed and its name, so that it is the same however the model is sharded."""
+    """Return some `rows` of a tensor's initial value. It depends on the seed and the name, and not on any sharding."""
     wanted = range(shape[0])[rows]
     if init in ("ones", "zeros", "signs"):
         values = torch.full((shape[0],), float(init != "zeros"))
@@ -44,7 +44,7 @@ def initial_value(
 
 @torch.no_grad()
 def initialise_in_place(model: nn.Module, seed: int) -> None:
-    """A parameter that is named like one of ours starts as ours does. Any other keeps what its layer gave it."""
+    """Initialise the parameters that have a `Role` or are named like ours. Any other keeps what its layer gave it."""
     roles = declared_roles(model)
     for name, parameter in model.named_parameters():
         if name in roles and roles[name].init != "ones":  # a norm has set its own, and a subclass may have changed it

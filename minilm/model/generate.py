@@ -23,7 +23,7 @@ def generate(
     other_stops: Collection[int] = (),
     **sampling: Any,
 ) -> Iterator[int]:
-    """The tokens that follow `prompt`, until the document ends."""
+    """Yield the tokens that follow `prompt`, until the document ends."""
     prompts = [prompt or [eos_id]]  # in training, a new document follows the end of another
     context = context or model.config.max_seq_len
     for (token,) in generate_rows(model, prompts, vocab_size, max_new_tokens, context=context, **sampling):
@@ -46,7 +46,7 @@ def generate_rows(
     context: int,
     pictures: tuple[Sequence[Shown], ...] = (),
 ) -> Generator[list[int], None, None]:
-    """A token for each prompt at a time, and those that it would get by itself. The caller knows where they end.
+    """Yield one token per prompt at each step, the same that it would get alone. The caller decides where each ends.
 
     The embedding may be larger than `vocab_size`. `pictures` go with a single prompt, which must leave room.
     """
@@ -54,7 +54,7 @@ def generate_rows(
     for row, generator in enumerate(generators):  # a prompt that is given twice gets two different samples
         generator.manual_seed(generator.seed() if seed is None else seed + prompts[:row].count(prompts[row]))
     device, windows = next(model.parameters()).device, [prompt[-context:] for prompt in prompts]
-    has_cache = isinstance(model, Decoder) and is_all_ours(model)  # a researcher's layer might overlook it
+    has_cache = isinstance(model, Decoder) and is_all_ours(model)  # a custom layer might ignore the cache
     cache: list[KVCache] = []
     with evaluating(model):
         for done in range(max_new_tokens):

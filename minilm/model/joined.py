@@ -11,7 +11,7 @@ from torch import Tensor, nn
 def joined_projections(
     inputs: Sequence[nn.Linear], output: nn.Linear, dtype: torch.dtype
 ) -> tuple[Callable[[Tensor], Sequence[Tensor]], Callable[[Tensor], Tensor]]:
-    """One kernel casts all their weights, and one matmul serves all the `inputs`."""
+    """Return the two functions of `projections`, with one cast of all the weights and one matmul for all `inputs`."""
     cast = torch.cat([layer.weight.detach().flatten() for layer in [*inputs, output]]).to(dtype)
     boundary = len(cast) - output.weight.numel()
 
@@ -24,7 +24,7 @@ def joined_projections(
 
 
 class _Project(torch.autograd.Function):
-    """The gradients of the `originals` leave the matmul in float32. Autograd would round them, and cast them back."""
+    """A joined matmul that gives the `originals` float32 gradients. Autograd would round them, and cast them back."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, joined: Tensor, *originals: Tensor) -> Tensor:

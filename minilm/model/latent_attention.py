@@ -1,4 +1,4 @@
-"""Multi-head latent attention, as in DeepSeek-V3, under its names.
+"""Multi-head latent attention, as in DeepSeek-V3 and with its parameter names.
 
 Every head's keys and values are made from one narrow vector for each token, the latent, so only that is cached.
 Positions cannot pass through it. They come from a few more features of each query, and one key that all heads share.
@@ -63,11 +63,11 @@ class LatentAttention(nn.Module):
         return self.o_proj(rearrange(out[..., : self.value_dim], "b h t d -> b t (h d)"))
 
     def _padded(self, x: Tensor) -> Tensor:
-        """The fused kernels want queries, keys and values of one size. Zeros change nothing."""
+        """Pad the head size with zeros, since the fused kernels need queries, keys and values of one size."""
         missing = self.kernel_dim - x.shape[-1]
         return F.pad(x, (0, missing)) if missing else x
 
 
 def _rotate_neighbours(x: Tensor, rotary: Tensor) -> Tensor:
-    """`rotate` pairs a head's halves. Queries and keys are reordered alike, so their products do not notice."""
+    """Apply RoPE to adjacent features, moving them to the halves that `rotate` pairs. Dot products ignore the order."""
     return rotate(rearrange(x, "... (pair half) -> ... (half pair)", half=2), rotary)

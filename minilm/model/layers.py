@@ -1,6 +1,6 @@
 """Small layers, and what every layer tells the trainer about its weights.
 
-Each layer computes in its input's dtype and casts its own weights. Only a researcher's layers run under autocast,
+Each layer computes in its input's dtype and casts its own weights. Only custom layers run under autocast,
 whose rules differ by device.
 """
 
@@ -23,9 +23,7 @@ class Role:
     """What a layer declares about one of its tensors, in a dictionary `self.roles` keyed by the tensor's name."""
 
     init: Literal["ones", "zeros", "signs", "embedding", "projection"]  # see `initial_value`
-    group: Literal[
-        "projections", "outputs", "routers", "embeddings", "vectors"
-    ]  # decides the optimizer, rate and decay
+    group: Literal["projections", "outputs", "routers", "embeddings", "vectors"]  # decides optimizer, rate and decay
     tp_dim: int | None = None  # the dimension that tensor parallelism divides; None keeps it whole
 
 
@@ -40,7 +38,7 @@ ROUTER = Role(init="embedding", group="routers")
 
 
 def declared_roles(model: nn.Module) -> dict[str, Role]:
-    """By the tensor's full name. A researcher's own layers declare nothing; `foreign.py` has the rules for those."""
+    """Return each declared `Role` by its tensor's full name. Custom layers declare none; see `custom.py` for those."""
     found = {}
     for path, module in model.named_modules():
         roles = getattr(module, "roles", None)
@@ -56,7 +54,7 @@ def _read_counts(counts: Tensor, total: int) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
-    """Ways to compute the same function. The defaults work on any device."""
+    """A choice among ways to compute the same function. The defaults work on any device."""
 
     fused_attention: bool = True
     shared_heads: bool = False  # fused attention takes fewer KV heads than query heads
@@ -64,9 +62,9 @@ class Kernels:
     variable_length: bool = False  # packed documents are attended to by their offsets, and need no mask
     joined_projections: bool = False  # one matmul for Q, K and V, and one for gate and up
     grouped_experts: bool = False
-    logits_at_once: int = 1 << 21  # in a chunk of the loss
+    logits_at_once: int = 1 << 21  # the number of logits in one chunk of the loss
     read_counts: Callable[[Tensor, int], list[int]] = _read_counts  # the model's only read from the device
-    routing_margin: float = 1  # under ep, the tokens that a dry run makes up for a rank, over an even share
+    routing_margin: float = 1  # under ep, a dry run gives a rank this multiple of an even share of the tokens
 
     @classmethod
     def fastest(cls, hardware: Hardware, dtype: str, fused_attention: bool = True) -> "Kernels":
@@ -109,7 +107,7 @@ class Linear(nn.Linear):
 def projections(
     inputs: Sequence[nn.Module], output: nn.Module, dtype: torch.dtype, kernels: Kernels
 ) -> tuple[Callable[[Tensor], Sequence[Tensor]], Callable[[Tensor], Tensor]]:
-    """Two functions: one that gives what each of the `inputs` layers makes of a tensor, and one that is `output`."""
+    """Return two functions: one applies each of the `inputs` layers to a tensor, and the other applies `output`."""
     layers: list[Any] = [*inputs, output]
     # Joining weights is a copy. That is free only where they are cast anyway, and the compiler does both at once.
     may_join = kernels.joined_projections and torch.compiler.is_compiling()
@@ -130,7 +128,7 @@ class RMSNorm(nn.Module):
 
 
 class _Normalise(torch.autograd.Function):
-    """Keeps only its input. Autograd would keep two more copies, one of them in float32."""
+    """RMSNorm that saves only its input and scale. Autograd would keep two more copies, one of them in float32."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -152,12 +150,12 @@ class _Normalise(torch.autograd.Function):
 
 
 def gated(gate: Tensor, up: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
-    """`down(silu(gate) * up)`, in less memory: the backward pass computes `silu(gate) * up` again.
+    """Return `down(silu(gate) * up)`, saving memory by recomputing `silu(gate) * up` in the backward pass.
 
     It does not repeat the projection's matmul, since `checkpoint` stops as soon as it has the tensors that are needed.
     """
     recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    if torch.compiler.is_compiling():  # which would repeat it, wherever the backward pass needs its result
+    if torch.compiler.is_compiling():  # the compiler would repeat the matmul wherever backward needs its result
         return down(recomputed(lambda g, u: F.silu(g) * u, gate, up))
     return recomputed(lambda g, u: down(F.silu(g) * u), gate, up)
 
@@ -173,18 +171,18 @@ class SwiGLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         widen, down = projections([self.gate_proj, self.up_proj], self.down_proj, x.dtype, self.kernels)
         gate, up = widen(x)
-        if not _is_plain(self.down_proj):  # `gated` would start it a second time, in the backward pass
+        if not _is_plain(self.down_proj):  # `gated` would call it a second time, in the backward pass
             return down(F.silu(gate) * up)
         return gated(gate, up, down)
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Whether no researcher has replaced it, or put a hook on it."""
+    """Tell whether a layer is our `Linear`, with no hooks and no replaced `forward`."""
     hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
     return isinstance(layer, Linear) and not any(hooks) and "forward" not in vars(layer)
 
 
 def model_weights(model: torch.nn.Module) -> dict[str, Tensor]:
-    """The parameters, and the buffers that belong in a checkpoint."""
+    """Return the parameters, and the buffers that belong in a checkpoint."""
     stored = model.state_dict().keys() if list(model.buffers()) else ()  # `state_dict` would run FSDP's hooks
     return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}

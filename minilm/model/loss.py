@@ -11,15 +11,15 @@ from minilm.batch import IGNORE, Batch, CountedBatch
 from minilm.model.layers import Kernels
 from minilm.model.target_loss import loss_of_targets
 
-_ROWS = 256  # a chunk has a multiple of this many
+_ROWS = 256  # a chunk's rows are a multiple of this
 _HEADROOM = 64  # keeps a sum over a chunk within float16; no loss scale applies this early
 
 
 def score(hidden: Tensor, head: Tensor, correct: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, [rows, 1], and its gradient by the logits, [rows, vocabulary]."""
+    """Return each row's loss, [rows, 1], and its gradient with respect to the logits, [rows, vocabulary]."""
     logits = hidden @ head.T
     probabilities = logits.softmax(dim=-1, dtype=torch.float32)
-    # By way of the likeliest token, because the correct one's probability may have rounded to 0.
+    # Go through the likeliest token's probability, because the correct one's may have rounded to 0.
     behind = logits.amax(dim=-1, keepdim=True).float() - logits.gather(1, correct).float()
     losses = behind - probabilities.amax(dim=-1, keepdim=True).log()
     gradient, rows = probabilities.to(hidden.dtype), torch.arange(len(correct), device=correct.device)[:, None]
@@ -36,7 +36,7 @@ class ChunkedCrossEntropy(nn.Module):
         self.gradient_scope: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
-        """The summed loss of `hidden @ weight.T` against the batch's targets."""
+        """Return the summed loss of `hidden @ weight.T` against the batch's targets."""
         if isinstance(batch, CountedBatch) and (batch.answers or batch.pairs is not None):
             return loss_of_targets(self, hidden, weight, batch)
         return self.total(hidden.flatten(0, -2), weight, batch.targets.reshape(-1, 1))
@@ -45,7 +45,7 @@ class ChunkedCrossEntropy(nn.Module):
         return _LossAndGradient.apply(hidden, weight, targets, torch.is_grad_enabled(), self)
 
     def forward_chunk(self, hidden: Tensor, head: Tensor, targets: Tensor, total: Tensor) -> Tensor:
-        """Adds its loss to `total`, and gives the gradient of its logits."""
+        """Add a chunk's loss to `total`, and return the gradient of its logits."""
         losses, grad_logits = self.score(hidden, head, targets.clamp(min=0))
         total += losses.where(targets != IGNORE, 0).sum()
         return grad_logits
@@ -53,7 +53,7 @@ class ChunkedCrossEntropy(nn.Module):
     def backward_chunk(
         self, grad_logits: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, grad_head: Tensor | None
     ) -> Tensor:
-        """Adds its part to `grad_head`, which a frozen head lacks, and gives the gradient of its `hidden`."""
+        """Add a chunk's part to `grad_head`, which is None for a frozen head, and return the gradient of `hidden`."""
         counted = targets != IGNORE
         if grad_head is not None:
             inputs = hidden.where(counted, 0)
@@ -64,12 +64,12 @@ class ChunkedCrossEntropy(nn.Module):
         return (grad_logits @ head).where(counted, 0)
 
     def rows(self, vocab_size: int, dim: int) -> int:
-        """At least `dim`, or adding each chunk's gradient to the weight's would cost more than making it."""
+        """Return the rows per chunk. With far fewer than `dim`, adding up gradients costs more than making them."""
         return _ROWS * max(1, max(dim, self.kernels.logits_at_once // vocab_size) // _ROWS)
 
 
 class _LossAndGradient(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand, so that none is stored or recomputed."""
+    """A loss that takes each chunk's gradient in the forward pass, so that no logits are stored or recomputed."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool, loss: Any) -> Tensor:

@@ -15,13 +15,13 @@ from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, ROUTER, Ker
 
 
 class Routing(NamedTuple):
-    """Per sequence, so that the balancing loss does not depend on how the batch is cut."""
+    """A layer's routing statistics. They are per sequence, so the balancing loss is the same however a batch is cut."""
 
     counts: Tensor  # [batch, experts]: how many tokens each got
     probabilities: Tensor  # [batch, experts]: the router's mean probability
 
     def imbalance(self) -> Tensor:
-        """[batch]: 1 where a sequence uses the experts evenly, more otherwise."""
+        """Return each sequence's balancing loss, [batch], which is 1 where the experts are used evenly."""
         fractions = self.counts / self.counts.sum(dim=-1, keepdim=True)
         return self.counts.shape[-1] * (fractions * self.probabilities).sum(dim=-1)
 
@@ -32,10 +32,10 @@ class SoftmaxRouter(nn.Module):
         self.top_k, self.normalise = config.experts_per_token, config.norm_topk_prob
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The weights and the numbers of the chosen experts, [batch, time, top k], and all experts' probabilities."""
+        """Return the chosen experts' weights and indices, [batch, time, top k], and all experts' probabilities."""
         probabilities = logits.softmax(dim=-1)
         weights, chosen = probabilities.topk(self.top_k, dim=-1)
-        if self.normalise:  # a single weight would always be 1, and the router would get no gradient
+        if self.normalise:  # off by default for top-1: a weight that is always 1 gives the router no gradient
             weights = weights / weights.sum(dim=-1, keepdim=True)
         return weights, chosen, probabilities
 
@@ -71,13 +71,13 @@ class MoE(nn.Module):
 
 
 def sort_by_expert(experts: Tensor) -> tuple[Tensor, Tensor]:
-    """The order that sorts them, and the one that undoes it."""
+    """Return the permutation that sorts tokens by their `experts`, and its inverse."""
     order = experts.float().argsort(stable=True)  # 64-bit keys take twice the passes, and on Ascend a slow processor
     return order, torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
 class Permute(torch.autograd.Function):
-    """`x[order]`. Autograd cannot know that each row is taken once, and would add the gradients into zeros."""
+    """`x[order]` for a permutation. Autograd cannot know that each row is taken once, and would add into zeros."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ class Experts(nn.Module):
         self.kernels = Kernels()
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        """`x` is [tokens, dim], sorted by expert; expert e takes the next `counts[e]` of them."""
+        """Run the experts on `x`, [tokens, dim] sorted by expert. Expert e takes the next `counts[e]` rows."""
         return self.run(x, counts, self.gate_proj, self.up_proj, self.down_proj)
 
     def run(self, x: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
@@ -116,13 +116,13 @@ class Experts(nn.Module):
 
     @torch.compiler.disable
     def _one_by_one(self, x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        """For devices without grouped matmuls. It reads the counts once, where `grouped_mm` would in each call."""
+        """Loop over the experts. This reads the counts once, where the loop in `grouped_mm` would in each call."""
         experts = zip(x.split(self.kernels.read_counts(counts, len(x))), gate, up, down, strict=True)
         return torch.cat([gated(rows @ g, rows @ u, partial(torch.mm, mat2=d)) for rows, g, u, d in experts])
 
 
 def _stacked_weights(count: int, inputs: int, outputs: int) -> nn.Parameter:
-    """Each starts as that of an `nn.Linear`, until a `Decoder` or the trainer gives it its `Role`'s start."""
+    """Return `count` matrices initialised as in `nn.Linear`. A `Decoder` or the trainer resets them by their `Role`."""
     return nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-(inputs**-0.5), inputs**-0.5))
 
 

@@ -10,9 +10,9 @@ from minilm.batch import IGNORE, CountedBatch
 
 
 def loss_of_targets(loss: Any, hidden: Tensor, weight: Tensor, batch: CountedBatch) -> Tensor:
-    """Summed; or for pairs each token's, [sequences, time]."""
+    """Return the loss summed over the targets or, for preference pairs, each token's loss as [sequences, time]."""
     targets = batch.targets.reshape(-1, 1)
-    # The host knows how many there are, so nothing waits for the device. Rounding leaves few shapes to compile.
+    # The host knows the number of targets, so nothing waits for the device. Rounding leaves few shapes to compile.
     unit = loss.rows(*weight.shape) // 4
     count = unit * math.ceil(max(1, sum(batch.answers)) / unit) if batch.answers else len(targets)
     places = (targets[:, 0] == IGNORE).float().argsort(stable=True)[:count]
@@ -24,7 +24,7 @@ def loss_of_targets(loss: Any, hidden: Tensor, weight: Tensor, batch: CountedBat
 
 
 class _TokenLosses(torch.autograd.Function):
-    """A token's weight in DPO's gradient depends on its whole pair. So the backward pass makes the logits again."""
+    """Per-token losses. A token's weight in DPO's gradient depends on its whole pair, so backward recomputes logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, loss: Any) -> Tensor:

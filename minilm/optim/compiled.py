@@ -1,4 +1,4 @@
-"""Muon's stages for the compiler, which makes one kernel of the first and one of the last.
+"""Muon's stages in a form for the compiler, which makes one kernel of `_nesterov` and one of `_descend`.
 
 Numbers that change from step to step go in as tensors, or each step would be compiled anew.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from minilm.optim.muon import Stages, orthogonalise
 
-_SHAPES = 64  # of batches of matrices. Past its limit of 8 the compiler would leave the rest as they are
+_SHAPES = 64  # how many shapes of batches to compile. Past its default of 8 the compiler would run the rest eagerly
 
 
 def compiled_stages() -> Stages:

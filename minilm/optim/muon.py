@@ -21,9 +21,9 @@ from minilm.config.spec import Recipe
 from minilm.errors import InputError
 from minilm.runtime.shards import Sharding, all_gather, all_to_all, axes_of, local_part, shardings
 
-Groups = dict[Tensor, dict[str, Any]]  # each parameter's
+Groups = dict[Tensor, dict[str, Any]]  # from a parameter to its group
 Work = Callable[[Tensor], Tensor]  # from a stack of matrices to another like it
-_PLAIN = Recipe()  # for a program's own Muon, whose stored runs must go on as they began
+_PLAIN = Recipe()  # for a Muon that a script builds, whose stored runs must go on as they began
 _TINY = 1e-18  # a norm below this would have lost its squares to rounding
 _BATCH_ELEMENTS = 1 << 26  # per process; bounds the memory of a batch of matrices
 
@@ -31,7 +31,7 @@ _BATCH_ELEMENTS = 1 << 26  # per process; bounds the memory of a batch of matric
 def orthogonalise(
     matrices: Tensor, dtype: torch.dtype, rounds: Sequence[Sequence[float]], balance: bool = False
 ) -> Tensor:
-    """Newton-Schulz on [count, rows, columns]: the same singular vectors, with singular values near 1.
+    """Run Newton-Schulz on [count, rows, columns], which keeps the singular vectors and takes the values near 1.
 
     To `balance` is to give all rows, and then all columns, the same norm first, so that no neuron is left behind.
     """
@@ -52,7 +52,7 @@ def _norms(matrices: Tensor) -> Tensor:
 
 
 def nesterov(gradients: list[Tensor], averages: list[Tensor], momentum: float, dtype: torch.dtype) -> Tensor:
-    """Moves each average towards its gradient, and gives the directions, stacked."""
+    """Move each average towards its gradient, and return the Nesterov directions, stacked."""
     torch._foreach_lerp_(averages, gradients, 1 - momentum)
     directions = torch.stack(gradients)
     torch._foreach_lerp_(directions.unbind(), averages, momentum)
@@ -66,7 +66,7 @@ def descend(weights: list[Tensor], updates: Tensor, rate: float, decay: float) -
 
 
 class Stages(NamedTuple):
-    """Of an update. `compiled.py` has a faster set."""
+    """The three stages of a Muon update. `compiled.py` has a faster set."""
 
     nesterov: Callable[..., Tensor]
     orthogonalise: Callable[..., Tensor]
@@ -74,7 +74,7 @@ class Stages(NamedTuple):
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices and stacks of them, whole or sharded. `dtype` is that of Newton-Schulz.
+    """The Muon optimizer, for matrices and stacks of them, whole or sharded. Newton-Schulz runs in `dtype`.
 
     The ranks of `group` hold the same gradients, as under DDP, and divide the work.
     """
@@ -122,7 +122,7 @@ class Muon(torch.optim.Optimizer):
             done += len(weights)
 
     def _nesterov(self, batch: list[Any], momentum: float) -> Tensor:
-        """The directions, stacked."""
+        """Update the momentum of a batch of parameters, and return their directions, stacked."""
         states = [self.state[p] for p in batch]
         for p, state in zip(batch, states, strict=True):
             if not state:
@@ -134,7 +134,7 @@ class Muon(torch.optim.Optimizer):
         return self._stages.nesterov(gradients, averages, momentum, self.dtype)
 
     def _orthogonalise(self, directions: Tensor, like: Tensor) -> Tensor:
-        """`directions` stacks this rank's parts of parameters that are shaped and sharded `like` one."""
+        """Orthogonalise `directions`, a stack of this rank's parts of parameters shaped and sharded as `like` is."""
         rounds, balance = self._recipe.newton_schulz, self._recipe.muon_balances
         work: Work = partial(self._stages.orthogonalise, dtype=self.dtype, rounds=rounds, balance=balance)
         for sharding in _shardings_within_matrices(like):
@@ -149,7 +149,7 @@ def _shardings_within_matrices(parameter: Tensor) -> list[Sharding]:
 
 
 def _batches(groups: Groups) -> Iterator[list[Tensor]]:
-    """Of matrices that can be stacked, whatever their rates."""
+    """Yield batches of parameters that can be stacked, whatever their learning rates."""
     by_shape = defaultdict(list)
     for p, group in groups.items():
         by_shape[p.shape, getattr(p, "placements", None), axes_of(p), group["momentum"]].append(p)
@@ -160,7 +160,7 @@ def _batches(groups: Groups) -> Iterator[list[Tensor]]:
 
 
 def _on_replicas(work: Work, group: dist.ProcessGroup, stack: Tensor) -> Tensor:
-    """Every rank has the same `stack`, works on some of its matrices, and gets all of the result."""
+    """Divide `work` on a `stack` that every rank has among the ranks, and gather the whole result on each."""
     each = -(-len(stack) // group.size())
     done = work(stack[group.rank() * each :][:each])
     gathered = done.new_empty(group.size() * each, *done.shape[1:])
@@ -173,7 +173,7 @@ def _on_columns(work: Work, sharding: Sharding, stack: Tensor) -> Tensor:
 
 
 def _on_rows(work: Work, sharding: Sharding, stack: Tensor) -> Tensor:
-    """Each rank has some of the rows of every matrix, and gets the same rows of the result."""
+    """Run `work` on whole matrices of which each rank has some rows, and return this rank's rows of the result."""
     group, ranks, (count, own_rows, _) = sharding.group, sharding.group.size(), stack.shape
     each = -(-count // ranks)
     taken = [max(0, min(each, count - rank * each)) for rank in range(ranks)]  # matrices, by rank

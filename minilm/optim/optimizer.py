@@ -18,7 +18,7 @@ from minilm.runtime.group import Runtime
 
 
 def learning_rate(spec: Spec, step: int) -> float:
-    """A function of the step alone, which counts from 1, so that there is no state to save."""
+    """Return the learning rate at `step`, counted from 1. It depends on the step alone, so no state needs saving."""
     steps = next((each.steps_before for each in spec.extensions if step <= each.step), spec.steps)
     rate = _scheduled(spec, step, steps)
     last = next((each for each in reversed(spec.extensions) if each.step < step), None)
@@ -58,7 +58,7 @@ def _in_steps(length: float, steps: float) -> int:
 
 
 def extensions(before: Spec, now: Spec, step: int) -> list[Extension]:
-    """Of a run that goes on from `step`. A longer schedule would make a rate that has decayed jump."""
+    """Return a run's changes of length as it resumes at `step`, with a warm-up where a decayed rate would jump."""
     added = now.tokens_at(now.steps) - before.tokens_at(before.steps)
     if not now.recipe.warms_up_again or (not added and now.steps == before.steps):
         return list(before.extensions)
@@ -70,7 +70,7 @@ def extensions(before: Spec, now: Spec, step: int) -> list[Extension]:
 
 
 def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Runtime) -> list[Optimizer]:
-    """Each parameter comes with its layer's `Role.group`. Projections get `--optimizer`, and the rest AdamW."""
+    """Build `--optimizer` for the projections and AdamW for the rest. `parameters` maps each to its `Role.group`."""
     by_group: dict[str, list[Tensor]] = {
         name: [] for name in ("projections", "outputs", "routers", "embeddings", "vectors")
     }
@@ -108,11 +108,11 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
 
 
 class Optimizers(list[Optimizer]):
-    """Several that step as one. Each group keeps the ratio of its rate to the peak rate that it was made with."""
+    """Several optimizers that step as one. Each group keeps the ratio of its initial rate to the peak rate."""
 
     def __init__(self, optimizers: Sequence[Optimizer], spec: Spec) -> None:
         super().__init__(optimizers)
-        self.shown_ratio: float = 1  # of the `lr` in the run's records to the schedule's
+        self.shown_ratio: float = 1  # the logged `lr` over the schedule's
         if spec.layout.axes:  # a fused update cannot span device meshes
             for optimizer in self:
                 optimizer.param_groups = [part for group in optimizer.param_groups for part in _split_by_mesh(group)]
@@ -120,7 +120,7 @@ class Optimizers(list[Optimizer]):
         self._rate_ratios = [(group, float(group["lr"]) / (spec.learning_rate or 1)) for group in groups]
 
     def show_the_main_rate(self) -> None:
-        """A researcher's optimizers may have any. The records get the one that the most parameters have."""
+        """Log the rate that the most parameters have, since custom optimizers may use any rates."""
         sizes: dict[float, int] = defaultdict(int)
         for group, ratio in self._rate_ratios:
             sizes[ratio] += sum(parameter.numel() for parameter in group["params"])

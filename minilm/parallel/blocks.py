@@ -48,7 +48,7 @@ def _recompute(blocks: Iterable[nn.Module], selective: bool) -> None:
 
 
 def _keep_attention_and_every_second_matmul() -> Any:
-    """In a dense block those are the keys, the attention's output and the MLP's `up`."""
+    """Return the contexts for selective recomputation. A dense block keeps the keys, attention's output and `up`."""
     matmuls = {False: 0, True: 0}  # so far, in the first pass and in the recomputation
 
     def policy(context: Any, operation: Any, *args: Any, **named: Any) -> CheckpointPolicy:
@@ -62,7 +62,7 @@ def _keep_attention_and_every_second_matmul() -> Any:
 
 
 def _compile(model: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware) -> None:
-    """The blocks are alike, so one compilation serves them all."""
+    """Compile each block and the loss. The blocks are alike, so one compilation serves them all."""
     parts: list[tuple[Any, str]] = [(block, "forward") for block in blocks]
     loss = getattr(model, "loss", None)
     if isinstance(loss, ChunkedCrossEntropy):

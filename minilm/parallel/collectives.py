@@ -24,7 +24,7 @@ def _scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 class GatherSequence(torch.autograd.Function):
-    """From each rank's slice of the sequence to all of it."""
+    """An all-gather, from each rank's slice of the sequence to all of it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -37,7 +37,7 @@ class GatherSequence(torch.autograd.Function):
 
 
 class ScatterSum(torch.autograd.Function):
-    """From each rank's term of a sum to its slice of the total."""
+    """A reduce-scatter, from each rank's term of a sum to its slice of the total."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -63,7 +63,7 @@ class AllToAll(torch.autograd.Function):
 
 
 def of_whole_sequences(routing: Routing, group: dist.ProcessGroup) -> Routing:
-    """The balancing loss is defined over those, where each rank has routed a slice. Its terms add up over the ranks."""
+    """Turn a slice's routing into this rank's term of the whole sequences' routing, which the balancing loss needs."""
     counts = routing.counts.clone()
     dist.all_reduce(counts, group=group)
     return Routing(counts, routing.probabilities / group.size())

@@ -1,6 +1,6 @@
 """Context parallelism: a rank has a slice of each sequence, and only attention needs the rest.
 
-In DeepSpeed-Ulysses it trades its slice for some heads of the whole sequence, so the mask stays as it is.
+In DeepSpeed-Ulysses a rank trades its slice for some heads of the whole sequence, so the mask stays as it is.
 The other way is in `ring.py`.
 """
 
@@ -30,7 +30,7 @@ def split_context(model: Decoder, mesh: DeviceMesh, method: str) -> None:
 
 
 class ContextSlice(nn.Module):
-    """This rank's part of [batch, time, ...]."""
+    """A module that keeps this rank's slice of the sequence in a tensor of [batch, time, ...]."""
 
     def __init__(self, group: dist.ProcessGroup, method: str) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class _UlyssesAttention(DotProductAttention):
         return rearrange(out, "r b t h d -> b t (r h) d").transpose(1, 2)
 
     def _by_heads(self, x: Tensor) -> Tensor:
-        """From all heads of a slice of the sequence to some heads of all of it."""
+        """Exchange all heads of a slice of the sequence for some heads of all of it."""
         ranks = self.group.size()
         copies = ranks // math.gcd(ranks, x.shape[1])
         if copies > 1:  # too few KV heads to go round

@@ -22,7 +22,7 @@ from minilm.runtime.shards import axes_of, local_part
 
 
 def shard(model: nn.Module, runtime: Runtime, dtype: torch.dtype | None) -> None:
-    """In place. On a model whose weights do not exist yet, no rank ever holds them all."""
+    """Apply FSDP in place. If the model's weights do not exist yet, no rank ever holds them all."""
     meshes, blocks = runtime.meshes, find_blocks(model)
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     # Every rank has a vision tower whole: gathering it would need all ranks, and only some may have a picture.
@@ -49,7 +49,7 @@ def _shard_part(module: nn.Module, mesh: Any, policy: MixedPrecisionPolicy, resh
     stacks = {weight for each in module.modules() if isinstance(each, Experts) for weight in each.parameters(False)}
 
     def placement(weight: nn.Parameter) -> Shard:
-        """With fewer experts than ranks, cutting between the experts would leave most ranks nothing to hold."""
+        """Shard by dimension 0, but within each expert if there are so few that most ranks would hold nothing."""
         shape = local_part(weight.detach()).shape
         return Shard(1 if weight in stacks and shape[0] < ranks and shape[1] % ranks == 0 else 0)
 
@@ -57,7 +57,7 @@ def _shard_part(module: nn.Module, mesh: Any, policy: MixedPrecisionPolicy, resh
 
 
 def replicate(model: nn.Module, runtime: Runtime, may_skip_parameters: bool) -> DistributedDataParallel:
-    """The weights must be equal on all ranks by the first step."""
+    """Wrap a model in DDP. It broadcasts nothing, so the weights must be equal on all ranks by the first step."""
     assert runtime.meshes.data is not None
     wrapped = DistributedDataParallel(
         model,
@@ -80,14 +80,17 @@ def replicate(model: nn.Module, runtime: Runtime, may_skip_parameters: bool) -> 
 
 
 def _release_first_bucket(ddp: Any, _inputs: object) -> None:
-    """NCCL holds what it has sent until its watchdog looks. Regrouping before that would hold the gradients twice."""
+    """Wait for NCCL's watchdog to release what was sent, or DDP's regrouping would hold the gradients twice."""
     if not ddp._has_rebuilt_buckets:
         ddp.process_group._wait_for_pending_works()
 
 
 @torch.no_grad()
 def reduce_remaining_gradients(gradients: list[Tensor], runtime: Runtime) -> None:
-    """Collective. What neither DDP nor FSDP does under tp, ep or pp. Without it the loss would still look right."""
+    """Reduce the gradients that neither DDP nor FSDP does under tp, ep or pp.
+
+    Without this the gradients would be wrong while the loss still looked right. Every rank must call this.
+    """
     layout, meshes = runtime.layout, runtime.meshes
     experts = [each for each in gradients if "ep" in axes_of(each)]
     others = [each for each in gradients if "ep" not in axes_of(each)]
@@ -112,7 +115,7 @@ def _divide(gradients: list[Tensor], count: float) -> None:
 
 
 def time_waits(model: nn.Module, runtime: Runtime, timer: Timer) -> None:
-    """Tell a rank's own work from its wait for the others, which DDP and FSDP hide within forward and backward."""
+    """Add hooks that time a rank's wait for the others, which DDP and FSDP hide within forward and backward."""
     sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
     if not sharded and runtime.layout.pp_rank(runtime.rank) == 0:
         # The first parameter's gradient comes last. After it, DDP only waits for the averages.

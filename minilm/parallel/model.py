@@ -23,7 +23,7 @@ from minilm.runtime.gauges import Timer
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import local_part, shardings
 
-LossOf = Callable[[Sums, Batch], Tensor]  # from what the model gave for a micro-batch to what is minimised
+LossOf = Callable[[Sums, Batch], Tensor]  # from a micro-batch's sums to the loss that is minimised
 
 
 class ParallelModel:
@@ -41,7 +41,7 @@ class ParallelModel:
         self.module = module  # what `trainer.model` gives
         self.wrapped = wrapped  # from a Batch to its Sums: `module` itself, or with DDP or an adapter around it
         self.runtime, self.timer = runtime, timer
-        self.shapes, self.size = shapes, size  # of the whole model's weights, and the number of its parameters
+        self.shapes, self.size = shapes, size  # the whole model's shapes of weights, and number of parameters
         # Held here because FSDP swaps the modules' own for gathered ones, and leaves those after a failure.
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         # Of the ranks that hold the same part of a weight, one owns it: that one counts its gradient and saves it.
@@ -60,7 +60,10 @@ class ParallelModel:
         return not self.parameters.keys() <= self.shapes.keys()
 
     def finish_setup(self, spec: Spec, has_model_fn: bool) -> None:
-        """Collective. It comes after the optimizers are made, since an `optimizer_fn` may freeze parameters."""
+        """Wrap the model in DDP where that applies, and add the profiler's hooks.
+
+        Call this after the optimizers are made, since an `optimizer_fn` may freeze parameters. Every rank must call it.
+        """
         if has_model_fn:  # its attention may have any mask, also when it is recomputed in the backward pass
             self._choice_of_attention = without_cudnn
         loss = getattr(self.module, "loss", None)
@@ -73,7 +76,7 @@ class ParallelModel:
                 time_waits(self.module, self.runtime, self.timer)
 
     def forward_backward(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
-        """Afterwards the gradients are those of `loss_of`, summed over the micro-batches of all ranks."""
+        """Compute the gradients of `loss_of`, summed over the micro-batches of all ranks."""
         layout = self.runtime.layout
         if not self.module.training:  # the caller may have sampled from it
             self.module.train()
@@ -96,7 +99,7 @@ class ParallelModel:
                 loss.backward()
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
-        """Around a micro-batch. Communication that a step needs only once waits for the last."""
+        """Return a context for a micro-batch that puts off once-a-step communication until the last one."""
         layout, fsdp = self.runtime.layout, cast(Any, self.module)
         if layout.shard_size > 1:
             # FSDP can put this off only if each pass gives the same gradients, and a rank's two stages do not.
@@ -112,7 +115,7 @@ class ParallelModel:
 
     @torch.no_grad()
     def grad_norm(self) -> Tensor:
-        """Of the parts that this rank owns, so that the ranks' squares add up to the whole."""
+        """Return the norm of the gradients that this rank owns, so that the ranks' squares add up to the whole."""
         gradients = [
             local_part(p.grad) for name, p in self.parameters.items() if name in self.owned and p.grad is not None
         ]
@@ -131,18 +134,18 @@ class ParallelModel:
             parameter.grad = None
 
     def balance_experts(self, totals: dict[str, Any], speed: float | None) -> None:
-        """After an update, where the routers have biases."""
+        """Move the routers' balancing biases, if they have any, after an update."""
         if self._biased_routers and speed and "tokens_per_expert" in totals:
             move_biases(self._biased_routers, totals["tokens_per_expert"], speed, self.runtime.to_device)
 
     def restore_buffers(self) -> None:
-        """After a step that is skipped. Its forward pass may have put what went wrong into them."""
+        """Restore the buffers after a skipped step, whose forward pass may have put bad values into them."""
         for name, before in self._buffers_before.items():
             self.module.get_buffer(name).copy_(before)
 
     @contextmanager
     def evaluating(self) -> Iterator[Callable[[Batch], Sums]]:
-        """Gives the function from a batch to its sums."""
+        """Enter evaluation mode, and yield the function from a batch to its sums."""
         with evaluating(self.module):
             yield self.evaluate
 
@@ -157,17 +160,17 @@ class ParallelModel:
             raise InputError("the model has new parameters, which no optimizer knows; replace layers within model_fn")
 
     def weights(self) -> dict[str, Tensor]:
-        """Return those that belong in a checkpoint."""
+        """Return the weights that belong in a checkpoint."""
         weights = model_weights(self.module) | self.parameters
         return {name: weight for name, weight in weights.items() if name in self.shapes}
 
     def weights_to_save(self) -> dict[str, Tensor]:
-        """Where every rank holds them all, any may be the one to write."""
+        """Return the weights that this rank owns or, if each rank holds them all and so any may write, all of them."""
         holds_all = self.runtime.writers == 1
         return {name: weight for name, weight in self.weights().items() if holds_all or name in self.owned}
 
     def _holds_first_copy(self, weight: Tensor) -> bool:
-        """True on exactly one of the ranks that hold the same shard of `weight`."""
+        """Tell whether this rank owns its shard of `weight`. Exactly one of the ranks that hold the shard does."""
         # That is the rank whose shard belongs to the same copy of the weight as the shard of the stage's first rank.
         rank, layout = self.runtime.rank, self.runtime.layout
         steps_back = sum(rank - dist.get_global_rank(sharding.group, 0) for sharding in shardings(weight))

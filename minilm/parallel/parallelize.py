@@ -1,4 +1,4 @@
-"""`parallelize`: from a plain model to one that is divided among the ranks, behind an object that hides how.
+"""`parallelize` divides a plain model among the ranks, behind an object that hides how.
 
 Each axis (tensor, context, expert, pipeline and data parallelism) has a file, which a reader of one process can skip.
 Under any layout a rank's `Sums` are its part of the whole: added over all ranks, they are those of one process.
@@ -33,7 +33,7 @@ def parallelize(
     loss_fn: LossFn | None = None,
     freeze: Callable[[nn.Module], dict[str, torch.Size] | None] = lambda _: None,
 ) -> ParallelModel:
-    """A `model` on the meta device is divided before it takes any memory, and is left without values.
+    """Divide a model among the ranks. One on the meta device is divided before it takes memory, and gets no values.
 
     `freeze` may change the model first, and then returns the shapes of the weights that checkpoints still hold.
     """
@@ -61,9 +61,9 @@ def parallelize(
 def _kernels(spec: Spec, runtime: Runtime, is_ours: bool) -> Kernels:
     kernels = Kernels.fastest(runtime.hardware, spec.dtype, spec.config.use_flash_attn)
     kernels = replace(kernels, read_counts=runtime.read_counts, routing_margin=runtime.routing_margin)
-    if reads_examples(spec.config) and runtime.hardware.is_host:  # its rows are long, and its examples short
+    if reads_examples(spec.config) and runtime.hardware.is_host:  # rows are long here, and the examples in them short
         kernels = replace(kernels, variable_length=spec.config.use_flash_attn)
-    if not is_ours:  # a researcher's model may look at the mask anywhere
+    if not is_ours:  # a custom model may read the mask anywhere, so it needs a real one
         kernels = replace(kernels, variable_length=False)
     if spec.compile and not runtime.hardware.is_host:  # a compiled loss keeps no logits in float32, so it has room
         kernels = replace(kernels, logits_at_once=2 * kernels.logits_at_once)

@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
 
 
 def choose_kernel(kernels: Kernels, head_size: int) -> Kernel:
-    """`scaled_dot_product_attention` keeps the log-sum-exp to itself, so these call the operators behind it."""
+    """Choose a kernel that returns the log-sum-exp, as only the operators behind `scaled_dot_product_attention` do."""
     if kernels.fused_attention and kernels.chunked_attention:
         return Kernel(_cpu_forward, _cpu_backward)
     if kernels.variable_length and head_size in FLASH_HEAD_SIZES:
@@ -71,7 +71,7 @@ def _plain_backward(
 
 
 def _scores(q: Tensor, k: Tensor, is_causal: bool) -> Tensor:
-    """[batch, KV heads, query heads of each, queries, keys]"""
+    """Return the attention scores, [batch, KV heads, query heads per KV head, queries, keys]."""
     scores = (_by_kv_head(q * q.shape[-1] ** -0.5, k) @ k[:, :, None].mT).float()
     return scores.masked_fill(~causal_mask(q.shape[2], k.shape[2], q.device), -torch.inf) if is_causal else scores
 

@@ -21,7 +21,7 @@ _AT_BOTH_ENDS = ("embed_tokens.weight", "markers.rows")
 
 
 def keep_stages(model: Decoder, stages: dict[int, range]) -> "Stages":
-    """`stages` has the layers of each of this rank's, by its number."""
+    """Drop what other ranks' stages hold. `stages` maps each of this rank's stages to its layers."""
     kept, own = converted(model, Stages, stages=stages), [index for layers in stages.values() for index in layers]
     kept.layers = nn.ModuleDict({str(index): model.layers[str(index)] for index in own})
     has_first, has_last = 0 in own, model.config.n_layers - 1 in own
@@ -38,7 +38,7 @@ class Stages(PartialDecoder):
     stages: dict[int, range]
 
     def forward(self, batch: Any, x: Tensor | None = None, stage: int = 0) -> Any:  # type: ignore[override]
-        """From the previous stage's output to the next one's input, and this stage's part of the sums."""
+        """Run a stage on the previous one's output. Return the next one's input, and this stage's part of the sums."""
         if not isinstance(batch, Batch):
             return super().forward(batch)  # which refuses to give logits
         layers, sparse = self.stages[stage], self.config.moe_layers
@@ -73,9 +73,9 @@ class PipelinedModel(ParallelModel):
             self.owned -= set(_AT_BOTH_ENDS)
 
     def run_micro_batches(self, micro_batches: list[Batch], loss_of: LossOf) -> None:
-        """Every step must have equally many, of the same shape."""
+        """Run the pipeline's schedule. Every step must have the same number and shape of micro-batches."""
         self._schedule = self._schedule or self._make_schedule(micro_batches)
-        if self._defers:  # it would keep a first gradient as it comes, even transposed, which fused AdamW misreads
+        if self._defers:  # the schedule keeps a first gradient as it is, even transposed, which fused AdamW misreads
             for parameter in filter(lambda each: each.requires_grad, self.parameters.values()):
                 parameter.grad = torch.zeros_like(parameter)
         # The schedule wants an input and a target to cut up. Each stage has the real ones already.
@@ -149,7 +149,7 @@ class PipelinedModel(ParallelModel):
         return kind(stages if stages[1:] else stages[0], len(micro_batches), lambda loss, _: loss, scale_grads=False)
 
     def _empty_activations(self, tokens: Tensor) -> Tensor:
-        """Like those that pass between two stages."""
+        """Return an empty tensor like the activations that pass between two stages."""
         (sequences, length), layout = tokens.shape, self.runtime.layout
         shape = sequences, length // (layout.tp * layout.cp), self.module.config.dim
         return tokens.new_empty(shape, dtype=self.module.compute_dtype)
@@ -183,7 +183,7 @@ class _StageRunner(nn.Module):
 
 
 class _AlsoMinimise(torch.autograd.Function):
-    """The backward pass that comes from the next stage also starts that of this one's balancing loss."""
+    """An identity on `hidden` whose backward pass, from the next stage, also starts that of this stage's `loss`."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> Tensor:

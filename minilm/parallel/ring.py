@@ -27,7 +27,7 @@ def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Documents:
-    """In place of a mask."""
+    """The lengths of a batch's documents, which ring attention takes in place of a mask."""
 
     lengths: Lengths
 
@@ -38,7 +38,7 @@ class DocumentLengths(nn.Module):
 
 
 class Block(NamedTuple):
-    """Each is an index into [batch, heads, time], among the tokens of one rank."""
+    """A block of attention. `queries` and `keys` each index [batch, heads, time] among the tokens of one rank."""
 
     queries: tuple[slice, slice, slice]
     keys: tuple[slice, slice, slice]
@@ -46,7 +46,7 @@ class Block(NamedTuple):
 
 
 def blocks(documents: Documents | None, rank: int, source: int, ranks: int, time: int) -> Iterator[Block]:
-    """What the `time` queries of `rank` see of the keys of `source`."""
+    """Yield the blocks in which the `time` queries of `rank` see the keys of `source`."""
     size, heads = time // 2, slice(None)
     lengths = documents.lengths if documents else ((time * ranks,),)
     for row, own in enumerate(lengths):
@@ -61,7 +61,7 @@ def blocks(documents: Documents | None, rank: int, source: int, ranks: int, time
 
 
 def _parts(start: int, end: int, chunks: tuple[int, int], size: int) -> list[tuple[int, slice]]:
-    """Those of a rank's `chunks` that a document reaches into, each with its place among that rank's tokens."""
+    """Return the `chunks` of a rank that a document overlaps, each with the overlap's slice of the rank's tokens."""
     spans = [(max(0, start - chunk * size), min(size, end - chunk * size)) for chunk in chunks]
     return [(chunks[at], slice(at * size + a, at * size + b)) for at, (a, b) in enumerate(spans) if a < b]
 
@@ -94,7 +94,7 @@ class _Ring(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients of the keys and values follow them round, and one more step takes them home."""
+        """Pass the keys' and values' gradients round the ring behind them. One more step takes them to their owner."""
         (q, k, v, out, lse), group = ctx.saved_tensors, ctx.group
         grad_q, arriving = torch.zeros_like(q, dtype=torch.float32), None
         for source, (keys, values) in _round_the_ring(k, v, group):
@@ -112,7 +112,7 @@ class _Ring(torch.autograd.Function):
 
 
 def _round_the_ring(k: Tensor, v: Tensor, group: dist.ProcessGroup) -> Iterator[tuple[int, Tensor]]:
-    """Each rank's keys and values, with its number. The next are on their way while the caller computes."""
+    """Yield each rank's number with its keys and values. The next are on their way while the caller computes."""
     both = torch.stack([k, v])
     for step in range(group.size()):
         following = _Transfer(both, group) if step + 1 < group.size() else None
@@ -122,7 +122,7 @@ def _round_the_ring(k: Tensor, v: Tensor, group: dist.ProcessGroup) -> Iterator[
 
 
 class _Transfer:
-    """Sends a tensor to the next rank, and gets one like it from the rank before."""
+    """An exchange in flight, which sends a tensor to the next rank and receives one like it from the rank before."""
 
     def __init__(self, tensor: Tensor, group: dist.ProcessGroup) -> None:
         self._sent, self._received, rank, ranks = tensor, torch.empty_like(tensor), group.rank(), group.size()

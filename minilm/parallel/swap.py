@@ -14,7 +14,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def converted(module: nn.Module, kind: type[Module], **attributes: Any) -> Module:
-    """A module of class `kind` that takes over the weights and the children of `module`."""
+    """Return a module of class `kind` that takes over the weights and the children of `module`."""
     new = kind.__new__(kind)
     vars(new).update(vars(module))
     for name, value in attributes.items():
@@ -36,7 +36,7 @@ def distribute(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -> None
 
 
 class PartialDecoder(Decoder):
-    """One rank's part of a decoder. It has its part of the sums, but must not pass some logits off as all."""
+    """One rank's part of a decoder. It returns its part of the sums, and refuses to return its incomplete logits."""
 
     def forward(self, tokens: Any, targets: Tensor | None = None, *args: Any, **named: Any) -> Any:
         if isinstance(tokens, Tensor) and targets is None:

@@ -46,7 +46,7 @@ def split_tensors(model: Decoder, mesh: DeviceMesh, whole_experts: bool) -> None
 
 
 class _TensorParallelBlock(Block):
-    """`x` is a slice of the sequence. Attention and the MLP each take all of it, and give a term of a sum."""
+    """A block on a slice of the sequence. Attention and the MLP each gather all of it, and return a term of a sum."""
 
     group: dist.ProcessGroup
     routes_slice: bool
@@ -73,7 +73,7 @@ class _TensorParallelBlock(Block):
 
 
 class _SharedExperts(SwiGLU):
-    """Beside whole experts, it gathers the sequence for itself."""
+    """Shared experts that gather the sequence themselves, for a block that routes only its slice under `ep`."""
 
     group: dist.ProcessGroup
 
@@ -110,14 +110,14 @@ class _SplitEmbedding(Embedding):
 
 
 def _within(tokens: Tensor, vocabulary: Sharding) -> tuple[Tensor, Tensor]:
-    """Their places in this rank's part of the vocabulary, and which of them are there at all."""
+    """Return the tokens' indices in this rank's part of the vocabulary, and which of the tokens lie in it."""
     ids = tokens - vocabulary.own.start
     clamped = ids.clamp(0, len(vocabulary.own) - 1)
     return clamped, clamped == ids
 
 
 class _SplitCrossEntropy(ChunkedCrossEntropy):
-    """Only a number for each token is exchanged. A rank's loss is that of the targets that it holds."""
+    """Cross-entropy over a split vocabulary, exchanging one number per token. A rank sums the targets that it holds."""
 
     def __init__(self, vocabulary: Sharding) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""This process: its device, its launcher and its place among the other ranks. Only this package names a device."""
+"""This process's device, its launcher and its place among the ranks. Code for a kind of device belongs here."""

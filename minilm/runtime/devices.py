@@ -17,7 +17,7 @@ BACKENDS = {"cuda": "nccl", "npu": "hccl", "mps": None, "cpu": "gloo"}  # in the
 
 
 def find_device(name: str, local_rank: int | None = None, world_size: int = 1) -> torch.device:
-    """The device that `--device` means. A launcher's `local_rank` replaces its index."""
+    """Return the device that `--device` names. A launcher's `local_rank` replaces its index."""
     match = re.fullmatch(rf"(auto|{'|'.join(BACKENDS)})(?::(\d{{1,9}}))?", name.lower())
     if not match:
         raise InputError(f"unknown device {name!r}; use auto, {', '.join(BACKENDS)}, or an index as in cuda:1")
@@ -59,7 +59,7 @@ def describe(device: torch.device) -> Hardware:
 
 
 def compiler_problem(device: torch.device) -> str | None:
-    """Why `torch.compile` does not work here, found by trying it."""
+    """Try `torch.compile` on the device, and return why it fails, or None if it works."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
@@ -68,7 +68,7 @@ def compiler_problem(device: torch.device) -> str | None:
 
 
 def start_copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """From a GPU it goes to pinned memory, at the bus's full speed, and is whole only after `wait_for_copies`."""
+    """Start copying a tensor to the host. A GPU's goes to pinned memory, for speed, and needs `wait_for_copies`."""
     return tensor.to(HOST, copy=True, non_blocking=tensor.device.type == "cuda")
 
 
@@ -97,7 +97,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def tune_process() -> None:
-    """These settings hold for the whole process, so the command line makes them and the library does not."""
+    """Allow TF32 and tune malloc. Both affect the whole process, so the commands call this and the library does not."""
     torch.backends.cuda.matmul.allow_tf32 = True  # NVIDIA_TF32_OVERRIDE=0 overrules this
     # By default glibc returns each large tensor to the system, and faults it in again in the next step.
     is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)

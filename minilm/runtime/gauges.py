@@ -19,7 +19,7 @@ from minilm.runtime.group import Runtime
 from minilm.runtime.shards import local_part
 
 PHASES = ("data", "forward", "backward", "optimizer")
-MEASURED_STEP = 3  # of memory: the optimizer's state appears in the first, and fragmentation has settled by the third
+MEASURED_STEP = 3  # for memory: the optimizer's state appears in step 1, and fragmentation has settled by step 3
 
 
 class Mark(Protocol):
@@ -47,7 +47,7 @@ class _Clock:
 
 
 def marker(device: torch.device) -> Callable[[], Mark]:
-    """Gives a function that marks the end of the work queued so far."""
+    """Return a function that marks the end of the work queued so far."""
     if device == HOST:
         return _Clock
     module = torch.get_device_module(device)
@@ -65,7 +65,7 @@ def marker(device: torch.device) -> Callable[[], Mark]:
 
 
 class Timer:
-    """A phase lasts until the next is entered, so nothing falls between them. Without `mark` it does nothing."""
+    """A timer of a step's phases. Each lasts until the next is entered. Without `mark` the timer does nothing."""
 
     def __init__(self, mark: Callable[[], Mark] | None = None) -> None:
         self._mark = mark
@@ -75,7 +75,7 @@ class Timer:
         self._label = ExitStack()
 
     def enter(self, phase: str) -> None:
-        """`data` begins a step. Work outside a step, such as an evaluation, is not timed."""
+        """Begin a phase. `data` begins a step, and work outside a step, such as an evaluation, is not timed."""
         if self._mark and (self._step or phase == "data"):
             self._step.append((self._mark(), phase, False))
             if self.labelling:
@@ -89,7 +89,7 @@ class Timer:
         self.enter("forward")
 
     def waiting(self, is_waiting: bool) -> None:
-        """Whether the phase is now waiting for other ranks."""
+        """Record whether the current phase is now waiting for other ranks."""
         if self._mark and self._step and self._step[-1][2] != is_waiting:
             self._step.append((self._mark(), self._step[-1][1], is_waiting))
 
@@ -103,7 +103,7 @@ class Timer:
         self._step = []
 
     def read(self, wait: bool) -> Iterator[dict[str, float]]:
-        """For each step that the device has finished: ms in each phase, and of all those in `waiting`."""
+        """Yield each finished step's ms in each phase, and under `waiting` how many of them were spent waiting."""
         while self._ended and (wait or self._ended[0][-1][0].query()):
             marks = self._ended.popleft()
             if wait:
@@ -118,7 +118,7 @@ class Timer:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """Per second, and where the figure comes from."""
+    """Return the device's peak FLOP/s, and a phrase that says whether it is published or measured."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     published = published_peak(name)
     if published and dtype != torch.float32:
@@ -145,7 +145,7 @@ def _seconds_to_square(matrix: torch.Tensor) -> float:
 
 
 def memory(device: torch.device) -> dict[str, int]:
-    """In bytes. An allocator tells of tensors; the host only of the whole process."""
+    """Return the memory in use, in bytes: that of tensors on CUDA and NPU, and elsewhere the process's peak."""
     if device.type in ("cuda", "npu"):
         module = torch.get_device_module(device)
         return {
@@ -162,7 +162,7 @@ def memory(device: torch.device) -> dict[str, int]:
 
 
 class PeakMeter:
-    """Measures what a dry run predicts: it fills `peak` in the third of a job's steps that are not skipped."""
+    """A meter of the peak memory that a dry run predicts. It fills `peak` in a job's third step that is not skipped."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.peak: dict[str, int] = {}
@@ -170,7 +170,7 @@ class PeakMeter:
 
     @contextmanager
     def step(self, held: Callable[[], Iterable[Tensor]], release: Callable[[], None]) -> Iterator[None]:
-        """`held` gives the tensors that outlast a step, and `release` drops those that the next one would."""
+        """Wrap a step. `held` returns the tensors that outlast one, and `release` drops those that the next would."""
         device, hardware, number = self._runtime.device, self._runtime.hardware, self._updates + 1
         if hardware.has_caching_allocator:
             module = torch.get_device_module(device)
@@ -191,12 +191,12 @@ class PeakMeter:
             yield
 
     def count(self, updated: bool) -> None:
-        """After each step. A skipped one has shown nothing of the optimizer's memory."""
+        """Count a finished step, unless it was skipped and so showed nothing of the optimizer's memory."""
         self._updates += updated
         self.just_measured = updated and self._updates == MEASURED_STEP
 
     def _can_watch_the_host(self) -> bool:
-        """Not with several processes, since what gloo's threads free goes unseen; nor beside another profiler."""
+        """Tell whether host allocations can be tracked: not under gloo, whose frees go unseen, or another profiler."""
         return (
             self._runtime.hardware.is_host and self._runtime.world_size == 1 and not torch.autograd._profiler_enabled()
         )
@@ -212,7 +212,7 @@ def storage_sizes(tensors: Iterable[Tensor]) -> dict[StorageWeakRef, int]:
 
 @contextmanager
 def host_allocations() -> Iterator[list[int]]:
-    """The list gets the most that tensors rose by, in bytes. The public profiler would print, and record every op."""
+    """Yield a list that gets the peak rise in tensors' bytes. The public profiler would print, and record every op."""
     rise: list[int] = []
     api, defaults = torch._C._autograd, torch._C._profiler._ExperimentalConfig()
     state = torch._C._profiler.ProfilerState.CPU

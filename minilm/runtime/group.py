@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 class Runtime:
-    """`sum_over_ranks`, `on_rank` and `on_all` are collective: every rank must call them, in the same order."""
+    """This process's device, and its way to the other ranks.
+
+    Every rank must call `sum_over_ranks`, `on_rank` and `on_all`, in the same order.
+    """
 
     routing_margin: float = 1  # a dry run sets it
 
@@ -63,34 +66,34 @@ class Runtime:
 
     @property
     def writers(self) -> int:
-        """The ranks that a checkpoint needs."""
+        """The number of ranks that write a part of each checkpoint."""
         return self.world_size if self.layout.divides_weights else 1
 
     def seeded(self, seed: int, step: int) -> AbstractContextManager[None]:
-        """Random numbers within a step, as for dropout, follow from these alone. So there is no generator to save."""
+        """Seed a step's random numbers, as for dropout, from seed, step and `dp_rank`, so no generator needs saving."""
         return seeded(self.device, zlib.crc32(f"{seed} {step} {self.dp_rank}".encode()))
 
     def require_room(self, size: int) -> None:
-        """An accelerator refuses what it lacks at once. The host grants it, and is killed when it is filled."""
+        """Raise a MemoryError if the host lacks `size` bytes. Only the host would grant them, and be killed later."""
         if self.device == HOST and size > psutil.virtual_memory().total + psutil.swap_memory().total:
             raise MemoryError(f"the weights alone take {show_bytes(size)}, which is more than this machine has")
 
     def usable_bytes(self) -> int:
-        """What this process's tensors may take of an accelerator, beside whatever else runs on it."""
+        """Return the bytes of the accelerator that this process's tensors may take, beside whatever else runs on it."""
         module = torch.get_device_module(self.device)
         available = module.mem_get_info(self.device)[0] + module.memory_reserved(self.device)
         return available - (COMMUNICATOR_BYTES if self.world_size > 1 else 0)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        """From the host. Only a copy from pinned memory leaves the host free to queue more work."""
+        """Copy a host tensor to the device. Only a copy from pinned memory leaves the host free to queue more work."""
         can_pin = self.device != HOST and self.hardware.has_caching_allocator
         pinned = tensor.pin_memory() if can_pin else tensor
         return pinned.to(self.device, non_blocking=pinned is not tensor)
 
     def sum_over_ranks(self, tensors: Mapping[str, Tensor], events: Mapping[str, bool] | None = None) -> dict[str, Any]:
-        """Adds each up over the ranks, in one collective and one wait for the device. Gives floats or lists.
+        """Sum each tensor over the ranks into a float or a list, with one collective and one wait for the device.
 
-        For each of `events` it gives the number of ranks on which that is true.
+        For each of `events`, the result has the number of ranks on which it is true.
         """
         on_device = self.to_device(torch.tensor(list((events or {}).values()), dtype=torch.float32))
         values = iter(self.reduce_and_read(torch.cat([*(each.flatten() for each in tensors.values()), on_device])))
@@ -106,7 +109,7 @@ class Runtime:
 
     @staticmethod
     def read_counts(counts: Tensor, total: int) -> list[int]:
-        """How `total` tokens divide among the experts. A dry run, which has no values, makes that up."""
+        """Read from the device how `total` tokens divide among the experts. A dry run makes the counts up."""
         return counts.tolist()
 
     def on_rank(self, rank: int, work: Callable[[], T]) -> T:
@@ -132,7 +135,7 @@ class Runtime:
 
     @contextmanager
     def abandoned_on_failure(self) -> Iterator[None]:
-        """Leaving an accelerator's group in good order would wait for ranks that are stuck without this one."""
+        """Skip the shutdown of an accelerator's group if this rank alone fails, since it would wait for stuck ranks."""
         try:
             yield
         except (InputError, Diverged, Interrupted, GeneratorExit):  # these reach every rank
@@ -144,7 +147,7 @@ class Runtime:
 
 
 class Meshes:
-    """A layout's device meshes. Making them is collective. An axis that is not in use is None.
+    """A layout's device meshes, with None for an axis that is not in use. Every rank must construct this.
 
     The ranks of `data` compute with the same weights, and those of `expert_data` with the same experts.
     Each has a dimension `replica`, `shard` or both.

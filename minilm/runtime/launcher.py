@@ -24,13 +24,16 @@ def local_rank() -> int | None:
 
 
 def restarts() -> int:
-    """How often the job has been started again without the user."""
+    """Return how often torchrun or Slurm has restarted the job."""
     return sum(int(os.environ.get(name, 0)) for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
 
 
 @cache
 def end_with_torchrun() -> None:
-    """It dies of SIGKILL, and by default of SIGUSR1, without telling its workers. Call this early."""
+    """Send this process SIGTERM when torchrun dies. Call this early.
+
+    torchrun dies of SIGKILL, and by default of SIGUSR1, without telling its workers.
+    """
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:

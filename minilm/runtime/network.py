@@ -1,4 +1,4 @@
-"""Gloo listens at the address of its node's name. On Debian and Ubuntu that is a loopback, which no other reaches."""
+"""Gloo listens at its host name's address. On Debian and Ubuntu that is a loopback, which other nodes cannot reach."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ def _address_of(name: str) -> str:
 
 
 def keep_gloo_off_loopback(store: Store, is_last_rank: bool) -> None:
-    """Have it use the interface that leads to the first node. Every rank must call this."""
+    """Make gloo use the network interface that leads to the first node. Every rank must call this."""
     if is_last_rank:  # the first node may see itself at a loopback address too
         store.set("master", _address_of(os.environ["MASTER_ADDR"]))
     if "GLOO_SOCKET_IFNAME" in os.environ or not ip_address(_address_of(socket.gethostname())).is_loopback:

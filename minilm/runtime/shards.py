@@ -14,7 +14,7 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 
 
 def all_to_all(x: Tensor, group: dist.ProcessGroup, sent: list[int] | None, received: list[int] | None) -> Tensor:
-    """Rank r gets the next `sent[r]` rows, and gives `received[r]`. None means equal parts."""
+    """Send the next `sent[r]` rows to each rank r, and receive `received[r]` from it. None means equal parts."""
     result = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
     dist.all_to_all_single(result, x.contiguous(), received, sent, group)
     return result
@@ -29,7 +29,7 @@ class Sharding(NamedTuple):
 
     @property
     def shard_size(self) -> int:
-        """The last ranks may have fewer."""
+        """The number of entries in a full shard. The last ranks may have fewer."""
         return math.ceil(self.size / self.group.size())
 
     @property
@@ -38,7 +38,7 @@ class Sharding(NamedTuple):
 
 
 def shardings(tensor: Tensor) -> list[Sharding]:
-    """In the order in which they were made: FSDP divides what tensor or expert parallelism has left."""
+    """Return a tensor's shardings in the order applied: FSDP divides what tensor or expert parallelism has left."""
     found, shape = [], list(tensor.shape)
     if isinstance(tensor, DTensor):
         for axis, placement in reversed(list(enumerate(tensor.placements))):
@@ -50,7 +50,7 @@ def shardings(tensor: Tensor) -> list[Sharding]:
 
 
 def own_slices(tensor: Tensor) -> tuple[slice, ...]:
-    """Where this rank's part lies in the whole."""
+    """Return the slices of the whole tensor that this rank holds."""
     spans = [range(size) for size in tensor.shape]
     for sharding in shardings(tensor):
         spans[sharding.dim] = spans[sharding.dim][sharding.own.start : sharding.own.stop]
@@ -58,16 +58,16 @@ def own_slices(tensor: Tensor) -> tuple[slice, ...]:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard. An operation on it costs far less host time than one on the DTensor."""
+    """Return this rank's shard. An operation on it costs far less host time than one on the DTensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def axes_of(tensor: Tensor) -> tuple[str, ...]:
-    """The names of its mesh's dimensions."""
+    """Return the names of the dimensions of a DTensor's mesh, or () for a plain tensor."""
     return tuple(tensor.device_mesh.mesh_dim_names or ()) if isinstance(tensor, DTensor) else ()
 
 
 @torch.no_grad()
 def fill(parameter: Tensor, whole: Tensor) -> None:
-    """Copy this rank's part of `whole`, without communicating."""
+    """Copy this rank's part of `whole` into `parameter`, without communicating."""
     local_part(parameter).copy_(whole[own_slices(parameter)])

@@ -15,13 +15,13 @@ from minilm.runtime.gauges import marker
 
 class Operator(NamedTuple):
     name: str
-    ms: float  # its own, without what it calls
+    ms: float  # self time, without the operators that it calls
     calls: int
 
 
 @contextmanager
 def tracing(device: torch.device, trace: Path, snapshot: Path) -> Iterator[list[Operator]]:
-    """Writes a Chrome trace and, on CUDA, the allocator's snapshot. The list is filled at the end."""
+    """Write a Chrome trace and, on CUDA, the allocator's snapshot. Yield a list that gets the operators on exit."""
     api = sys.modules["torch_npu"].profiler if device.type == "npu" else torch.profiler
     kinds = ["CPU", device.type.upper()] if device.type in ("cuda", "npu") else ["CPU"]
     operators: list[Operator] = []
