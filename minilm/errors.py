@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
 
 
+def is_valid_text(text: str) -> bool:
+    """Tell whether a string is free of the stand-ins that Python makes of bytes which it could not decode."""
+    return text.encode(errors="replace").decode() == text
+
+
 def _make_printable(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), ()
     return True

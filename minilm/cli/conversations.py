@@ -50,7 +50,7 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
         seq_len = fitting_length(samples, [], seq_len)
     survey = ExampleSurvey(encoder, seq_len)
     if dump:
-        for example in survey.read(sources):
+        for example in survey.read(sources, progress=False):
             print("\n".join(quoted(survey.marked(text)) for text in example))
         survey.tally.warn()
     else:

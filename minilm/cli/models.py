@@ -12,7 +12,7 @@ from minilm.cli.data import open_any_stage
 from minilm.config.flags import Parser
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce, reads_examples
-from minilm.errors import InputError, log
+from minilm.errors import InputError, is_valid_text, log
 from minilm.files import user_path
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def generate(args: Sequence[str]) -> None:
     source, device, prompt, parse = (
         options.pop(name) for name in ("model", "device", "prompt", "parse_special_tokens")
     )
-    if prompt.encode(errors="replace").decode() != prompt:
+    if not is_valid_text(prompt):
         raise InputError("--prompt is not valid text in this terminal's encoding")
 
     from minilm.model.generate import generate as continue_prompt

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from minilm.config.settings import Config
 
 DEFAULT_VOCAB_SIZE = 6400
+_MOST_PARAMETERS = 1e18  # beyond that, PyTorch could not count a tensor's bytes
 ROPE_DETAILS = (
     *("rope_factor", "rope_original_len", "rope_slow_turns", "rope_fast_turns", "rope_attention_factor"),
     "mscale_all_dim",
@@ -123,6 +124,10 @@ class ModelConfig:
         return 6 * (self.n_layers * (self.attention_parameters + scores) + self.dim * (mlps + self.vocab_size))
 
     def __post_init__(self) -> None:
+        if self.parameters > _MOST_PARAMETERS:
+            raise InputError(
+                f"this model has {self.parameters:.1e} parameters, and the limit is {_MOST_PARAMETERS:.0e}"
+            )
         if self.rotary_dim % 2:
             name = "qk_rope_head_dim" if self.kv_lora_rank else "head_dim"
             raise InputError(f"{name} {self.rotary_dim} is odd, and RoPE turns pairs of features; make it even")

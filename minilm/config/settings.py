@@ -14,14 +14,15 @@ from typing import Any, Self, get_args, get_origin
 
 from minilm.config.hardware import TARGETS, find_target
 from minilm.config.model import ModelConfig, model_config
-from minilm.errors import InputError, brief
-from minilm.leaves import STAGES
+from minilm.errors import InputError, brief, is_valid_text
+from minilm.leaves import INIT_FROM_FLAGS, STAGES
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_MOST_COUNT, _MOST_FACTOR = 10**18, 1e30  # beyond these, 64-bit integers and float32 would overflow
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
 
@@ -36,6 +37,11 @@ def setting(
 ) -> Any:
     metadata = {"help": help, "least": least, "above": above, "most": most, "choices": choices.split()}
     return field(default=default, metadata=metadata)
+
+
+def size(default: int | None, help: str, least: int = 1) -> Any:
+    """Declare a setting that counts along one side of a tensor, or ranks."""
+    return setting(default, help, least=least, most=1 << 25)
 
 
 class Layer(Enum):
@@ -64,35 +70,29 @@ class Config:
     _layers: Mapping[str, Layer] = field(default_factory=dict, repr=False, compare=False)
 
     # Model
-    dim: int = setting(128, "width of the model", least=2, most=1 << 17)
+    dim: int = size(128, "width of the model", least=2)
     n_layers: int = setting(4, "number of blocks", least=1, most=4096)
-    n_heads: int | None = setting(None, "query heads; by default the fewest of size 64 or less", least=1, most=1 << 16)
-    n_kv_heads: int | None = setting(
-        None, "key and value heads; by default half of an even n_heads", least=1, most=1 << 16
-    )
-    head_dim: int | None = setting(None, "size of a head; by default dim over n_heads", least=2, most=1 << 17)
-    ffn_dim: int | None = setting(
-        None, "width of the MLP or of each expert; by default 8/3 of dim", least=1, most=1 << 20
-    )
-    max_seq_len: int = setting(256, "tokens per sequence", least=2, most=1 << 25)
-    rope_theta: float = setting(1e4, "base of the rotary embedding", above=1, most=1e30)
+    n_heads: int | None = size(None, "query heads; by default the fewest of size 64 or less")
+    n_kv_heads: int | None = size(None, "key and value heads; by default half of an even n_heads")
+    head_dim: int | None = size(None, "size of a head; by default dim over n_heads", least=2)
+    ffn_dim: int | None = size(None, "width of the MLP or of each expert; by default 8/3 of dim")
+    max_seq_len: int = size(256, "tokens per sequence", least=2)
+    rope_theta: float = setting(1e4, "base of the rotary embedding", above=1, most=_MOST_FACTOR)
     rope_scaling: str = setting("none", "scale the rotary embedding for a longer context", choices="none llama3 yarn")
     rope_factor: float | None = setting(
-        None, "how far; by default max_seq_len over rope_original_len", least=1, most=1e9
+        None, "how far; by default max_seq_len over rope_original_len", least=1, most=_MOST_FACTOR
     )
-    rope_original_len: int | None = setting(
-        None, "the context before scaling; by default that of init_from", least=1, most=1 << 30
-    )
+    rope_original_len: int | None = size(None, "the context before scaling; by default that of init_from")
     rope_slow_turns: float | None = setting(
-        None, "features with fewer turns in it are slowed fully; by default 1", above=0, most=1e9
+        None, "features with fewer turns in it are slowed fully; by default 1", above=0, most=_MOST_FACTOR
     )
     rope_fast_turns: float | None = setting(
-        None, "those with more stay as they are; by default 4, or 32 for yarn", above=0, most=1e9
+        None, "those with more stay as they are; by default 4, or 32 for yarn", above=0, most=_MOST_FACTOR
     )
     rope_attention_factor: float | None = setting(
-        None, "yarn's scale on queries and keys; by default 1 + ln(rope_factor) / 10", above=0, most=1e9
+        None, "yarn's scale on queries and keys; by default 1 + ln(rope_factor) / 10", above=0, most=_MOST_FACTOR
     )
-    norm_eps: float = setting(1e-6, "added to the mean square in each norm", above=0, most=1e30)
+    norm_eps: float = setting(1e-6, "added to the mean square in each norm", above=0, most=_MOST_FACTOR)
     tie_embeddings: bool = setting(True, "use the embedding as the output layer")
     qk_norm: bool = setting(True, "normalise queries and keys, as Qwen3 does")
     qkv_bias: bool = setting(False, "add a bias to queries, keys and values, as Qwen2 does")
@@ -101,36 +101,32 @@ class Config:
 
     # Mixture of experts
     use_moe: bool = setting(False, "replace each MLP by a mixture of experts")
-    n_experts: int = setting(4, "routed experts per block", least=1, most=1 << 20)
-    experts_per_token: int = setting(2, "routed experts that each token visits", least=1, most=1 << 20)
-    n_shared_experts: int = setting(0, "experts that every token visits", least=0, most=1024)
+    n_experts: int = size(4, "routed experts per block")
+    experts_per_token: int = size(2, "routed experts that each token visits")
+    n_shared_experts: int = size(0, "experts that every token visits", least=0)
     shared_expert_gate: bool = setting(False, "scale the shared experts by a learnt gate, as Qwen2 does")
     norm_topk_prob: bool | None = setting(None, "scale a token's routing weights to add up to 1; by default if several")
-    aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0, most=1e30)
+    aux_loss_weight: float = setting(0.01, "weight of the loss that balances the experts", least=0, most=_MOST_FACTOR)
     model_type: str = setting("auto", "mixtral is exported as one, if it has that shape", choices="auto mixtral")
 
     # DeepSeek-V3, by the names in its config.json
-    kv_lora_rank: int | None = setting(
-        None, "latent attention of this rank, in place of KV heads and qk_norm", least=1, most=1 << 17
+    kv_lora_rank: int | None = size(None, "latent attention of this rank, in place of KV heads and qk_norm")
+    q_lora_rank: int | None = size(None, "a latent for its queries too")
+    qk_nope_head_dim: int | None = size(None, "the part of its queries and keys without RoPE; by default head_dim")
+    qk_rope_head_dim: int | None = size(None, "the part with RoPE; by default half of that", least=2)
+    v_head_dim: int | None = size(None, "size of its values; by default head_dim")
+    mscale_all_dim: float | None = setting(
+        None, "how much yarn sharpens its softmax, such as 1", above=0, most=_MOST_FACTOR
     )
-    q_lora_rank: int | None = setting(None, "a latent for its queries too", least=1, most=1 << 17)
-    qk_nope_head_dim: int | None = setting(
-        None, "the part of its queries and keys without RoPE; by default head_dim", least=1, most=1 << 17
-    )
-    qk_rope_head_dim: int | None = setting(None, "the part with RoPE; by default half of that", least=2, most=1 << 17)
-    v_head_dim: int | None = setting(None, "size of its values; by default head_dim", least=1, most=1 << 17)
-    mscale_all_dim: float | None = setting(None, "how much yarn sharpens its softmax, such as 1", above=0, most=1e3)
     scoring_func: str = setting("softmax", "sigmoid brings a bias that balances the experts", choices="softmax sigmoid")
     bias_update_speed: float | None = setting(
-        None, "that bias's step; by default learning_rate, held within 0.001 and 0.01", least=0, most=1e6
+        None, "that bias's step; by default learning_rate, held within 0.001 and 0.01", least=0, most=_MOST_FACTOR
     )
-    n_group: int = setting(1, "groups that its experts form", least=1, most=1 << 20)
-    topk_group: int | None = setting(None, "groups that a token may visit; by default all", least=1, most=1 << 20)
-    routed_scaling_factor: float = setting(1.0, "factor on its routing weights", above=0, most=1e6)
-    first_k_dense_replace: int = setting(0, "first layers that have no experts", least=0, most=4096)
-    intermediate_size: int | None = setting(
-        None, "width of their MLP; by default that of the experts that a token visits", least=1, most=1 << 24
-    )
+    n_group: int = size(1, "groups that its experts form")
+    topk_group: int | None = size(None, "groups that a token may visit; by default all")
+    routed_scaling_factor: float = setting(1.0, "factor on its routing weights", above=0, most=_MOST_FACTOR)
+    first_k_dense_replace: int = size(0, "first layers that have no experts", least=0)
+    intermediate_size: int | None = size(None, "width of their MLP; by default that of the experts that a token visits")
 
     # Data
     data_path: Sequence[str] = setting(
@@ -145,11 +141,11 @@ class Config:
     quoting: str = setting("auto", "whether a table's quotes enclose cells or are text", choices="auto csv none")
     encoding: str | None = setting(None, "of the files that are not UTF-8 and have no BOM, such as gb18030")
     split: str | None = setting(None, "shares of token files for training, validation and test, such as 949,50,1")
-    max_samples: int | None = setting(None, "read only the first so many records of each path", least=1, most=10**18)
-    tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
-    vocab_size: int | None = setting(
-        None, "entries; by default the tokenizer's, or 6400 to train", least=1, most=1 << 24
+    max_samples: int | None = setting(
+        None, "read only the first so many records of each path", least=1, most=_MOST_COUNT
     )
+    tokenizer: str | None = setting(None, "tokenizer.json, folder or hub name; by default one is trained")
+    vocab_size: int | None = size(None, "entries; by default the tokenizer's, or 6400 to train")
     eos_token: str | None = setting(None, "token that follows each document; by default the tokenizer's")
     bos_token: str | None = setting(None, "token that begins each document, or none; by default that of init_from")
     parse_special_tokens: bool | None = setting(
@@ -161,32 +157,30 @@ class Config:
 
     # Length
     epochs: int | None = setting(
-        None, "passes over the data; by default 1, or more for sft on little data", least=1, most=10**18
+        None, "passes over the data; by default 1, or more for sft on little data", least=1, most=_MOST_COUNT
     )
-    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=10**18)
-    max_tokens: int | None = setting(None, "the same in tokens, such as 2e9, 2B or 300M", least=1, most=10**18)
+    max_steps: int | None = setting(None, "optimizer steps; without epochs the data repeats", least=1, most=_MOST_COUNT)
+    max_tokens: int | None = setting(None, "the same in tokens, such as 2e9, 2B or 300M", least=1, most=_MOST_COUNT)
     stop_step: int | None = setting(None, "save and stop at this step, on the same schedule", least=1)
     max_minutes: float | None = setting(None, "save and stop after this long, on the same schedule", above=0)
 
     # Batch
-    batch_size: int = setting(16, "sequences per data-parallel rank and micro-step", least=1, most=1 << 20)
-    accumulation_steps: int | None = setting(
-        None, "micro-steps per optimizer step; by default 1", least=1, most=1 << 20
-    )
-    global_batch_size: int | None = setting(
-        None,
-        "sequences per step over all ranks; on a GPU with no batch flag, by the model's size",
-        least=1,
-        most=1 << 24,
+    batch_size: int = size(16, "sequences per data-parallel rank and micro-step")
+    accumulation_steps: int | None = size(None, "micro-steps per optimizer step; by default 1")
+    global_batch_size: int | None = size(
+        None, "sequences per step over all ranks; on a GPU with no batch flag, by the model's size"
     )
 
     # Optimizer
     optimizer: str = setting("muon", "muon leaves embeddings and norms to AdamW", choices="muon adamw")
     lr_schedule: str = setting("wsd", "wsd warms up, holds, then decays", choices="wsd linear cosine constant")
     learning_rate: float | None = setting(
-        None, "peak rate, in AdamW's units; by default from dim, batch, length and init_from", least=0, most=1e30
+        None,
+        "peak rate, in AdamW's units; by default from dim, batch, length and init_from",
+        least=0,
+        most=_MOST_FACTOR,
     )
-    min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0, most=1e30)
+    min_lr: float | None = setting(None, "final rate; by default 1% of learning_rate", least=0, most=_MOST_FACTOR)
     warmup_iters: float = setting(0.02, "warm-up steps or, below 1, a fraction of the run", least=0)
     decay_iters: float | None = setting(
         None, "likewise: wsd's last steps, which decay; or the step at which the others reach min_lr", least=0
@@ -206,14 +200,12 @@ class Config:
     parallel: str = setting(
         "ddp", "zero2 shards gradients and optimizer state, and fsdp the weights too", choices="ddp zero2 fsdp"
     )
-    shard_size: int | None = setting(
-        None, "shard within groups of this many ranks, and replicate across", least=1, most=1 << 20
-    )
-    tp: int = setting(1, "tensor parallelism: ranks that divide each layer", least=1, most=1 << 20)
-    cp: int = setting(1, "context parallelism: ranks that divide each sequence", least=1, most=1 << 20)
+    shard_size: int | None = size(None, "shard within groups of this many ranks, and replicate across")
+    tp: int = size(1, "tensor parallelism: ranks that divide each layer")
+    cp: int = size(1, "context parallelism: ranks that divide each sequence")
     cp_method: str = setting("ulysses", "ulysses exchanges heads, ring passes keys round", choices="ulysses ring")
-    ep: int = setting(1, "expert parallelism: ranks, of those above, that divide the experts", least=1, most=1 << 20)
-    pp: int = setting(1, "pipeline parallelism: ranks that divide the layers", least=1, most=1 << 20)
+    ep: int = size(1, "expert parallelism: ranks, of those above, that divide the experts")
+    pp: int = size(1, "pipeline parallelism: ranks that divide the layers")
     pp_schedule: str = setting("1f1b", "the other two give each rank two stages", choices="1f1b interleaved dualpipev")
     dist_timeout: float = setting(1800, "seconds that a rank waits for the others", above=0)
 
@@ -238,20 +230,18 @@ class Config:
     packing: bool = setting(
         True, "fill each row with examples; false gives each a row, so that a batch counts examples"
     )
-    lora_rank: int = setting(
-        0, "freeze the model, and train adapters of this rank; 0 trains it all", least=0, most=4096
-    )
+    lora_rank: int = size(0, "freeze the model, and train adapters of this rank; 0 trains it all", least=0)
     lora_alpha: float | None = setting(
-        None, "an adapter counts this over its rank; by default twice the rank", above=0, most=1e9
+        None, "an adapter counts this over its rank; by default twice the rank", above=0, most=_MOST_FACTOR
     )
     lora_targets: Sequence[str] = setting(
         (), "the matrices that get one; by default all", choices=" ".join(["all", *PROJECTIONS])
     )
     quantize: str = setting("none", "nf4 holds the frozen matrices in four bits, as QLoRA does", choices="none nf4")
-    dpo_beta: float = setting(0.1, "how firmly DPO keeps to the model that it starts from", above=0, most=1e6)
+    dpo_beta: float = setting(0.1, "how firmly DPO keeps to the model that it starts from", above=0, most=_MOST_FACTOR)
     vision_tower: str | None = setting(None, "SigLIP or CLIP folder or hub name, through which the model is to see")
     image_max_pixels: int | None = setting(
-        None, "shrink pictures to so many; by default the model's limit, or 262144", least=1, most=1 << 30
+        None, "shrink pictures to so many; by default the model's limit, or 262144", least=1, most=_MOST_COUNT
     )
 
     # Tracking
@@ -260,7 +250,7 @@ class Config:
     wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
     report_to: Sequence[str] = setting((), "trackers to log to", choices="wandb tensorboard swanlab mlflow")
     profile: bool = setting(False, "time data, forward, backward and optimizer in each step")
-    profile_interval: int = setting(20, "steps between the profile's tables", least=1, most=10**18)
+    profile_interval: int = setting(20, "steps between the profile's tables", least=1, most=_MOST_COUNT)
 
     # Dry run
     dry_run: bool = setting(False, "simulate each rank's memory instead of training; needs no device and no data")
@@ -268,7 +258,7 @@ class Config:
         None, "processes to simulate; by default the launcher's, or 1", least=1, most=1 << 20
     )
     target: str | None = setting(None, f"device to simulate: {', '.join(TARGETS)}, or a size such as 24GiB")
-    price_per_hour: float | None = setting(None, "of one device, for the cost of the run", least=0, most=1e9)
+    price_per_hour: float | None = setting(None, "of one device, for the cost of the run", least=0, most=_MOST_FACTOR)
     json: bool = setting(False, "print a dry run's answer as one JSON object")
 
     _is_command: bool = field(default=False, repr=False, compare=False)  # only a command lets the device pick a batch
@@ -357,6 +347,11 @@ def refined(config: Config, **values: Any) -> Config:
 def reads_examples(config: Config) -> bool:
     """Tell whether the stage trains on whole examples, such as conversations, and not on running text."""
     return STAGES[config.stage].reader is not None
+
+
+def starts_from_scratch(config: Config) -> bool:
+    """Tell whether all the weights are drawn from the seed, and all train."""
+    return all(getattr(config, name) in (SETTINGS[name].default, []) for name in INIT_FROM_FLAGS)
 
 
 def has_open_length(config: Config) -> bool:
@@ -450,7 +445,7 @@ def coerce(name: str, value: Any) -> Any:
             expected += ", such as 2e9, 2B or 300M"
         raise InputError(f"{name} must be {expected}, not {brief(value)}") from None
     text = "".join(result) if name in ("eos_token", "bos_token", "sample_prompt") else ""
-    if text.encode(errors="replace").decode() != text:
+    if not is_valid_text(text):
         raise InputError(f"{name} is not valid text in this terminal's encoding")
     if rules["choices"] and kind is Sequence:
         words = " ".join(result).replace(",", " ").split()

@@ -8,10 +8,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from minilm.data.formats import CODE, PROSE, RECORDS, SUFFIXES, inner_name
+from minilm.data.formats import CODE, PROSE, RECORDS, SUFFIXES, VALIDATION_SPLITS, inner_name
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
-_WORDS = {TRAIN: "train|training", TEST: "test|testing|devtest|eval|evaluation", VALIDATION: "validation|valid|val|dev"}
+_WORDS = {
+    TRAIN: "train|training",
+    TEST: "test|testing|devtest|eval|evaluation",
+    VALIDATION: "|".join(VALIDATION_SPLITS),
+}
 _FILLER = "(?:set|data|dataset|split)?"
 _ANY_WORD = re.compile("|".join(_WORDS.values()), re.IGNORECASE)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from minilm.data import order
 from minilm.data.encoding import encode_pieces, usable_pieces
 from minilm.data.formats.megatron import TokenWriter
-from minilm.data.items import Piece, Tally, Tokens, in_chunks
+from minilm.data.items import Item, Piece, Tally, Tokens, in_chunks
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
@@ -33,6 +33,10 @@ class Pass:
         self.source, self.tally, self._progress = source, Tally(), progress
 
     def __iter__(self) -> Iterator[list[Piece | Tokens]]:
+        return (usable_pieces(self.source.split(items)) for items in self.chunks())
+
+    def chunks(self, screen: Callable[[Sequence[Item]], Sequence[Item]] = list) -> Iterator[Sequence[Item]]:
+        """Yield the items as `screen` leaves them, the skipped ones among them."""
         corpus = self.source.corpus
         with (
             self.source.watch.unchanged(),
@@ -41,9 +45,9 @@ class Pass:
             ) as bar,
         ):
             bar.total = None if bar.disable else corpus.size
-            for items in in_chunks(corpus.items(), order.WINDOW_BYTES):
+            for items in map(screen, in_chunks(corpus.items(), order.WINDOW_BYTES)):
                 self.tally += Tally.of(items, self.tally.examples_wanted, max_scan_bytes=math.inf)
-                yield usable_pieces(self.source.split(items))
+                yield items
                 bar.update(self.tally.size - bar.n)
             bar.total = self.tally.size
 

@@ -218,7 +218,7 @@ def _load_pretrained(
         # One rank chooses the checkpoint for all, since that run may still be saving.
         held = runtime.on_rank(0, lambda: stack.enter_context(pretrained.held()))
         if is_stock and pretrained.shape(held) is None:
-            raise InputError("it trained a model of your own; give the model_fn that it was trained with")
+            raise InputError("it trained a custom model; give the model_fn that it was trained with")
         found = runtime.on_all(lambda: pretrained.read_grown(held, shapes, state.model.weights(), tokenizer))[0]
         fresh = [name for name in shapes if name not in found]
         if fresh and is_stock:

@@ -6,14 +6,13 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-import tokenizers
 import torch
 from torch import Tensor
 
 from minilm.config.settings import Config, refined
 from minilm.data.files import FileWatch, fingerprint
 from minilm.data.source import Source
-from minilm.data.tokenizer import Tokenizer
+from minilm.data.tokenizer import Tokenizer, template_of
 from minilm.errors import InputError, log
 from minilm.files import at_revision, download, explaining, is_hub_name, user_path
 from minilm.finetune.chat.placeholders import picture_files
@@ -68,10 +67,7 @@ def _folder(source: str, *files: str) -> Path:
 def with_placeholder(tokenizer: Tokenizer, vision: str) -> tuple[Tokenizer, int]:
     """Return the tokenizer with a picture's placeholder token and a template that shows it, and that token's id."""
     if VisionConfig.parse(vision).placeholder_id is None and NEW_PLACEHOLDER not in tokenizer.special_tokens:
-        grown = tokenizers.Tokenizer.from_str(tokenizer.definition)
-        grown.add_special_tokens([NEW_PLACEHOLDER])
-        roles = tokenizer.eos_token, tokenizer.bos_token, tokenizer.parses_special_tokens, tokenizer.settings
-        tokenizer = Tokenizer(grown.to_str(), *roles)
+        tokenizer = with_template(tokenizer, template_of(tokenizer.settings), [NEW_PLACEHOLDER])
     token = VisionConfig.parse(vision).placeholder(tokenizer.entries(), tokenizer.added_tokens)
     template = ChatTemplate(tokenizer)
     if not template.shows_pictures(token):

@@ -63,7 +63,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         if block and attention is not Attention:
-            raise InputError("a block of your own builds its own attention; give Decoder one of the two")
+            raise InputError("a custom block builds its own attention; give Decoder one of the two")
         settings = config if isinstance(config, Config) else Config()
         if (settings.init_from or settings.branch_from) and not settings.n_heads:  # a Trainer would have filled that in
             raise InputError("only a Trainer follows init_from or branch_from; for a run's model, use minilm.load")

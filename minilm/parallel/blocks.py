@@ -44,7 +44,10 @@ def _recompute(blocks: Iterable[nn.Module], selective: bool) -> None:
         return checkpoint(partial(type(block).forward, **named), block, *args, **options)
 
     for block in blocks:
-        block.forward = MethodType(forward, block)
+        if "forward" in vars(block):  # a researcher has replaced it on this block alone
+            block.forward = partial(checkpoint, block.forward, **options)
+        else:
+            block.forward = MethodType(forward, block)
 
 
 def _keep_attention_and_every_second_matmul() -> Any:

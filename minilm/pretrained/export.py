@@ -18,9 +18,8 @@ from minilm.config.model import ModelConfig
 from minilm.data.tokenizer import Tokenizer, spelling, template_of
 from minilm.errors import InputError, MinilmError
 from minilm.files import staged, write_json
-from minilm.model.decoder import Decoder
-from minilm.model.layers import model_weights
 from minilm.pretrained import huggingface, huggingface_weights
+from minilm.pretrained.merging import plain_shapes
 from minilm.pretrained.model import Pretrained, open_model
 from minilm.pretrained.overwrite import files_to_replace, remove
 
@@ -138,7 +137,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, inherited: dict[str, Any
 
 def weight_groups(saved: Pretrained, held: Path, shape: ModelConfig, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
     """Yield all the model's weights, one file's worth at a time."""
-    sizes = _sizes(shape)
+    sizes = plain_shapes(shape)
     for group in _by_file(sizes):
         weights = {
             name: torch.empty(size, dtype=torch.float32 if name.endswith(_PRECISE) else dtype)
@@ -151,7 +150,7 @@ def weight_groups(saved: Pretrained, held: Path, shape: ModelConfig, dtype: torc
 def _write_weights(
     folder: Path, groups: Iterator[dict[str, Tensor]], shape: ModelConfig, config: dict[str, Any]
 ) -> None:
-    count, size = len(list(_by_file(_sizes(shape)))), 0
+    count, size = len(list(_by_file(plain_shapes(shape)))), 0
     files: dict[str, str] = {}
     for number, ours in enumerate(groups, 1):
         name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else huggingface_weights.SINGLE
@@ -178,11 +177,6 @@ def _their_tensors(ours: dict[str, Tensor], shape: ModelConfig, config: dict[str
         theirs |= huggingface_weights.joined_experts(ours)
     theirs |= _their_tensors(ours, replace(shape, _vision=None), config)
     return {vision.their_name(name): tensor for name, tensor in theirs.items()}
-
-
-def _sizes(shape: ModelConfig) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {name: weight.shape for name, weight in model_weights(Decoder(shape)).items()}
 
 
 def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:

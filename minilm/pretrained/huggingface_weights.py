@@ -1,7 +1,6 @@
 """Converting between our weights and the safetensors of `transformers`' stock classes, without that library."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor
 from minilm.config.model import ModelConfig
 from minilm.errors import InputError, log
 from minilm.pretrained import huggingface_deepseek as deepseek
+from minilm.runtime import launcher
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj)")
@@ -166,5 +166,5 @@ class Weights:
 
 @cache
 def _say_what_is_dropped() -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if launcher.rank() == 0:
         log.warning("this model's layers for multi-token prediction are dropped; its own logits do not use them")

@@ -42,7 +42,7 @@ def load_saved(
                 model = Decoder(shape)
             model.to_empty(device=target)
         else:
-            raise InputError(f"{saved.folder} trained a model of your own; minilm.load(run, model_fn=...) restores it")
+            raise InputError(f"{saved.folder} trained a custom model; minilm.load(run, model_fn=...) restores it")
         weights = model_weights(model)
         shapes = {name: weight.shape for name, weight in weights.items()}
         if saved.run and not saved.has_adapters:

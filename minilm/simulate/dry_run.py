@@ -1,41 +1,31 @@
 """The dry run, which turns a training command into a report on every rank's memory."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import psutil
 
-from minilm.config.defaults import with_device_intervals
+from minilm.config.defaults import with_device_batch, with_device_intervals, with_stage_defaults
 from minilm.config.hardware import Hardware, Target, find_target, target_for_device
 from minilm.config.layout import Layout
 from minilm.config.model import DEFAULT_VOCAB_SIZE
 from minilm.config.settings import (
     Config,
     has_no_batch_flag,
-    has_open_length,
     has_open_micro_batch,
     may_pad_batch,
-    reads_examples,
-    refined,
+    starts_from_scratch,
 )
 from minilm.config.spec import Spec, Start, resolve, with_micro_batch
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
-from minilm.finetune.sft import length_for_a_dry_run
-from minilm.pretrained.model import Pretrained
-from minilm.run.branch import new_branch
-from minilm.run.resume import find_resume
 from minilm.runtime import launcher
-from minilm.runtime.devices import HOST, describe
 from minilm.simulate.budget import budget
 from minilm.simulate.fit import fit
 from minilm.simulate.report import RankMemory, Report
-from minilm.simulate.request import Answer, Hooks, simulate_job
+from minilm.simulate.request import Answer, HookTuple, simulate_job
 from minilm.simulate.routing import routing_margin
-from minilm.trainer.setup import layered
-from minilm.trainer.task import find_task
 
 
 def dry_run(
@@ -58,7 +48,7 @@ def dry_run_of_command(config: Config) -> Report:
     return _dry_run(config, (None, None, None), may_fit=True)
 
 
-def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
+def _dry_run(config: Config, hooks: HookTuple, may_fit: bool) -> Report:
     planned = without_a_job(config)
     spec, target, answers = planned.resolve(planned.config), planned.target, None
     if spec.max_steps and spec.max_steps <= spec.start.step:
@@ -72,7 +62,7 @@ def _dry_run(config: Config, hooks: Hooks, may_fit: bool) -> Report:
 
 
 def report_on(
-    spec: Spec, device: Target, assumed: Sequence[str] = (), hooks: Hooks = (), answers: list[Answer] | None = None
+    spec: Spec, device: Target, assumed: Sequence[str] = (), hooks: HookTuple = (), answers: list[Answer] | None = None
 ) -> Report:
     """Report on a resolved run, simulating it unless its `answers` are given."""
     config, ranks, notes = spec.config, spec.layout.world_size, list(assumed)
@@ -115,23 +105,16 @@ class Planned(NamedTuple):
 
 
 def without_a_job(config: Config) -> Planned:
-    config = replace(config, dry_run=True)
-    resume = find_resume(config)
-    config, start, new_rows = layered(config, resume), Start(), 0
-    fits_length = has_open_length(config)
-    if resume:
-        start, new_rows = new_branch(config, resume.record).start, len(resume.record.trained_tokens)
-    elif config.init_from:
-        if fits_length and config.data_path:
-            with suppress(InputError):  # a dry run needs no data
-                config, fits_length = refined(config, max_seq_len=length_for_a_dry_run(config)), False
-        new_rows = _new_rows(config) if config.lora_rank else 0
-    config = replace(config, init_from=None, branch_from=None, dry_run=False)
-    target, notes = _find_target(config), []
-    if fits_length:
-        notes.append(
-            "A run fits its rows to the examples, which are not at hand; if they are longer, give --max_seq_len."
-        )
+    target, start, new_rows, notes = _find_target(config), Start(), 0, list[str]()
+    with_default_batch: Callable[[Config, Hardware, None], Config] = with_device_batch
+    if config.stage == "pretrain" and starts_from_scratch(config) and not config.branch_from:
+        config = with_stage_defaults(config)
+    else:  # this takes torch, which would otherwise cost every dry run a few seconds
+        from minilm.simulate.earlier_models import follow_earlier_models
+        from minilm.trainer.task import find_task
+
+        config, start, new_rows = follow_earlier_models(config, notes)
+        target, with_default_batch = _find_target(config), find_task(config).with_default_batch
     vocab_size = config.vocab_size
     if config.tokenizer and not vocab_size:
         try:
@@ -146,21 +129,13 @@ def without_a_job(config: Config) -> Planned:
         config = with_device_intervals(config, target.hardware)
     if has_no_batch_flag(config) and target.hardware.has_caching_allocator:
         if config.target:
-            config = find_task(config).with_default_batch(config, target.hardware, None)
+            config = with_default_batch(config, target.hardware, None)
             notes.append(
                 f"With no batch flag a step takes {config.global_batch_size:,} sequences, or fewer on little data."
             )
         else:
             notes.append("With no batch flag a run on a GPU chooses a batch that fills it; --target shows which.")
     return Planned(config, target, notes, start, tuple(range(new_rows)))  # only the number of rows matters
-
-
-def _new_rows(config: Config) -> int:
-    """Estimate how many rows of the embedding LoRA will train: the tokenizer's new entries, and ChatML's two."""
-    pretrained = Pretrained(config.init_from or "")
-    has_template = pretrained.inherited.get("tokenizer", {}).get("chat_template") and not config.chat_template
-    added = (config.vocab_size or 0) - pretrained.settings["vocab_size"]
-    return added + (2 if reads_examples(config) and not has_template else 0)
 
 
 def usable_bytes(target: Target, world_size: int) -> int:
@@ -173,6 +148,8 @@ def usable_bytes(target: Target, world_size: int) -> int:
 def _find_target(config: Config) -> Target:
     target = find_target(config.target) if config.target else target_for_device(config.device)
     if target.hardware.is_host and config.dtype == "auto":
+        from minilm.runtime.devices import HOST, describe
+
         return replace(target, hardware=describe(HOST))
     return target
 

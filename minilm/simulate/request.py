@@ -34,7 +34,7 @@ _PROGRAM = (
     "from minilm.simulate.worker import serve; gc.freeze(); gc.enable(); serve(sys.argv[1])"
 )
 
-Hooks = tuple[Callable[..., Any] | None, ...]
+HookTuple = tuple[Callable[..., Any] | None, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Request:
     capacity: int | None
     expandable: bool
     rank: int = 0
-    hooks: Hooks = ()
+    hooks: HookTuple = ()
     routing_margin: float = 1
 
 
@@ -55,7 +55,7 @@ class Answer(NamedTuple):
     saved: dict[str, int]  # the whole bytes of each tensor that this rank's stage puts in a checkpoint
 
 
-def simulate_job(spec: Spec, hardware: Hardware, capacity: int | None, hooks: Hooks = ()) -> list[Answer]:
+def simulate_job(spec: Spec, hardware: Hardware, capacity: int | None, hooks: HookTuple = ()) -> list[Answer]:
     """Simulate each pipeline stage's first rank, and any other rank whose peak differs from the one before it."""
     layout, spec = spec.layout, replace(spec, compile=False, config=refined(spec.config, profile=False))
     request = Request(spec=spec, hardware=hardware, capacity=capacity, expandable=expandable_segments(), hooks=hooks)

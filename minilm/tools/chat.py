@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minilm.errors import BadPicture, InputError, log, printable
+from minilm.errors import BadPicture, InputError, is_valid_text, log, printable
 from minilm.finetune.chat.conversations import Message
 from minilm.finetune.chat.examples import Encoder, Text
 from minilm.finetune.chat.template import ChatTemplate, Unrenderable, read_template, template_of, with_template
@@ -49,7 +49,7 @@ class Chat:
     def answer(self, question: str) -> Iterator[str]:
         """Yield the answer a few characters at a time. The history keeps as much of it as the caller consumed."""
         typed = question + "".join(message["content"] for message in self.system)
-        if typed.encode(errors="replace").decode() != typed:
+        if not is_valid_text(typed):
             raise InputError("the message is not valid text in this terminal's encoding")
         asked, wanted = self._message(question), self.sampling["max_new_tokens"]
         text = self._prompt(asked, room=min(wanted, self.context // 4))

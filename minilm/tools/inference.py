@@ -17,7 +17,7 @@ from minilm.data.source import Source
 from minilm.data.sources import check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
-from minilm.errors import InputError, brief
+from minilm.errors import InputError, brief, is_valid_text
 from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, generation_config_of, logits_in
 from minilm.model.decoder import Decoder, Sums
 from minilm.model.generate import generate_rows
@@ -46,7 +46,7 @@ def generate(  # type: ignore[misc]
 ) -> str | list[str]:
     """Return each prompt with its continuation, as `minilm generate` prints it. The prompts run as one batch."""
     texts, generation = [prompts] if isinstance(prompts, str) else list(prompts), _generation_config(model, tokenizer)
-    if not all(isinstance(text, str) and text.encode(errors="replace").decode() == text for text in texts):
+    if not all(isinstance(text, str) and is_valid_text(text) for text in texts):
         raise InputError(f"prompts must be valid text, or a list of texts, not {brief(prompts)}")
     if not (max_new_tokens >= 0 and temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1 and 0 <= (seed or 0) <= 2**63):
         raise InputError("max_new_tokens, temperature, top_k and seed must be at least 0, and top_p from 0 to 1")

@@ -1,5 +1,6 @@
 """`minilm profile`: a few steps that leave no run behind, and what they say about where the time goes."""
 
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -74,7 +75,7 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
     if snapshot.exists():
         files += f"\nmemory   {snapshot}, for pytorch.org/memory_viz"
     blocks = [
-        "\n".join([model, data.rpartition("; validation")[0], batch, device]),
+        "\n".join([model, re.sub("; (no )?validation.*", "", data), batch, device]),
         f"{summary}\n  {'data alone':18}{supply:,.0f} tokens/s",
         _costliest(operators),
         files,

@@ -25,9 +25,7 @@ def replay(folder: Path, device_name: str = "auto") -> str:
     """Run the incident's step again, and return a report of where its first non-finite value appears."""
     incident, batch = Incident.read(folder)
     if "model_fn" in incident.hooks:
-        raise InputError(
-            f"{folder} comes from a model of your own, which replay cannot build; batch.json has the batch"
-        )
+        raise InputError(f"{folder} comes from a custom model, which replay cannot build; batch.json has the batch")
     if incident.sees:
         raise InputError(f"{folder} comes from a model that sees, and has no pictures; batch.json has the text")
     config = replace(Config(**incident.config), global_batch_size=len(batch.tokens))  # with any padding

@@ -53,7 +53,7 @@ class Trainer:
         layer they join the step in progress, averaged over calls and ranks. A layer's calls at any other
         time, as in evaluation or when you run the model, are left out.
         """
-        self._loop.logger.add_own_metrics({**(metrics or {}), **named}, self.model.training)
+        self._loop.logger.add_custom_metrics({**(metrics or {}), **named}, self.model.training)
 
     def fit(self) -> StepStats:
         """Train to the end, and return the last step's stats, even if an earlier job took that step."""

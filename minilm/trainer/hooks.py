@@ -59,7 +59,7 @@ def custom_model(model_fn: ModelFn, spec: Spec) -> nn.Module:
     if spec.model.document_mask and not isinstance(model, Decoder):
         needs_it = f"{spec.config.stage} needs it, so derive yours from Decoder"
         advice = needs_it if reads_examples(spec.config) else "omit that"
-        raise InputError(f"a model of your own is given only tokens, so it cannot honour --document_mask; {advice}")
+        raise InputError(f"a custom model is given only tokens, so it cannot honour --document_mask; {advice}")
     return model
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from minilm.config.settings import SETTINGS, Config
+from minilm.config.settings import Config, starts_from_scratch
 from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
-from minilm.leaves import INIT_FROM, INIT_FROM_FLAGS, load_leaf
+from minilm.leaves import INIT_FROM, load_leaf
 from minilm.model.first_weights import initial_value
 from minilm.model.layers import declared_roles
 from minilm.run.job import Job
@@ -57,8 +57,7 @@ class Initialiser:
 
 
 def find_initialiser(config: Config) -> Initialiser:
-    needs_leaf = any(getattr(config, name) not in (SETTINGS[name].default, []) for name in INIT_FROM_FLAGS)
-    return load_leaf(INIT_FROM)() if needs_leaf else Initialiser()
+    return Initialiser() if starts_from_scratch(config) else load_leaf(INIT_FROM)()
 
 
 def draw_weights(state: TrainState) -> None:

@@ -2,8 +2,9 @@
 
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -19,7 +20,18 @@ from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.trainer.profiler import Profile
 from minilm.trainer.terminal import DataWatch, ProgressBar, opening_notices, say, unused_changes
-from minilm.trainer.trackers import Tracker, start_trackers
+from minilm.trainer.trackers import Tracker, close_trackers, start_trackers
+
+
+@dataclass
+class _Line:
+    """A step's line, on its way to metrics.jsonl and then to the trackers."""
+
+    stats: StepStats
+    is_timed: bool = True  # False while the device has yet to finish the phases that `--profile` times
+    is_logged: bool = False  # whether the loop is done with it
+    is_final: bool = True  # False if its evaluation is left to the next job
+    samples: Sequence[dict[str, Any]] = ()
 
 
 class Logger:
@@ -34,12 +46,9 @@ class Logger:
         self._data_watch = DataWatch(job)
         self._trackers: list[Tracker] = []
 
-        self._untimed: deque[StepStats] = deque()  # steps whose phase times cannot be read yet
-        self._unwritten: deque[StepStats] = deque()
-        self._unsent: StepStats | None = None  # the trackers get the last line once nothing can be added to it
-        self._provisional: StepStats | None = None  # a step whose evaluation is left to the next job
+        self._unwritten: deque[_Line] = deque()
+        self._unsent: _Line | None = None  # the trackers get the last line once nothing can be added to it
         self._yielded: StepStats | None = None  # the step that the caller of `Trainer.steps` is handling
-        self._samples: dict[int, list[dict[str, Any]]] = {}  # by step, until the trackers have them
         self._custom_metrics: list[tuple[str, Any]] = []  # logged within a step; kept as tensors, since reading waits
 
     @contextmanager
@@ -54,12 +63,12 @@ class Logger:
             timer.abandon_step()
             with suppress(MinilmError, RuntimeError):  # after a failure the device may never answer, so do not wait
                 self._write_whole_lines(wait=False)
-                self._untimed.clear()
+                for line in self._unwritten:
+                    line.is_timed = True
                 self._write_whole_lines(wait=False)
             self._send_last_line()
-            if self._trackers:
-                failed = ended_by not in (None, GeneratorExit, Interrupted)
-                self._trackers[0].close_all(self._trackers, failed, hurry=ended_by in (Interrupted, KeyboardInterrupt))
+            failed = ended_by not in (None, GeneratorExit, Interrupted)
+            close_trackers(self._trackers, failed, hurry=ended_by in (Interrupted, KeyboardInterrupt))
             if self._bar:
                 self._bar.close()
             self._timer = self._yielded = None
@@ -126,20 +135,20 @@ class Logger:
         """Take a step's timings. Call this before the step is saved, so that all earlier lines are written by then."""
         self.say(*self._data_watch.advice(stats, data_wait_ms))
         if self.profile:
-            self._untimed.append(stats)
+            self._line_of(stats).is_timed = False
             self._write_whole_lines(wait)
 
     def log(self, stats: StepStats, final: bool = True) -> None:
         """Log a step. It is not `final` if the next job will evaluate it; trackers then wait, as they take it once."""
-        self._provisional = None if final else stats
-        self._unwritten.append(stats)
+        line = self._line_of(stats)
+        line.is_logged, line.is_final = True, final
         self._write_whole_lines(wait=False)
 
     def add_evaluation(self, stats: StepStats, results: dict[str, Any]) -> None:
         """Record what an `Evaluator` has returned for this step."""
         for name, value in results.items():
             if name == "samples":
-                self._samples |= {stats.step: value} if self._runtime.is_main else {}
+                self._line_of(stats).samples = value
             elif name in vars(stats):
                 setattr(stats, name, value)
             else:
@@ -160,40 +169,46 @@ class Logger:
             memory = runtime.on_all(lambda: gauges.memory(runtime.device) | self.meter.peak)
             runtime.on_rank(0, lambda: folder.write_usage(stats.step, memory, expert_load))
 
+    def _line_of(self, stats: StepStats) -> _Line:
+        if not self._unwritten or self._unwritten[-1].stats is not stats:
+            self._unwritten.append(_Line(stats))
+        return self._unwritten[-1]
+
     def _write_whole_lines(self, wait: bool) -> None:
-        if self.profile and self._timer and self._untimed:
-            for ms in self._timer.read(wait):
-                stats = self._untimed.popleft()
-                self.profile.fill_in(stats, ms, is_warm=stats.step > self._job.first_step + 1)
-        while self._unwritten and not (self._untimed and self._untimed[0] is self._unwritten[0]):
-            stats = self._unwritten.popleft()
+        untimed = [line for line in self._unwritten if not line.is_timed]
+        if self.profile and self._timer:
+            for line, ms in zip(untimed, self._timer.read(wait), strict=False):
+                self.profile.fill_in(line.stats, ms, is_warm=line.stats.step > self._job.first_step + 1)
+                line.is_timed = True
+        while self._unwritten and self._unwritten[0].is_timed and self._unwritten[0].is_logged:
+            line = self._unwritten.popleft()
             if self._runtime.is_main:
-                self._job.folder.metrics.append(stats)
-                if self._bar:
-                    self._bar.show(stats)
-                if stats.val_loss is not None:
-                    total = max(stats.step, self._spec.steps)
-                    figures = (vars(stats) | stats.own).items()
-                    shown = "  ".join(
-                        f"{name} {value:.4f}" for name, value in figures if name[:4] == "val_" and value is not None
-                    )
-                    self.say(f"step {stats.step}/{total}  {shown}")
-                for sample in self._samples.get(stats.step, []):
-                    self.say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
-                self._send_last_line()
-                self._unsent = stats
+                self._write(line)
+
+    def _write(self, line: _Line) -> None:
+        stats = line.stats
+        self._job.folder.metrics.append(stats)
+        if self._bar:
+            self._bar.show(stats)
+        if stats.val_loss is not None:
+            figures = {name: value for name, value in (vars(stats) | stats.own).items() if name.startswith("val_")}
+            shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items() if value is not None)
+            say(f"step {stats.step}/{max(stats.step, self._spec.steps)}  {shown}")
+        for sample in line.samples:
+            say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
+        self._send_last_line()
+        self._unsent = line
 
     def _send_last_line(self) -> None:
-        stats, self._unsent = self._unsent, None
-        if stats and stats is not self._provisional:
-            samples = self._samples.pop(stats.step, [])
+        line, self._unsent = self._unsent, None
+        if line and line.is_final:
             for tracker in self._trackers:
-                tracker.log(to_record(stats), samples)
+                tracker.log(to_record(line.stats), line.samples)
 
     # Custom metrics, from `Trainer.log`
 
     @property
-    def has_own_metrics(self) -> bool:
+    def has_custom_metrics(self) -> bool:
         return bool(self._custom_metrics)
 
     @contextmanager
@@ -203,7 +218,7 @@ class Logger:
         self._yielded = None
         self._send_last_line()
 
-    def add_own_metrics(self, metrics: Mapping[str, Any], is_training: bool) -> None:
+    def add_custom_metrics(self, metrics: Mapping[str, Any], is_training: bool) -> None:
         values = [(name, _number(name, value)) for name, value in metrics.items()]
         if self._timer is not None and self._yielded is None:  # the trainer itself is running the model
             if is_training:
@@ -214,10 +229,10 @@ class Logger:
             raise InputError("there is no step to log to; call trainer.log within the loop over trainer.steps()")
         else:
             self._yielded.own |= {name: float(value) for name, value in values}
-            if self._yielded is self._unsent:  # its line is in the file already
+            if self._unsent and self._unsent.stats is self._yielded:  # its line is in the file already
                 self._job.folder.metrics.amend(self._yielded)
 
-    def take_own_metrics(self) -> dict[str, float]:
+    def take_custom_metrics(self) -> dict[str, float]:
         """Return each custom metric's mean over all calls and ranks, and start afresh. Every rank must call this."""
         logged, self._custom_metrics = self._custom_metrics, []
         values = defaultdict(list)

@@ -137,7 +137,7 @@ class TrainingLoop:
         logger.say_nothing_to_do(self.progress.step, f"--epochs {spec.epochs}")
 
     def _poll_events(self) -> dict[str, bool]:
-        own = {"save_failed": self.saver.failed, "has_own_metrics": self.logger.has_own_metrics}
+        own = {"save_failed": self.saver.failed, "has_custom_metrics": self.logger.has_custom_metrics}
         own |= {"time_to_save": self._saves.time_is_up(), "time_to_evaluate": self._evaluations.time_is_up()}
         return own | self.stop_requests.events()
 
@@ -145,8 +145,8 @@ class TrainingLoop:
         totals = step.result.totals
         ended_epochs = (self.spec.epochs or 0) if self.stream.ended_by else 0
         self.progress = Progress(step.stats, step.position, ended_epochs)
-        if totals["has_own_metrics"]:
-            step.stats.own |= self.logger.take_own_metrics()
+        if totals["has_custom_metrics"]:
+            step.stats.own |= self.logger.take_custom_metrics()
         if totals["save_failed"]:
             self.saver.wait()  # raises the failure on every rank
         if not step.stats.skipped:

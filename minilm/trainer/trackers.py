@@ -50,6 +50,14 @@ def start_trackers(job: Job, more_to_come: bool) -> list["Tracker"]:
     return trackers
 
 
+def close_trackers(trackers: Sequence["Tracker"], failed: bool, hurry: bool) -> None:
+    deadline = time.monotonic() + (_SECONDS_IN_A_HURRY if hurry else _SECONDS_TO_FINISH)
+    for tracker in trackers:
+        tracker.close(failed)
+    for tracker in trackers:
+        tracker.wait(deadline)
+
+
 class Tracker:
     """Feeds one tracker from a thread. It notes its last step in the run folder, so a later job can send the rest."""
 
@@ -72,17 +80,15 @@ class Tracker:
             self._samples.extend(samples)
             self._records.put(record)
 
-    @staticmethod
-    def close_all(trackers: Sequence["Tracker"], failed: bool, hurry: bool) -> None:
-        deadline = time.monotonic() + (_SECONDS_IN_A_HURRY if hurry else _SECONDS_TO_FINISH)
-        for tracker in trackers:
-            if failed:
-                tracker.run.failed.set()
-            tracker._closing.set()
-        for tracker in trackers:
-            tracker._thread.join(max(0, deadline - time.monotonic()))
-            if tracker._thread.is_alive():
-                log.warning("%s does not answer, and may lack steps; metrics.jsonl has them all", tracker._name)
+    def close(self, failed: bool) -> None:
+        if failed:
+            self.run.failed.set()
+        self._closing.set()
+
+    def wait(self, deadline: float) -> None:
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if self._thread.is_alive():
+            log.warning("%s does not answer, and may lack steps; metrics.jsonl has them all", self._name)
 
     def _work(self, backlog: Iterable[dict[str, Any]]) -> None:
         try:

@@ -102,7 +102,8 @@ def test_divergence_is_exit_3(minilm, make_config):
 
 
 def test_help_and_import_need_no_heavy_library():
-    code = "import sys, minilm.cli; minilm.cli.main(['pretrain', '--help']); assert 'torch' not in sys.modules\n"
+    commands = [["--help"], ["sft", "--help"], ["pretrain", "--help"], ["pretrain", "--dry_run", "--dim", "16"]]
+    code = f"import sys, minilm.cli; assert not any(map(minilm.cli.main, {commands})) and 'torch' not in sys.modules\n"
     code += "minilm.Trainer; assert not {'datasets', 'wandb'} & sys.modules.keys()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0 and "--learning_rate" in result.stdout, result.stderr

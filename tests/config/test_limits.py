@@ -29,6 +29,11 @@ def test_a_number_past_its_limit_is_refused(capsys, flag):
     assert f"{flag.split()[0]} must be at most" in one_line(capsys, "pretrain", *f"--{flag}".split())
 
 
+def test_so_are_sizes_that_are_too_large_together(capsys):
+    flags = "--dim 3e7 --n_heads 1 --ffn_dim 3e7 --use_moe --n_experts 3e7"
+    assert "parameters, and the limit is" in one_line(capsys, "pretrain", *flags.split())
+
+
 def test_a_number_without_a_limit_needs_none(make_config):
     huge = dict.fromkeys(set(NUMBERS) - set(LIMITED), 1e300)
     assert len(huge) > 5 and fit(make_config(max_steps=2, **huge))

@@ -151,7 +151,7 @@ def test_a_variant_starts_like_the_original_and_is_never_taken_for_it(make_confi
         (lambda: Trainer(config), "was trained with its own model_fn"),
         (lambda: Trainer(config, model_fn=gated), "holds another model: layers.0.self_attn.strength"),
         (lambda: Trainer(config, model_fn=side_by_side, optimizer_fn=adafactor), "without its own optimizer_fn"),
-        (lambda: Trainer(make_config("next", init_from=config.out_dir)), "trained a model of your own"),
+        (lambda: Trainer(make_config("next", init_from=config.out_dir)), "trained a custom model"),
     ]:
         with pytest.raises(InputError, match=message):
             attempt()
@@ -379,3 +379,15 @@ def test_attention_with_a_mask_never_goes_to_cudnn(make_config, monkeypatch, mod
     trainer.fit()
     generate(trainer.model, trainer.tokenizer, ["the", "a small red cat"], max_new_tokens=2)
     assert was_allowed and not any(was_allowed) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_recomputation_keeps_a_forward_that_was_set_on_one_block(make_config, reference_run):
+    def model_fn(config):
+        model = Decoder(config)
+        plain = model.layers["0"].forward
+        model.layers["0"].forward = lambda x, *others: plain(2 * x, *others)
+        return model
+
+    for mode in ("none", "full"):
+        Trainer(make_config(mode, recompute=mode), model_fn=model_fn).fit()
+    assert curve(make_config("full")) == curve(make_config("none")) != curve(reference_run)

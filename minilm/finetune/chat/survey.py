@@ -8,8 +8,9 @@ from itertools import groupby
 from typing import Any
 
 from minilm.data import order
-from minilm.data.items import Skipped, Tally, in_chunks
+from minilm.data.items import Skipped, Tally
 from minilm.data.source import Source
+from minilm.data.survey import Pass
 from minilm.finetune.chat.examples import Encoder, Example, Text, length, pack, usable
 
 _SAMPLES, _NAMED = 3, 10  # the examples that are shown, and the skipped records that are named for each reason
@@ -27,12 +28,10 @@ class ExampleSurvey:
     rows: int = 0
     samples: list[str] = field(default_factory=list)
 
-    def read(self, sources: Sequence[Source]) -> Iterator[Example]:
+    def read(self, sources: Sequence[Source], progress: bool | None = None) -> Iterator[Example]:
         """Yield the sources' examples, and count them on the way."""
-        for source in sources:
-            for chunk in in_chunks(source.corpus.items(), order.WINDOW_BYTES):
-                items = self.encoder.examples(chunk, self.seq_len)
-                self.tally += Tally.of(items, self.tally.examples_wanted)
+        for whole in (Pass(source, progress) for source in sources):
+            for items in whole.chunks(lambda chunk: self.encoder.examples(chunk, self.seq_len)):
                 for item in items:
                     if isinstance(item, Skipped) and len(self.named[item.reason]) < _NAMED:
                         self.named[item.reason].append(item.describe(math.inf))
@@ -43,6 +42,7 @@ class ExampleSurvey:
                     self.rows += len(pack([examples[at] for at in order.permutation(len(examples))], self.seq_len))
                 self.samples = self.samples or [self.marked(text) for each in examples[:_SAMPLES] for text in each]
                 yield from examples
+            self.tally += whole.tally
 
     def marked(self, text: Text) -> str:
         """Decode a text's tokens, with the targets in brackets."""
