@@ -20,7 +20,6 @@ class Stage(NamedTuple):
     flags: tuple[str, ...] = ()  # the settings that other stages refuse, unless they list them too
 
 
-_CONVERSATIONS = "minilm.finetune.chat.dataset_info:read_conversations"
 _TUNING = {
     **{"max_seq_len": 1024, "batch_size": 1, "document_mask": True, "eval_tokens": 50_000},
     **{"optimizer": "adamw", "warmup_iters": 0.05, "aux_loss_weight": 0.0, "bias_update_speed": 0.0},
@@ -31,14 +30,14 @@ STAGES = {
     "sft": Stage(
         "Fine-tune the model of --init_from on conversations, with pretrain's flags",
         "minilm.finetune.sft:SFT",
-        _CONVERSATIONS,
+        "minilm.finetune.chat.dataset_info:read_conversations",
         _TUNING,
         flags=("chat_template", "packing", "vision_tower"),
     ),
     "dpo": Stage(
         "Fine-tune the model of --init_from on preference pairs, with pretrain's flags",
         "minilm.finetune.dpo:DPO",
-        _CONVERSATIONS,
+        "minilm.finetune.chat.dataset_info:read_pairs",
         _TUNING,
         flags=("chat_template", "packing", "dpo_beta"),
     ),

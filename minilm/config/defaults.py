@@ -17,15 +17,10 @@ _SMALLEST_BATCH = 2048  # tokens
 def with_stage_defaults(config: Config) -> Config:
     """Fill in the stage's defaults, and refuse any setting that belongs only to other stages."""
     stage = STAGES[config.stage]
-    for name in SETTINGS:
-        owners = [f"`minilm {command}`" for command, other in STAGES.items() if name in other.flags]
-        if (
-            owners
-            and name not in stage.flags
-            and is_given(config, name)
-            and getattr(config, name) != SETTINGS[name].default
-        ):
-            raise InputError(f"--{name} belongs to {' and '.join(owners)}; omit it")
+    for name in sorted(SETTINGS.keys() - stage.flags):
+        owners, value = [f"`minilm {each}`" for each in STAGES if name in STAGES[each].flags], getattr(config, name)
+        if owners and is_given(config, name) and value != SETTINGS[name].default:
+            raise InputError(f"--{'no_' * (value is False)}{name} belongs to {' and '.join(owners)}; omit it")
     return with_defaults(config, Layer.TASK, stage.defaults)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, replace
-from enum import Enum, auto
+from enum import StrEnum, auto
 from fractions import Fraction
 from itertools import takewhile
 from types import NoneType, UnionType
@@ -44,7 +44,7 @@ def size(default: int | None, help: str, least: int = 1) -> Any:
     return setting(default, help, least=least, most=1 << 25)
 
 
-class Layer(Enum):
+class Layer(StrEnum):
     """Where a setting got its value. A run takes these in order, and each fills only what is still open."""
 
     USER = auto()  # a flag, or a keyword in Python
@@ -318,7 +318,10 @@ _NOT_STORED = ("out_dir", "overwrite", "stop_step", "max_minutes", *DRY_RUN_SETT
 
 def layer_of(config: Config, name: str) -> Layer | None:
     """Return where the setting got its value, or None while it is open. The value None leaves a setting open."""
-    return None if getattr(config, name) is None else config._layers.get(name)
+    value = getattr(config, name)
+    # A value may also come from a subclass's default, or from a copy that `asdict` has made.
+    is_changed = name in SETTINGS and value not in (SETTINGS[name].default, [])
+    return None if value is None else config._layers.get(name, Layer.USER if is_changed else None)
 
 
 def is_set(config: Config, name: str) -> bool:
@@ -358,7 +361,7 @@ def has_open_length(config: Config) -> bool:
     """Tell whether the examples are to decide `max_seq_len`."""
     return (
         reads_examples(config)
-        and layer_of(config, "max_seq_len") is Layer.TASK
+        and layer_of(config, "max_seq_len") == Layer.TASK
         and not is_given(config, "rope_scaling")
     )
 

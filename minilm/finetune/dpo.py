@@ -40,7 +40,7 @@ from minilm.trainer.stopping import StopRequests
 
 
 class DPO(SFT):
-    records = "pairs"
+    has_pairs = True
     full_rate, lora_rate = 0.0275, 0.44
     needs_first_weights = True
 

@@ -15,7 +15,7 @@ from minilm.config.settings import Config, Layer, is_given, is_set, reads_exampl
 from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
-from minilm.files import explaining, is_hub_name, is_same_source, user_path
+from minilm.files import explaining, is_hub_name, user_path
 from minilm.finetune import lora
 from minilm.finetune.base import base_of, keep_base
 from minilm.finetune.embedding import load_embedding
@@ -49,7 +49,10 @@ class InitFrom(Initialiser):
             )
         if config.init_from and not (resume and (resume.is_parent or resume.record.branch)):
             _refuse_own_folder(config)
-            config = _as_resumed(config, resume) if resume else _with_pretrained_settings(config)
+            if not resume or not (resume.record.base or resume.folder.checkpoints.steps()):
+                config = _with_pretrained_settings(config)
+            elif not resume.record.base:  # a base is known by its checksum, so it may move
+                _require_same_model(config, resume)
         if config.image_max_pixels and not config._vision and launcher.rank() == 0:
             log.warning("image_max_pixels has no effect here, since the model does not see")
         if config.lora_rank:
@@ -144,18 +147,12 @@ def _refuse_own_folder(config: Config) -> None:
         )
 
 
-def _as_resumed(config: Config, resume: Resume) -> Config:
-    """Replace the models' names by the stored run's absolute paths or hub revisions, and refuse another model."""
-    last = resume.record.settings
-    for name in ("init_from", "vision_tower"):
-        if getattr(config, name) and is_same_source(getattr(config, name), last.get(name)):
-            config = refined(config, **{name: last[name]})
-    if config.init_from != last.get("init_from") and not resume.record.base:  # a base is known by its checksum
+def _require_same_model(config: Config, resume: Resume) -> None:
+    if config.init_from != (stored := resume.record.settings["init_from"]):
         raise InputError(
-            f"{resume.folder.path} holds a different run: init_from was {last.get('init_from')}. "
+            f"{resume.folder.path} holds a different run: init_from was {stored}. "
             "Omit --init_from to resume it; or use another --out_dir, or --overwrite"
         )
-    return config
 
 
 def _with_pretrained_settings(config: Config) -> Config:

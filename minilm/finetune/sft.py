@@ -30,14 +30,14 @@ from minilm.pretrained.model import Pretrained
 from minilm.run.job import Job
 from minilm.run.record import RunRecord
 from minilm.runtime.group import Runtime
-from minilm.trainer.task import Inputs, Packing, Task
+from minilm.trainer.task import Inputs, Packing, Task, find_task
 
 _LARGEST_BATCH = 1 << 15  # tokens
 _FEWEST_STEPS, _MOST_EPOCHS = 60, 10  # in fewer steps a model may not learn to stop
 
 
 class SFT(Task):
-    records = "conversations"
+    has_pairs = False  # whether an example is a chosen and a rejected answer
     full_rate, lora_rate = 0.55, LORA_RATE  # see `tuning_rate`
 
     def check(self, config: Config, has_data: bool) -> None:
@@ -50,7 +50,7 @@ class SFT(Task):
                 f"{config.stage} tunes a trained model; give --init_from a run, or a transformers folder or hub name"
             )
         if not has_data and not config.dry_run:
-            raise InputError(f"{config.stage} needs {self.records}; give --data_path")
+            raise InputError(f"{config.stage} needs {'pairs' if self.has_pairs else 'conversations'}; give --data_path")
 
     def default_rate(self, config: Config) -> float:
         return tuning_rate(config, self.lora_rate if config.lora_rank else self.full_rate)
@@ -81,7 +81,7 @@ class SFT(Task):
         )
         packer = replace(packer, seq_len=seq_len)
         held_out = runtime.on_rank(0, lambda: _validation(config, inputs.validation, packer))
-        return Packing(packer, ExampleSet(packer, *held_out), epoch_tokens, ids)
+        return Packing(packer, ExampleSet(packer, *held_out), lambda: epoch_tokens, ids)
 
     def with_default_batch(self, config: Config, hardware: Hardware, epoch_tokens: int | None) -> Config:
         """Default the batch to a power of two of rows that leaves a few hundred steps in an epoch."""
@@ -112,8 +112,12 @@ class SFT(Task):
         return cast(ExamplePacker, job.packer).encoder.prompt([{"role": "user", "content": prompt}])
 
 
+def _has_pairs(config: Config) -> bool:
+    return cast(SFT, find_task(config)).has_pairs
+
+
 def _reads_pictures(config: Config) -> bool:
-    return bool(config._vision) and config.stage != "dpo"
+    return bool(config._vision) and not _has_pairs(config)
 
 
 def settle_template(
@@ -152,7 +156,7 @@ def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, An
     began = date.fromisoformat(chat["date"]) if chat.get("date") else None
     template = ChatTemplate(tokenizer, began, chat.get("as_release_2", False))
     encoder = Encoder(template, config._vision if _reads_pictures(config) else None)
-    return ExamplePacker(encoder, config.max_seq_len, has_pairs=config.stage == "dpo", packing=config.packing)
+    return ExamplePacker(encoder, config.max_seq_len, has_pairs=_has_pairs(config), packing=config.packing)
 
 
 def length_for_a_dry_run(config: Config) -> int:

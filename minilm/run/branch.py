@@ -31,7 +31,7 @@ from minilm.data.paths import weighted
 from minilm.data.source import Source
 from minilm.data.stream import Position, SourcePosition
 from minilm.errors import InputError, log
-from minilm.files import explaining, is_same_source
+from minilm.files import explaining
 from minilm.run import checkpoint
 from minilm.run.folder import RunFolder, find_run
 from minilm.run.job import Job
@@ -79,7 +79,7 @@ def parents_settings(config: Config, parent: RunRecord) -> dict[str, Any]:
         settings |= rescaled_rope(config, settings, parent.passed_on()["context"])
     if settings["min_lr"] == float(f"{settings['learning_rate'] / parent.recipe.min_lr_divisor:.6g}"):
         settings["min_lr"] = None  # so that it follows a new rate
-    if config.init_from and not is_same_source(config.init_from, settings["init_from"]):
+    if config.init_from and config.init_from != settings["init_from"]:
         raise InputError("a branch has its parent's weights; omit --init_from")
     return settings
 
@@ -96,9 +96,6 @@ def inherit(config: Config, parents: dict[str, Any], vision: str | None) -> Conf
     ):
         taken.pop("global_batch_size", None)
     config = refined(with_defaults(config, Layer.PARENT, taken), _vision=vision)
-    for name in ("init_from", "vision_tower"):  # the parent has their absolute paths or pinned revisions
-        if getattr(config, name) and is_same_source(getattr(config, name), parents.get(name)):
-            config = refined(config, **{name: parents[name]})
     model_config(replace(config, init_from=None, branch_from=None))  # now that nothing is left to fill in
     return config
 

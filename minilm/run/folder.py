@@ -136,12 +136,14 @@ class RunFolder:
             raise InputError(f"{self.path} is missing on some nodes; --out_dir must be on a shared file system")
 
     def state_of_progress(self) -> tuple[list[int], int]:
-        """Return the checkpoints' steps and the size of metrics.jsonl, which change whenever a job trains here."""
+        """Return a value that changes whenever a job trains here."""
+        if not os.path.exists(self.record_file):  # noqa: PTH110 (pathlib's may raise)
+            return [], 0
         return self.checkpoints.steps(), self.metrics.path.stat().st_size if self.metrics.path.exists() else 0
 
     def holds_a_run(self) -> bool:
         """Tell whether there is something to resume. A run that never finished a step has nothing to lose."""
-        return os.path.exists(self.record_file) and any(self.state_of_progress())  # noqa: PTH110 (pathlib's may raise)
+        return any(self.state_of_progress())
 
     def require_usable(self, resumes: bool) -> None:
         """Refuse a folder in which a run could not write, or would replace a user's file. This changes nothing."""

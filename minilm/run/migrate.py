@@ -22,7 +22,7 @@ RELEASE_1_DEFAULTS: dict[str, Any] = yaml.safe_load("""{
     num_workers: 1, epochs: null, batch_size: 16, global_batch_size: null, optimizer: muon, lr_schedule: wsd,
     learning_rate: null, min_lr: null, warmup_iters: 0.02, weight_decay: 0.1, grad_clip: 1.0, seed: 0, dtype: auto,
     compile: auto, recompute: none, parallel: ddp, log_interval: 10, eval_interval: 250, save_interval: 250,
-    keep_checkpoints: 2,
+    keep_checkpoints: 2, parse_special_tokens: false,
 }""")
 
 # How both releases read every source.
@@ -60,11 +60,10 @@ def data_of_position(state: dict[str, Any]) -> DataRecord | None:
 
 
 def _from_format_2(old: dict[str, Any], config_file: Path) -> dict[str, Any]:
-    fixed, defaults, inherited = old["fixed"], dict(old.get("defaults", {})), old.get("inherited", {})
+    fixed, defaults, inherited = old["fixed"], old.get("defaults", {}), old.get("inherited", {})
     sentence = _DATA_SENTENCE.fullmatch(fixed["data_path"])
     if not sentence:
         raise ValueError
-    defaults.pop("parse_special_tokens", None)  # False was the default, and says nothing of other data
     if "markers" in fixed:  # a run of fine-tuning. Only ChatML had special tokens that were new to the model
         added = ["<|im_start|>", "<|im_end|>"] if fixed["markers"] else []
         inherited = inherited | {"chat": inherited["chat"] | {"added_tokens": added, "as_release_2": True}}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from minilm.config.model import model_config
 from minilm.config.settings import FIXED, HOOKS, SETTINGS, Config, coerce, reads_examples, reusable_settings
-from minilm.config.spec import Extension, Recipe, Start, stored_recipe
+from minilm.config.spec import FROM_ZERO, Extension, Recipe, Start, stored_recipe
 from minilm.data.choices import DataRecord
 from minilm.data.special_tokens import AS_TEXT
 
@@ -63,10 +63,13 @@ class RunRecord:
 
     @property
     def start(self) -> Start:
-        return self.branch.start if self.branch else Start()
+        return self.branch.start if self.branch else FROM_ZERO
 
     def config(self) -> Config:
-        return Config(**self.settings, _vision=self.vision)
+        config = Config(**self.settings, _vision=self.vision)
+        if config.parse_special_tokens is False and self.defaults.get("parse_special_tokens") is False:
+            config.parse_special_tokens = None  # nobody chose it, so it says nothing of other data
+        return config
 
     def fixed(self) -> dict[str, Any]:
         return fixed_parts(self.config(), self.data, self.fingerprints)
@@ -123,7 +126,7 @@ class RunRecord:
 
 def _check(record: RunRecord) -> None:
     record.fixed()
-    branch = record.branch or Branch(parent="", parent_id="", start=Start(), ended_epochs=0, settings={})
+    branch = record.branch or Branch(parent="", parent_id="", start=FROM_ZERO, ended_epochs=0, settings={})
     for name, value in [*record.defaults.items(), *branch.settings.items()]:
         if name in SETTINGS:
             coerce(name, value)
@@ -155,7 +158,8 @@ def _check(record: RunRecord) -> None:
 def fixed_parts(config: Config, data: DataRecord, fingerprints: dict[str, str]) -> dict[str, Any]:
     """Return everything that must stay the same when a run is resumed, under the names that error messages use."""
     fixed = {name: getattr(config, name) for name in FIXED} | asdict(model_config(config)) | fingerprints
-    del fixed["_vision"]  # which follows from the rest
+    if not fixed.pop("_vision"):  # which follows from the rest
+        del fixed["image_max_pixels"]
     found = any(place != AS_TEXT for each in data.sources for place in each.special_tokens.values())
     parses = config.parse_special_tokens
     return fixed | {

@@ -8,6 +8,7 @@ from minilm.config.model import model_config
 from minilm.config.settings import Config, Layer, is_given, refined, with_defaults
 from minilm.config.spec import Extension, Spec
 from minilm.errors import InputError
+from minilm.files import is_same_source
 from minilm.optim.optimizer import extensions
 from minilm.run import branch, checkpoint
 from minilm.run.folder import RunFolder
@@ -29,13 +30,16 @@ class Resume:
         # Check the stage first, since another stage's defaults would lead to messages that hide the cause.
         if is_given(config, "stage") or not (self.is_parent or self.record.branch):
             self.require_same_run({"stage": config.stage})
+        for name in ("init_from", "vision_tower"):  # the run has their whole paths, or their revisions on the hub
+            if getattr(config, name) and is_same_source(getattr(config, name), self.record.settings.get(name)):
+                config = refined(config, **{name: self.record.settings[name]})
         if self.is_parent:
             return branch.inherit(config, branch.parents_settings(config, self.record), self.record.vision)
         record, last = self.record, self.record.config()
         if config.branch_from and not record.branch:
             raise InputError(f"{config.out_dir} holds a run that is no branch; use another --out_dir, or --overwrite")
         if not record.follows_llama_factory:
-            implied = [name for name in record.settings if config._layers.get(name) is Layer.LLAMA_FACTORY]
+            implied = [name for name in record.settings if config._layers.get(name) == Layer.LLAMA_FACTORY]
             config = refined(config, **{name: getattr(last, name) for name in [*implied, "packing"]})
         if record.branch:
             config = branch.inherit(config, record.branch.settings, record.vision)
@@ -99,7 +103,9 @@ def find_resume(config: Config) -> Resume | None:
     folder = RunFolder(config.out_dir)
     overwrites = config.overwrite and not launcher.restarts()
     if not config.dry_run and not overwrites and folder.holds_a_run():
-        return Resume(folder, folder.record())
+        record = folder.record()
+        needs_all_settings = (config.init_from or record.base) and not record.branch
+        return Resume(folder, folder.whole_record() if needs_all_settings else record)
     return Resume(*branch.open_parent(config), is_parent=True) if config.branch_from else None
 
 

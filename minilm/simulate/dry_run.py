@@ -17,7 +17,7 @@ from minilm.config.settings import (
     may_pad_batch,
     starts_from_scratch,
 )
-from minilm.config.spec import Spec, Start, resolve, with_micro_batch
+from minilm.config.spec import FROM_ZERO, Spec, Start, resolve, with_micro_batch
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.runtime import launcher
@@ -51,10 +51,6 @@ def dry_run_of_command(config: Config) -> Report:
 def _dry_run(config: Config, hooks: HookTuple, may_fit: bool) -> Report:
     planned = without_a_job(config)
     spec, target, answers = planned.resolve(planned.config), planned.target, None
-    if spec.max_steps and spec.max_steps <= spec.start.step:
-        raise InputError(
-            f"the parent is at step {spec.start.step:,} already; give a larger --max_steps or --max_tokens"
-        )
     if may_fit and config.target and may_pad_batch(spec.config) and has_open_micro_batch(spec.config):
         usable = usable_bytes(target, spec.layout.world_size)
         spec, answers = fit(with_micro_batch(spec, spec.global_batch_size), target.hardware, usable)
@@ -101,11 +97,15 @@ class Planned(NamedTuple):
 
     def resolve(self, config: Config) -> Spec:
         spec = resolve(config, config.world_size or 1, self.target.hardware, start=self.start)
+        if spec.max_steps and spec.max_steps <= spec.start.step:
+            raise InputError(
+                f"the parent is at step {spec.start.step:,} already; give a larger --max_steps or --max_tokens"
+            )
         return replace(spec, trained_tokens=self.trained_tokens)
 
 
 def without_a_job(config: Config) -> Planned:
-    target, start, new_rows, notes = _find_target(config), Start(), 0, list[str]()
+    target, start, new_rows, notes = _find_target(config), FROM_ZERO, 0, list[str]()
     with_default_batch: Callable[[Config, Hardware, None], Config] = with_device_batch
     if config.stage == "pretrain" and starts_from_scratch(config) and not config.branch_from:
         config = with_stage_defaults(config)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from minilm.config.settings import Config, has_open_length, reads_examples, refined
-from minilm.config.spec import Start
+from minilm.config.spec import FROM_ZERO, Start
 from minilm.errors import InputError
 from minilm.finetune.sft import length_for_a_dry_run
 from minilm.pretrained.model import Pretrained
@@ -17,7 +17,7 @@ def follow_earlier_models(config: Config, notes: list[str]) -> tuple[Config, Sta
     """Return the settings, where the run starts, and how many rows of a frozen embedding train. Add to the `notes`."""
     config = replace(config, dry_run=True)
     parent = find_resume(config)
-    config, start, new_rows = layered(config, parent), Start(), 0
+    config, start, new_rows = layered(config, parent), FROM_ZERO, 0
     is_length_unknown = has_open_length(config)
     if parent:
         start, new_rows = new_branch(config, parent.record).start, len(parent.record.trained_tokens)

@@ -23,7 +23,7 @@ from minilm.config.settings import (
     stored_settings,
     with_defaults,
 )
-from minilm.config.spec import Spec, Start, resolve, with_micro_batch
+from minilm.config.spec import FROM_ZERO, Spec, resolve, with_micro_batch
 from minilm.data.choices import DataRecord
 from minilm.data.held_out import Data, open_data
 from minilm.data.paths import absolute_sources
@@ -56,6 +56,8 @@ def set_up(
     """Decide everything that a job needs. `rows` are data given from Python, in place of `data_path`."""
     # The settings, as far as they need no data and no device.
     _refuse_dry_run_settings(config)
+    folder = RunFolder(config.out_dir)
+    progress_found = folder.state_of_progress()  # before any decision that another job could make untrue
     resume = find_resume(config)
     config = layered(config, resume, has_rows=rows is not None)
     task, initialiser = find_task(config), find_initialiser(config)
@@ -65,8 +67,7 @@ def set_up(
     hardware, resume = runtime.on_rank(0, lambda: (runtime.hardware, resume))
     earlier = resume.record if resume else None  # the record of the resumed run, or of a new branch's parent
     previous = earlier if resume and not resume.is_parent else None
-    folder = RunFolder(config.out_dir)
-    progress_found = runtime.on_rank(0, lambda: _check_folder(folder, config, resumes=bool(previous)))
+    runtime.on_rank(0, lambda: _check_folder(folder, config, resumes=bool(previous)))
     if previous:
         runtime.on_all(folder.require_shared)
     branch = runtime.on_rank(0, lambda: _find_branch(config, resume))
@@ -84,7 +85,7 @@ def set_up(
 
     # How the data becomes batches, and how many there are.
     packing = task.packing(config, inputs, runtime)
-    epoch_tokens = previous.epoch_tokens if previous else packing.epoch_tokens
+    epoch_tokens = previous.epoch_tokens if previous else runtime.on_rank(0, packing.epoch_tokens)
     if epoch_tokens is None and not (config.max_steps or config.max_tokens):
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
     if packing.packer.seq_len != config.max_seq_len:
@@ -163,14 +164,12 @@ def _checked_layout(config: Config, hooks: Hooks) -> Layout:
     return layout
 
 
-def _check_folder(folder: RunFolder, config: Config, resumes: bool) -> object:
-    """Refuse a folder that cannot be used, and return how far its run has come."""
+def _check_folder(folder: RunFolder, config: Config, resumes: bool) -> None:
     folder.require_usable(resumes)
     if folder.path.resolve() in (user_path(path).resolve() for path in [*config.data_path, *config.val_path]):
         raise InputError(f"{folder.path} is a data folder, so the run's files would become data; change --out_dir")
     if config.sample_prompt:
         folder.require_ours(folder.samples_file)
-    return folder.state_of_progress()
 
 
 def _find_branch(config: Config, resume: Resume | None) -> Branch | None:
@@ -276,7 +275,7 @@ def _resolve(
         epoch_tokens=epoch_tokens,
         recipe=replace(recipe, warms_up_again=True) if recipe and branch else recipe,
         auto=auto,
-        start=branch.start if branch else Start(),
+        start=branch.start if branch else FROM_ZERO,
     )
     if spec.dtype == "float16" and hardware.hides_overflow and runtime.is_main:
         log.warning("this chip does not signal an overflow, so float16 may clip gradients unseen; use --dtype float32")

@@ -50,7 +50,7 @@ class Packing(NamedTuple):
 
     packer: AnyPacker
     validation: AnyValidationSet
-    epoch_tokens: int | None  # an estimate; None if the data's size is unknown
+    epoch_tokens: Callable[[], int | None]  # estimates an epoch's length, or returns None if the data's is unknown
     sampled_tokens: Collection[int] = ()  # the ids in a sample of the data, if the task has looked
 
 
@@ -75,14 +75,17 @@ class Task:
     def packing(self, config: Config, inputs: Inputs, runtime: Runtime) -> Packing:
         packer = Packer(inputs.tokenizer, config.max_seq_len, config.document_mask)
 
-        def look_at_samples() -> tuple[ValidationSet, list[int | None]]:
+        def look_at_samples() -> ValidationSet:
             validation = ValidationSet(inputs.validation, packer, config.eval_tokens)
             warn_about(inputs.training, inputs.tokenizer, trains=True)
             warn_about(inputs.validation if config.val_path else [], inputs.tokenizer)
-            return validation, [packer.epoch_tokens(source) for source in inputs.training]
+            return validation
 
-        validation, sizes = runtime.on_rank(0, look_at_samples)
-        return Packing(packer, validation, None if None in sizes else min(size or 0 for size in sizes))
+        def epoch_tokens() -> int | None:
+            sizes = [packer.epoch_tokens(source) for source in inputs.training]
+            return None if None in sizes else min(size or 0 for size in sizes)
+
+        return Packing(packer, runtime.on_rank(0, look_at_samples), epoch_tokens)
 
     def with_default_batch(self, config: Config, hardware: Hardware, epoch_tokens: int | None) -> Config:
         """Choose the global batch of a new run that names none."""

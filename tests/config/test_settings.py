@@ -1,3 +1,6 @@
+import json
+from dataclasses import asdict, dataclass
+
 import pytest
 import torch
 
@@ -5,6 +8,7 @@ from minilm import Config, InputError
 from minilm.config.layout import Layout, batch_sizes
 from minilm.config.model import model_config
 from minilm.model.decoder import Decoder
+from tests.helpers import TINY, column, fit
 
 
 def parse(line):
@@ -142,3 +146,15 @@ def test_values_may_follow_an_equals_sign_and_begin_with_a_dash():
     assert parse(line) == Config(
         data_path=["0.7", "a", "0.3", "b", "c"], out_dir="-out", eos_token="--a-b", compile="false"
     )
+
+
+def test_a_value_counts_however_it_got_into_the_config(make_config):
+    @dataclass(kw_only=True)
+    class Gentle(Config):
+        learning_rate: float | None = 1e-5
+
+    plain = make_config(max_steps=1)
+    copied = Config(**json.loads(json.dumps(asdict(plain))) | {"learning_rate": 1e-5, "out_dir": f"{plain.out_dir}-2"})
+    subclassed = Gentle(**{name: getattr(plain, name) for name in (*TINY, "data_path", "tokenizer", "out_dir")})
+    for config in (copied, subclassed):
+        assert column(fit(config), "lr") == [1e-5]

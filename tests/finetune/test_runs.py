@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 from dataclasses import replace
 from datetime import date
@@ -13,7 +14,7 @@ import torch
 from minilm import Config, InputError, Trainer, dry_run
 from minilm.tools.replay import replay
 from tests.finetune.parts import PLAIN, TOOLS, TRIMS, conversations, pairs, write_records
-from tests.helpers import as_flags, assert_same_run, at_steps, column, fit, metrics, snapshot, spawn, succeed
+from tests.helpers import as_flags, assert_same_run, at_steps, column, curve, fit, metrics, snapshot, spawn, succeed
 from tests.simulate.test_accuracy import real_peak, slow
 from tests.trainer.test_hooks import fit_with_idle_hooks
 
@@ -184,3 +185,16 @@ def test_a_changed_template_is_noticed_beside_a_users_own_config_json(tuning, tm
 def test_tuning_into_a_pretraining_runs_folder_names_the_stage(tuning, finished_run):
     with pytest.raises(InputError, match="stage was pretrain and is now sft"):
         fit(tuning(out_dir=finished_run.out_dir))
+
+
+def test_a_flag_without_effect_binds_no_later_job(tuning):
+    fit(tuning(stop_step=1, image_max_pixels=1000))
+    assert_same_run(fit(tuning()), fit(tuning(name="whole")))
+
+
+def test_a_run_without_a_checkpoint_follows_a_model_that_has_moved(make_config, finished_run):
+    config = fit(make_config("further", init_from=finished_run.out_dir, max_steps=2))
+    expected = curve(config)
+    shutil.rmtree(Path(config.out_dir, "checkpoints"))
+    moved = Path(finished_run.out_dir).rename(f"{finished_run.out_dir}-moved")
+    assert curve(fit(replace(config, init_from=moved))) == expected

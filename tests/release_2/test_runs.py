@@ -96,3 +96,18 @@ def test_its_record_keeps_all_that_it_held_fixed(stored, name):
     before, now = json.loads((stored / name / "run.json").read_bytes())["fixed"], RunFolder(name).record()
     fixed = now.fixed() | {"_sight": now.vision, "markers": now.trained_tokens}
     assert {key: fixed[key] for key in before} == before
+
+
+@pytest.mark.parametrize("command", ["pretrain --config plain/config.yaml", RUNS["branch"]["command"]])
+def test_its_default_for_special_tokens_never_becomes_a_choice(stored, minilm, command):
+    assert minilm(*command.split())[0] == 0
+    parent = "plain" if "plain" in command else "branch"
+    out = minilm("pretrain", *f"--branch_from {parent} --data_path stories.txt --max_steps 30 --out_dir next".split())[
+        1
+    ]
+    assert "stories.txt: reading <|endoftext|> on a line of its own" in out
+
+
+def test_a_tuned_run_without_its_config_yaml_names_the_file(stored, minilm):
+    (stored / "lora/config.yaml").unlink()
+    assert "config.yaml is missing" in minilm(*RUNS["lora"]["command"].split())[2]

@@ -264,3 +264,9 @@ def test_a_dry_run_counts_from_the_branch(reference_run):
     assert long.budget.hours == pytest.approx(2 * short.budget.hours)
     with pytest.raises(InputError, match="at step 12 already"):
         dry_run(replace(config, max_steps=5))
+
+
+@pytest.mark.parametrize("command", [["plan"], ["pretrain", "--dry_run"]])
+def test_no_estimate_is_made_for_a_branch_with_no_steps_left(reference_run, minilm, command):
+    status, _, error = minilm(*command, "--branch_from", reference_run.out_dir, "--max_steps", 2, "--target", "t4")
+    assert status == 2 and "at step 12 already" in error

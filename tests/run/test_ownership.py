@@ -18,7 +18,8 @@ from minilm.cli import main
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.pretrained.export import export
 from minilm.run import checkpoint
-from tests.helpers import as_flags, checkpoints, documents, fit, snapshot, spawn
+from minilm.trainer import setup
+from tests.helpers import as_flags, checkpoints, curve, documents, fit, snapshot, spawn
 
 
 def put(folder, name, content="mine"):
@@ -187,3 +188,17 @@ def test_a_checkpoint_that_is_pruned_without_a_lock_is_not_called_damaged(make_c
 
     monkeypatch.setattr(checkpoint, "find_damage", overtaken)
     assert load(config.out_dir) and not caplog.text
+
+
+@pytest.mark.parametrize("moment", ["layered", "_open_inputs", "_record"])
+def test_a_run_that_appears_while_a_job_is_set_up_is_left_alone(make_config, reference_run, monkeypatch, moment):
+    config, original = make_config(seed=1), getattr(setup, moment)
+
+    def meanwhile(*args, **named):
+        shutil.copytree(reference_run.out_dir, config.out_dir)
+        return original(*args, **named)
+
+    monkeypatch.setattr(setup, moment, meanwhile)
+    with pytest.raises(InputError, match="another job has used"):
+        fit(config)
+    assert curve(config) == curve(reference_run)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,10 +31,9 @@ class DataSet(NamedTuple):
 
 
 def read_conversations(
-    entries: Sequence[str], config: Config, choices: Choices
+    entries: Sequence[str], config: Config, choices: Choices, stage: str = "sft"
 ) -> tuple[list[str], Callable[[Sequence[Any], Path | str], Field], str]:
     """Return the paths that `entries` stand for, how their records are read, and what their fingerprint gains."""
-    stage = "dpo" if config.stage == "dpo" else "sft"  # any other stage that names this reader gets conversations
     usual = (Shape if choices.reads_every_field else EarlyShape).named(stage, config.text_field)
     usual = replace(usual, sees=bool(config._vision) and stage == "sft")
     paths, shapes = [], {}
@@ -49,6 +49,9 @@ def read_conversations(
 
     names = "".join(f", read as {dict(shape.columns)} {dict(shape.tags)}" for shape in shapes.values())
     return paths, choose, names
+
+
+read_pairs = partial(read_conversations, stage="dpo")
 
 
 def text_paths(entries: Sequence[str]) -> tuple[list[str], str]:
