@@ -1,6 +1,7 @@
 """The leaves are leaves: the trunk works without them, and a new stage is one file and one line."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -11,22 +12,9 @@ import pytest
 
 from minilm import Config
 from tests.helpers import ROOT, as_flags, column, curve, fit
+from tests.test_docs import blocks
 
 LEAVES = ("finetune", "pretrained", "vision", "simulate", "tools")
-
-NEW_STAGE = """
-from minilm.trainer.objective import NextToken
-from minilm.trainer.task import Task
-
-
-class Doubled(Task):
-    def objective(self, spec, runtime):
-        def twice(sums, batch):
-            loss, metrics = NextToken(0)(sums, batch)
-            return 2 * loss, metrics | {"doubled_loss": 2 * loss}
-
-        return twice
-"""
 
 
 @pytest.fixture
@@ -66,19 +54,22 @@ def test_pretraining_trains_resumes_and_branches_without_the_leaves(copy, make_c
 
 
 @pytest.mark.slow
-def test_a_new_stage_takes_one_file_and_one_line(copy, make_config, reference_run):
-    (copy / "finetune/doubled.py").write_text(NEW_STAGE)
-    line = """    "doubled": Stage("Train on twice the loss", "minilm.finetune.doubled:Doubled"),\n"""
+def test_the_tours_new_stage_takes_one_file_and_one_line(copy, make_config, corpus):
+    file, line = blocks(ROOT / "docs/architecture.md", "py")
+    (copy / "finetune/unbalanced.py").write_text(file)
     table = copy / "leaves.py"
     table.write_text(table.read_text().replace("STAGES = {\n", "STAGES = {\n" + line))
 
-    config = make_config()
+    config = make_config(use_moe=True)
     for each in (replace(config, stop_step=5), config):
-        done = run(copy, "doubled", *as_flags(each))
+        done = run(copy, "unbalanced", *as_flags(each))
         assert done.returncode == 0, done.stderr
-    assert column(config, "grad_norm")[0] == pytest.approx(2 * column(reference_run, "grad_norm")[0], rel=1e-6)
-    assert column(config, "doubled_loss") == [2 * loss for loss in column(config, "loss")]
-    assert "stage was doubled and is now pretrain" in run(copy, "pretrain", *as_flags(config)).stderr
-    assert "Train on twice the loss" in run(copy, "--help").stdout
-    assert json.loads(run(copy, "doubled", "--dry_run", "--json", "--dim", 32).stdout)["parameters"] > 0
-    assert run(copy, "eval", config.out_dir).returncode == 0
+    assert column(config, "loss") == column(fit(make_config("plain", use_moe=True, aux_loss_weight=0)), "loss")
+    last = curve(config)[-1]
+    assert (last["bits"], last["val_bits"]) == pytest.approx(
+        (last["loss"] / math.log(2), last["val_loss"] / math.log(2))
+    )
+    assert f"bits {last['val_bits']:.4f}" in run(copy, "eval", config.out_dir).stdout
+    assert " bits " in run(copy, "eval", config.out_dir, "--data_path", corpus).stdout
+    assert "--dim" in run(copy, "unbalanced", "--help").stdout
+    assert json.loads(run(copy, "unbalanced", "--dry_run", "--json", "--dim", 32).stdout)["parameters"] > 0

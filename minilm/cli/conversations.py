@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from minilm.cli.showing import file_rows, quoted, show_rows
-from minilm.config.settings import Config, Layer, is_given, with_defaults
+from minilm.config.settings import Config, Layer, is_given, reads_pictures, with_defaults
 from minilm.data.items import Parsed
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.data.source import Source
@@ -36,7 +36,7 @@ def inspect_examples(config: Config, sources: Sequence[Source], as_json: bool, d
     tokenizer, given = _tokenizer(config), read_template(config.chat_template) if config.chat_template else None
     is_chatml = not (given or template_of(tokenizer.settings))
     tokenizer, vision = choose_template(tokenizer, given)[0], None
-    if config._vision and config.stage == "sft":
+    if reads_pictures(config):
         from minilm.finetune.pictures import with_placeholder, with_vision_config
 
         vision = with_vision_config(replace(config, vision_tower=None))._vision or ""
@@ -150,32 +150,30 @@ def evaluate_examples(
     from minilm.pretrained.load import load_saved
     from minilm.pretrained.model import Pretrained
     from minilm.tools.inference import figures
-    from minilm.trainer.evaluation import language_loss
+    from minilm.trainer.task import find_task
 
     tokenizer = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
     if template_of(tokenizer.settings) is None:
         raise InputError(
             f"{saved.source} has no chat template, so conversations cannot be measured; `minilm sft` gives it one"
         )
-    if config.stage == "dpo" and not (saved.run and saved.run.record().base):
-        raise InputError(f"{saved.source} is no run of `minilm dpo`, so there is no reference to measure pairs against")
     if config._vision and not saved.run:  # as a run from it would see the pictures
         from minilm.finetune.pictures import with_vision_config
 
         config = with_vision_config(config)
     packer = example_packer(config, tokenizer, saved.inherited)
+    if packer.has_pairs and not (saved.run and saved.run.record().base):
+        raise InputError(f"{saved.source} is no run of `minilm dpo`, so there is no reference to measure pairs against")
     data = ExampleSet(packer, *validation_rows(sources, packer, max_tokens=0))
     data.tally.require_documents(f"--data_path {sources[0].name}")
     data.tally.check(config.max_bad_records)
     data.tally.warn()
     skipped = {"skipped": sum(data.tally.skipped.values())}
-    if config.stage != "dpo":
-        found = language_loss(load_saved(saved, str(runtime.device))[0], data, 1, runtime)
-        return figures(found["loss"], found["bpb"], data.tokens, data.bytes) | skipped
-
-    objective = dpo.Preference(config.dpo_beta, 0, runtime)
-    reference, _ = load_saved(Pretrained(saved.source, untrained=True), str(runtime.device))
-    packer.reference.update(dpo.score_pairs(reference, objective, data.batches(1), runtime))
-    del reference  # free it before the trained model is loaded
-    model, _ = load_saved(saved, str(runtime.device))
-    return dpo.preference_figures(model, objective, data, 1) | {"pairs": data.examples} | skipped
+    if packer.has_pairs:
+        reference, _ = load_saved(Pretrained(saved.source, untrained=True), str(runtime.device))
+        packer.reference.update(
+            dpo.score_pairs(reference, dpo.Preference(config.dpo_beta, 0, runtime), data.batches(1), runtime)
+        )
+        del reference  # before the other is loaded
+    found = find_task(config).validate(load_saved(saved, str(runtime.device))[0], data, config, 1, runtime)
+    return (found | {"pairs": data.examples} if packer.has_pairs else figures(found, data.tokens, data.bytes)) | skipped

@@ -14,6 +14,7 @@ from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce, reads_examples
 from minilm.errors import InputError, is_valid_text, log
 from minilm.files import user_path
+from minilm.leaves import STAGES
 
 if TYPE_CHECKING:
     from minilm.data.source import Source
@@ -55,10 +56,15 @@ def evaluate(args: Sequence[str]) -> None:
     length = usual_length(saved.inherited["context"]) if options.data_path else config.max_seq_len
     length = coerce("max_seq_len", options.max_seq_len or length)
     if options.data_path:
-        given = {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")}
+        stage, given = (
+            config.stage,
+            {name: getattr(options, name) for name in ("data_path", "text_field", "encoding", "quoting")},
+        )
         config, sources = open_any_stage(
             replace(config, **given, stage="pretrain", max_seq_len=length, max_samples=None), vocabulary
         )
+        if STAGES[stage].reader == STAGES[config.stage].reader:  # the data is of the kind that the run trained on
+            config = replace(config, stage=stage)
         check_samples(sources, "data_path", config.max_bad_records)
         for source in sources:
             advice = [f"{source.name}: measuring its training split; name another to measure that"]
@@ -80,19 +86,13 @@ def evaluate(args: Sequence[str]) -> None:
 
 
 def _print_figures(figures: dict[str, float], as_json: bool) -> None:
-    if "pairs" in figures:
-        line = "loss {loss:.4f}  reward_accuracy {reward_accuracy:.4f}  reward_margin {reward_margin:.4f}"
-        line += "  over {pairs:,} pairs"
-    else:
-        line = "loss {loss:.4f}  perplexity {perplexity:.2f}  bpb {bpb:.4f}  over {tokens:,} tokens"
-    line += " at a length of {max_seq_len:,}"
     if as_json:
-        print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
-    else:
-        print(
-            line.format(**figures)
-            + (f"; {figures['skipped']:,} record(s) were skipped" if figures.get("skipped") else "")
-        )
+        return print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}))
+    unit = "pairs" if "pairs" in figures else "tokens"
+    measured = [name for name in figures if name not in (unit, "bytes", "skipped", "max_seq_len")]
+    line = "  ".join(f"{name} {figures[name]:.{2 if name == 'perplexity' else 4}f}" for name in measured)
+    line += f"  over {figures[unit]:,} {unit} at a length of {figures['max_seq_len']:,}"
+    print(line + (f"; {figures['skipped']:,} record(s) were skipped" if figures.get("skipped") else ""))
 
 
 def _validation_data(run: "RunFolder", tokenizer: "Tokenizer", overrules_parsing: bool) -> list["Source"]:

@@ -352,6 +352,11 @@ def reads_examples(config: Config) -> bool:
     return STAGES[config.stage].reader is not None
 
 
+def reads_pictures(config: Config) -> bool:
+    """Tell whether the model has a vision encoder, and the stage shows it pictures."""
+    return bool(config._vision or config.vision_tower) and "vision_tower" in STAGES[config.stage].flags
+
+
 def starts_from_scratch(config: Config) -> bool:
     """Tell whether all the weights are drawn from the seed, and all train."""
     return all(getattr(config, name) in (SETTINGS[name].default, []) for name in INIT_FROM_FLAGS)

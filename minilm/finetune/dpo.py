@@ -24,7 +24,7 @@ from minilm.config.settings import Config
 from minilm.config.spec import Spec
 from minilm.errors import InputError
 from minilm.files import write_bytes, writing
-from minilm.finetune.chat.batches import ExamplePacker, ExampleSet, pair_keys
+from minilm.finetune.chat.batches import ExamplePacker, pair_keys
 from minilm.finetune.sft import SFT
 from minilm.model.decoder import Sums
 from minilm.parallel.context import ContextSlice
@@ -77,8 +77,18 @@ class DPO(SFT):
         if find_reference(job, loop.state, loop.progress, loop.stop_requests, become_the_reference) and job.first_step:
             loop.restore()
 
-    def validate(self, forward: Forward, data: Any, spec: Spec, runtime: Runtime) -> dict[str, float]:
-        return preference_figures(forward, self.objective(spec, runtime), data, spec.batch_size)
+    def validate(
+        self, forward: Forward, data: Any, config: Config, batch_size: int, runtime: Runtime
+    ) -> dict[str, float]:
+        """Return the mean loss and rewards over the pairs."""
+        objective = Preference(config.dpo_beta, 0, runtime)
+
+        def measure(batch: Any) -> Metrics:
+            batch = replace(batch, counts=batch.counts._replace(targets=data.examples))
+            metrics = objective(forward(batch), batch)[1]
+            return {name: metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}
+
+        return {name: sum(totals) for name, totals in evaluate(measure, data, batch_size, runtime).items()}
 
 
 @dataclass(frozen=True)
@@ -125,17 +135,6 @@ class Preference:
             if mesh is not None:
                 dist.all_reduce(whole, group=mesh.get_group())
         return own, whole
-
-
-def preference_figures(forward: Forward, objective: Preference, data: ExampleSet, batch_size: int) -> dict[str, float]:
-    """Return the mean loss and rewards over the pairs. Every rank must call this."""
-
-    def measure(batch: Any) -> Metrics:
-        batch = replace(batch, counts=batch.counts._replace(targets=data.examples))
-        metrics = objective(forward(batch), batch)[1]
-        return {name: metrics[name] for name in ("loss", "reward_accuracy", "reward_margin")}
-
-    return {name: sum(totals) for name, totals in evaluate(measure, data, batch_size, objective.runtime).items()}
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minilm.config.settings import Config, refined
+from minilm.config.settings import Config, reads_pictures, refined
 from minilm.data.files import FileWatch, fingerprint
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer, template_of
@@ -37,7 +37,7 @@ def with_vision_config(config: Config) -> Config:
             config = refined(config, vision_tower=at_revision(config.vision_tower, folder))
     else:
         vision = VisionConfig.parse(config._vision or "")
-    if config.stage == "sft" and (vision.processor_settings or not config.dry_run):
+    if reads_pictures(config) and (vision.processor_settings or not config.dry_run):
         vision = _fit_to_a_row(vision, config)
     return refined(config, _vision=str(vision))
 

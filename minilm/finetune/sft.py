@@ -12,7 +12,16 @@ import torch
 
 from minilm.batch import CountedBatch, Shown
 from minilm.config.hardware import Hardware
-from minilm.config.settings import LENGTHS, Config, Layer, has_no_batch_flag, has_open_length, refined, with_defaults
+from minilm.config.settings import (
+    LENGTHS,
+    Config,
+    Layer,
+    has_no_batch_flag,
+    has_open_length,
+    reads_pictures,
+    refined,
+    with_defaults,
+)
 from minilm.config.spec import Spec
 from minilm.data import order
 from minilm.data.items import Tally
@@ -59,7 +68,7 @@ class SFT(Task):
         self, config: Config, inputs: Inputs, earlier: RunRecord | None, runtime: Runtime
     ) -> tuple[Config, Inputs]:
         sources, fingerprints = list(inputs.training), dict(inputs.fingerprints)
-        if _reads_pictures(config):
+        if reads_pictures(config):
             from minilm.finetune.pictures import watch_pictures
 
             fingerprints["pictures"] = watch_pictures(sources, [] if config.val_path else inputs.validation, runtime)
@@ -99,7 +108,7 @@ class SFT(Task):
     def largest_batch(self, batch: CountedBatch, spec: Spec) -> CountedBatch:
         """Return the batch that needs the most memory: every token is a target, and one picture fills each row."""
         rows, length = batch.tokens.shape
-        if _reads_pictures(spec.config):
+        if reads_pictures(spec.config):
             batch = replace(batch, pictures=([Shown(range(length), torch.empty(0), (1, length, length))],) * rows)
         return replace(batch, answers=(length,) * rows)
 
@@ -110,14 +119,6 @@ class SFT(Task):
 
     def encode_prompt(self, job: Job, prompt: str) -> list[int]:
         return cast(ExamplePacker, job.packer).encoder.prompt([{"role": "user", "content": prompt}])
-
-
-def _has_pairs(config: Config) -> bool:
-    return cast(SFT, find_task(config)).has_pairs
-
-
-def _reads_pictures(config: Config) -> bool:
-    return bool(config._vision) and not _has_pairs(config)
 
 
 def settle_template(
@@ -138,7 +139,7 @@ def settle_template(
         tokenizer, added = choose_template(tokenizer, new)
 
     placeholder = 0
-    if _reads_pictures(config):
+    if reads_pictures(config):
         from minilm.finetune.pictures import with_placeholder
 
         tokenizer, placeholder = with_placeholder(tokenizer, config._vision or "")
@@ -155,8 +156,10 @@ def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, An
     chat = inherited.get("chat", {})
     began = date.fromisoformat(chat["date"]) if chat.get("date") else None
     template = ChatTemplate(tokenizer, began, chat.get("as_release_2", False))
-    encoder = Encoder(template, config._vision if _reads_pictures(config) else None)
-    return ExamplePacker(encoder, config.max_seq_len, has_pairs=_has_pairs(config), packing=config.packing)
+    encoder = Encoder(template, config._vision if reads_pictures(config) else None)
+    return ExamplePacker(
+        encoder, config.max_seq_len, has_pairs=cast(SFT, find_task(config)).has_pairs, packing=config.packing
+    )
 
 
 def length_for_a_dry_run(config: Config) -> int:

@@ -82,7 +82,7 @@ class Decoder(nn.Module):
         self.loss: nn.Module = ChunkedCrossEntropy()
         # Context parallelism replaces this by a module that keeps only this rank's slice of each sequence.
         self.context_slice: nn.Module = nn.Identity()
-        self.markers: Any = None  # LoRA's `TokenRows`: special tokens' rows, which train in a frozen embedding
+        self.markers: Any = None  # None but under LoRA, which adds trained rows to a frozen embedding here
         self.vision: Any = None
         if config._vision:
             self.vision = load_leaf(VISION_ENCODER)(config._vision, config.dim)

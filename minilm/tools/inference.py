@@ -22,7 +22,7 @@ from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, gen
 from minilm.model.decoder import Decoder, Sums
 from minilm.model.generate import generate_rows
 from minilm.runtime.group import Runtime
-from minilm.trainer.evaluation import language_loss
+from minilm.trainer.task import find_task
 
 _TOKENS_AT_ONCE = 2048  # per batch in evaluation, which may hold all their logits at once
 
@@ -109,13 +109,18 @@ def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], c
 
     with evaluating(model):
         runtime = Runtime.alone(next(model.parameters()).device)
-        found = language_loss(forward, data, max(1, _TOKENS_AT_ONCE // length), runtime)
-    return figures(found["loss"], found["bpb"], data.tokens, data.bytes) | {"max_seq_len": length}
+        found = find_task(config).validate(forward, data, config, max(1, _TOKENS_AT_ONCE // length), runtime)
+    return figures(found, data.tokens, data.bytes) | {"max_seq_len": length}
 
 
-def figures(loss: float, bpb: float, tokens: int, size: int) -> dict[str, float]:
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    return {"loss": loss, "perplexity": perplexity, "bpb": bpb, "tokens": tokens, "bytes": size}
+def figures(found: dict[str, float], tokens: int, size: int) -> dict[str, float]:
+    """Add the perplexity and the data's size to what a task has measured, and leave out each source's own loss."""
+    loss, others = found["loss"], {name: value for name, value in found.items() if not name.startswith("loss/")}
+    return (
+        {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        | others
+        | {"tokens": tokens, "bytes": size}
+    )
 
 
 def _is_paths(data: Any) -> bool:

@@ -17,7 +17,7 @@ from minilm.config.spec import Spec
 from minilm.data.stream import BatchStream, Position
 from minilm.errors import log, printable
 from minilm.files import writing
-from minilm.finetune.dpo import score_missing
+from minilm.finetune.dpo import DPO, score_missing
 from minilm.run.metrics import StepStats
 from minilm.runtime.tracing import Operator, tracing
 from minilm.trainer.build import build_state
@@ -41,6 +41,7 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
         config = replace(config, out_dir=str(nowhere), profile=True, eval_tokens=1)
         job = set_up(config, choose_micro_batch=choose_micro_batch)
     spec, runtime, initialiser = job.spec, job.runtime, find_initialiser(job.spec.config)
+    task = find_task(spec.config)
     trace, snapshot = folder / f"trace-{runtime.rank}.json", folder / f"memory-{runtime.rank}.pickle"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +52,7 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
         profile = Profile(spec, runtime)
         state = build_state(spec, runtime)
         initialiser.fill(state, job, Hooks())
-        if spec.config.stage == "dpo":
+        if isinstance(task, DPO):
             with closing(replace(stream).batches(Position())) as ahead:
                 needed = islice(ahead, _WARM_UP_STEPS + spec.config.profile_interval + _TRACED_STEPS + 1)
                 score_missing(job, state, (batch for batch, _ in needed), lambda: None)
@@ -69,7 +70,7 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
     if not runtime.is_main or summary is None:
         return None
 
-    lines = header(job, state.model.size, initialiser.describe(state), find_task(spec.config).describe_data(job))
+    lines = header(job, state.model.size, initialiser.describe(state), task.describe_data(job))
     model, data, *_, batch, _, device, _ = map(printable, lines)
     files = f"trace    {trace}, for ui.perfetto.dev"
     if snapshot.exists():

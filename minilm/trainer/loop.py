@@ -4,13 +4,14 @@ import atexit
 import math
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn
 
 from minilm.batch import Batch, Counts, counted
+from minilm.config.layout import Layout
 from minilm.config.settings import Config
 from minilm.data.stream import Position
 from minilm.errors import Diverged, InputError, Interrupted, log
@@ -18,6 +19,7 @@ from minilm.run.branch import first_checkpoint, first_position, keep_first_check
 from minilm.run.manager import AsyncSaver
 from minilm.run.metrics import StepStats, from_record, to_record
 from minilm.runtime import launcher
+from minilm.runtime.group import Runtime
 from minilm.trainer.build import build_state
 from minilm.trainer.guard import Guard, Verdict
 from minilm.trainer.hooks import Hooks, record_hooks
@@ -25,7 +27,7 @@ from minilm.trainer.incidents import record_incident
 from minilm.trainer.initialiser import find_initialiser
 from minilm.trainer.logger import Logger
 from minilm.trainer.progress import Checkpointer, Interval, Progress
-from minilm.trainer.setup import set_up
+from minilm.trainer.setup import ChooseMicroBatch, set_up
 from minilm.trainer.step import FinishedStep, expert_load, train_step, train_steps
 from minilm.trainer.stopping import StopRequests, explaining_failures, explaining_timeouts
 from minilm.trainer.task import find_task
@@ -35,12 +37,18 @@ from minilm.trainer.terminal import header
 class TrainingLoop:
     """Runs a job. The constructor writes no file. All ranks run this in lockstep, except for `save_after_failure`."""
 
-    def __init__(self, config: Config, hooks: Hooks, data: Any = None, **seams: Any) -> None:
-        """Set up the job, and build or restore its state. `seams` are passed on to `set_up`."""
+    def __init__(
+        self,
+        config: Config,
+        hooks: Hooks,
+        data: Any = None,
+        choose_micro_batch: ChooseMicroBatch | None = None,
+        make_runtime: Callable[[str, float, Layout], Runtime] = Runtime,
+    ) -> None:
         launcher.end_with_torchrun()
         deadline = time.monotonic() + 60 * (config.max_minutes or math.inf)
         with explaining_timeouts(config.dist_timeout):
-            self.job = job = set_up(config, data, hooks, **seams)
+            self.job = job = set_up(config, data, hooks, choose_micro_batch, make_runtime)
         self.spec, self.runtime, self.folder, self.hooks = job.spec, job.runtime, job.folder, hooks
         self.task, self.initialiser = find_task(self.spec.config), find_initialiser(self.spec.config)
 

@@ -75,11 +75,11 @@ class Checkpointer:
         state, runtime = self._state, self._state.runtime
         weights = state.model.weights_to_save()
         tensors = self._optimizer_state.arrays(weights) | weight_tensors(weights)
-        stage, rank_in_stage = divmod(runtime.rank, runtime.layout.stage_ranks)
+        pp_stage, rank_in_stage = divmod(runtime.rank, runtime.layout.stage_ranks)
         if rank_in_stage > 0 and runtime.writers > 1:
             return tensors, {}
         document: dict[str, Any] = {"optimizer": self._optimizer_state.numbers()}
-        if stage == 0:
+        if pp_stage == 0:
             document |= {
                 "step": progress.step,
                 "model": None if self._hooks.model_fn else asdict(state.spec.model),
@@ -89,7 +89,7 @@ class Checkpointer:
                 "ended_epochs": progress.ended_epochs,
                 "guard": asdict(state.guard),
             }
-        return tensors, {stage_file(stage): json.dumps(document)}
+        return tensors, {stage_file(pp_stage): json.dumps(document)}
 
     def restore(self, folder: Path) -> Progress:
         """Load a checkpoint into the `TrainState`, and return its progress. Every rank must call this."""

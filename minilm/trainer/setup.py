@@ -66,7 +66,7 @@ def set_up(
     runtime = make_runtime(config.device, config.dist_timeout, _checked_layout(config, hooks))
     hardware, resume = runtime.on_rank(0, lambda: (runtime.hardware, resume))
     earlier = resume.record if resume else None  # the record of the resumed run, or of a new branch's parent
-    previous = earlier if resume and not resume.is_parent else None
+    previous = earlier if resume and not resume.is_parent else None  # the same, unless it is a parent's
     runtime.on_rank(0, lambda: _check_folder(folder, config, resumes=bool(previous)))
     if previous:
         runtime.on_all(folder.require_shared)

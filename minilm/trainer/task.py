@@ -115,9 +115,11 @@ class Task:
     def evaluators(self, job: Job) -> list[Evaluator]:
         return [self._validate] * bool(job.validation.tokens) + [self._sample] * job.spec.writes_samples
 
-    def validate(self, forward: Forward, data: AnyValidationSet, spec: Spec, runtime: Runtime) -> dict[str, float]:
-        """Return the `loss` and any other figures. They are logged with `val_` before their names."""
-        return language_loss(forward, data, spec.batch_size, runtime)
+    def validate(
+        self, forward: Forward, data: AnyValidationSet, config: Config, batch_size: int, runtime: Runtime
+    ) -> dict[str, float]:
+        """Return the `loss` and any other figures. A run logs them as `val_NAME`, and `minilm eval` prints them."""
+        return language_loss(forward, data, batch_size, runtime)
 
     def encode_prompt(self, job: Job, prompt: str) -> list[int]:
         """Turn a `--sample_prompt` into the tokens that the model continues."""
@@ -125,7 +127,7 @@ class Task:
 
     def _validate(self, job: Job, state: TrainState) -> dict[str, Any]:
         with state.model.evaluating() as forward:
-            figures = self.validate(forward, job.validation, job.spec, job.runtime)
+            figures = self.validate(forward, job.validation, job.spec.config, job.spec.batch_size, job.runtime)
         return {f"val_{name}": value for name, value in figures.items()}
 
     def _sample(self, job: Job, state: TrainState) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.config.settings import Config
+from minilm.config.settings import Config, reads_pictures
 from minilm.data.choices import Choices
 from minilm.data.formats.records import Field, NoTextField
 from minilm.errors import InputError, brief, suggestion
@@ -35,7 +35,7 @@ def read_conversations(
 ) -> tuple[list[str], Callable[[Sequence[Any], Path | str], Field], str]:
     """Return the paths that `entries` stand for, how their records are read, and what their fingerprint gains."""
     usual = (Shape if choices.reads_every_field else EarlyShape).named(stage, config.text_field)
-    usual = replace(usual, sees=bool(config._vision) and stage == "sft")
+    usual = replace(usual, sees=reads_pictures(config))
     paths, shapes = [], {}
     for entry in entries:
         if found := _look_up(entry, stage):
