@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from minilm.run.folder import RunFolder
 from minilm import Config
 from minilm.cli import main
 from minilm.config.spec import resolve
@@ -84,7 +85,7 @@ def test_at_full_size_a_dry_run_says_what_the_recipe_does(recipe, tmp_path):
     found = DRY_RUN.findall(recipe.read_text())
     assert found
     for command, said in found:
-        assert figures(answer_to(command, tmp_path)) == pytest.approx(figures(said), rel=0.02), __doc__
+        assert figures(answer_to(command, tmp_path)) == pytest.approx(figures(said), abs=0.11), __doc__  # a last digit
 
 
 @pytest.mark.slow
@@ -122,6 +123,9 @@ def test_shrunk_it_has_the_curve_of_one_process(recipe, make_config, corpus, tok
     succeed(ranks, train, ours)
     status, *said = minilm("compare", tmp_path / "baseline.json", ours.out_dir, "--skip", "time")
     assert status == 0 and len(column(ours, "loss")) == 15, said
+    # `compare` allows 2%, as between machines. Layouts differ only by rounding.
+    bound = 1e-4 if RunFolder(ours.out_dir).config().dtype == "float32" else 4e-3
+    assert column(ours, "loss") == pytest.approx(column(plain, "loss"), rel=bound)
 
 
 @pytest.mark.slow

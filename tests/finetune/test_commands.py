@@ -64,7 +64,7 @@ def test_eval_gives_the_runs_last_figures(minilm, tuning, stage, lora_rank):
     for flags in ([], ["--data_path", *config.val_path]):
         found, last = json.loads(minilm("eval", config.out_dir, "--json", *flags)[1]), metrics(config)[-1]
         for name in ["loss", "bpb"] if stage == "sft" else ["loss", "reward_accuracy", "reward_margin"]:
-            assert found[name] == pytest.approx(last[f"val_{name}"], rel=1e-3)
+            assert found[name] == pytest.approx(last[f"val_{name}"], rel=1e-4)
 
 
 def test_a_prompt_gets_the_answer_and_nothing_else(minilm, taught):

@@ -23,7 +23,7 @@ def assert_same_metrics(ours, theirs):
     for line, expected in zip(metrics(ours), metrics(theirs), strict=True):
         # At a margin of 0 the accuracy is rounding's.
         for name in expected.keys() - {"step_time_ms", "tokens_per_s", "reward_accuracy"}:
-            assert line[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), (name, line["step"])
+            assert line[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-5), (name, line["step"])
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_dpo_starts_at_ln_2_and_learns_the_preference(tuning, minilm, base, chan
     first, *_, last = metrics(config)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert last["val_loss"] < 0.65 and last["val_reward_accuracy"] > 0.7
-    assert json.loads(minilm("eval", config.out_dir, "--json")[1])["loss"] == pytest.approx(last["val_loss"], rel=1e-3)
+    assert json.loads(minilm("eval", config.out_dir, "--json")[1])["loss"] == pytest.approx(last["val_loss"], rel=1e-4)
 
 
 def test_validation_is_of_the_answers_too(tuning, data, tmp_path, minilm):

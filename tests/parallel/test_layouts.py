@@ -52,7 +52,7 @@ def first_gradients(config):
     return gradients | dict(trainer.model.named_buffers())  # the routers' biases, at the end
 
 
-def assert_same_curve(ours, theirs, rel=1e-3):
+def assert_same_curve(ours, theirs, rel=1e-4):
     for line, expected in zip(metrics(ours), metrics(theirs), strict=True):
         for name in expected.keys() - {"step_time_ms", "tokens_per_s"}:
             assert line[name] == pytest.approx(expected[name], rel=rel), (name, line["step"])
@@ -160,7 +160,7 @@ def test_a_checkpoint_resumes_under_any_other_layout(make_config, kind, layouts)
     for number, (world_size, layout) in enumerate(layouts, 1):
         succeed(world_size, fit_from_random_weights, replace(other, stop_step=2 * number, **layout))
     assert_same_curve(other, plain)
-    torch.testing.assert_close(*(load(each.out_dir)[0].state_dict() for each in (other, plain)), rtol=0, atol=1e-3)
+    torch.testing.assert_close(*(load(each.out_dir)[0].state_dict() for each in (other, plain)), rtol=0, atol=1e-4)
     assert resolve(Config.from_args(["--config", f"{other.out_dir}/config.yaml"]), 1).global_batch_size == 8
 
 
@@ -201,8 +201,9 @@ def test_mixed_precision_and_compilation(make_config, world_size, layout):
     plain = make_config("plain", **RUN | same)
     succeed(world_size, fit, other)
     fit(plain)
-    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-2)
-    assert column(other, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.1)
+    # Half precision stands against float32 here, and bfloat16 rounds each number by up to 0.4%.
+    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=4e-3)
+    assert column(other, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.02)
 
 
 def fit_with_one_popular_expert(config):

@@ -111,7 +111,7 @@ def test_a_large_export_from_a_divided_checkpoint_takes_several_files(make_confi
     model = Trainer(continuing(tmp_path / "hf", make_config)).model
     plain = load(trained(make_config("plain", **MOE)))[0]
     for logits in (stock(tmp_path / "hf")(TOKENS).logits, model(TOKENS)):
-        torch.testing.assert_close(logits, plain(TOKENS), atol=2e-3, rtol=0)
+        torch.testing.assert_close(logits, plain(TOKENS), atol=1e-4, rtol=0)
     monkeypatch.undo()
     export(run, tmp_path / "hf", "bfloat16", overwrite=True)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").eos_token == "<|endoftext|>"

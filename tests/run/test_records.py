@@ -92,7 +92,7 @@ class PassesOn(Decoder):
 def test_a_decoder_may_give_a_tuple(make_config, reference_run, model_fn):
     config = make_config()
     Trainer(config, model_fn=model_fn).fit()
-    assert curve(config)[-1] == pytest.approx(curve(reference_run)[-1], rel=1e-3)
+    assert curve(config)[-1] == pytest.approx(curve(reference_run)[-1], rel=1e-4)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def test_two_torchrun_launchers_train_one_job(make_config):
     finally:
         for node in nodes:
             node.kill()
-    assert column(config, "loss") == pytest.approx(column(fit(make_config("plain", max_steps=4)), "loss"), rel=1e-3)
+    assert column(config, "loss") == pytest.approx(column(fit(make_config("plain", max_steps=4)), "loss"), rel=1e-5)
 
 
 # As much of Slurm as the script uses: srun starts two tasks, and gives the highest of their statuses.

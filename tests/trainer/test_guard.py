@@ -79,7 +79,7 @@ def test_one_ranks_bad_step_is_skipped_by_all_and_recorded(make_config, tokenize
     # The fault was not in the model, so a replay gives the step as it would have been.
     healthy = metrics(fit(make_config("healthy", global_batch_size=8)))[6]
     loss, norm = replay(folder).rpartition("(loss ")[2].rstrip(")").split(", gradient norm ")
-    assert (float(loss), float(norm)) == pytest.approx((healthy["loss"], healthy["grad_norm"]), rel=1e-3)
+    assert (float(loss), float(norm)) == pytest.approx((healthy["loss"], healthy["grad_norm"]), rel=1e-4)
 
 
 def break_weights(config, changes):

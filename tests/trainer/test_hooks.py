@@ -43,7 +43,7 @@ def test_an_own_model_learns_and_resumes_exactly(make_config):
     fit_own(replace(halves, stop_step=5))
     assert curve(fit_own(halves)) == curve(whole)
     assert column(whole, "loss")[-1] < column(whole, "loss")[0] - 0.5
-    with pytest.raises(InputError, match="model of your own"):
+    with pytest.raises(InputError, match="custom model"):
         load(whole.out_dir)
 
 
@@ -52,15 +52,15 @@ def test_an_own_model_on_two_ranks_gives_the_same_curve(make_config, parallel):
     plain, other = fit_own(make_config("plain")), make_config(batch_size=2, parallel=parallel, recompute="full")
     succeed(2, fit_own, replace(other, stop_step=5))
     succeed(2, fit_own, other)
-    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-3)
+    assert column(other, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
 
 
 def test_an_own_loss_trains_and_evaluation_stays_plain(make_config):
     plain, doubled = fit(make_config("plain", grad_clip=0)), make_config(grad_clip=0)
     Trainer(doubled, loss_fn=lambda logits, batch: 2 * cross_entropy(logits, batch)).fit()
     # Neither optimizer notices a gradient's scale.
-    assert column(doubled, "loss") == pytest.approx([2 * loss for loss in column(plain, "loss")], rel=1e-3)
-    assert curve(doubled)[-1]["val_loss"] == pytest.approx(curve(plain)[-1]["val_loss"], rel=1e-3)
+    assert column(doubled, "loss") == pytest.approx([2 * loss for loss in column(plain, "loss")], rel=1e-4)
+    assert curve(doubled)[-1]["val_loss"] == pytest.approx(curve(plain)[-1]["val_loss"], rel=1e-4)
 
 
 def test_an_own_optimizers_groups_follow_the_schedule_in_proportion(make_config):
@@ -147,7 +147,7 @@ def test_a_variant_starts_like_the_original_and_is_never_taken_for_it(make_confi
     assert variant["layers.0.self_attn.strength"] == 0.7
     fit_with(config, model_fn=side_by_side)  # which has the very same parameters
     for attempt, message in [
-        (lambda: load(config.out_dir), "model of your own"),
+        (lambda: load(config.out_dir), "custom model"),
         (lambda: Trainer(config), "was trained with its own model_fn"),
         (lambda: Trainer(config, model_fn=gated), "holds another model: layers.0.self_attn.strength"),
         (lambda: Trainer(config, model_fn=side_by_side, optimizer_fn=adafactor), "without its own optimizer_fn"),

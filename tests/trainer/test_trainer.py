@@ -113,7 +113,7 @@ def test_compiled_blocks_share_one_graph_and_match_eager(make_config):
         randomise(trainer.model)
         trainer.fit()
         curves.append(column(config, "loss") + column(config, "grad_norm"))
-    assert curves[0] == pytest.approx(curves[1], rel=1e-3)
+    assert curves[0] == pytest.approx(curves[1], rel=1e-4)
     assert graphs["unique_graphs"] - before == 3  # the trial of the compiler, the block and the loss
 
 

@@ -61,7 +61,9 @@ def test_smolvlm_has_the_logits_of_transformers_and_lora_lowers_its_loss(emoji, 
     data = {"data_path": emoji / "emoji.train.jsonl", "val_path": write_records(tmp_path / "val.jsonl", few)}
     run = Config(**data, stage="sft", init_from=SMOLVLM, out_dir=tmp_path / "run", lora_rank=8, max_seq_len=192)
     vars(run).update(max_steps=4, device="cpu", dtype="float32", compile="false")
-    before = json.loads(minilm("eval", SMOLVLM, "--data_path", data["val_path"], "--json")[1])["loss"]
-    assert metrics(fit(run))[-1]["val_loss"] < 0.9 * before
+    # At the run's length a picture is one tile, as the run sees it. A longer row would take seventeen.
+    before = json.loads(minilm("eval", SMOLVLM, "--data_path", data["val_path"], "--max_seq_len", 192, "--json")[1])
+    assert metrics(fit(run))[-1]["val_loss"] < 0.9 * before["loss"]
     assert minilm("export", run.out_dir, tmp_path / "hf")[0] == 0
-    assert_their_logits(run.out_dir, tmp_path / "hf", emoji / "emoji.val.jsonl", tolerance=1e-3, count=1, length=128)
+    # Over 30 layers float32 alone moves a logit by 7e-5, which leaves the 1e-4 of the small models no room.
+    assert_their_logits(run.out_dir, tmp_path / "hf", emoji / "emoji.val.jsonl", tolerance=3e-4, count=1, length=128)
