@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from minilm.run.folder import RunFolder
 from minilm import Config
 from minilm.cli import main
 from minilm.config.spec import resolve
+from minilm.run.folder import RunFolder
 from tests.finetune.parts import conversations, write_records
 from tests.helpers import ROOT, column, fit, fit_from_random_weights, succeed
 from tests.vision.parts import illustrated, save_qwen, save_qwen_30b_config

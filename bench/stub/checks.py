@@ -94,8 +94,7 @@ def _of_one_rank(case: Case, counts: Counts) -> Iterator[str]:
 
     if "dry_run_allocated_bytes" in counts:
         allocated, reserved = dry_run_errors(counts)
-        is_known_off = _DEEPSEEK in case.flags and _DUALPIPEV in case.flags  # see docs/dry-run.md
-        if abs(allocated) > _ALLOCATED * (1 + is_known_off) or not -_RESERVED_LOW <= reserved <= _RESERVED_HIGH:
+        if abs(allocated) > _ALLOCATED or not -_RESERVED_LOW <= reserved <= _RESERVED_HIGH:
             yield f"the dry run is off by {allocated:+.2%} allocated and {reserved:+.2%} reserved"
 
 

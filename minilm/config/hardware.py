@@ -46,7 +46,8 @@ class Hardware:
     multiplies_bfloat16: bool = False
     generation: int = 0  # of a CUDA device: its major compute capability
     built_with_flash: bool = True  # some of PyTorch's builds for Windows lack FlashAttention
-    threads: int = 0  # how many a CUDA device runs at once. Some kernels size their scratch space by it
+    multiprocessors: int = 0  # of a CUDA device. Some kernels size their scratch space by them
+    threads_each: int = 2048  # how many a multiprocessor runs at once
 
     @property
     def is_host(self) -> bool:
@@ -128,23 +129,22 @@ def _card(name: str, hardware: Hardware, gib: float, model: str, link: float) ->
     return Target(name, hardware, gib * GIB, published_peak(model) or 0, link)
 
 
-# Threads are the card's multiprocessors, times the threads of each.
-_A100, _HOPPER = Hardware("cuda", True, 8, threads=108 * 2048), Hardware("cuda", True, 9, threads=132 * 2048)
+_A100, _HOPPER = Hardware("cuda", True, 8, multiprocessors=108), Hardware("cuda", True, 9, multiprocessors=132)
 _ANY_GPU = Target("a CUDA GPU", _A100, None, 100e12, 16e9)
 TARGETS = {
     target.name: target
     for target in (
         Target("cpu", Hardware("cpu"), None, 0.1e12, 1e9),  # the memory and the dtype are this machine's
-        _card("t4", Hardware("cuda", False, 7, threads=40 * 1024), 14.6, "T4", 16e9),
-        _card("rtx3090", replace(_A100, threads=82 * 1536), 23.6, "RTX 3090", 16e9),
-        _card("rtx4090", replace(_A100, threads=128 * 1536), 23.6, "RTX 4090", 16e9),
-        _card("rtx5090", Hardware("cuda", True, 12, threads=170 * 1536), 31.4, "RTX 5090", 64e9),
-        _card("l40s", replace(_A100, threads=142 * 1536), 44.5, "L40S", 32e9),
+        _card("t4", Hardware("cuda", False, 7, multiprocessors=40, threads_each=1024), 14.6, "T4", 16e9),
+        _card("rtx3090", replace(_A100, multiprocessors=82, threads_each=1536), 23.6, "RTX 3090", 16e9),
+        _card("rtx4090", replace(_A100, multiprocessors=128, threads_each=1536), 23.6, "RTX 4090", 16e9),
+        _card("rtx5090", Hardware("cuda", True, 12, multiprocessors=170, threads_each=1536), 31.4, "RTX 5090", 64e9),
+        _card("l40s", replace(_A100, multiprocessors=142, threads_each=1536), 44.5, "L40S", 32e9),
         _card("a100-40", _A100, 39.4, "A100", 300e9),
         _card("a100-80", _A100, 79.1, "A100", 300e9),
         _card("h100", _HOPPER, 79.1, "H100", 450e9),
         _card("h200", _HOPPER, 139.8, "H200", 450e9),
-        _card("b200", Hardware("cuda", True, 10, threads=148 * 2048), 178.3, "B200", 900e9),
+        _card("b200", Hardware("cuda", True, 10, multiprocessors=148), 178.3, "B200", 900e9),
         _card("ascend910b", Hardware("npu", True), 60.9, "Ascend 910B", 196e9),
         _card("ascend910c", Hardware("npu", True), 61.2, "Ascend 910C", 196e9),
     )

@@ -51,7 +51,8 @@ def describe(device: torch.device) -> Hardware:
             multiplies_bfloat16=card.major >= 8,
             generation=card.major,
             built_with_flash=torch.backends.cuda.is_flash_attention_available(),
-            threads=card.multi_processor_count * card.max_threads_per_multi_processor,
+            multiprocessors=card.multi_processor_count,
+            threads_each=card.max_threads_per_multi_processor,
         )
     if device.type == "npu":
         return Hardware("npu", torch.get_device_module(device).is_bf16_supported())

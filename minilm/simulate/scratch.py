@@ -18,6 +18,8 @@ def scratch_bytes(operation: Any, args: Any, result: Any, hardware: Hardware) ->
     if not hardware.generation:
         return []
     # The CPU's attention stands in for the GPU's.
+    if operation is aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return _attention_forward(args[0], args[1], hardware)
     if operation is aten._scaled_dot_product_flash_attention_for_cpu_backward.default or operation.__name__.startswith(
         "_varlen_attn_backward"
     ):
@@ -30,6 +32,20 @@ def scratch_bytes(operation: Any, args: Any, result: Any, hardware: Hardware) ->
     if operation is aten.linalg_vector_norm.default and len(args) > 2:
         return _reduction(args[0], args[2], result.numel(), hardware)
     return []
+
+
+def _attention_forward(q: Tensor, k: Tensor, hardware: Hardware) -> list[int]:
+    """Return the sizes of FlashAttention's partial results. It splits the keys if the queries do not fill the card."""
+    batch, heads, time, size = q.shape
+    rows, blocks, slots = batch * heads * time, batch * heads * ceil(time / 64), 2 * hardware.multiprocessors
+    if not hardware.has_flash_attention(str(q.dtype).removeprefix("torch.")) or not 0 < blocks < 0.8 * slots:
+        return []
+    key_blocks = ceil(k.shape[2] / (256 if size <= 64 else 128 if size <= 128 else 64))
+    counts = {ceil(key_blocks / each) for each in range(1, key_blocks + 1)}
+    busy = {count: blocks * count / ceil(blocks * count / slots) for count in counts if count <= min(128, slots)}
+    splits = min(count for count in busy if busy[count] >= 0.85 * max(busy.values()))
+    grain = 32 if size <= 128 else 64
+    return [4 * splits * rows, 4 * splits * rows * ceil(size / grain) * grain] if splits > 1 else []
 
 
 def _attention_backward(q: Tensor, k: Tensor) -> list[int]:
@@ -45,7 +61,7 @@ def _reduction(x: Tensor, axes: list[int] | None, outputs: int, hardware: Hardwa
         return []
     width = min(32, 1 << max(0, (outputs // 4).bit_length() - 1))
     per_thread = ceil(x.numel() / outputs / (128 // width))
-    blocks, wanted_blocks = ceil(outputs / 4 / width), hardware.threads // 128
+    blocks, wanted_blocks = ceil(outputs / 4 / width), hardware.multiprocessors * hardware.threads_each // 128
     if per_thread < 256 or blocks > wanted_blocks:
         return []
     parts = max(min(ceil(wanted_blocks / blocks), ceil(per_thread / 16)), ceil(per_thread / 256))
