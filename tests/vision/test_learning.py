@@ -65,5 +65,5 @@ def test_smolvlm_has_the_logits_of_transformers_and_lora_lowers_its_loss(emoji, 
     before = json.loads(minilm("eval", SMOLVLM, "--data_path", data["val_path"], "--max_seq_len", 192, "--json")[1])
     assert metrics(fit(run))[-1]["val_loss"] < 0.9 * before["loss"]
     assert minilm("export", run.out_dir, tmp_path / "hf")[0] == 0
-    # Over 30 layers float32 alone moves a logit by 7e-5, which leaves the 1e-4 of the small models no room.
+    # Over its 30 layers a logit differs by up to 7e-5, twenty times as much as in the small models.
     assert_their_logits(run.out_dir, tmp_path / "hf", emoji / "emoji.val.jsonl", tolerance=3e-4, count=1, length=128)
