@@ -41,7 +41,7 @@ class CachingAllocator:
         self.allocated = self.reserved = self.peak_reserved = 0
         self.retries = 0  # how often the cache had to be given back
         self._free: dict[Pool, list[MemoryBlock]] = defaultdict(list)
-        self._next_address = 0
+        self._lowest_address = 1 << 62
 
     def allocate(self, requested: int, stream: int = 0) -> MemoryBlock:
         size = _round_up(requested + self.padding, _GRAIN)
@@ -99,8 +99,8 @@ class CachingAllocator:
             for blocks in self._free.values():
                 self.reserved -= sum(block.size for block in blocks if not block.before and not block.after)
                 blocks[:] = [block for block in blocks if block.before or block.after]
-        self._next_address += size
-        return self.add_segment(size, self._next_address - size, pool)
+        self._lowest_address -= size  # the driver hands them out downwards, which decides between equal blocks
+        return self.add_segment(size, self._lowest_address, pool)
 
     def _reserve(self, size: int) -> None:
         self.reserved += size

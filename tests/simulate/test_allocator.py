@@ -113,3 +113,12 @@ def test_blocks_never_overlap_and_all_comes_back(kind, actions):
             assert not any(
                 b is not a and b.pool == a.pool and a.address <= b.address < a.address + a.size for b in live
             )
+
+
+def test_of_two_equal_free_blocks_the_newer_segments_is_taken():
+    """CUDA's allocator takes the lower address, and an H100's driver gave later segments lower ones."""
+    allocator = CachingAllocator()
+    older, newer = allocator.allocate(24 * MIB), allocator.allocate(24 * MIB)
+    allocator.free(older)
+    allocator.free(newer)
+    assert allocator.allocate(24 * MIB) is newer
