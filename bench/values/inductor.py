@@ -29,6 +29,9 @@ def install() -> None:
     _decide_as_for_a_gpu()
     lowering.lowerings[torch.ops.aten.mm.dtype] = lowering.fallback_handler(torch.ops.aten.mm.dtype)
     _library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+    _library.impl(
+        "addmm.dtype_out", lambda x, a, b, dtype, out: torch.addmm(x, a.to(dtype), b.to(dtype), out=out), "CPU"
+    )
     torch.library.register_kernel("torch_attn::_varlen_attn", "cpu", _varlen_forward)
     torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cpu", _varlen_backward)
 

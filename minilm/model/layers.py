@@ -60,6 +60,7 @@ class Kernels:
     shared_heads: bool = False  # fused attention takes fewer KV heads than query heads
     chunked_attention: bool = False
     variable_length: bool = False  # packed documents are attended to by their offsets, and need no mask
+    float32_products: bool = False  # a matmul in half precision can add its result to a float32 tensor
     joined_projections: bool = False  # one matmul for Q, K and V, and one for gate and up
     grouped_experts: bool = False
     logits_at_once: int = 1 << 21  # the number of logits in one chunk of the loss
@@ -73,6 +74,7 @@ class Kernels:
             shared_heads=hardware.attends_to_shared_heads(dtype),
             chunked_attention=hardware.is_host,
             variable_length=fused_attention and hardware.has_flash_attention(dtype),
+            float32_products=hardware.has_float32_products,
             joined_projections=hardware.has_float32_products,
             grouped_experts=hardware.has_grouped_matmul(dtype),
             # A CPU wants a chunk that stays in its cache, an accelerator one that is worth a launch.

@@ -51,17 +51,18 @@ class ChunkedCrossEntropy(nn.Module):
         return grad_logits
 
     def backward_chunk(
-        self, grad_logits: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, grad_head: Tensor | None
-    ) -> Tensor:
-        """Add a chunk's part to `grad_head`, which is None for a frozen head, and return the gradient of `hidden`."""
-        counted = targets != IGNORE
-        if grad_head is not None:
-            inputs = hidden.where(counted, 0)
-            if hidden.dtype == torch.float32:
-                torch.addmm(grad_head, grad_logits.T, inputs, out=grad_head)
-            else:
-                grad_head.add_((grad_logits.T @ (inputs / _HEADROOM)).float(), alpha=_HEADROOM)
-        return (grad_logits @ head).where(counted, 0)
+        self, grad_logits: Tensor, hidden: Tensor, head: Tensor, grad_head: Tensor | None, grad_hidden: Tensor
+    ) -> None:
+        """Add a chunk's part to `grad_head`, which is None for a frozen head, and then fill `grad_hidden`."""
+        if grad_head is None:
+            pass
+        elif hidden.dtype == torch.float32:
+            torch.addmm(grad_head, grad_logits.T, hidden, out=grad_head)
+        elif self.kernels.float32_products:
+            torch.addmm(grad_head, grad_logits.T, hidden, out_dtype=torch.float32, out=grad_head)
+        else:
+            grad_head.add_((grad_logits.T @ (hidden / _HEADROOM)).float(), alpha=_HEADROOM)
+        torch.mm(grad_logits, head, out=grad_hidden)
 
     def rows(self, vocab_size: int, dim: int) -> int:
         """Return the rows per chunk. With far fewer than `dim`, adding up gradients costs more than making them."""
@@ -76,7 +77,9 @@ class _LossAndGradient(torch.autograd.Function):
         head, hidden = weight.detach().to(hidden.dtype), hidden.detach()
         total = hidden.new_zeros((), dtype=torch.float32)
         if training:
-            grad_hidden = torch.empty_like(hidden)
+            # A row without a target must not reach the head's gradient. Each chunk's gradient then replaces its rows.
+            is_ignored = targets == IGNORE
+            counted = grad_hidden = hidden.masked_fill(is_ignored, 0)
             grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
             ctx.save_for_backward(grad_hidden, grad_weight)
 
@@ -85,8 +88,10 @@ class _LossAndGradient(torch.autograd.Function):
             grad_logits = loss.forward_chunk(hidden[rows], head, targets[rows], total)
             if training:
                 with loss.gradient_scope():
-                    grad_hidden[rows] = loss.backward_chunk(grad_logits, hidden[rows], head, targets[rows], grad_weight)
+                    loss.backward_chunk(grad_logits, counted[rows], head, grad_weight, grad_hidden[rows])
             del grad_logits  # before the next chunk's are made
+        if training:
+            grad_hidden.masked_fill_(is_ignored, 0)
         return total
 
     @staticmethod

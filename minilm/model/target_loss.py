@@ -38,8 +38,9 @@ class _TokenLosses(torch.autograd.Function):
         (hidden, weight, targets), loss = (each.detach() for each in ctx.saved_tensors), ctx.loss
         head, size, grad_hidden = weight.to(hidden.dtype), loss.rows(*weight.shape), torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad = grad.where(targets != IGNORE, 0)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             grad_logits = loss.score(hidden[rows], head, targets[rows].clamp(min=0))[1].mul_(grad[rows])
-            grad_hidden[rows] = loss.backward_chunk(grad_logits, hidden[rows], head, targets[rows], grad_weight)
+            loss.backward_chunk(grad_logits, hidden[rows], head, grad_weight, grad_hidden[rows])
             del grad_logits  # before the next chunk's are made
         return grad_hidden, grad_weight, None, None

@@ -71,7 +71,7 @@ def _compile(model: nn.Module, blocks: Iterable[nn.Module], hardware: Hardware) 
     if isinstance(loss, ChunkedCrossEntropy):
         parts.append((loss, "forward_chunk"))
         if isinstance(model, Decoder) and not hardware.is_host:  # these are many launches, but little work
-            parts += [(loss, "backward_chunk"), (model.rotary, "forward"), (getattr(model, "norm", None), "forward")]
+            parts += [(model.rotary, "forward"), (getattr(model, "norm", None), "forward")]
     # Dynamo would cut each graph at DDP's buckets, for an overlap that separate blocks have anyway.
     whole = torch._dynamo.config.patch(optimize_ddp=False)
     for owner, name in parts:

@@ -175,8 +175,8 @@ class _Watching(TorchDispatchMode):
         if func is aten._grouped_mm.default:  # whose shapes PyTorch works out only for bfloat16
             halves = [torch.empty_strided(each.shape, each.stride(), dtype=torch.bfloat16) for each in args[:2]]
             return args[0].new_empty(self.memo.call(func, (*halves, *args[2:]), kwargs).shape)
-        if func is aten.cat.out and kwargs["out"].numel():
-            return kwargs["out"]  # which has its size already
+        if func in (aten.cat.out, aten.addmm.dtype_out) and kwargs["out"].numel():
+            return kwargs["out"]  # which has its size already. PyTorch 2.11 would fail on the second
         if func.namespace == "profiler":
             with torch._C._DisableTorchDispatch():
                 return func(*args, **kwargs)

@@ -61,6 +61,7 @@ def assert_like_gradients(fast, plain, tokens=TOKENS, positions=None, within=0.0
 def float32_products():
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+    library.impl("addmm.dtype_out", lambda x, a, b, _, out: torch.addmm(x, a.float(), b.float(), out=out), "CPU")
     yield
     library._destroy()
 
@@ -70,6 +71,12 @@ def test_joined_projections_give_the_plain_gradients_in_fewer_matmuls(graphs, fl
     fast = compiled(build(dtype=torch.float16, **changes), joined_projections=True)
     assert_like_gradients(fast, build(False, **changes), within=0.01)
     assert count(graphs, "mm.") == 3 * 4
+
+
+def test_a_loss_with_float32_products_gives_the_plain_gradients(float32_products):
+    fast = build(dtype=torch.float16, tie_embeddings=False)
+    use_kernels(fast, Kernels(float32_products=True, logits_at_once=1))
+    assert_like_gradients(fast, build(False, tie_embeddings=False), within=0.01)
 
 
 def test_a_projection_with_a_hook_is_not_joined_away(graphs, float32_products):
