@@ -187,6 +187,9 @@ class Config:
     )
     adam_betas: Sequence[float] = setting((), "AdamW's two; by default 0.9 0.95, or 0.5 0.99 beside Muon")
     weight_decay: float = setting(0.1, "decoupled decay of the blocks' matrices", least=0, most=1e6)
+    repeat_decay: float = setting(
+        1.0, "factor on the decay that keeps repeated data from being learnt by heart; 0 means none", least=0, most=1e6
+    )
     grad_clip: float = setting(1.0, "largest global gradient norm; 0 means no clipping", least=0)
     seed: int = setting(0, "decides the initial weights and the order of the data", least=0)
 

@@ -32,6 +32,8 @@ class Recipe:
     min_lr_divisor: float = 100
     wsd_decay_fraction: float = 0.65
     warms_up_again: bool = False  # when a run is extended after its rate has fallen
+    decay_per_epoch: float = 0  # of the weights, once the data repeats; see `repeat_decay`
+    most_decay_per_step: float = 0.5
 
     # Standard deviations of the initial weights.
     embedding_std: float = 0.02
@@ -71,6 +73,7 @@ NEW_RUNS = Recipe(
     batch_exponent=0.25,
     length_exponent=0.25,
     warms_up_again=True,
+    decay_per_epoch=1.3,
     widest_embedding=1024,
     alternate_last_gain=True,
     drawn_together=1 << 20,
@@ -146,6 +149,7 @@ class Spec:
     auto: Mapping[str, str]  # what `auto` means for `dtype` and `compile`, whether or not it was asked for
 
     trained_tokens: tuple[int, ...] = ()  # their rows train even if the rest of the embedding is frozen
+    data_tokens: int | None = None  # the size of the data, if the weights have learnt from no other
 
     @property
     def trackers(self) -> tuple[str, ...]:
@@ -265,15 +269,21 @@ def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int, sta
     return min(limit for limit in limits if limit)
 
 
+def short_run_rate(config: Config, recipe: Recipe, step_tokens: int) -> float:
+    """Return the best peak rate for this optimizer, width and batch, in a run of up to 500 steps from scratch."""
+    width = min(1, recipe.base_dim / config.dim) ** 0.5
+    if config.optimizer != "muon":
+        return recipe.adamw_rate * width
+    # It was tuned on steps of 4,096 tokens. A larger batch has less noise, until little is left to lose.
+    return recipe.muon_rate * width * min(4, max(1 / 4, step_tokens / 4096)) ** recipe.batch_exponent
+
+
 def _learning_rates(config: Config, recipe: Recipe, step_tokens: int, steps: int) -> tuple[float, float]:
     """Return the peak and the final learning rate. Defaults are rounded, so that they read well in config.yaml."""
     peak, final = config.learning_rate, config.min_lr
     if peak is None:
-        peak = recipe.muon_rate if config.optimizer == "muon" else recipe.adamw_rate
-        peak *= min(1, recipe.base_dim / config.dim) ** 0.5
+        peak = short_run_rate(config, recipe, step_tokens)
         if config.optimizer == "muon":
-            # It was tuned on 500 steps of 4,096 tokens. A larger batch has less noise, until little is left to lose.
-            peak *= min(4, max(1 / 4, step_tokens / 4096)) ** recipe.batch_exponent
             peak /= max(1, steps / 500) ** recipe.length_exponent
         if config.init_from:
             peak /= recipe.init_from_divisor

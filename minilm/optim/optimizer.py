@@ -1,4 +1,4 @@
-"""A model's optimizers, and the learning rate that they follow."""
+"""A model's optimizers, and the learning rate and weight decay that they follow."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from minilm.config.spec import Extension, Spec
+from minilm.config.spec import Extension, Spec, short_run_rate
 from minilm.errors import log
 from minilm.optim.compiled import compiled_stages
 from minilm.optim.muon import Muon
@@ -69,8 +69,25 @@ def extensions(before: Spec, now: Spec, step: int) -> list[Extension]:
     return [*earlier, Extension(step, before.steps, rate if would_jump and now.config.warmup_iters else None)]
 
 
+def repeat_decay(spec: Spec, step: int) -> float:
+    """Return the least weight decay at `step`. It is 0 in the first epoch, and grows with the root of the later ones.
+
+    Weights that lose most of their size within an epoch keep what recurs in the text, and not the text itself.
+    """
+    if not spec.data_tokens:
+        return 0
+    recipe, repeats = spec.recipe, max(0, spec.tokens_at(step) / spec.data_tokens - 1)
+    per_epoch = spec.config.repeat_decay * recipe.decay_per_epoch * repeats**0.5
+    per_step = min(per_epoch * spec.tokens_per_step / spec.data_tokens, recipe.most_decay_per_step)
+    # A step takes the decay times the rate. At a low rate it must take less, or the weights could not keep their size.
+    return per_step / max(spec.learning_rate, short_run_rate(spec.config, recipe, spec.tokens_per_step))
+
+
 def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Runtime) -> list[Optimizer]:
-    """Build `--optimizer` for the projections and AdamW for the rest. `parameters` maps each to its `Role.group`."""
+    """Build `--optimizer` for the projections and AdamW for the rest. `parameters` maps each to its `Role.group`.
+
+    A group's "repeat_decay" is its factor on `repeat_decay`.
+    """
     by_group: dict[str, list[Tensor]] = {
         name: [] for name in ("projections", "outputs", "routers", "embeddings", "vectors")
     }
@@ -89,22 +106,27 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
             "Muon found no blocks in this model, so AdamW trains all of it; keep its layers in an nn.ModuleList"
         )
     if spec.config.optimizer == "adamw" or not projections:
-        groups: list[dict[str, Any]] = [{"params": params} for params in by_group.values()]
-        groups.append({"params": projections, "weight_decay": spec.config.weight_decay})
-        return [adamw(groups, betas=betas or recipe.adamw_betas)]
+        groups: dict[str, dict[str, Any]] = {name: {"params": params} for name, params in by_group.items()}
+        groups["embeddings"]["repeat_decay"] = 1
+        groups["projections"] = {"params": projections, "weight_decay": spec.config.weight_decay, "repeat_decay": 1}
+        return [adamw(groups.values(), betas=betas or recipe.adamw_betas)]
 
     ratios = {"routers": 1, "embeddings": recipe.embedding_rate_ratio, "vectors": recipe.vector_rate_ratio}
-    groups = [{"params": params, "lr": ratios[name] * lr} for name, params in by_group.items()]
+    groups = {name: {"params": params, "lr": ratios[name] * lr} for name, params in by_group.items()}
+    groups["embeddings"]["repeat_decay"] = 1 / ratios["embeddings"]  # so that they shrink as fast as the projections
     mesh = runtime.meshes.data
     replicas = mesh.get_group("replica") if mesh is not None and "replica" in (mesh.mesh_dim_names or ()) else None
     dtype = torch.bfloat16 if spec.dtype == "bfloat16" else torch.float32
-    matrices: list[dict[str, Any]] = [{"params": inputs}, {"params": outputs, "lr": recipe.output_rate_ratio * lr}]
+    matrices: list[dict[str, Any]] = [
+        {"params": inputs, "repeat_decay": 1},
+        {"params": outputs, "repeat_decay": 1, "lr": recipe.output_rate_ratio * lr},
+    ]
     muon = Muon(
         matrices, lr, recipe.muon_momentum, spec.config.weight_decay, dtype=dtype, group=replicas, _recipe=recipe
     )
     if spec.compile and not runtime.hardware.is_host:  # a CPU would take longer to compile it than it saves
         muon._stages = compiled_stages()
-    return [muon, adamw(groups, betas=betas or recipe.betas_beside_muon)]
+    return [muon, adamw(groups.values(), betas=betas or recipe.betas_beside_muon)]
 
 
 class Optimizers(list[Optimizer]):
@@ -126,11 +148,16 @@ class Optimizers(list[Optimizer]):
             sizes[ratio] += sum(parameter.numel() for parameter in group["params"])
         self.shown_ratio = max(sizes, key=lambda ratio: sizes[ratio], default=1)
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, least_decay: float = 0) -> None:
         for group, ratio in self._rate_ratios:
             group["lr"] = lr * ratio
+        usual = [(group, group["weight_decay"]) for group, _ in self._rate_ratios if "repeat_decay" in group]
+        for group, decay in usual:
+            group["weight_decay"] = max(decay, least_decay * group["repeat_decay"])
         for optimizer in self:
             optimizer.step()
+        for group, decay in usual:  # or a checkpoint would take the raised one for a setting
+            group["weight_decay"] = decay
 
 
 def _split_by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

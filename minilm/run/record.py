@@ -45,6 +45,7 @@ class RunRecord:
 
     steps: int  # the length of the schedule
     epoch_tokens: int | None  # estimated, where the size is known
+    data_tokens: int | None = None  # see `Spec`
     extensions: list[Extension] = field(default_factory=list)
 
     data: DataRecord

@@ -20,6 +20,7 @@ from minilm.config.settings import (
     layer_of,
     may_pad_batch,
     refined,
+    starts_from_scratch,
     stored_settings,
     with_defaults,
 )
@@ -40,7 +41,7 @@ from minilm.runtime.devices import compiler_problem
 from minilm.runtime.group import Runtime, job_size
 from minilm.trainer.hooks import NO_HOOKS, Hooks
 from minilm.trainer.initialiser import find_initialiser
-from minilm.trainer.task import Inputs, find_task
+from minilm.trainer.task import Inputs, Packing, find_task
 
 # Given a spec, a kind of device and its usable bytes, returns the largest micro-batch that fits, up to the spec's.
 ChooseMicroBatch = Callable[[Spec, Hardware, int], int]
@@ -106,7 +107,9 @@ def set_up(
         if earlier
         else runtime.on_rank(0, lambda: initialiser.trained_tokens(config, inputs, packing))
     )
-    spec = _fill_the_device(replace(spec, trained_tokens=tuple(tokens)), runtime, previous, choose_micro_batch)
+    data_tokens = runtime.on_rank(0, lambda: _data_tokens(config, packing, earlier, branch))
+    spec = replace(spec, trained_tokens=tuple(tokens), data_tokens=data_tokens)
+    spec = _fill_the_device(spec, runtime, previous, choose_micro_batch)
     if branch and not previous:
         branching.require_steps(branch, spec, epoch_tokens)
     first_step = (newest_sound_step(folder, runtime) if previous else 0) or spec.start.step
@@ -289,6 +292,13 @@ def _resolve(
     return replace(spec, compile=False, auto={**spec.auto, "compile": "false"})
 
 
+def _data_tokens(config: Config, packing: Packing, earlier: RunRecord | None, branch: Branch | None) -> int | None:
+    """Return the size of the data, unless the weights have learnt from other data, which `repeat_decay` would erase."""
+    if earlier:
+        return earlier.data_tokens if not branch or branch.is_same_mix else None
+    return packing.data_tokens() if starts_from_scratch(config) else None
+
+
 def _fill_the_device(spec: Spec, runtime: Runtime, previous: RunRecord | None, choose: ChooseMicroBatch | None) -> Spec:
     """Choose the micro-batch where minilm chose the global batch. A resumed run keeps its own while that fits."""
     if not (
@@ -314,6 +324,7 @@ def _record(spec: Spec, inputs: Inputs, epoch_tokens: int | None, resume: Resume
         vision=spec.model._vision,
         steps=spec.steps,
         epoch_tokens=epoch_tokens,
+        data_tokens=spec.data_tokens,
         extensions=list(spec.extensions),
         data=inputs.data,
         fingerprints=inputs.fingerprints,

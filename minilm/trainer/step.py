@@ -15,7 +15,7 @@ from torch import Tensor
 from minilm.batch import Batch
 from minilm.config.spec import Spec
 from minilm.model.decoder import Sums
-from minilm.optim.optimizer import Optimizers, learning_rate
+from minilm.optim.optimizer import Optimizers, learning_rate, repeat_decay
 from minilm.parallel.model import ParallelModel
 from minilm.run.metrics import StepStats
 from minilm.run.state import optimizer_tensors
@@ -86,7 +86,7 @@ def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, 
     if update and verdict is Verdict.PASSED:
         clip = spec.config.grad_clip / grad_norm if 0 < spec.config.grad_clip < grad_norm else 1
         model.scale_gradients(clip / loss_scale)
-        state.optimizers.step(lr)
+        state.optimizers.step(lr, repeat_decay(spec, step))
         model.balance_experts(totals, spec.config.bias_update_speed)
     else:
         model.restore_buffers()

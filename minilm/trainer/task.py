@@ -6,6 +6,7 @@ The methods appear in the order in which a run calls them. A task keeps no state
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from minilm.batch import CountedBatch
@@ -52,6 +53,7 @@ class Packing(NamedTuple):
     validation: AnyValidationSet
     epoch_tokens: Callable[[], int | None]  # estimates an epoch's length, or returns None if the data's is unknown
     sampled_tokens: Collection[int] = ()  # the ids in a sample of the data, if the task has looked
+    data_tokens: Callable[[], int | None] = lambda: None  # all sources together; a mix's epoch may leave some out
 
 
 class Task:
@@ -81,11 +83,17 @@ class Task:
             warn_about(inputs.validation if config.val_path else [], inputs.tokenizer)
             return validation
 
-        def epoch_tokens() -> int | None:
+        @cache
+        def epochs() -> list[int]:
+            """Return each source's estimate of the mix's tokens until that source ends, or none if one is unknown."""
             sizes = [packer.epoch_tokens(source) for source in inputs.training]
-            return None if None in sizes else min(size or 0 for size in sizes)
+            return [] if None in sizes else [size or 0 for size in sizes]
 
-        return Packing(packer, runtime.on_rank(0, look_at_samples), epoch_tokens)
+        def data_tokens() -> int | None:
+            return round(sum(size * each.weight for size, each in zip(epochs(), inputs.training, strict=False))) or None
+
+        validation = runtime.on_rank(0, look_at_samples)
+        return Packing(packer, validation, lambda: min(epochs(), default=None), data_tokens=data_tokens)
 
     def with_default_batch(self, config: Config, hardware: Hardware, epoch_tokens: int | None) -> Config:
         """Choose the global batch of a new run that names none."""

@@ -12,12 +12,13 @@ from tqdm import tqdm
 from minilm.config.settings import reads_examples
 from minilm.config.spec import Spec
 from minilm.errors import printable
+from minilm.optim.optimizer import repeat_decay
 from minilm.run.job import Job
 from minilm.run.metrics import StepStats
 
 _TRAINING = (
     *("learning_rate", "min_lr", "lr_schedule", "warmup_iters", "decay_iters", "adam_betas"),
-    *("weight_decay", "grad_clip", "aux_loss_weight", "bias_update_speed", "dpo_beta"),
+    *("weight_decay", "repeat_decay", "grad_clip", "aux_loss_weight", "bias_update_speed", "dpo_beta"),
 )
 _LONG_WAIT_MS, _LARGE_SHARE = 2000, 0.1  # the wait for data that earns a warning: in all, and as a share of the time
 
@@ -46,6 +47,9 @@ def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -
         steps += f" ({(spec.start.read + spec.tokens_at(spec.steps) - spec.start.tokens) / epoch:.2f} epochs)"
     peak, final = (rate * hooks.get("rate_ratio", 1) for rate in (spec.learning_rate, spec.min_lr))
     rates = f"at {peak:.3g}" if spec.config.lr_schedule == "constant" else f"from {peak:.3g} to {final:.3g}"
+    decay = 0 if "optimizer_fn" in hooks else repeat_decay(spec, spec.steps)
+    if decay > spec.config.weight_decay:
+        rates += f"; as the data repeats, weight decay rises to {decay:.3g}"
     optimizer = f"{hooks['optimizer_fn']} from optimizer_fn" if "optimizer_fn" in hooks else spec.config.optimizer
     precision = "float32" if spec.dtype == "float32" else f"{spec.dtype} over float32 weights"
     at_most = "" if spec.config.packing else "up to "

@@ -151,7 +151,7 @@ def ruin_at_step_6(config):
     """One update at a huge rate, which leaves finite weights that no step can use."""
     trainer = Trainer(config)
     state, update = trainer._loop.state, trainer._loop.state.optimizers.step
-    state.optimizers.step = lambda lr: update(1e25 if state.step == 6 else lr)
+    state.optimizers.step = lambda lr, decay: update(1e25 if state.step == 6 else lr, decay)
     trainer.fit()
 
 
