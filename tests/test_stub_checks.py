@@ -1,8 +1,10 @@
-"""`make gpu-stub` needs a CUDA build of PyTorch, so only its judgement is tested here."""
+"""`make gpu-stub` needs a CUDA build of PyTorch, so only its judgement and its data are tested here."""
 
 import pytest
 
-from bench.stub.checks import Case, problems, unmatched_collectives
+from bench.stub.checks import Case, problems, unmatched_collectives, write_records
+from minilm import Config
+from tests.helpers import column, fit
 
 SOUND = {
     **{"dtype": "bfloat16", "syncs": 1, "pageable_uploads": 0, "attention": ["flash"], "collectives": []},
@@ -42,3 +44,11 @@ def test_collectives_must_match_in_kind_size_and_order():
     assert not list(unmatched_collectives([first, calls(1, "0 receive 4 9", gather, reduce)]))
     for other in ([reduce, gather, "0 receive 4 9"], [gather, reduce, "0 receive 5 9"], ["0 receive 4 9"]):
         assert len(list(unmatched_collectives([first, calls(1, *other)]))) == 1
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_each_stage_trains_on_its_records(reference_run, tmp_path, stage):
+    write_records(tmp_path)
+    paths = {"init_from": reference_run.out_dir, "data_path": tmp_path / f"{stage}.jsonl", "out_dir": tmp_path / "run"}
+    config = Config(stage=stage, max_seq_len=1024, batch_size=1, max_steps=1, eval_tokens=1, device="cpu", **paths)
+    assert column(fit(config), "skipped") == [False]

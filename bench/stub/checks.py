@@ -122,22 +122,29 @@ def unmatched_collectives(by_rank: Sequence[Sequence[Sequence[str]]]) -> Iterato
             yield f"what rank {sender} of a group sends is not what rank {receiver} receives"
 
 
+def write_records(folder: Path) -> None:
+    """A file for each stage, since a stage refuses text that it would not train on."""
+    for stage, fields in (("sft", ["completion"]), ("dpo", ["chosen", "rejected"])):
+        with (folder / f"{stage}.jsonl").open("w") as file:
+            for number in range(2000):
+                answers = {name: f"{name} " * (10 + number % 30) for name in fields}
+                print(json.dumps({"prompt": f"question {number}", **answers}), file=file)
+
+
 def _prepare_tuning(folder: Path) -> None:
-    """A base model from one step on the CPU, and records that are both conversations and pairs."""
+    """A base model from one step on the CPU, and the records."""
     base = f"{_SHAPE} --batch_size 1 --optimizer adamw --max_steps 1 --eval_tokens 1 --device cpu --compile false"
     command = [PYTHON, "-m", "minilm", "pretrain", *base.split(), "--out_dir", folder / "base"]
     subprocess.run(list(map(str, command)), cwd=ROOT, check=True, capture_output=True)
-    with (folder / "records.jsonl").open("w") as file:
-        for number in range(2000):
-            answers = {name: f"{name} " * (10 + number % 30) for name in ("completion", "chosen", "rejected")}
-            print(json.dumps({"prompt": f"question {number}", **answers}), file=file)
+    write_records(folder)
 
 
 def _check(case: Case, folder: Path) -> tuple[bool, str]:
     began = time.monotonic()
     flags = f"{_SHAPE} --compile false {case.flags}".split()
     if "--stage" in flags:
-        flags += ["--init_from", str(folder / "base"), "--data_path", str(folder / "records.jsonl")]
+        stage = flags[flags.index("--stage") + 1]
+        flags += ["--init_from", str(folder / "base"), "--data_path", str(folder / f"{stage}.jsonl")]
     try:
         ranks = run_ranks(case.card, case.ranks, flags)
     except Crashed as crash:
