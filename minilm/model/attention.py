@@ -183,6 +183,14 @@ class KVCache:
         all_keys[:, :, seen:], all_values[:, :, seen:] = keys, values
         return all_keys, all_values
 
+    def shrink(self, rows: int, sources: Tensor, targets: Tensor) -> None:
+        """Copy the rows at `sources` over those at `targets`, and keep only the first `rows`."""
+        for each in self._held:
+            each[targets] = each[sources]
+        self._held = tuple(each[:rows] for each in self._held)
+        if self.starts is not None:  # not in place, since the layers share it
+            self.starts = self.starts.index_copy(0, targets, self.starts[sources])[:rows]
+
     def mask(self, queries: int, device: torch.device) -> Tensor | None:
         """Return the mask for the next `queries` tokens. RoPE is relative, so padding needs no shifted positions."""
         if self.starts is None:

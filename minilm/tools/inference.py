@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any, overload
 
 from torch import nn
@@ -54,16 +53,9 @@ def generate(  # type: ignore[misc]
     ids, stops = list(map(tokenizer.encode_prompt, texts)), {tokenizer.eos_id, *generation.stops}
     context = coerce("max_seq_len", max_seq_len or generation.context)
 
-    new: list[list[int]] = [[] for _ in texts]
-    unfinished = set(range(len(texts)))
-    sampling = max_new_tokens if texts else 0, temperature, top_k, top_p, seed
-    with closing(generate_rows(model, ids, tokenizer.vocab_size, *sampling, context=context)) as steps:
-        for tokens in steps:
-            unfinished -= {row for row, token in enumerate(tokens) if token in stops}
-            if not unfinished:
-                break
-            for row in unfinished:
-                new[row].append(tokens[row])
+    sampling = max_new_tokens, temperature, top_k, top_p, seed
+    steps = list(generate_rows(model, ids, tokenizer.vocab_size, *sampling, context=context, stops=stops))
+    new = [[step[row] for step in steps if step[row] not in stops] for row in range(len(texts))]
     results = [text + "".join(tokenizer.decode_stream(*both)) for text, *both in zip(texts, ids, new, strict=True)]
     return results[0] if isinstance(prompts, str) else results
 

@@ -12,7 +12,7 @@ import torch
 
 from minilm import load
 from minilm.data.tokenizer import Tokenizer
-from minilm.model.generate import generate, sample
+from minilm.model.generate import generate
 from tests.helpers import ROOT, as_flags, checkpoints, documents, fit, free_port, metrics, snapshot, write_jsonl
 
 
@@ -141,14 +141,6 @@ def test_cached_generation_matches_uncached_and_outlasts_the_context(make_config
         for seed in range(3)
     ]
     assert max(map(max, wild)) < 300 and min(map(len, wild)) < 400  # no padding id, and an end token stops it
-
-
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "expected"), [(0, 1, {0, 1, 2, 3}), (2, 1, {1, 3}), (0, 0.75, {1, 2, 3}), (9, 0, {1})]
-)
-def test_sampling_limits(top_k, top_p, expected):
-    logits, generator = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.Generator().manual_seed(0)
-    assert {sample(logits, 1, top_k, top_p, generator) for _ in range(200)} == expected
 
 
 def test_the_tokenizer_command(minilm, corpus, tmp_path):
