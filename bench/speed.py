@@ -24,6 +24,7 @@ from minilm import Config, InputError
 from minilm.batch import Batch
 from minilm.config.hardware import published_peak, show_bytes
 from minilm.config.model import model_config
+from minilm.config.settings import SETTINGS
 from minilm.model.custom import optimizer_groups
 from minilm.optim.optimizer import default_optimizers
 from minilm.runtime import gauges
@@ -34,11 +35,11 @@ from minilm.trainer.step import TrainState, held_tensors
 MUON_TOKENS = 32_768
 
 
-def measure(name: str, size: str, runtime: Runtime, rounds: int) -> dict[str, Any]:
+def measure(name: str, size: str, runtime: Runtime, rounds: int, dtype: str) -> dict[str, Any]:
     device = runtime.device
     torch.compiler.reset()
     gc.collect()  # earlier models
-    with endless_run(**workload(name, size), device=str(device), compile="true") as (loop, step):
+    with endless_run(**workload(name, size), device=str(device), dtype=dtype, compile="true") as (loop, step):
         config, state = loop.spec.as_config(), loop.state
         batches = batches_of(loop.job, 4, config.batch_size)
         first = {"minilm": seconds(step, device)}
@@ -156,10 +157,10 @@ def device_name(device: torch.device) -> str:
     return module.get_device_name(device) if hasattr(module, "get_device_name") else platform.machine() + " CPU"
 
 
-def benchmark(runtime: Runtime, size: str, names: Iterable[str], rounds: int) -> dict[str, Any]:
+def benchmark(runtime: Runtime, size: str, names: Iterable[str], rounds: int, dtype: str = "auto") -> dict[str, Any]:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     machine = {"device": device_name(runtime.device), "threads": torch.get_num_threads(), **versions}
-    return {"machine": machine, "workloads": {name: measure(name, size, runtime, rounds) for name in names}}
+    return {"machine": machine, "workloads": {name: measure(name, size, runtime, rounds, dtype) for name in names}}
 
 
 def table(result: dict[str, Any]) -> str:
@@ -193,6 +194,9 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--size", choices=SIZES, help="by default one that suits the device")
     parser.add_argument("--workloads", nargs="+", choices=["dense", "moe"], default=["dense", "moe"])
+    parser.add_argument(
+        "--dtype", choices=SETTINGS["dtype"].metadata["choices"], default="auto", help="of minilm, the best peer and the matmul"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=1, help="of the CPU")
     parser.add_argument("--json", action="store_true")
@@ -206,7 +210,8 @@ def main() -> None:
     tune_process()  # as `minilm pretrain` does; the peers gain by it too, TF32 included
     torch.set_num_threads(options.threads)
     print("compiling and timing; this takes some minutes", file=sys.stderr)
-    result = benchmark(runtime, options.size or size_for(runtime.device), options.workloads, options.rounds)
+    size = options.size or size_for(runtime.device)
+    result = benchmark(runtime, size, options.workloads, options.rounds, options.dtype)
     print(json.dumps(result) if options.json else table(result))
 
 
