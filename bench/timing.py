@@ -67,9 +67,10 @@ class _Unsaved(TrainingLoop):
 def endless_run(*flags: str, **settings: Any) -> Iterator[tuple[TrainingLoop, Callable[[], StepStats]]]:
     """A real run, and a function that has it take one step. It neither evaluates nor saves.
 
-    With `flags` it chooses its batch as the command does.
+    With `flags` it chooses its batch as the command does on plentiful data, for which `max_tokens` stands.
     """
-    quiet: dict[str, Any] = {"max_steps": 10**6, "eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
+    quiet: dict[str, Any] = {"max_steps": 10**6, "max_tokens": 10**15}
+    quiet |= {"eval_interval": 0, "save_interval": 0, "eval_tokens": 1}
     with TemporaryDirectory() as folder:
         quiet["out_dir"] = folder
         config = replace(Config.from_args(flags), **quiet) if flags else Config(**quiet | settings)

@@ -5,7 +5,6 @@ import math
 from minilm.config.hardware import Hardware
 from minilm.config.model import model_config
 from minilm.config.settings import SETTINGS, Config, Layer, has_no_batch_flag, is_given, with_defaults
-from minilm.config.spec import epoch_limit
 from minilm.errors import InputError
 from minilm.leaves import STAGES
 
@@ -35,14 +34,17 @@ def with_device_batch(config: Config, hardware: Hardware, epoch_tokens: int | No
 
 
 def _global_batch_size(config: Config, epoch_tokens: int | None) -> int:
-    """Return the number of sequences, a power of two, nearest to parameters^(2/3) tokens, or fewer in a short run.
+    """Return the number of sequences, a power of two, nearest to parameters^(2/3) tokens, or fewer on little data.
 
     That is about what DeepSeek LLM's fit of the best batch (Bi et al., 2024) gives at 20 tokens a parameter.
     """
     length = config.max_seq_len
     sequences = 2 ** max(0, round(math.log2(model_config(config).parameters ** (2 / 3) / length)))
-    tokens = min((epoch_tokens or 0) * (epoch_limit(config) or 0) or math.inf, config.max_tokens or math.inf)
+    epoch = epoch_tokens or math.inf
+    # Steps say nothing of tokens until the batch is chosen, so without a length in tokens the run counts as one pass.
+    tokens = min(filter(None, [config.epochs and config.epochs * epoch, config.max_tokens]), default=epoch)
     steps = min(_ENOUGH_STEPS, config.max_steps or _ENOUGH_STEPS)
-    while sequences > 1 and sequences * length > max(tokens / steps, 2 * _SMALLEST_BATCH - 1):
+    largest = min(epoch, max(tokens / steps, 2 * _SMALLEST_BATCH - 1))
+    while sequences > 1 and sequences * length > largest:
         sequences //= 2
     return min(sequences, 1 << 20)

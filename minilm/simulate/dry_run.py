@@ -18,6 +18,7 @@ from minilm.config.settings import (
     starts_from_scratch,
 )
 from minilm.config.spec import FROM_ZERO, Spec, Start, resolve, with_micro_batch
+from minilm.data.paths import is_hub
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
 from minilm.runtime import launcher
@@ -106,7 +107,8 @@ class Planned(NamedTuple):
 
 def without_a_job(config: Config) -> Planned:
     target, start, new_rows, notes = _find_target(config), FROM_ZERO, 0, list[str]()
-    with_default_batch: Callable[[Config, Hardware, None], Config] = with_device_batch
+    asked = config
+    with_default_batch: Callable[[Config, Hardware, int | None], Config] = with_device_batch
     if config.stage == "pretrain" and starts_from_scratch(config) and not config.branch_from:
         config = with_stage_defaults(config)
     else:  # this takes torch, which would otherwise cost every dry run a few seconds
@@ -129,13 +131,25 @@ def without_a_job(config: Config) -> Planned:
         config = with_device_intervals(config, target.hardware)
     if has_no_batch_flag(config) and target.hardware.has_caching_allocator:
         if config.target:
-            config = with_default_batch(config, target.hardware, None)
-            notes.append(
-                f"With no batch flag a step takes {config.global_batch_size:,} sequences, or fewer on little data."
-            )
+            epoch = _epoch_tokens(asked)
+            config = with_default_batch(config, target.hardware, epoch)
+            data = f"on these {epoch:,} tokens or so" if epoch else "or fewer on little data"
+            notes.append(f"With no batch flag a step takes {config.global_batch_size:,} sequences, {data}.")
         else:
             notes.append("With no batch flag a run on a GPU chooses a batch that fills it; --target shows which.")
     return Planned(config, target, notes, start, tuple(range(new_rows)))  # only the number of rows matters
+
+
+def _epoch_tokens(config: Config) -> int | None:
+    """Measure the data if it is on this machine. A dry run needs none."""
+    if not config.data_path or any(map(is_hub, [*config.data_path, *config.val_path])):
+        return None
+    from minilm.trainer.setup import measure_epoch  # which takes torch
+
+    try:
+        return measure_epoch(config)
+    except InputError:
+        return None
 
 
 def usable_bytes(target: Target, world_size: int) -> int:

@@ -37,7 +37,7 @@ from minilm.run.folder import RunFolder
 from minilm.run.job import Job
 from minilm.run.record import Branch, RunRecord, fixed_parts
 from minilm.run.resume import Resume, find_resume, newest_sound_step
-from minilm.runtime.devices import compiler_problem
+from minilm.runtime.devices import HOST, compiler_problem
 from minilm.runtime.group import Runtime, job_size
 from minilm.trainer.hooks import NO_HOOKS, Hooks
 from minilm.trainer.initialiser import find_initialiser
@@ -148,6 +148,14 @@ def layered(config: Config, resume: Resume | None, has_rows: bool = False) -> Co
     task.check(config, has_data=has_rows or bool(config.data_path))
     config = find_initialiser(config).fill_settings(config, resume)
     return with_defaults(config, Layer.TASK, {"learning_rate": task.default_rate(config)})
+
+
+def measure_epoch(config: Config) -> int | None:
+    """Estimate an epoch's tokens as `set_up` does for a new run, without a device, a folder or other ranks."""
+    config, runtime = layered(config, None), Runtime.alone(HOST)
+    task = find_task(config)
+    config, inputs = task.prepare(*_open_inputs(config, None, None, None, runtime), None, runtime)
+    return task.packing(config, inputs, runtime).epoch_tokens()
 
 
 def _refuse_dry_run_settings(config: Config) -> None:

@@ -1,6 +1,7 @@
 """What a run on an accelerator chooses for itself. The runs here are on a CPU that is given a GPU's defaults."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,9 +56,21 @@ def test_the_batch_follows_the_models_size_and_is_lowered_for_little_data():
     def tokens(flags, epoch_tokens):
         return 2048 * chosen(f"--preset tinyllama-1b {flags}", H100, epoch_tokens)["global_batch_size"]
 
-    assert tokens("", 10**11) == tokens("", None) == tokens("--max_steps 10", 10**5) == 2**20
+    assert tokens("", 10**11) == tokens("", None) == tokens("--max_steps 10", 10**8) == 2**20
     assert tokens("", 10**8) == 2**16 and tokens("--epochs 4", 10**8) == 2**18 and tokens("", 10**5) == 2048
     assert tokens("--epochs 1 --max_steps 50", 10**8) == 2**20
+    assert tokens("--max_steps 5000", 10**8) == tokens("--max_minutes 5", 10**8) == 2**16
+    assert tokens("--max_tokens 400M", 10**8) == 2**18 and tokens("--max_steps 10", 10**5) == 8192
+
+
+@pytest.mark.parametrize("epoch_tokens", [600, 3000, 10**5])
+@pytest.mark.parametrize(
+    "length",
+    ["", "--max_steps 1", "--max_steps 1000", "--max_tokens 2B", "--epochs 5000", "--epochs 64 --max_steps 10"],
+)
+def test_the_default_batch_is_never_more_than_the_data(length, epoch_tokens):
+    config = with_device_batch(Config.from_args(f"--preset minimind-64m {length}".split()), H100, epoch_tokens)
+    assert resolve(config, epoch_tokens=epoch_tokens).tokens_per_step <= epoch_tokens
 
 
 @pytest.mark.parametrize("flag", ["batch_size 16", "accumulation_steps 1", "global_batch_size 16"])
@@ -91,11 +104,32 @@ def command(config, *more):
     return Config.from_args([*flags, *more])
 
 
-def fit_as_on_a_gpu(config):
+@contextmanager
+def defaults_of_a_gpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("minilm.trainer.setup.with_device_intervals", lambda c, _: with_device_intervals(c, H100))
         patch.setattr("minilm.trainer.task.with_device_batch", lambda c, _, tokens: with_device_batch(c, H100, tokens))
+        yield
+
+
+def fit_as_on_a_gpu(config):
+    with defaults_of_a_gpu():
         return fit(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", ["--max_steps 1000", "--max_tokens 5M"])
+def test_a_dry_run_takes_the_batch_that_the_run_does_on_little_data(make_config, minilm, length):
+    flags = f"--dim 256 --ffn_dim 1024 --max_seq_len 32 {length}".split()
+    config = command(make_config(max_steps=None), *flags)
+    real = column(fit_as_on_a_gpu(replace(config, out_dir=f"{config.out_dir}-real", stop_step=1)), "tokens")[0] // 32
+
+    def simulated(*more):
+        output = minilm("pretrain", *as_flags(config), "--dry_run", "--target", "h100", "--json", *more)[1]
+        return json.loads(output)["global_batch_size"]
+
+    assert simulated() == real < 512 and not Path(config.out_dir).exists()
+    assert simulated("--data_path", "elsewhere.jsonl") == (512 if "steps" in length else real)
 
 
 def test_three_processes_train_on_the_same_batches_and_resume_what_one_began(make_config):
