@@ -195,7 +195,10 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, help="by default one that suits the device")
     parser.add_argument("--workloads", nargs="+", choices=["dense", "moe"], default=["dense", "moe"])
     parser.add_argument(
-        "--dtype", choices=SETTINGS["dtype"].metadata["choices"], default="auto", help="of minilm, the best peer and the matmul"
+        "--dtype",
+        choices=SETTINGS["dtype"].metadata["choices"],
+        default="auto",
+        help="of minilm, the best peer and the matmul",
     )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=1, help="of the CPU")

@@ -222,7 +222,7 @@ class Config:
     save_interval: int | str = setting(
         250, "steps or time between checkpoints; 0 means only at the end; 10m on an accelerator", least=0
     )
-    keep_checkpoints: int = setting(2, "newest checkpoints to keep; 0 means all", least=0)
+    keep_checkpoints: int = setting(2, "newest checkpoints to keep, beside the best; 0 means all", least=0)
     init_from: str | None = setting(None, "run, checkpoint, or transformers folder or hub name, to start from")
     branch_from: str | None = setting(None, "run or checkpoint to go on from, with its optimizer, data and settings")
     pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")

@@ -1,6 +1,7 @@
 """The files of a run folder. A file is replaced or removed only if minilm can tell that it wrote it."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -129,6 +130,14 @@ class RunFolder:
         if "loss" not in series:
             raise InputError(f"{self.metrics.path} has no step yet, or has been removed")
         return History(self.path, settings, record.steps, series, _read_usage(self.usage_file), record.lineage())
+
+    def best_checkpoint(self) -> tuple[int, float]:
+        """Return the step and validation loss of the best checkpoint, the newest of equals; or else 0 and infinity."""
+        steps = set(self.checkpoints.steps())
+        lines = self.metrics.read(1, max(steps, default=0))
+        losses = [(line["step"], line.get("val_loss")) for line in lines if line["step"] in steps]
+        known = [(step, loss) for step, loss in reversed(losses) if isinstance(loss, float)]
+        return min(known, key=lambda each: each[1], default=(0, math.inf))
 
     def require_shared(self) -> None:
         """Refuse a folder that this rank cannot see. Call it once the main rank has seen or written run.json."""

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -93,12 +93,17 @@ class CheckpointManager:
     def newest_proven(self) -> int:
         return max((step for step in self.steps() if (self.path(step) / _PROVEN).exists()), default=0)
 
-    def keep_newest(self, proven: int, keep: int) -> None:
-        """Mark the checkpoint of step `proven`. Prune all but the newest `keep` (0 keeps all) and the newest proven."""
+    def keep_newest(self, proven: int, keep: int, best: int, extra: Collection[int]) -> None:
+        """Mark the checkpoint of step `proven`, and prune all but the newest proven, the `best` and the newest `keep`.
+
+        A `keep` of 0 keeps all. It does not count or keep the `extra` ones, which were saved only for being the best.
+        """
         if proven > self.newest_proven() and self.path(proven).exists():
             (self.path(proven) / _PROVEN).touch()
             sync(self.path(proven))
-        for step in set(self.steps()[:-keep]) - {self.newest_proven()}:
+        steps = self.steps()
+        newest = [step for step in steps if step not in extra][-keep:]
+        for step in set(steps) - {*newest, self.newest_proven(), best}:
             self.prune(self.path(step))
 
     def prune(self, folder: Path) -> None:
@@ -138,6 +143,8 @@ class AsyncSaver:
         self.manager, self.runtime, self.keep, self.before_write = manager, runtime, keep, before_write
         self.writers = runtime.writers
         self.saved, self.proven = saved, 0
+        self.best = 0  # the step whose checkpoint is never pruned
+        self._extra: set[int] = set()
         self._pruned_at = (saved, 0)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="minilm-save")
         self._jobs: list[Future[None]] = []
@@ -154,6 +161,13 @@ class AsyncSaver:
             part = checkpoint.HostCopy.of(*contents, self.runtime.rank, self.writers)
             self._jobs = [self._thread.submit(self._write, step, part)]
         self.saved = step
+
+    def keep_as_best(self, step: int, contents: Callable[[], Contents]) -> None:
+        """Keep the current step in place of the earlier best, and save it if need be. Every rank must call this."""
+        if step != self.saved:
+            self.start(step, contents())
+            self._extra.add(step)
+        self.best = step  # only now, since `start` prunes before this step is on disk
 
     def wait(self) -> None:
         """Wait until the last save is on disk, or raise its failure on all ranks. Every rank must call this."""
@@ -220,4 +234,4 @@ class AsyncSaver:
 
     def _prune(self, proven: int) -> None:
         with writing(self.manager.root):
-            self.manager.keep_newest(proven, self.keep)
+            self.manager.keep_newest(proven, self.keep, self.best, self._extra)

@@ -47,7 +47,7 @@ def budget(spec: Spec, target: Target | None, checkpoint_bytes: int) -> Budget:
         hours = max(0, spec.max_steps - spec.start.step) * step_seconds(spec, target) / 3600
     device_hours = None if hours is None else hours * layout.world_size
 
-    # The oldest checkpoint is deleted only once the newest is complete.
+    # The oldest checkpoint is deleted only once the newest is complete, and the best may be one more.
     saves = None
     if spec.max_steps and isinstance(spec.config.save_interval, int):
         saves = -(-(spec.max_steps - spec.start.step) // (spec.config.save_interval or spec.max_steps))
@@ -59,6 +59,6 @@ def budget(spec: Spec, target: Target | None, checkpoint_bytes: int) -> Budget:
         device_hours=device_hours,
         cost=None if device_hours is None or price is None else device_hours * price,
         checkpoint_bytes=checkpoint_bytes,
-        disk_bytes=checkpoint_bytes * min(limits) if limits else None,
+        disk_bytes=checkpoint_bytes * (min(limits) + 1) if limits else None,
         save_host_bytes=checkpoint_bytes * min(holders, NODE) // holders,
     )

@@ -73,6 +73,7 @@ class TrainingLoop:
             Interval(self.spec.config.save_interval),
             Interval(self.spec.config.eval_interval),
         )
+        self._last_due_save, self._best_loss = job.first_step, math.inf
         self._has_started = False
 
     def start(self) -> Generator[StepStats, None, None]:
@@ -94,9 +95,11 @@ class TrainingLoop:
             stack.enter_context(self.logger.open(self.state.timer))
             self.task.before_training(self)
             self._complete_resumed_step()
+            self.saver.best, self._best_loss = self.runtime.on_rank(0, self.folder.best_checkpoint)
             limit = self._limit_reached()
             self.logger.start_trackers(more_to_come=not limit)
             if limit:
+                self._name_the_best()
                 self.logger.say_nothing_to_do(self.progress.step, limit)
                 return
             self.runtime.on_all(self.folder.require_shared)
@@ -124,12 +127,13 @@ class TrainingLoop:
             evaluating = self._evaluation_is_due() or (totals["time_to_evaluate"] and not signum)
 
             try:
-                logger.step_ended(stats, step.data_wait_ms, wait=saving)  # a save waits for the device anyway
+                logger.step_ended(stats, step.data_wait_ms, wait=saving or evaluating)  # both wait for the device
                 if self.state.guard.gave_up or (stopping and stats.skipped and not self._weights_work()):
                     self._give_up("its steps keep giving no usable gradient")
                 if saving:  # before the evaluation, which may fail
                     self.saver.start(stats.step, self.checkpointer.contents(self.progress))
                     self._saves.restart()
+                    self._last_due_save = stats.step
                 if evaluating and not signum:  # a signal leaves little time; the resumed run evaluates instead
                     self._evaluate(stats)
             finally:
@@ -165,8 +169,8 @@ class TrainingLoop:
 
     def _save_is_due(self, stats: StepStats, totals: dict[str, Any]) -> bool:
         """Tell whether to save this step. A save that falls on a skipped step waits for the next step that passes."""
-        since = max(self.saver.saved, self.job.first_step)
-        return not stats.skipped and (totals["time_to_save"] or self._saves.falls_within(since, stats.step))
+        is_due = totals["time_to_save"] or self._saves.falls_within(self._last_due_save, stats.step)
+        return is_due and not stats.skipped
 
     def _evaluation_is_due(self) -> bool:
         """Tell whether to evaluate, judging only by the step and not by the clock, so that a resumed run agrees."""
@@ -179,6 +183,9 @@ class TrainingLoop:
     def _evaluate(self, stats: StepStats) -> None:
         for evaluator in self.task.evaluators(self.job):
             self.logger.add_evaluation(stats, evaluator(self.job, self.state))
+        if stats.val_loss is not None and stats.val_loss <= self._best_loss:
+            self._best_loss = stats.val_loss
+            self.saver.keep_as_best(stats.step, lambda: self.checkpointer.contents(self.progress))
         self._evaluations.restart()
         if not self.progress.finished(self.spec):
             return
@@ -253,7 +260,13 @@ class TrainingLoop:
         if signum:
             raise Interrupted(signum, step)
         ending = "finished" if finished else "stopped; the same command resumes"
+        self._name_the_best()
         self.logger.say(f"saved {self.folder.checkpoints.path(step)}; {ending}")
+
+    def _name_the_best(self) -> None:
+        if self.saver.best not in (0, self.progress.step):
+            path = self.folder.checkpoints.path(self.saver.best)
+            self.logger.say(f"the best checkpoint is not the last: val_loss {self._best_loss:.4f} in {path}")
 
     def _weights_work(self) -> bool:
         """Try the weights on another batch, without an update, to tell ruined weights from a bad batch."""

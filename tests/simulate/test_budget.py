@@ -39,10 +39,10 @@ def test_there_are_no_hours_without_a_length_and_a_known_speed(settings, target)
 @pytest.mark.parametrize(
     ("settings", "disk", "host"),
     [
-        ({}, 3 * 960, 960),
+        ({}, 4 * 960, 960),
         ({"keep_checkpoints": 0}, None, 960),
-        ({"keep_checkpoints": 0, "max_steps": 1001}, 5 * 960, 960),
-        ({"parallel": "fsdp"}, 3 * 960, 240),
+        ({"keep_checkpoints": 0, "max_steps": 1001}, 6 * 960, 960),
+        ({"parallel": "fsdp"}, 4 * 960, 240),
     ],
 )
 def test_disk_and_host_memory(settings, disk, host):
