@@ -82,6 +82,8 @@ class DotProductAttention(nn.Module):
             return cpu_attention(q, k, v, mask)
         if fused and kernels.shared_heads and mask is None:  # FlashAttention takes no mask
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        if fused and time == 1 and mask is not None and mask.shape[-3:-2] in [(), (1,)]:  # one mask for all heads
+            return _attention_of_one_token(q, k, v, mask)
         k, v = _for_each_query_head(q, k, v)
         if not fused:
             return plain_attention(q, k, v, mask)
@@ -98,6 +100,13 @@ def without_cudnn() -> AbstractContextManager[object]:
     """
     others = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE
     return sdpa_kernel(list(others))
+
+
+def _attention_of_one_token(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Pass the heads that share a KV head as its queries, so that the cache is not copied for each of them."""
+    with without_cudnn():
+        out = F.scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, q.shape[3]), k, v, attn_mask=mask)
+    return out.reshape(*q.shape[:3], -1)
 
 
 def _for_each_query_head(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -6,6 +6,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from minilm import Config, Decoder
 from minilm.model import generate as sampling
+from minilm.model.attention import DotProductAttention, plain_attention
 from minilm.model.generate import generate, generate_rows, sample
 from tests.helpers import randomise
 
@@ -89,3 +90,12 @@ def test_rows_and_seeds_share_no_noise():
         generate_rows(model, [[1], [1], [2]], VOCABULARY, 6, seed=seed, **options) for seed in (0, 1, None, None)
     ]
     assert len({row for steps in batches for row in zip(*steps, strict=True)}) == 12
+
+
+@pytest.mark.parametrize("mask_shape", [(1, 7), (2, 1, 1, 7), (6, 1, 7), (2, 6, 1, 7)])
+def test_one_token_attends_as_with_a_copy_of_the_cache_for_each_head(mask_shape):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2, 6, 1, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 4)
+    mask = (torch.rand(mask_shape) < 0.5) | (torch.arange(7) == 6)
+    expected = plain_attention(q, k.repeat_interleave(3, dim=1), v.repeat_interleave(3, dim=1), mask)
+    torch.testing.assert_close(DotProductAttention()(q, k, v, mask), expected)
