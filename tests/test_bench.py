@@ -6,7 +6,7 @@ import pytest
 
 from bench.timing import endless_run
 from minilm import Trainer
-from tests.config.test_defaults import defaults_of_a_gpu, command
+from tests.config.test_defaults import command, defaults_of_a_gpu
 from tests.helpers import ROOT, as_flags
 
 
