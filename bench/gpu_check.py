@@ -291,7 +291,8 @@ class Checks:
     def _agree(run: list[StepStats], plain: list[StepStats], within: float) -> Figures:
         """Skipped steps leave the weights alone, so the rest are compared in order."""
         pairs = list(zip((each for each in run if not each.skipped), plain, strict=False))
-        losses = [abs(ours.loss / theirs.loss - 1) for ours, theirs in pairs]
+        # A loss near 0 is the exponential of a margin, so rounding moves it by a large share of itself.
+        losses = [abs(ours.loss - theirs.loss) / max(theirs.loss, 0.1) for ours, theirs in pairs]
         norm = statistics.median(abs(ours.grad_norm / theirs.grad_norm - 1) for ours, theirs in pairs)
         figures = {"first_loss": run[0].loss, "last_loss": run[-1].loss, "skipped": len(run) - len(pairs)}
         figures |= {"largest_loss_difference": max(losses), "median_norm_difference": norm}

@@ -33,7 +33,7 @@ class Recipe:
     wsd_decay_fraction: float = 0.65
     warms_up_again: bool = False  # when a run is extended after its rate has fallen
     decay_per_epoch: float = 0  # of the weights, once the data repeats; see `repeat_decay`
-    most_decay_per_step: float = 0.5
+    shortest_memory: int = 10_000  # in tokens. With more decay than that allows, the weights are mostly noise
 
     # Standard deviations of the initial weights.
     embedding_std: float = 0.02

@@ -126,6 +126,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # one call in place of eight, which counts when sampling a token at a time
+            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
         return _Normalise.apply(x, self.weight, self.eps)
 
 
@@ -156,6 +158,8 @@ def gated(gate: Tensor, up: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
 
     It does not repeat the projection's matmul, since `checkpoint` stops as soon as it has the tensors that are needed.
     """
+    if not torch.is_grad_enabled():
+        return down(F.silu(gate) * up)
     recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
     if torch.compiler.is_compiling():  # the compiler would repeat the matmul wherever backward needs its result
         return down(recomputed(lambda g, u: F.silu(g) * u, gate, up))

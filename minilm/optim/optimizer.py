@@ -78,7 +78,8 @@ def repeat_decay(spec: Spec, step: int) -> float:
         return 0
     recipe, repeats = spec.recipe, max(0, spec.tokens_at(step) / spec.data_tokens - 1)
     per_epoch = spec.config.repeat_decay * recipe.decay_per_epoch * repeats**0.5
-    per_step = min(per_epoch * spec.tokens_per_step / spec.data_tokens, recipe.most_decay_per_step)
+    per_token = min(per_epoch / spec.data_tokens, 1 / recipe.shortest_memory)
+    per_step = min(per_token * spec.tokens_per_step, 0.5)
     # A step takes the decay times the rate. At a low rate it must take less, or the weights could not keep their size.
     return per_step / max(spec.learning_rate, short_run_rate(spec.config, recipe, spec.tokens_per_step))
 

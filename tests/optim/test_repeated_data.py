@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import string
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from minilm import Trainer
-from tests.helpers import WORDS, assert_same_run, column, documents, fit, metrics, write_jsonl
+from tests.helpers import assert_same_run, column, documents, fit, metrics, write_jsonl
 
 
 @pytest.fixture
@@ -22,35 +23,39 @@ def epoch_tokens(config):
     return json.loads((Path(config.out_dir) / "run.json").read_bytes())["epoch_tokens"]
 
 
+@pytest.mark.slow
 def test_many_epochs_end_near_their_best(make_config, tmp_path):
     """The words are drawn at random, so all that can be learnt beyond their frequencies is the training text itself."""
     draw = random.Random(0)
-    train, held_out = ([" ".join(draw.choices(WORDS, k=20)) for _ in range(count)] for count in (40, 100))
-    paths = {
-        "data_path": write_jsonl(tmp_path / "a.jsonl", train),
-        "val_path": write_jsonl(tmp_path / "b.jsonl", held_out),
+    words = ["".join(draw.choices(string.ascii_lowercase, k=4)) for _ in range(200)]
+    texts = [" ".join(draw.choices(words, [1 / rank for rank in range(1, 201)], k=40)) for _ in range(350)]
+    settings = {
+        "data_path": write_jsonl(tmp_path / "train.jsonl", texts[:250]),
+        "val_path": write_jsonl(tmp_path / "held-out.jsonl", texts[250:]),
+        **{"tokenizer": None, "vocab_size": 700, "dim": 64, "batch_size": 32},
+        **{"max_steps": None, "epochs": 16, "eval_interval": 20},
     }
-    settings = paths | {"dim": 64, "max_steps": None, "epochs": 16, "eval_interval": 10}
     default, without = (
         [line["val_loss"] for line in metrics(fit(make_config(name, **settings | changes))) if "val_loss" in line]
         for name, changes in (("default", {}), ("without", {"repeat_decay": 0}))
     )
-    assert without[-1] > 1.2 * min(without)
-    assert default[-1] < 1.02 * min(default) and default[-1] < 1.02 * min(without)
+    assert without[-1] > 1.1 * min(without)
+    assert default[-1] < min(1.01 * min(default), min(without))
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_row_without_a_gradient_shrinks_as_the_manual_says(make_config, little, optimizer):
     settings = {"tie_embeddings": False, "vocab_size": 1000, "learning_rate": 0.02, "optimizer": optimizer}
-    config = make_config(data_path=little, max_steps=40, **settings)
+    config = make_config(data_path=little, max_steps=60, repeat_decay=0.1, **settings)
     trainer = Trainer(config)
     unused = trainer.model.embed_tokens.weight[-1]
-    expected = unused.detach().clone()
+    expected, shares = unused.detach().clone(), []
     for stats in trainer.steps():
-        epoch = epoch_tokens(config) / 128  # in steps
-        expected *= 1 - min(0.5, 1.3 * math.sqrt(max(0, stats.step / epoch - 1)) / epoch) * stats.lr / 0.02
-        torch.testing.assert_close(unused.detach(), expected, rtol=1e-4, atol=0)
-    assert epoch < 15
+        size = epoch_tokens(config)
+        shares.append(min(0.1 * 1.3 * math.sqrt(max(0, stats.tokens / size - 1)) / size, 1 / 10_000))
+        expected *= 1 - 128 * shares[-1] * stats.lr / 0.02
+        torch.testing.assert_close(unused.detach(), expected, rtol=1e-5, atol=0)
+    assert shares[0] == 0 and any(0 < each < 1 / 10_000 for each in shares) and shares[-1] == 1 / 10_000
 
 
 def test_the_first_epoch_is_as_without_it_and_a_resume_changes_nothing(make_config, little):
