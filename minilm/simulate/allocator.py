@@ -34,14 +34,17 @@ def _round_up(size: int, grain: int) -> int:
 
 
 class CachingAllocator:
-    """A simulated caching allocator. It goes on past `capacity`, so that `peak_reserved` shows the shortfall."""
+    """A simulated caching allocator. It goes on past `capacity`, so that `peak_reserved` shows the shortfall.
 
-    def __init__(self, capacity: float = inf, padding: int = 0) -> None:
-        self.capacity, self.padding = capacity, padding
+    Of two equal free blocks it takes the one in the older segment, or with `newest_first` the one in the newer.
+    """
+
+    def __init__(self, capacity: float = inf, padding: int = 0, newest_first: bool = False) -> None:
+        self.capacity, self.padding, self.newest_first = capacity, padding, newest_first
         self.allocated = self.reserved = self.peak_reserved = 0
         self.retries = 0  # how often the cache had to be given back
         self._free: dict[Pool, list[MemoryBlock]] = defaultdict(list)
-        self._lowest_address = 1 << 62
+        self._span = 0  # of all segments so far
 
     def allocate(self, requested: int, stream: int = 0) -> MemoryBlock:
         size = _round_up(requested + self.padding, _GRAIN)
@@ -86,7 +89,7 @@ class CachingAllocator:
 
     def _best_fit(self, size: int, pool: Pool) -> MemoryBlock | None:
         blocks = self._free[pool]
-        index = bisect_left(blocks, (size, -1), key=_PREFERENCE)
+        index = bisect_left(blocks, (size, -inf), key=_PREFERENCE)
         return blocks[index] if index < len(blocks) else None
 
     def _worth_splitting(self, rest: int, pool: Pool) -> bool:
@@ -99,8 +102,8 @@ class CachingAllocator:
             for blocks in self._free.values():
                 self.reserved -= sum(block.size for block in blocks if not block.before and not block.after)
                 blocks[:] = [block for block in blocks if block.before or block.after]
-        self._lowest_address -= size  # the driver hands them out downwards, which decides between equal blocks
-        return self.add_segment(size, self._lowest_address, pool)
+        self._span += size
+        return self.add_segment(size, -self._span if self.newest_first else self._span - size, pool)
 
     def _reserve(self, size: int) -> None:
         self.reserved += size

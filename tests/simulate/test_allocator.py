@@ -3,11 +3,14 @@ import json
 from bisect import bisect_right
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.torch_version import TorchVersion
 
-from minilm.config.hardware import MIB
+from minilm.config.hardware import MIB, Hardware
 from minilm.simulate.allocator import CachingAllocator, ExpandableAllocator
+from minilm.simulate.tracker import Allocation, Ledger
 
 
 def restore(trace):
@@ -115,10 +118,12 @@ def test_blocks_never_overlap_and_all_comes_back(kind, actions):
             )
 
 
-def test_of_two_equal_free_blocks_the_newer_segments_is_taken():
-    """CUDA's allocator takes the lower address, and an H100's driver gave later segments lower ones."""
-    allocator = CachingAllocator()
-    older, newer = allocator.allocate(24 * MIB), allocator.allocate(24 * MIB)
-    allocator.free(older)
-    allocator.free(newer)
-    assert allocator.allocate(24 * MIB) is newer
+@pytest.mark.parametrize(("version", "reserved"), [("2.11.0+cu130", 24 + 48 + 48), ("2.12.0", 24 + 48)])
+def test_which_of_two_equal_free_blocks_is_taken_depends_on_the_release(monkeypatch, version, reserved):
+    """Before 2.12 it is the newer segment's, as on an H100. Here that splits what the last request needs whole."""
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    older, half, other_half, small, large, whole = (Allocation(size * MIB) for size in (24, 24, 24, 24, 48, 48))
+    # An allocation's first entry makes it, and its second frees it.
+    entries = ["data", older, large, large, half, other_half, older, half, small, other_half, whole]
+    memory = Ledger(entries).read(0, Hardware("cuda"), None, expandable=False)
+    assert memory.peak_reserved_bytes == reserved * MIB
