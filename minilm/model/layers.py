@@ -63,6 +63,7 @@ class Kernels:
     float32_products: bool = False  # a matmul in half precision can add its result to a float32 tensor
     joined_projections: bool = False  # one matmul for Q, K and V, and one for gate and up
     grouped_experts: bool = False
+    padded_experts: bool = False  # see `_padded`
     logits_at_once: int = 1 << 21  # the number of logits in one chunk of the loss
     read_counts: Callable[[Tensor, int], list[int]] = _read_counts  # the model's only read from the device
     routing_margin: float = 1  # under ep, a dry run gives a rank this multiple of an even share of the tokens
@@ -77,6 +78,7 @@ class Kernels:
             float32_products=hardware.has_float32_products,
             joined_projections=hardware.has_float32_products,
             grouped_experts=hardware.has_grouped_matmul(dtype),
+            padded_experts=hardware.is_host and dtype == "bfloat16",
             # A CPU wants a chunk that stays in its cache, an accelerator one that is worth a launch.
             logits_at_once=1 << 21 if hardware.is_host else 1 << 26,
         )

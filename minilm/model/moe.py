@@ -13,6 +13,8 @@ from minilm.config.model import ModelConfig
 from minilm.model.biased_router import BiasedRouter
 from minilm.model.layers import INPUT_PROJECTION, OUTPUT_PROJECTION, ROUTER, Kernels, Linear, SwiGLU, gated
 
+_PADDING_SHARE = 32  # `_padded` adds at most one row for so many
+
 
 class Routing(NamedTuple):
     """A layer's routing statistics. They are per sequence, so the balancing loss is the same however a batch is cut."""
@@ -111,6 +113,8 @@ class Experts(nn.Module):
         # A grouped matmul's rows must be multiples of 16 bytes.
         if not self.kernels.grouped_experts or any(size % 8 for size in gate.shape[1:]):
             return self._one_by_one(x, counts, gate, up, down)
+        if self.kernels.padded_experts and len(x) >= 2 * _PADDING_SHARE * len(counts):
+            return _padded(x, counts, gate, up, down)
         # The compiler can trace grouped matmuls in bfloat16 only.
         return (_grouped if x.dtype == torch.bfloat16 else _grouped_uncompiled)(x, counts, gate, up, down)
 
@@ -130,6 +134,20 @@ def _grouped(x: Tensor, counts: Tensor, gate: Tensor, up: Tensor, down: Tensor) 
     ends = counts.cumsum(0).int()
     gates, ups = F.grouped_mm(x, gate, offs=ends), F.grouped_mm(x, up, offs=ends)
     return gated(gates, ups, lambda hidden: F.grouped_mm(hidden, down, offs=ends))
+
+
+def _padded(x: Tensor, counts: Tensor, *weights: Tensor) -> Tensor:
+    """Round each expert's number of rows up. In bfloat16 a CPU builds a kernel for each new shape, which is slow."""
+    unit = 2 ** ((len(x) // (_PADDING_SHARE * len(counts))).bit_length() - 1)
+    size, gaps = (len(x) // unit + len(counts)) * unit, -counts % unit
+    rows = torch.arange(len(x), device=x.device)
+    places = rows + (gaps * (rows[:, None] >= counts.cumsum(0))).sum(dim=1)  # after the gaps of all earlier experts
+    sources = rows.new_zeros(size).scatter(0, places, rows)  # a gap repeats the first row
+    is_real = places[sources] == torch.arange(size, device=x.device)
+    counts = (counts + gaps)[:-1]
+    counts = torch.cat([counts, size - counts.sum(dim=0, keepdim=True)])  # the last expert takes what is left
+    out = _grouped(Permute.apply(x, sources, places), counts, *weights)
+    return Permute.apply(out * is_real[:, None], places, sources)  # so that the gaps get no gradient
 
 
 _grouped_uncompiled = torch.compiler.disable(_grouped)

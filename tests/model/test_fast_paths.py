@@ -14,9 +14,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from minilm import Attention, Config, Decoder, Muon, Trainer
 from minilm.batch import Batch, counted
 from minilm.config.hardware import Hardware
+from minilm.config.model import model_config
 from minilm.config.spec import NEW_RUNS
 from minilm.model.attention import document_mask, document_offsets, variable_length_attention
 from minilm.model.layers import Kernels, use_kernels
+from minilm.model.moe import Experts
 from minilm.optim.compiled import compiled_stages
 from tests.helpers import TINY, column, fit
 from tests.model.test_model import TOKENS, build, gradients
@@ -91,6 +93,22 @@ def test_compiled_experts_repeat_no_matmul(graphs):
     kind = {"use_moe": True, "dtype": torch.bfloat16, "experts_per_token": 4}  # rounding cannot change the choice
     assert_like_gradients(compiled(build(**kind)), build(False, **kind), within=0.06)
     assert count(graphs, "_grouped_mm") == 3 * 3
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from([0, 1, 64]) | st.integers(0, 700), min_size=4, max_size=4))
+def test_padded_experts_give_the_loops_outputs_and_gradients(counts):
+    torch.manual_seed(0)
+    experts = Experts(model_config(Config(dim=16, ffn_dim=24, use_moe=True)))
+    x = torch.randn(sum(counts), 16, requires_grad=True)
+
+    def results(kernels):
+        use_kernels(experts, kernels)
+        out = experts(x, torch.tensor(counts))
+        return out, torch.autograd.grad(out.sum() + out.square().sum(), [x, *experts.parameters()])
+
+    padded = results(Kernels(grouped_experts=True, padded_experts=True))
+    torch.testing.assert_close(padded, results(Kernels()), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("length", [24, 301])
