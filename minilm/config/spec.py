@@ -269,22 +269,25 @@ def _steps(config: Config, epoch_tokens: int | None, global_batch_size: int, sta
     return min(limit for limit in limits if limit)
 
 
-def short_run_rate(config: Config, recipe: Recipe, step_tokens: int) -> float:
-    """Return the best peak rate for this optimizer, width and batch, in a run of up to 500 steps from scratch."""
-    width = min(1, recipe.base_dim / config.dim) ** 0.5
-    if config.optimizer != "muon":
-        return recipe.adamw_rate * width
+def muon_rate(dim: int, step_tokens: int, recipe: Recipe) -> float:
+    """Return Muon's best peak rate in a run of up to 500 steps from scratch."""
     # It was tuned on steps of 4,096 tokens. A larger batch has less noise, until little is left to lose.
-    return recipe.muon_rate * width * min(4, max(1 / 4, step_tokens / 4096)) ** recipe.batch_exponent
+    batch = min(4, max(1 / 4, step_tokens / 4096)) ** recipe.batch_exponent
+    return recipe.muon_rate * _width_factor(dim, recipe) * batch
+
+
+def _width_factor(dim: int, recipe: Recipe) -> float:
+    return min(1, recipe.base_dim / dim) ** 0.5
 
 
 def _learning_rates(config: Config, recipe: Recipe, step_tokens: int, steps: int) -> tuple[float, float]:
     """Return the peak and the final learning rate. Defaults are rounded, so that they read well in config.yaml."""
     peak, final = config.learning_rate, config.min_lr
     if peak is None:
-        peak = short_run_rate(config, recipe, step_tokens)
         if config.optimizer == "muon":
-            peak /= max(1, steps / 500) ** recipe.length_exponent
+            peak = muon_rate(config.dim, step_tokens, recipe) / max(1, steps / 500) ** recipe.length_exponent
+        else:
+            peak = recipe.adamw_rate * _width_factor(config.dim, recipe)
         if config.init_from:
             peak /= recipe.init_from_divisor
         peak = float(f"{peak:.2g}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from minilm.config.spec import Extension, Spec, short_run_rate
+from minilm.config.spec import Extension, Spec, muon_rate
 from minilm.errors import log
 from minilm.optim.compiled import compiled_stages
 from minilm.optim.muon import Muon
@@ -80,8 +80,8 @@ def repeat_decay(spec: Spec, step: int) -> float:
     per_epoch = spec.config.repeat_decay * recipe.decay_per_epoch * repeats**0.5
     per_token = min(per_epoch / spec.data_tokens, 1 / recipe.shortest_memory)
     per_step = min(per_token * spec.tokens_per_step, 0.5)
-    # A step takes the decay times the rate. At a low rate it must take less, or the weights could not keep their size.
-    return per_step / max(spec.learning_rate, short_run_rate(spec.config, recipe, spec.tokens_per_step))
+    # A step takes the decay times the rate. At a lower rate it must take less, or the weights would stay too small.
+    return per_step / max(spec.learning_rate, muon_rate(spec.model.dim, spec.tokens_per_step, recipe))
 
 
 def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Runtime) -> list[Optimizer]:
@@ -102,19 +102,19 @@ def default_optimizers(parameters: Mapping[Tensor, str], spec: Spec, runtime: Ru
         torch.optim.AdamW, lr=lr, eps=recipe.adamw_eps, weight_decay=0, fused=runtime.hardware.has_fused_adamw or None
     )
     betas: Any = tuple(spec.config.adam_betas)
+    groups: dict[str, dict[str, Any]] = {name: {"params": params} for name, params in by_group.items()}
+    groups["embeddings"]["repeat_decay"] = 1 / recipe.embedding_rate_ratio  # beside Muon they then shrink alike
     if spec.config.optimizer == "muon" and not projections:
         log.warning(
             "Muon found no blocks in this model, so AdamW trains all of it; keep its layers in an nn.ModuleList"
         )
     if spec.config.optimizer == "adamw" or not projections:
-        groups: dict[str, dict[str, Any]] = {name: {"params": params} for name, params in by_group.items()}
-        groups["embeddings"]["repeat_decay"] = 1
         groups["projections"] = {"params": projections, "weight_decay": spec.config.weight_decay, "repeat_decay": 1}
         return [adamw(groups.values(), betas=betas or recipe.adamw_betas)]
 
     ratios = {"routers": 1, "embeddings": recipe.embedding_rate_ratio, "vectors": recipe.vector_rate_ratio}
-    groups = {name: {"params": params, "lr": ratios[name] * lr} for name, params in by_group.items()}
-    groups["embeddings"]["repeat_decay"] = 1 / ratios["embeddings"]  # so that they shrink as fast as the projections
+    for name, ratio in ratios.items():
+        groups[name]["lr"] = ratio * lr
     mesh = runtime.meshes.data
     replicas = mesh.get_group("replica") if mesh is not None and "replica" in (mesh.mesh_dim_names or ()) else None
     dtype = torch.bfloat16 if spec.dtype == "bfloat16" else torch.float32

@@ -9,7 +9,7 @@ from minilm import Config
 from minilm.config.settings import SETTINGS
 from minilm.config.spec import NEW_RUNS, Recipe, resolve
 from minilm.run.migrate import RELEASE_1_DEFAULTS
-from tests.helpers import assert_same_run, column, fit
+from tests.helpers import assert_same_run, column, documents, fit, write_jsonl
 from tests.release_1.test_runs import HERE, RUNS, assert_curve
 
 
@@ -43,11 +43,13 @@ def test_a_spec_is_frozen_and_its_config_resolves_to_itself():
 
 
 @pytest.mark.parametrize("name", [each.name for each in fields(Recipe)])
-def test_each_constant_of_the_recipe_is_in_use(make_config, reference_run, monkeypatch, name):
+def test_each_constant_of_the_recipe_is_in_use(make_config, reference_run, tmp_path, monkeypatch, name):
     """Or a run would store one value and train with another."""
     changes = {"optimizer": "adamw"} if name in ("adamw_rate", "adamw_betas") else {}
     changes |= {"init_from": reference_run.out_dir} if name == "init_from_divisor" else {}
     changes |= {"max_steps": 5000, "stop_step": 4} if name == "length_exponent" else {"max_steps": 4}
+    if name in ("decay_per_epoch", "shortest_memory"):
+        changes |= {"data_path": write_jsonl(tmp_path / "little.jsonl", documents(20)), "max_steps": 12}
     before = fit(make_config("before", **changes))
     monkeypatch.setattr("minilm.config.spec.NEW_RUNS", replace(NEW_RUNS, **{name: scaled(getattr(NEW_RUNS, name))}))
     after = fit(make_config("after", **changes))

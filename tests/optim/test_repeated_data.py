@@ -43,8 +43,8 @@ def test_many_epochs_end_near_their_best(make_config, tmp_path):
     assert default[-1] < min(1.01 * min(default), min(without))
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_row_without_a_gradient_shrinks_as_the_manual_says(make_config, little, optimizer):
+@pytest.mark.parametrize(("optimizer", "ratio"), [("muon", 1), ("adamw", 1 / 2.2)])
+def test_a_row_without_a_gradient_shrinks_as_the_manual_says(make_config, little, optimizer, ratio):
     settings = {"tie_embeddings": False, "vocab_size": 1000, "learning_rate": 0.02, "optimizer": optimizer}
     config = make_config(data_path=little, max_steps=60, repeat_decay=0.1, **settings)
     trainer = Trainer(config)
@@ -53,7 +53,7 @@ def test_a_row_without_a_gradient_shrinks_as_the_manual_says(make_config, little
     for stats in trainer.steps():
         size = epoch_tokens(config)
         shares.append(min(0.1 * 1.3 * math.sqrt(max(0, stats.tokens / size - 1)) / size, 1 / 10_000))
-        expected *= 1 - 128 * shares[-1] * stats.lr / 0.02
+        expected *= 1 - ratio * 128 * shares[-1] * stats.lr / 0.02
         torch.testing.assert_close(unused.detach(), expected, rtol=1e-5, atol=0)
     assert shares[0] == 0 and any(0 < each < 1 / 10_000 for each in shares) and shares[-1] == 1 / 10_000
 
