@@ -37,17 +37,18 @@ class Ledger:
 
     def read(self, rank: int, hardware: Hardware, capacity: float | None, expandable: bool) -> RankMemory:
         """Replay the entries, and return the rank's memory. `expandable` is the real job's `expandable_segments`."""
-        ours, other, expanding = None, None, None
+        ours, other = None, None
         if hardware.has_caching_allocator:
             # Before 2.12 PyTorch prefers the lowest address, and NVIDIA's driver hands them out downwards.
             newest_first = hardware.kind == "cuda" and torch.__version__ < "2.12"
             room, padding = inf if capacity is None else capacity, hardware.request_padding
-            plain, expanding = CachingAllocator(room, padding, newest_first), ExpandableAllocator(room, padding)
-            ours, other = (expanding, plain) if expandable else (plain, expanding)
+            both = CachingAllocator(room, padding, newest_first), ExpandableAllocator(room, padding)
+            ours, other = reversed(both) if expandable else both
         peak, timeline = self._replay(ours)
         total = sum(peak.sizes)
         if other:
             self._replay(other)
+        expanding = ours if expandable else other
         return RankMemory(
             rank=rank,
             peak_allocated_bytes=total,
