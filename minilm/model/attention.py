@@ -54,6 +54,8 @@ class Attention(nn.Module):
         # [batch, time, dim] -> [batch, time, heads, head size]
         q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in qkv_proj(x))
         q, k = rotate(self.q_norm(q), rotary), rotate(self.k_norm(k), rotary)
+        if isinstance(self.k_norm, nn.Identity):
+            v = v.contiguous()  # as a view of a joined product, it would keep all of that for the backward pass
         q, k, v = (rearrange(each, "b t h d -> b h t d") for each in (q, k, v))
         if cache is not None:
             k, v = cache.extend(k, v)

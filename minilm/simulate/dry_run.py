@@ -177,7 +177,7 @@ def _with_stage(memory: RankMemory, spec: Spec) -> RankMemory:
 def _notes(config: Config, layout: Layout, hardware: Hardware, has_model_fn: bool) -> list[str]:
     notes = ["The peak is a training step's, in eager mode. Evaluation needs less, and saving copies to the host."]
     if config.compile != "false":
-        notes.append("Compiled kernels keep fewer temporaries, so for a compiled run this usually errs high.")
+        notes.append("Compiled kernels keep other temporaries, so for a compiled run this errs either way.")
     if not hardware.is_host:
         notes.append("Scratch space is counted only for the CUDA kernels that take the most; that errs low.")
     if config._vision:

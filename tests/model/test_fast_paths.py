@@ -75,6 +75,26 @@ def test_joined_projections_give_the_plain_gradients_in_fewer_matmuls(graphs, fl
     assert count(graphs, "mm.") == 3 * 4
 
 
+@pytest.mark.parametrize("qk_norm", [True, False])
+def test_joined_projections_keep_no_more_for_the_backward_pass(graphs, float32_products, qk_norm):
+    def bytes_kept(model):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(TOKENS, TOKENS)
+        return sum(sizes.values())
+
+    joined, apart = (
+        bytes_kept(compiled(build(dtype=torch.float16, qk_norm=qk_norm), joined_projections=join))
+        for join in (True, False)
+    )
+    assert joined <= apart
+
+
 def test_a_loss_with_float32_products_gives_the_plain_gradients(float32_products):
     fast = build(dtype=torch.float16, tie_embeddings=False)
     use_kernels(fast, Kernels(float32_products=True, logits_at_once=1))

@@ -128,7 +128,7 @@ def test_the_json_answer(minilm):
 def test_the_verdict_sets_the_status(minilm, target, status, verdict):
     actual, text, _ = minilm(f"pretrain --dry_run --use_moe --n_layers 1 --batch_size 16 --target {target}")
     assert actual == status and verdict in text
-    for expected in ("peak reserved", "expandable_segments", "|backward", "Routing is assumed even", "errs high"):
+    for expected in ("peak reserved", "expandable_segments", "|backward", "Routing is assumed even", "either way"):
         assert expected in text
 
 
