@@ -19,8 +19,7 @@ BOUNDS = {
 # The functions that a GPU compiles, as Python's stack names them.
 MUON = ["_nesterov", "orthogonalise", "_descend"]
 LOSS = "ChunkedCrossEntropy.forward_chunk"
-MODEL = ["Rotary.forward", "Decoder.run_blocks", "RMSNorm.forward", LOSS]
-MODEL += ["Tensor.backward"]
+MODEL = ["Rotary.forward", "Decoder.run_blocks", "RMSNorm.forward", LOSS, "Tensor.backward"]
 JOINED, VARLEN, GROUPED = "aten.mm.dtype", "torch_attn._varlen_attn_backward.default", "aten._grouped_mm.default"
 
 

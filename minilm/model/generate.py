@@ -62,7 +62,7 @@ def generate_rows(
     steps_per_read = _steps_per_read(device) if has_cache and not streaming else 1
     cache: list[KVCache] = []
     rows = list(range(len(prompts)))  # the prompts that are still in the batch, in its order
-    latest, has_ended = [0] * len(prompts), [False] * len(prompts)
+    has_ended = [False] * len(prompts)
     with evaluating(model):
         while rows and max_new_tokens > 0:
             inputs = [torch.tensor(windows[row][-1:] if cache else windows[row]) for row in rows]
@@ -83,9 +83,9 @@ def generate_rows(
             for new in torch.cat(drawn, dim=1).T.tolist():
                 for row, token in zip(rows, new, strict=True):
                     if not has_ended[row]:
-                        latest[row], has_ended[row] = token, token in stops
+                        has_ended[row] = token in stops
                         windows[row].append(token)
-                yield list(latest)
+                yield [window[-1] for window in windows]
                 if all(has_ended):
                     return
             for row in rows:
