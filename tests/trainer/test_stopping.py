@@ -81,7 +81,8 @@ def train_with_lost_output(config, how):
 @pytest.mark.parametrize("how", ["full", "gone"])
 def test_a_full_log_or_a_lost_terminal_does_not_end_training(make_config, how):
     config = make_config(log_interval=1, eval_interval=3, profile=True, profile_interval=4)
-    assert succeed(1, train_with_lost_output, config, how) == [[0]] and checkpoints(config)[-1] == 12
+    assert succeed(1, train_with_lost_output, config, how) == [[0]]
+    assert checkpoints(config) == [9, 12]  # 9 was saved as the best so far, and is the newest proven
 
 
 def print_to_a_full_disk(*args):
