@@ -180,6 +180,39 @@ class Checks:
             "dpo": compare(stage="dpo"),
         }
 
+    def scores(self) -> Figures:
+        """A run's last scores, in its dtype and with shared contexts, against the CPU's on plain sequences."""
+        lines, quiz = (
+            [line.strip() for line in self._lines if len(line.strip()) > 30][:600],
+            self._folder / "quiz.jsonl",
+        )
+        rows = [{"question": lines[at], "choices": lines[at + 1 : at + 4], "answer": "A"} for at in range(0, 600, 4)]
+        quiz.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        config = self._config("dense", eval_tasks=[quiz])
+        found = self._train(config)[-1].own
+        model, tokenizer = minilm.load(config.out_dir)
+        plain = minilm.score(torch.nn.Sequential(model), tokenizer, quiz)["quiz"]
+        errors = abs(found["score_bpb/quiz"] / plain["bpb"] - 1), abs(found["score/quiz"] - plain["accuracy"])
+        return require(errors[0] < 0.005 and errors[1] < 0.03, "the CPU's scores", found | plain)
+
+    def teacher_and_reward(self) -> Figures:
+        """Distillation against float32 with plain attention; and GRPO must learn to give short answers."""
+        base, data = self._config("dense"), self._folder / "prompts.jsonl"
+        self._train(base)
+        taught = partial(self._run, teacher=base.out_dir)
+        figures = self._agree(taught(), taught(dtype="float32", use_flash_attn=False), 0.03)
+        data.write_text("".join(json.dumps({"prompt": f"Number {number}?"}) + "\n" for number in range(500)))
+        settings: dict[str, Any] = self._common | {
+            "init_from": base.out_dir,
+            "data_path": str(data),
+            "max_seq_len": 128,
+        }
+        config = Config(**settings, max_steps=STEPS, max_new_tokens=8, out_dir=str(self._new_folder()))
+        with redirect_stdout(io.StringIO()):
+            steps = list(Trainer(config, reward_fn=lambda completions: [-len(each) for each in completions]).steps())
+        figures |= {"reward_before": -(steps[0].val_loss_before or 0), "reward_after": steps[-1].own["val_reward"]}
+        return require(figures["reward_after"] > figures["reward_before"], "a rising reward", figures)
+
     def dry_run(self) -> Figures:
         """Each real run has a process of its own, and so a fresh allocator."""
         cases: dict[str, tuple[int, dict[str, Any]]] = {

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from minilm.pretrained.load import load
     from minilm.run.metrics import StepStats
     from minilm.simulate.dry_run import dry_run
-    from minilm.tools.inference import evaluate, generate
+    from minilm.tools.inference import evaluate, generate, score
     from minilm.trainer import Trainer
     from minilm.trainer.dataset import PackedDataset
 
@@ -38,6 +38,7 @@ __all__ = [
     "evaluate",
     "generate",
     "load",
+    "score",
 ]
 
 # Importing torch takes seconds, which `--help` and a mistyped flag should not have to wait for.
@@ -54,6 +55,7 @@ _LAZY = {
     "evaluate": "tools.inference",
     "generate": "tools.inference",
     "load": "pretrained.load",
+    "score": "tools.inference",
 }
 
 

@@ -25,14 +25,16 @@ _TUNING = {
     **{"optimizer": "adamw", "warmup_iters": 0.05, "aux_loss_weight": 0.0, "bias_update_speed": 0.0},
 }
 
+_TEACHER = ("teacher", "distill_weight", "distill_temperature")
+
 STAGES = {
-    "pretrain": Stage("Train a model, or resume the run in --out_dir", "minilm.trainer.task:Task"),
+    "pretrain": Stage("Train a model, or resume the run in --out_dir", "minilm.trainer.task:Task", flags=_TEACHER),
     "sft": Stage(
         "Fine-tune the model of --init_from on conversations, with pretrain's flags",
         "minilm.finetune.sft:SFT",
         "minilm.finetune.chat.dataset_info:read_conversations",
         _TUNING,
-        flags=("chat_template", "packing", "vision_tower"),
+        flags=("chat_template", "packing", "vision_tower", *_TEACHER),
     ),
     "dpo": Stage(
         "Fine-tune the model of --init_from on preference pairs, with pretrain's flags",
@@ -41,12 +43,22 @@ STAGES = {
         _TUNING,
         flags=("chat_template", "packing", "dpo_beta"),
     ),
+    "grpo": Stage(
+        "Train the model of --init_from on prompts, towards a reward, with sft's flags",
+        "minilm.finetune.grpo.task:GRPO",
+        "minilm.finetune.grpo.prompts:read_prompts",
+        _TUNING | {"weight_decay": 0.0, "eval_tokens": 20_000},
+        flags=("chat_template", "reward", "num_generations", "max_new_tokens", "temperature"),
+    ),
 }
+
+DISTILLED = "minilm.finetune.distill:Distilled"  # a subclass of `Task` that goes before the stage's, for `--teacher`
 
 # A subclass of `Initialiser`, for a run that has any of these settings.
 INIT_FROM = "minilm.finetune.init_from:InitFrom"
 INIT_FROM_FLAGS = ("init_from", "pretrained_embedding_path", "lora_rank", "lora_alpha", "lora_targets", "quantize")
 
+SCORER = "minilm.scores.during_a_run:Scorer"  # for `--eval_tasks`
 VISION_ENCODER = "minilm.vision.tower:Vision"  # for a model that reads pictures
 DATASET_INFO_TEXT = "minilm.finetune.chat.dataset_info:text_paths"  # finds text that a dataset_info.json names
 STAGE_FOR_KEYS = "minilm.finetune.chat.fields:stage_for"  # tells which stage reads records that hold no plain text

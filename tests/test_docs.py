@@ -145,6 +145,17 @@ def test_a_researcher_can_follow_the_study(tmp_path):
     assert "val_loss/better" in (tmp_path / "stages/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
+def test_grpo_teaches_the_manuals_model_to_sort(tmp_path):
+    (tmp_path / "train").symlink_to(ROOT / "train")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = "".join(blocks(ROOT / "docs/grpo.md", "sh"))
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    began, ended = map(float, re.findall(r"began at (\S+) and ended at (\S+)", done.stdout)[-1])
+    assert ended < 1.2 * began < 0
+
+
 if __name__ == "__main__":
     page = ROOT / "docs/migrating.md"
     page.write_text(with_counterparts(page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -29,7 +29,7 @@ def test_the_rehearsal_passes_every_check(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith("values_") and re.findall(r"(\w+) +passed earlier", done.stdout) == ["empty_expert"]
     result = json.loads((tmp_path / "result.json").read_text())
-    assert result["passed"] and len(result["checks"]) == 17
+    assert result["passed"] and len(result["checks"]) == 19
     assert result["checks"]["preset_tiny"]["figures"]["speed_over_peer"] > 0
     for name in ("dense", "moe"):
         figures = result["checks"][f"benchmark_{name}"]["figures"]["workloads"][name]

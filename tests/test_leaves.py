@@ -14,7 +14,7 @@ from minilm import Config
 from tests.helpers import ROOT, as_flags, column, curve, fit
 from tests.test_docs import blocks
 
-LEAVES = ("finetune", "pretrained", "vision", "simulate", "tools")
+LEAVES = ("finetune", "pretrained", "vision", "scores", "simulate", "tools")
 
 
 @pytest.fixture

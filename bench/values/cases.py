@@ -18,8 +18,12 @@ BOUNDS = {
 
 # The functions that a GPU compiles, as Python's stack names them.
 MUON = ["_nesterov", "orthogonalise", "_descend"]
-LOSS = "ChunkedCrossEntropy.forward_chunk"
-MODEL = ["Rotary.forward", "Decoder.run_blocks", "RMSNorm.forward", LOSS, "Tensor.backward"]
+LOSSES = {
+    "dpo": [],
+    "grpo": ["PolicyLoss.forward_chunk"],
+    "teacher": ["DistillationLoss.forward_chunk"],
+}  # DPO's is eager
+MODEL = ["Rotary.forward", "Decoder.run_blocks", "RMSNorm.forward", "Tensor.backward"]
 JOINED, VARLEN, GROUPED = "aten.mm.dtype", "torch_attn._varlen_attn_backward.default", "aten._grouped_mm.default"
 
 
@@ -47,8 +51,7 @@ def of_optimizers(dtype: str) -> Case:
 
 
 def of_model(name: str, dtype: str, settings: dict[str, Any], *operators: str) -> Case:
-    is_dpo = settings.get("stage") == "dpo"  # which scores its tokens in eager mode
-    functions = [each for each in MODEL if not (is_dpo and each == LOSS)]
+    functions = [*MODEL, *LOSSES.get(name, ["ChunkedCrossEntropy.forward_chunk"])]
     errors = partial(step.errors, settings=settings, dtype=dtype)
     return Case(f"{name}-{dtype}", errors, BOUNDS[dtype], functions, operators)
 
@@ -85,4 +88,8 @@ CASES = [
     of_model("lora", "float32", LORA),
     of_model("qlora", "bfloat16", LORA | {"quantize": "nf4"}, VARLEN),
     of_model("dpo", "float32", PACKED | {"stage": "dpo"}),
+    of_model("grpo", "float32", PACKED | {"stage": "grpo", "temperature": 0.7}),
+    of_model(
+        "teacher", "float32", {"teacher": {"dim": 64, "n_layers": 1, "vocab_size": 1150}, "distill_temperature": 2}
+    ),
 ]

@@ -46,6 +46,8 @@ def random_batch(spec: Spec) -> CountedBatch:
     batch = counted(Batch(tokens, targets, positions))
     if spec.config.stage != "pretrain":
         batch = replace(batch, answers=tuple((targets != IGNORE).sum(dim=1).tolist()))
+    if spec.config.stage == "grpo":  # mostly of one sign, or the loss would be too near 0 for a relative error
+        batch = replace(batch, weights=torch.randn(shape) + 1)
     if spec.config.stage == "dpo":  # a row's documents are chosen and rejected in turn
         document = is_start.cumsum(dim=1) - 1
         pairs = (document // 2 + 1) * (1 - document % 2 * 2)

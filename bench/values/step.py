@@ -1,6 +1,9 @@
 """The training step as it is compiled for a device, against the CPU's: eager, in float32, with no fused kernel."""
 
+import io
+from contextlib import redirect_stdout
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from bench.optimizers import relative_error
 from bench.values.inputs import random_batch, randomise
-from minilm import Config
+from minilm import Config, Trainer
 from minilm.config.spec import resolve
 from minilm.model.layers import Kernels, use_kernels
 from minilm.runtime.group import Runtime
@@ -39,8 +42,15 @@ def errors(runtime: Runtime, settings: dict[str, Any], dtype: str) -> dict[str, 
 def _build(runtime: Runtime, settings: dict[str, Any]) -> TrainState:
     given: dict[str, Any] = SHAPE | TRAINING | settings
     tokens = given.pop("trained_tokens", ())
-    state = build_state(replace(resolve(Config(**given), 1, runtime.hardware), trained_tokens=tokens), runtime)
-    randomise(state.model.module)
+    with TemporaryDirectory() as folder:
+        if given.get("teacher"):  # its shape, of which a run is made
+            with redirect_stdout(io.StringIO()):
+                teacher = Config(**SHAPE | given["teacher"], max_seq_len=8, max_steps=1, device="cpu", out_dir=folder)
+                Trainer(teacher, data=[f"text {number}" for number in range(100)]).fit()
+            given["teacher"] = folder
+        state = build_state(replace(resolve(Config(**given), 1, runtime.hardware), trained_tokens=tokens), runtime)
+    for model in filter(None, [state.model.module, state.teacher]):
+        randomise(model)
     if state.guard.loss_scale:
         state.guard.loss_scale = 1024  # a run finds one by skipping its first steps
     return state

@@ -26,7 +26,7 @@ COMMANDS = {
     "tokenizer": "data:tokenizer",
     "inspect": "data:inspect",
     "prepare": "data:prepare",
-    "eval": "models:evaluate",
+    "eval": "evaluate:evaluate",
     "generate": "models:generate",
     "chat": "models:chat",
     "export": "models:export",
@@ -113,6 +113,13 @@ def _report(error: MinilmError) -> None:
 
 def say(line: str) -> None:
     print(printable(line))
+
+
+def say_table(rows: Sequence[Sequence[str]], notes: Sequence[str]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in [*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), *notes]:
+        say(line)
 
 
 def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:

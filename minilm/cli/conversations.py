@@ -146,10 +146,9 @@ def evaluate_examples(
     """Measure the loss on the answers' tokens, or for DPO score the pairs against the model that the run began with."""
     from minilm.finetune import dpo
     from minilm.finetune.chat.batches import ExampleSet, validation_rows
-    from minilm.finetune.sft import example_packer
     from minilm.pretrained.load import load_saved
     from minilm.pretrained.model import Pretrained
-    from minilm.tools.inference import figures
+    from minilm.tools.inference import figures, with_progress
     from minilm.trainer.task import find_task
 
     tokenizer = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
@@ -161,7 +160,8 @@ def evaluate_examples(
         from minilm.finetune.pictures import with_vision_config
 
         config = with_vision_config(config)
-    packer = example_packer(config, tokenizer, saved.inherited)
+    task: Any = find_task(config)
+    packer = task.packer(config, tokenizer, saved.inherited)
     if packer.has_pairs and not (saved.run and saved.run.record().base):
         raise InputError(f"{saved.source} is no run of `minilm dpo`, so there is no reference to measure pairs against")
     data = ExampleSet(packer, *validation_rows(sources, packer, max_tokens=0))
@@ -175,5 +175,6 @@ def evaluate_examples(
             dpo.score_pairs(reference, dpo.Preference(config.dpo_beta, 0, runtime), data.batches(1), runtime)
         )
         del reference  # before the other is loaded
-    found = find_task(config).validate(load_saved(saved, str(runtime.device))[0], data, config, 1, runtime)
+    with with_progress(load_saved(saved, str(runtime.device))[0], sources[0].name, data.tokens) as forward:
+        found = task.validate(forward, data, config, 1, runtime)
     return (found | {"pairs": data.examples} if packer.has_pairs else figures(found, data.tokens, data.bytes)) | skipped

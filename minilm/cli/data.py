@@ -134,6 +134,8 @@ def inspect(args: Sequence[str]) -> None:
     if as_json and dump:
         raise InputError("--json and --dump both claim the output; give one of them")
     config = Config(**options)
+    if config.stage == "grpo":
+        raise InputError("inspect shows what is learnt, which grpo samples; for prompts with answers, use --stage sft")
 
     from minilm.data.notices import warn_about
     from minilm.data.sources import named_tokenizer

@@ -3,28 +3,29 @@
 import json
 from collections.abc import Sequence
 
-from minilm.cli import between, say
+from minilm.cli import between, say, say_table
 from minilm.config.flags import Parser
-from minilm.errors import InputError, MinilmError, printable
+from minilm.errors import InputError, MinilmError
 from minilm.files import user_path, write_bytes, write_json
 
 _KEYS = {"loss": "lm loss", "grad_norm": "grad norm", "time": "time info", "memory": "memo info"}
 
 
 def report(args: Sequence[str]) -> None:
-    """Rank runs by validation loss, with their seeds grouped, and plot them in an HTML file"""
+    """Rank runs by validation loss or a score, with their seeds grouped, and plot them in an HTML file"""
     parser = Parser("report", report.__doc__)
     parser.add_argument(
         "runs", nargs="+", type=user_path, metavar="run", help="a run folder, or a folder with runs in it"
     )
     parser.flag("out", "the file; by default report.html in the first folder", type=user_path)
+    parser.flag("rank_by", "a metric, such as score/blimp or score_bpb/blimp", default="val_loss")
     parser.flag("json", "print the ranking as one JSON object", action="store_true")
     options = parser.read(args)
 
     from minilm.tools import study
     from minilm.tools.report import SIGNATURE, page
 
-    groups = study.ranked(study.find_runs(options.runs))
+    groups = study.ranked(study.find_runs(options.runs), options.rank_by)
     out = options.out or options.runs[0] / "report.html"
     try:
         if out.is_dir() or (out.exists() and not SIGNATURE.encode().startswith(out.read_bytes()[: len(SIGNATURE)])):
@@ -36,11 +37,7 @@ def report(args: Sequence[str]) -> None:
     if options.json:
         print(json.dumps({"groups": [group.to_json() for group in groups], "notes": study.cautions(groups)}))
         return
-    rows = [[printable(cell) for cell in row] for row in study.ranking(groups)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    for line in [*lines, *study.cautions(groups), f"wrote {out}"]:
-        say(line)
+    say_table(study.ranking(groups), [*study.cautions(groups), f"wrote {out}"])
 
 
 def baseline(args: Sequence[str]) -> None:

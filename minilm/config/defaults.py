@@ -18,7 +18,7 @@ def with_stage_defaults(config: Config) -> Config:
     stage = STAGES[config.stage]
     for name in sorted(SETTINGS.keys() - stage.flags):
         owners, value = [f"`minilm {each}`" for each in STAGES if name in STAGES[each].flags], getattr(config, name)
-        if owners and is_given(config, name) and value != SETTINGS[name].default:
+        if owners and is_given(config, name) and value not in (SETTINGS[name].default, []):
             raise InputError(f"--{'no_' * (value is False)}{name} belongs to {' and '.join(owners)}; omit it")
     return with_defaults(config, Layer.TASK, stage.defaults)
 

@@ -14,11 +14,11 @@ _GROUPS = {
         "epochs": "Length and batch",
     },
     **{"optimizer": "Optimizer", "device": "Devices", "out_dir": "Run", "stage": "Fine-tuning"},
-    **{"sample_prompt": "Tracking", "dry_run": "Dry run"},
+    **{"teacher": "Distillation and GRPO", "sample_prompt": "Tracking", "dry_run": "Dry run"},
 }
 _EVERYWHERE = "config data_path val_path epochs max_steps batch_size learning_rate device parallel out_dir init_from"
 _PRETRAINING = f"{_EVERYWHERE} preset dim n_layers max_seq_len use_moe tokenizer max_tokens seed branch_from"
-_PRETRAINING += " sample_prompt report_to dry_run target"
+_PRETRAINING += " sample_prompt eval_tasks report_to dry_run target"
 _TUNING = f"{_EVERYWHERE} max_seq_len text_field chat_template lora_rank quantize sample_prompt dry_run target"
 _USUAL = {
     "plan": "preset config dim n_layers max_seq_len max_tokens global_batch_size tp world_size target price_per_hour",
@@ -42,4 +42,7 @@ def settings_help(command: str, everything: bool) -> str:
 def _usual(command: str) -> list[str]:
     if command not in STAGES:
         return _USUAL[command].split()
-    return [*(_TUNING if STAGES[command].reader else _PRETRAINING).split(), *STAGES[command].flags]
+    return [
+        *(_TUNING if STAGES[command].reader else _PRETRAINING).split(),
+        *(name for name in STAGES[command].flags if not name.startswith("distill_")),
+    ]

@@ -132,6 +132,7 @@ def _problem(config: Config, shape: ModelConfig, world_size: int, degrees: dict[
         (length % (tp * cp), f"tp x cp = {tp * cp} does not divide max_seq_len {length}"),
         (length % (2 * cp) and is_ring, f"a ring's 2 x cp = {2 * cp} chunks do not divide max_seq_len {length}"),
         (shape._vision and tp * pp > 1, "a model that sees takes neither --tp nor --pp"),
+        (config.eval_tasks and tp * cp * pp > 1, "--eval_tasks works with none of --tp, --cp and --pp"),
         (ep > 1 and not shape.use_moe, f"--ep {ep} needs --use_moe"),
         (shape.n_experts % ep, f"--ep {ep} does not divide n_experts {shape.n_experts}"),
         (holders % ep, f"--ep {ep} does not divide the {holders} rank(s) that it spreads experts over"),

@@ -247,8 +247,20 @@ class Config:
         None, "shrink pictures to so many; by default the model's limit, or 262144", least=1, most=_MOST_COUNT
     )
 
+    # Distillation and GRPO
+    teacher: str | None = setting(None, "a model with the same tokenizer, whose predictions are learnt too")
+    distill_weight: float = setting(0.5, "the share of the loss that is the KL from the teacher", least=0, most=1)
+    distill_temperature: float = setting(1.0, "softens both models' predictions in that KL", least=0.01, most=100)
+    reward: Sequence[str] = setting((), "exact, number or FILE.py:FUNCTION; several add up")
+    num_generations: int = size(8, "answers that are sampled to each prompt", least=2)
+    max_new_tokens: int | None = size(None, "most tokens in such an answer; by default 256, or half of a short row")
+    temperature: float = setting(1.0, "at which they are sampled", least=0.01, most=100)
+
     # Tracking
     sample_prompt: Sequence[str] = setting((), "texts that the model continues at each evaluation")
+    eval_tasks: Sequence[str] = setting(
+        (), "benchmarks such as blimp, or files of questions, to score at each evaluation"
+    )
     use_wandb: bool = setting(False, "log to Weights & Biases; offline where nobody is logged in")
     wandb_project: str = setting("minilm", "the project, in wandb and the other trackers")
     report_to: Sequence[str] = setting((), "trackers to log to", choices="wandb tensorboard swanlab mlflow")

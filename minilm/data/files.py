@@ -17,7 +17,7 @@ from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
-from minilm.data.formats import PROSE, RECORDS, USUAL_SPLITS, VALIDATION_SPLITS, inner_name, partner
+from minilm.data.formats import PROSE, RECORDS, VALIDATION_SPLITS, inner_name, partner, usual_splits
 from minilm.data.formats.text import ARCHIVE_SUFFIXES
 from minilm.data.splits import TEST, TRAIN, VALIDATION, is_an_expanded_glob, splits_of
 from minilm.errors import InputError, suggestion
@@ -108,7 +108,7 @@ class _Search:
             yield path
         elif (path / "dataset_dict.json").exists():
             splits = sorted(child.parent.name for child in path.glob("*/state.json"))
-            chosen = splits if len(splits) == 1 else [split for split in USUAL_SPLITS[self.flag] if split in splits]
+            chosen = splits if len(splits) == 1 else [split for split in usual_splits(self.flag) if split in splits]
             if not chosen:
                 raise InputError(f"--{self.flag} {path} has the splits {splits}; name the folder of one")
             for split in splits:

@@ -30,7 +30,7 @@ from minilm.errors import InputError, log
 from minilm.files import DATASET_INFO, user_path
 from minilm.leaves import DATASET_INFO_TEXT, STAGES, load_leaf
 
-_MOST_NAMED = 32  # the most paths of validation data that get a loss each
+MOST_NAMED = 32  # the most paths of validation data that get a loss each
 
 
 def open_sources(
@@ -188,7 +188,7 @@ def _of_hub(name: str, path: str, flag: str, how: Reading, has_splits: bool = Fa
 
 def _given_for(file: Path, paths: Sequence[str]) -> str | None:
     """Return the user's path that holds `file`: None for a glob, or for many shards that the shell has listed."""
-    few = paths if len(paths) <= _MOST_NAMED else []
+    few = paths if len(paths) <= MOST_NAMED else []
     return next((path for path in few if file.absolute().is_relative_to(user_path(path).absolute())), None)
 
 

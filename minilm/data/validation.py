@@ -48,7 +48,7 @@ class ValidationSet:
             room = max(1, round(max_tokens * source.weight)) if max_tokens else _ALL
             taken += _share_out(source.shares(), room, tokenizer)
         # An end-of-document token goes first, as it does before any document in training.
-        first, named = np.array([tokenizer.eos_id], np.int32), list(zip(short_names(sources), taken, strict=True))
+        first, named = np.array([tokenizer.eos_id], np.int32), list(zip(share_names(sources), taken, strict=True))
 
         def packed(wanted: Collection[str]) -> _Packed:
             return _Packed([first, *(array for name, each in named if name in wanted for array in each.packed)], packer)
@@ -66,13 +66,21 @@ class ValidationSet:
         return self._whole.batches(batch_size, rank, world_size)
 
     def bits_per_byte(self, total_loss: float) -> float:
-        """Convert a summed loss to bits per byte. A byte that the tokenizer loses is never predicted, so costs 8."""
-        return (total_loss / math.log(2) + 8 * self.lost_bytes) / max(self.bytes, 1)
+        return bits_per_byte(total_loss, self.bytes, self.lost_bytes)
 
 
-def short_names(sources: Sequence[Source]) -> list[str]:
-    """Name each source, or each file that has its own share, by the end of the path that the user gave for it."""
-    paths = [each for source in sources for each in source.paths_by_file or [source.name]]
+def bits_per_byte(total_loss: float, size: int, lost: int) -> float:
+    """Convert a summed loss to bits per byte. A byte that the tokenizer loses is never predicted, so costs 8."""
+    return (total_loss / math.log(2) + 8 * lost) / max(size, 1)
+
+
+def share_names(sources: Sequence[Source]) -> list[str]:
+    """Name each source, or each file that has its own share, by the path that the user gave for it."""
+    return short_names([each for source in sources for each in source.paths_by_file or [source.name]])
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Shorten the paths to as many of their last parts as tell them apart."""
     parts = {
         path: Path(re.sub(r"(\.(jsonl?|txt|csv|tsv|parquet|arrow|bin|idx|gz|zst|xz|bz2))+$", "", path)).parts
         for path in paths

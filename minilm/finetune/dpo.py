@@ -57,6 +57,7 @@ class DPO(SFT):
             raise InputError("dpo reads its reference from init_from again, so it takes no model_fn")
         if hooks.loss_fn:
             raise InputError("dpo has a loss of its own; omit loss_fn")
+        super().check_hooks(hooks)
 
     def objective(self, spec: Spec, runtime: Runtime) -> "Preference":
         return Preference(spec.config.dpo_beta, spec.config.aux_loss_weight, runtime)

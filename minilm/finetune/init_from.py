@@ -138,10 +138,15 @@ def tuning_rate(config: Config, scale: float) -> float:
     return float(f"{min(scale / (config.dim * config.n_layers**0.5), _HIGHEST_RATE):.2g}")
 
 
-def _refuse_own_folder(config: Config) -> None:
-    place = user_path(config.init_from or "").resolve()
+def is_in_own_folder(source: str, config: Config) -> bool:
+    """Tell whether a model lies in the folder that the run would resume or overwrite."""
+    place = user_path(source).resolve()
     folders = [place, keeper_of(place), place.parent.parent if place.parent.name == "checkpoints" else None]
-    if is_given(config, "init_from") and not config.dry_run and RunFolder(config.out_dir).path.resolve() in folders:
+    return not config.dry_run and RunFolder(config.out_dir).path.resolve() in folders
+
+
+def _refuse_own_folder(config: Config) -> None:
+    if is_given(config, "init_from") and is_in_own_folder(config.init_from or "", config):
         raise InputError(
             f"--init_from {config.init_from} is the run's own folder; omit it to resume, or change --out_dir"
         )

@@ -32,7 +32,7 @@ from minilm.errors import InputError, log
 from minilm.files import absolute_unless_hub, is_same_source, is_the_users_own
 from minilm.finetune.chat.batches import ExamplePacker, ExampleSet, validation_rows
 from minilm.finetune.chat.examples import Encoder, Row
-from minilm.finetune.chat.sample import ENOUGH_STEPS, LONGEST_ROW, USUAL_ROW, Sample, fitting_length
+from minilm.finetune.chat.sample import ENOUGH_STEPS, LONGEST_ROW, SHORTEST_ROW, USUAL_ROW, Sample, fitting_length
 from minilm.finetune.chat.template import ChatTemplate, choose_template, is_jinja, read_template, with_template
 from minilm.finetune.init_from import LORA_RATE, InitFrom, tuning_rate
 from minilm.pretrained.model import Pretrained
@@ -48,6 +48,7 @@ _FEWEST_STEPS, _MOST_EPOCHS = 60, 10  # in fewer steps a model may not learn to 
 class SFT(Task):
     has_pairs = False  # whether an example is a chosen and a rejected answer
     full_rate, lora_rate = 0.55, LORA_RATE  # see `tuning_rate`
+    shortest_row = SHORTEST_ROW
 
     def check(self, config: Config, has_data: bool) -> None:
         if config.split:
@@ -61,8 +62,9 @@ class SFT(Task):
         if not has_data and not config.dry_run:
             raise InputError(f"{config.stage} needs {'pairs' if self.has_pairs else 'conversations'}; give --data_path")
 
-    def default_rate(self, config: Config) -> float:
-        return tuning_rate(config, self.lora_rate if config.lora_rank else self.full_rate)
+    def fill_settings(self, config: Config) -> Config:
+        rate = tuning_rate(config, self.lora_rate if config.lora_rank else self.full_rate)
+        return with_defaults(config, Layer.TASK, {"learning_rate": rate})
 
     def prepare(
         self, config: Config, inputs: Inputs, earlier: RunRecord | None, runtime: Runtime
@@ -83,10 +85,17 @@ class SFT(Task):
         inputs = replace(inputs, training=sources, tokenizer=tokenizer, inherited=inherited, fingerprints=fingerprints)
         return refined(config, **changes), inputs
 
+    def packer(self, config: Config, tokenizer: Tokenizer, inherited: dict[str, Any]) -> ExamplePacker:
+        chat = inherited.get("chat", {})
+        began = date.fromisoformat(chat["date"]) if chat.get("date") else None
+        template = ChatTemplate(tokenizer, began, chat.get("as_release_2", False))
+        encoder = Encoder(template, config._vision if reads_pictures(config) else None)
+        return ExamplePacker(encoder, config.max_seq_len, has_pairs=self.has_pairs, packing=config.packing)
+
     def packing(self, config: Config, inputs: Inputs, runtime: Runtime) -> Packing:
-        packer = example_packer(config, inputs.tokenizer, inputs.inherited)
+        packer = self.packer(config, inputs.tokenizer, inputs.inherited)
         seq_len, epoch_tokens, ids = runtime.on_rank(
-            0, lambda: _look_at_samples(config, inputs.training, inputs.validation, packer.encoder)
+            0, lambda: _look_at_samples(config, inputs.training, inputs.validation, packer, self.shortest_row)
         )
         packer = replace(packer, seq_len=seq_len)
         held_out = runtime.on_rank(0, lambda: _validation(config, inputs.validation, packer))
@@ -152,28 +161,19 @@ def settle_template(
     return {"chat_template": source, "vocab_size": rows}, tokenizer, inherited | {"tokenizer": roles, "chat": chat}
 
 
-def example_packer(config: Config, tokenizer: Tokenizer, inherited: dict[str, Any]) -> ExamplePacker:
-    chat = inherited.get("chat", {})
-    began = date.fromisoformat(chat["date"]) if chat.get("date") else None
-    template = ChatTemplate(tokenizer, began, chat.get("as_release_2", False))
-    encoder = Encoder(template, config._vision if reads_pictures(config) else None)
-    return ExamplePacker(
-        encoder, config.max_seq_len, has_pairs=cast(SFT, find_task(config)).has_pairs, packing=config.packing
-    )
-
-
 def length_for_a_dry_run(config: Config) -> int:
     """Return the row length that a real run would choose for its data."""
     tokenizer = named_tokenizer(config)
     if tokenizer is None:
         raise InputError("the model has no tokenizer")
     _, tokenizer, inherited = settle_template(config, tokenizer, InitFrom().inherited(config, tokenizer), None)
-    encoder, limit = example_packer(config, tokenizer, inherited).encoder, length_limit(config)
+    task = cast(SFT, find_task(config))
+    encoder, limit = task.packer(config, tokenizer, inherited).encoder, length_limit(config)
     training, validation = (
         [Sample(source, encoder, limit) for source in open_sources(config, flag)] if getattr(config, flag) else []
         for flag in ("data_path", "val_path")
     )
-    return fitting_length(training, validation, limit)
+    return fitting_length(training, validation, limit, task.shortest_row)
 
 
 def length_limit(config: Config) -> int:
@@ -183,10 +183,10 @@ def length_limit(config: Config) -> int:
 
 
 def _look_at_samples(
-    config: Config, sources: Sequence[Source], validation: Sequence[Source], encoder: Encoder
+    config: Config, sources: Sequence[Source], validation: Sequence[Source], packer: ExamplePacker, shortest: int
 ) -> tuple[int, int | None, set[int]]:
     """Report the records left out, and refuse too many. Return the row length, an epoch's tokens and the ids seen."""
-    fits_length = has_open_length(config)
+    encoder, fits_length = packer.encoder, has_open_length(config)
     seq_len = length_limit(config) if fits_length else config.max_seq_len
     samples = [Sample(source, encoder, seq_len) for source in sources]
     for sample in samples:
@@ -199,8 +199,10 @@ def _look_at_samples(
         for notice in sample.notices() + sample.left_out():
             log.warning("%s", notice)
     if fits_length:
-        seq_len = fitting_length(samples, [Sample(source, encoder, seq_len) for source in validation], seq_len)
-    totals = [sample.epoch_tokens(seq_len, config.packing) for sample in samples]
+        seq_len = fitting_length(
+            samples, [Sample(source, encoder, seq_len) for source in validation], seq_len, shortest
+        )
+    totals = [sample.epoch_tokens(seq_len, packer.packing) for sample in samples]
     ids = np.concatenate([text.ids for sample in samples for example in sample.examples for text in example])
     return seq_len, None if None in totals else min(filter(None, totals), default=0), set(np.unique(ids).tolist())
 

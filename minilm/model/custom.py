@@ -178,10 +178,15 @@ def _is_fsdps(kind: type) -> bool:
 
 
 def is_all_ours(model: nn.Module) -> bool:
-    """Tell whether every module but the vision encoder is ours, is not swapped for an axis, and has no custom hook."""
+    """Tell whether every module but the vision encoder is ours, and has no custom hook."""
     modules = [each for name, each in model.named_modules() if name.partition(".")[0] != "vision"]
     modules = [each for each in modules if not isinstance(each, nn.Identity | nn.ModuleDict)]
-    return all(type(each).__module__.startswith("minilm.model.") and not _has_custom_hooks(each) for each in modules)
+    return all(class_of(each).__module__.startswith("minilm.") and not _has_custom_hooks(each) for each in modules)
+
+
+def is_divided(model: nn.Module) -> bool:
+    """Tell whether other ranks hold parts of the model's weights."""
+    return _is_fsdps(type(model)) or any(type(each).__name__ == "DTensor" for each in model.parameters())
 
 
 @contextmanager
@@ -196,8 +201,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-            if _is_fsdps(type(module)):  # with no backward pass, FSDP would keep some weights gathered
-                cast(Any, module).reshard()
+        reshard(model)
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the weights that FSDP keeps gathered after a forward pass, where no backward pass will follow."""
+    for module in model.modules():
+        if _is_fsdps(type(module)):
+            cast(Any, module).reshard()
 
 
 class GenerationConfig(NamedTuple):

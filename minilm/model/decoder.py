@@ -122,7 +122,8 @@ class Decoder(nn.Module):
 
     def output_sums(self, x: Tensor, batch: Batch) -> Sums:
         """Return the sums that come from the output layer. The last stage of a pipeline calls this too."""
-        return {"cross_entropy": self.loss(*self._into_head(x), batch.map(self.context_slice))}
+        sums = self.loss(*self._into_head(x), batch.map(self.context_slice))
+        return sums if isinstance(sums, dict) else {"cross_entropy": sums}
 
     def _into_head(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.markers.widen(self.norm(x), self.head) if self.markers else (self.norm(x), self.head)

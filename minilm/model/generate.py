@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from minilm.batch import CountedBatch, Counts, Shown
 from minilm.model.attention import KVCache
-from minilm.model.custom import evaluating, is_all_ours, logits_in
+from minilm.model.custom import evaluating, is_all_ours, is_divided, logits_in
 from minilm.model.decoder import Decoder
 
 
@@ -43,7 +43,7 @@ def generate_rows(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     *,
     context: int,
     stops: Collection[int] = (),
@@ -58,7 +58,8 @@ def generate_rows(
     """
     device, windows = next(model.parameters()).device, [prompt[-context:] for prompt in prompts]
     generators = _generators(prompts, seed, device)
-    has_cache = isinstance(model, Decoder) and is_all_ours(model)  # a custom layer might ignore the cache
+    # A custom layer might ignore the cache, and FSDP gathers the weights only in `forward`.
+    has_cache = isinstance(model, Decoder) and is_all_ours(model) and not is_divided(model)
     steps_per_read = _steps_per_read(device) if has_cache and not streaming else 1
     cache: list[KVCache] = []
     rows = list(range(len(prompts)))  # the prompts that are still in the batch, in its order
@@ -73,7 +74,7 @@ def generate_rows(
             room, drawn = context + 1 - max(len(windows[row]) for row in rows), []
             for _ in range(min(steps_per_read, room, max_new_tokens)):
                 if cache:
-                    logits = _next_logits(cast(Decoder, model), tokens, cache, pictures)
+                    logits = next_logits(cast(Decoder, model), tokens, cache, pictures)
                 else:  # no token looks ahead, so none sees the padding
                     logits = logits_in(model(tokens))[range(len(rows)), [len(each) - 1 for each in inputs]]
                 tokens = sample(logits[:, :vocab_size], temperature, top_k, top_p, [generators[row] for row in rows])
@@ -95,11 +96,12 @@ def generate_rows(
             rows = _without_ended(rows, has_ended, cache, device)
 
 
-def _generators(prompts: Sequence[list[int]], seed: int | None, device: torch.device) -> list[torch.Generator]:
-    """Return a generator for each row. It depends on the row's prompt, and on how often that came before."""
+def _generators(prompts: Sequence[list[int]], seed: Any, device: torch.device) -> list[torch.Generator]:
+    """Return a generator for each row. From one seed, it depends on the prompt and on how often that came before."""
     seed = torch.Generator().seed() if seed is None else seed
-    keys = [(seed, prompts[:row].count(prompt), *prompt) for row, prompt in enumerate(prompts)]
-    return [torch.Generator(device).manual_seed(hash(key)) for key in keys]  # integers hash alike in every process
+    if not isinstance(seed, Sequence):  # integers hash alike in every process
+        seed = [hash((seed, prompts[:row].count(prompt), *prompt)) for row, prompt in enumerate(prompts)]
+    return [torch.Generator(device).manual_seed(each) for each in seed]
 
 
 def _steps_per_read(device: torch.device) -> int:
@@ -113,7 +115,9 @@ def _new_cache(model: Decoder, windows: list[Tensor], more: int, device: torch.d
     return [KVCache(longest + more, starts) for _ in model.layers]
 
 
-def _next_logits(model: Decoder, tokens: Tensor, cache: list[KVCache], pictures: tuple[Sequence[Shown], ...]) -> Tensor:
+def next_logits(
+    model: Decoder, tokens: Tensor, cache: list[KVCache], pictures: tuple[Sequence[Shown], ...] = ()
+) -> Tensor:
     batch = CountedBatch(tokens, tokens, counts=Counts(0, 0), pictures=pictures)
     return model._logits(model.run_blocks(model.embed(tokens), tokens, None, cache, batch)[0][:, -1])
 

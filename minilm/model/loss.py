@@ -1,6 +1,6 @@
 """Cross-entropy over the output layer, without ever holding all the logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,16 +35,20 @@ class ChunkedCrossEntropy(nn.Module):
         # Encloses what would otherwise be done in the backward pass, for a profiler to tell apart.
         self.gradient_scope: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
-        """Return the summed loss of `hidden @ weight.T` against the batch's targets."""
+    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch, *by_token: Tensor) -> Any:
+        """Return the summed loss of `hidden @ weight.T` against the batch's targets.
+
+        A subclass may pass more tensors that have a row for each token, and gets their chunks in `forward_chunk`.
+        """
         if isinstance(batch, CountedBatch) and (batch.answers or batch.pairs is not None):
-            return loss_of_targets(self, hidden, weight, batch)
-        return self.total(hidden.flatten(0, -2), weight, batch.targets.reshape(-1, 1))
+            return loss_of_targets(self, hidden, weight, batch, by_token)
+        rows = [each.flatten(0, -2) for each in by_token]
+        return self.total(hidden.flatten(0, -2), weight, batch.targets.reshape(-1, 1), rows)
 
-    def total(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return _LossAndGradient.apply(hidden, weight, targets, torch.is_grad_enabled(), self)
+    def total(self, hidden: Tensor, weight: Tensor, targets: Tensor, by_token: Sequence[Tensor] = ()) -> Tensor:
+        return _LossAndGradient.apply(hidden, weight, targets, by_token, torch.is_grad_enabled(), self)
 
-    def forward_chunk(self, hidden: Tensor, head: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+    def forward_chunk(self, hidden: Tensor, head: Tensor, targets: Tensor, total: Tensor, *by_token: Tensor) -> Tensor:
         """Add a chunk's loss to `total`, and return the gradient of its logits."""
         losses, grad_logits = self.score(hidden, head, targets.clamp(min=0))
         total += losses.where(targets != IGNORE, 0).sum()
@@ -73,7 +77,9 @@ class _LossAndGradient(torch.autograd.Function):
     """A loss that takes each chunk's gradient in the forward pass, so that no logits are stored or recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, training: bool, loss: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, by_token: Any, training: bool, loss: Any
+    ) -> Tensor:
         head, hidden = weight.detach().to(hidden.dtype), hidden.detach()
         total = hidden.new_zeros((), dtype=torch.float32)
         if training:
@@ -85,7 +91,9 @@ class _LossAndGradient(torch.autograd.Function):
 
         size = loss.rows(*weight.shape)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            grad_logits = loss.forward_chunk(hidden[rows], head, targets[rows], total)
+            grad_logits = loss.forward_chunk(
+                hidden[rows], head, targets[rows], total, *(each[rows] for each in by_token)
+            )
             if training:
                 with loss.gradient_scope():
                     loss.backward_chunk(grad_logits, counted[rows], head, grad_weight, grad_hidden[rows])
@@ -95,6 +103,6 @@ class _LossAndGradient(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None, None

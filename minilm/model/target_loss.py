@@ -1,6 +1,7 @@
 """`ChunkedCrossEntropy` for batches in which few tokens are targets. Only those go through the output layer."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 from minilm.batch import IGNORE, CountedBatch
 
 
-def loss_of_targets(loss: Any, hidden: Tensor, weight: Tensor, batch: CountedBatch) -> Tensor:
+def loss_of_targets(
+    loss: Any, hidden: Tensor, weight: Tensor, batch: CountedBatch, by_token: Sequence[Tensor]
+) -> Tensor:
     """Return the loss summed over the targets or, for preference pairs, each token's loss as [sequences, time]."""
     targets = batch.targets.reshape(-1, 1)
     # The host knows the number of targets, so nothing waits for the device. Rounding leaves few shapes to compile.
@@ -18,7 +21,7 @@ def loss_of_targets(loss: Any, hidden: Tensor, weight: Tensor, batch: CountedBat
     places = (targets[:, 0] == IGNORE).float().argsort(stable=True)[:count]
     hidden, targets = hidden.flatten(0, -2).index_select(0, places), targets.index_select(0, places)
     if batch.pairs is None:
-        return loss.total(hidden, weight, targets)
+        return loss.total(hidden, weight, targets, [each.flatten(0, -2)[places] for each in by_token])
     losses = _TokenLosses.apply(hidden, weight, targets, loss)
     return losses.new_zeros(batch.targets.numel()).index_copy(0, places, losses[:, 0]).view(batch.targets.shape)
 

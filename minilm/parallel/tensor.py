@@ -123,7 +123,7 @@ class _SplitCrossEntropy(ChunkedCrossEntropy):
         super().__init__()
         self.vocabulary, self.score = vocabulary, self._score
 
-    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
+    def forward(self, hidden: Tensor, weight: Tensor, batch: Batch, *_: Tensor) -> Tensor:
         return super().forward(hidden, local_part(weight), batch)
 
     def rows(self, vocab_size: int, dim: int) -> int:

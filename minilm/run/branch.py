@@ -47,7 +47,7 @@ _READING = ("val_path", "text_field", "encoding", "quoting", "split", "max_sampl
 
 
 def may_change(parent: Config) -> set[str]:
-    return _DATA if reads_examples(parent) else _DATA | _CONTEXT  # examples would be packed into other rows
+    return _DATA | {"teacher"} | (set() if reads_examples(parent) else _CONTEXT)  # examples would be packed anew
 
 
 # The parent and its settings

@@ -243,7 +243,8 @@ class RunFolder:
         try:
             lines = map(json.loads, self.samples_file.read_bytes().splitlines())
             return [
-                {"step": int(each["step"]), "prompt": str(each["prompt"]), "text": str(each["text"])} for each in lines
+                each | {"step": int(each["step"]), "prompt": str(each["prompt"]), "text": str(each["text"])}
+                for each in lines
             ]
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
             raise InputError(f"{self.samples_file} is damaged; restore or remove it") from None

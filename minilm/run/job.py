@@ -1,6 +1,7 @@
 """A job is one invocation of training: it begins a run, or resumes one."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from minilm.config.spec import Spec
 from minilm.data.packing import AnyPacker
@@ -9,7 +10,7 @@ from minilm.data.stream import BatchStream
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import AnyValidationSet
 from minilm.run.folder import RunFolder
-from minilm.run.record import RunRecord
+from minilm.run.record import RunRecord, stops_of
 from minilm.runtime.group import Runtime
 
 
@@ -23,6 +24,7 @@ class Job:
     sources: list[Source]
     packer: AnyPacker
     validation: AnyValidationSet
+    scorer: Any  # the evaluator of `--eval_tasks`, or None
     folder: RunFolder
     progress_found: object  # the folder's state at set-up, to notice if another job has trained there since
     record: RunRecord
@@ -32,6 +34,11 @@ class Job:
     @property
     def starts_from_parent(self) -> bool:
         return self.record.branch is not None and self.first_step == self.record.start.step
+
+    @property
+    def stops(self) -> set[int]:
+        """The tokens that end what the model writes."""
+        return {self.tokenizer.eos_id, *stops_of(self.record.inherited)}
 
     def batch_stream(self) -> BatchStream:
         spec, runtime = self.spec, self.runtime

@@ -5,7 +5,7 @@ import math
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -15,6 +15,8 @@ import numpy as np
 
 from minilm.errors import InputError
 from minilm.files import reading, sync, writing
+
+SCORES = "score/", "score_bpb/"  # how the names of a task's metrics begin
 
 
 @dataclass
@@ -38,6 +40,7 @@ class StepStats:
     optimizer_time_ms: float | None = None
     val_loss: float | None = None
     val_bpb: float | None = None
+    val_loss_before: float | None = None  # at step 1, of the model that the run starts from
     own: dict[str, float] = field(default_factory=dict)  # custom metrics from `Trainer.log`, and the stage's extra ones
 
 
@@ -51,6 +54,11 @@ def from_record(record: dict[str, Any]) -> StepStats:
     values: dict[str, Any] = {name: math.nan if value is None else value for name, value in record.items()}
     own = {name: values.pop(name) for name in record if name not in StepStats.__dataclass_fields__}
     return StepStats(**values, own=own)
+
+
+def evaluated(names: Iterable[str]) -> list[str]:
+    """Return those of the metrics' names that show an evaluation."""
+    return [name for name in names if name == "val_loss" or name.startswith("score_bpb/")]
 
 
 class Series(NamedTuple):
@@ -154,9 +162,13 @@ class History:
         return int(self["loss"].steps[-1])
 
     @property
+    def evaluated_steps(self) -> np.ndarray:
+        return self[next(iter(evaluated(self.series)), "val_loss")].steps
+
+    @property
     def is_finished(self) -> bool:
         """Whether the run has reached its planned length, and has evaluated its last step if it evaluates any."""
-        is_evaluated = all(self["val_loss"].steps[-1:] == self.last_step)
+        is_evaluated = all(self.evaluated_steps[-1:] == self.last_step)
         # With `epochs` the planned length is only an estimate.
         return is_evaluated and self.last_step >= self.planned_steps * (0.9 if self.settings["epochs"] else 1)
 

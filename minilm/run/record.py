@@ -158,7 +158,8 @@ def _check(record: RunRecord) -> None:
 
 def fixed_parts(config: Config, data: DataRecord, fingerprints: dict[str, str]) -> dict[str, Any]:
     """Return everything that must stay the same when a run is resumed, under the names that error messages use."""
-    fixed = {name: getattr(config, name) for name in FIXED} | asdict(model_config(config)) | fingerprints
+    fixed = {name: getattr(config, name) for name in FIXED} | asdict(model_config(config))
+    fixed |= {"teacher": None} | fingerprints
     if not fixed.pop("_vision"):  # which follows from the rest
         del fixed["image_max_pixels"]
     found = any(place != AS_TEXT for each in data.sources for place in each.special_tokens.values())

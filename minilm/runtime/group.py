@@ -33,6 +33,7 @@ class Runtime:
     """
 
     routing_margin: float = 1  # a dry run sets it
+    has_values = True  # a dry run's tensors have only shapes
 
     def __init__(self, device: str = "auto", timeout: float = 1800, layout: Layout | None = None) -> None:
         patience = timedelta(seconds=min(timeout, 1e9))  # 30 years; much more would overflow PyTorch's clock

@@ -109,7 +109,7 @@ def without_a_job(config: Config) -> Planned:
     target, start, new_rows, notes = _find_target(config), FROM_ZERO, 0, list[str]()
     asked = config
     with_default_batch: Callable[[Config, Hardware, int | None], Config] = with_device_batch
-    if config.stage == "pretrain" and starts_from_scratch(config) and not config.branch_from:
+    if config.stage == "pretrain" and starts_from_scratch(config) and not (config.branch_from or config.teacher):
         config = with_stage_defaults(config)
     else:  # this takes torch, which would otherwise cost every dry run a few seconds
         from minilm.simulate.earlier_models import follow_earlier_models

@@ -45,6 +45,8 @@ class Unsimulated(Exception):
 class FakeRuntime(Runtime):
     """One rank of a job on `hardware`. Its tensors are on the CPU, since a build without CUDA can fake no other."""
 
+    has_values = False
+
     def __init__(self, hardware: Hardware, rank: int, layout: Layout, routing_margin: float = 1) -> None:
         self.device, self.hardware, self.rank = HOST, hardware, rank
         self.layout, self.world_size, self.routing_margin = layout, layout.world_size, routing_margin

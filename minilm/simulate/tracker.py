@@ -112,6 +112,7 @@ class MemoryTracker(Timer):
             self._take_workspace("forward")
             self._take_workspace("backward")
         self.mark([*state.model.parameters.values(), *state.model.module.buffers()], "parameters")
+        self.mark(state.teacher.parameters() if state.teacher else (), "parameters")
 
     def enter(self, phase: str) -> None:
         if self.phase == "forward":

@@ -26,7 +26,7 @@ from minilm.simulate.request import Answer, Request
 from minilm.simulate.tracker import MemoryTracker
 from minilm.trainer.build import build_state
 from minilm.trainer.hooks import Hooks
-from minilm.trainer.step import train_steps
+from minilm.trainer.step import TrainState, train_steps
 from minilm.trainer.task import find_task
 
 
@@ -66,7 +66,7 @@ def _simulate(request: Request) -> Answer:
     hooks.check_layout(spec.layout)
     runtime, tracker = FakeRuntime(hardware, request.rank, spec.layout, request.routing_margin), MemoryTracker(hardware)
     # Micro-batches repeat the same allocations from the second on, or once those that filled a pipeline have left it.
-    shown = min(spec.layout.micro_steps_from(max(2, spec.layout.pp + spec.layout.stages - 1)), spec.micro_steps)
+    shown = spec.layout.micro_steps_from(max(2, spec.layout.pp + spec.layout.stages - 1))
     with faking(tracker):
         state = build_state(spec, runtime, hooks, timer=tracker)
         parameters = state.model.parameters.values()
@@ -77,10 +77,12 @@ def _simulate(request: Request) -> Answer:
             _stand_in_for_the_tower(state.model.module.vision)
         if not hardware.is_host:
             _use_foreach(state.optimizers)
-        buffers = _receive_buffers(spec, request.rank, spec.micro_steps - shown) if KEEPS_RECEIVE_BUFFERS else []
+        buffers = (
+            _receive_buffers(spec, request.rank, max(0, spec.micro_steps - shown)) if KEEPS_RECEIVE_BUFFERS else []
+        )
         tracker.mark(buffers, "communication")
         tracker.begin(state)
-        steps = train_steps(state, _batches(spec, shown))
+        steps = train_steps(state, _batches(state, shown))
         for _ in islice(steps, MEASURED_STEP):
             pass
         ledger = replace(tracker.ledger, entries=list(tracker.ledger.entries))
@@ -93,8 +95,9 @@ def _simulate(request: Request) -> Answer:
     return Answer(memory, state.model.size, by_rows, saved)
 
 
-def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
+def _batches(state: TrainState, shown: int) -> Iterator[tuple[Batch, None]]:
     """Yield fake batches that take the memory of a whole one, but hold only its first `shown` micro-batches."""
+    spec = state.spec
     shape = (spec.micro_steps * spec.batch_size, spec.model.max_seq_len)
     counts = Counts(spec.tokens_per_step, spec.global_batch_size)
     task = find_task(spec.config)
@@ -103,6 +106,7 @@ def _batches(spec: Spec, shown: int) -> Iterator[tuple[Batch, None]]:
         positions = torch.empty(shape, dtype=torch.long) if spec.model.document_mask else None
         batch = CountedBatch(tokens, targets, positions, counts=counts, documents=(shape[1:],) * len(tokens))
         batch = task.largest_batch(batch, spec)
+        task.rehearse(state)
         yield batch.split(shown * spec.batch_size)[0], None
         del batch
 

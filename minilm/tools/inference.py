@@ -1,14 +1,17 @@
-"""`minilm.generate` and `minilm.evaluate`: the commands of those names, for a model that is in memory."""
+"""`minilm.generate`, `evaluate` and `score`: the commands `generate` and `eval`, for a model that is in memory."""
 
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, overload
 
 from torch import nn
+from tqdm import tqdm
 
-from minilm.batch import Batch
+from minilm.batch import IGNORE, Batch
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
 from minilm.data.packing import Packer
@@ -16,14 +19,18 @@ from minilm.data.source import Source
 from minilm.data.sources import check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
-from minilm.errors import InputError, brief, is_valid_text
+from minilm.errors import InputError, brief, is_valid_text, printable
 from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, generation_config_of, logits_in
 from minilm.model.decoder import Decoder, Sums
 from minilm.model.generate import generate_rows
 from minilm.runtime.group import Runtime
+from minilm.scores.scoring import TOKENS_AT_ONCE, EncodedTask
+from minilm.scores.tasks import Tasks, open_tasks
+from minilm.trainer.evaluation import Forward
 from minilm.trainer.task import find_task
 
 _TOKENS_AT_ONCE = 2048  # per batch in evaluation, which may hold all their logits at once
+_progress = partial(tqdm, delay=2, mininterval=1, leave=False, bar_format="{l_bar}{bar}| {remaining} left")
 
 
 @overload
@@ -99,20 +106,58 @@ def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], c
         output = model(batch.tokens, positions=batch.positions) if masks else model(batch.tokens)
         return {"cross_entropy": cross_entropy(logits_in(output), batch)}
 
-    with evaluating(model):
+    with evaluating(model), with_progress(forward, sources[0].name, data.tokens) as shown:
         runtime = Runtime.alone(next(model.parameters()).device)
-        found = find_task(config).validate(forward, data, config, max(1, _TOKENS_AT_ONCE // length), runtime)
+        found = find_task(config).validate(shown, data, config, max(1, _TOKENS_AT_ONCE // length), runtime)
     return figures(found, data.tokens, data.bytes) | {"max_seq_len": length}
+
+
+@contextmanager
+def with_progress(forward: Forward, name: str, targets: int) -> Iterator[Forward]:
+    def counting(batch: Batch) -> Sums:
+        bar.update(int((batch.targets != IGNORE).sum()))
+        return forward(batch)
+
+    with _progress(desc=printable(name), total=targets) as bar:
+        yield counting
 
 
 def figures(found: dict[str, float], tokens: int, size: int) -> dict[str, float]:
     """Add the perplexity and the data's size to what a task has measured, and leave out each source's own loss."""
     loss, others = found["loss"], {name: value for name, value in found.items() if not name.startswith("loss/")}
-    return (
-        {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
-        | others
-        | {"tokens": tokens, "bytes": size}
-    )
+    return {"loss": loss, "perplexity": perplexity(loss)} | others | {"tokens": tokens, "bytes": size}
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def score(
+    model: nn.Module,
+    tokenizer: Tokenizer,
+    tasks: Any,
+    *,
+    limit: int | None = None,
+    max_seq_len: int | None = None,
+    encoding: str | None = None,
+    quoting: str = "auto",
+    max_bad_records: float = Config.max_bad_records,
+) -> dict[str, dict[str, float]]:
+    """Return the `scores` of `minilm eval --json`. `tasks` is a benchmark's name or a path, or a list of them."""
+    generation = _generation_config(model, tokenizer)
+    length = coerce("max_seq_len", max_seq_len or generation.context)
+    if limit is not None and not (isinstance(limit, int) and limit > 0):
+        raise InputError(f"limit must be a whole number above 0, not {brief(limit)}")
+    config = Config(eval_tasks=tasks, encoding=encoding, quoting=quoting, max_bad_records=max_bad_records)
+    return score_tasks(model, tokenizer, open_tasks(config.eval_tasks, config, limit=limit), length)
+
+
+def score_tasks(model: nn.Module, tokenizer: Tokenizer, tasks: Tasks, length: int) -> dict[str, dict[str, float]]:
+    runtime, scores = Runtime.alone(next(model.parameters()).device), {}
+    for name, questions in tasks.items():
+        task, progress = EncodedTask(questions, tokenizer, length), partial(_progress, desc=printable(name))
+        scores[name] = task.scores(task.likelihoods(model, runtime, TOKENS_AT_ONCE, progress))
+    return scores
 
 
 def _is_paths(data: Any) -> bool:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import History, StepStats
-from minilm.tools.study import Group, cautions, ranking, settings_of, short_names
+from minilm.tools.study import Group, cautions, ranking, score_names, settings_of, short_names
 
 _MOST_CUSTOM_PANELS, _MOST_SAMPLED_STEPS = 24, 8
 SIGNATURE = '<!doctype html>\n<meta name="generator" content="minilm">'
@@ -48,13 +48,15 @@ def page(groups: Sequence[Group]) -> str:
     if runs[1:]:
         heads, *rows = ([escape(cell) for cell in row] for row in ranking(groups))
         for index, row in enumerate(rows):
-            row[:2] = f'<span style="color: {plots.colour(index)}">■</span> {row[0]}', row[1].replace("+-", "±")
+            row[:] = [cell.replace(" +- ", " ± ") for cell in row]
+            row[0] = f'<span style="color: {plots.colour(index)}">■</span> {row[0]}'
         parts += [_table(heads, rows, "figures"), *(f"<p>{escape(note)}</p>" for note in cautions(groups))]
 
-    heads = ["run", "seed", "steps", "tokens", "loss", "validation loss", "bits per byte", "median tokens/s"]
+    heads = ["run", "seed", "steps", "tokens", "loss", "validation loss", "bits per byte"]
+    scores = score_names(runs)
     each_run = _table(
-        [*heads, "skipped steps"],
-        ([names[run.path], str(run.settings["seed"]), *_figures(run)] for run in runs),
+        [*heads, *map(escape, scores), "median tokens/s", "skipped steps"],
+        ([names[run.path], str(run.settings["seed"]), *_figures(run, scores)] for run in runs),
         "figures",
     )
     parts.append(_folded("Each run", each_run) if runs[1:] else each_run)
@@ -73,8 +75,10 @@ def _plots(groups: Sequence[Group]) -> list[str]:
     labelled = {
         f"{place}. {group.name}" if groups[1:] else group.name: group.runs for place, group in enumerate(groups, 1)
     }
-    custom = sorted({name for run in runs for name in run.series} - StepStats.__dataclass_fields__.keys())
-    panels = [*plots.PANELS, *(plots.Panel(name, {name: ""}) for name in custom[:_MOST_CUSTOM_PANELS])]
+    scores = score_names(runs)
+    custom = sorted({name for run in runs for name in run.series} - {*StepStats.__dataclass_fields__, *scores})
+    panels = [*plots.PANELS, *(plots.Panel(name, {name: ""}, noisy=False) for name in scores)]
+    panels += [plots.Panel(name, {name: ""}) for name in custom[:_MOST_CUSTOM_PANELS]]
     parts = ["<h2>Curves</h2>", "Along"]
     for axis in plots.X_AXES:
         checked = " checked" * (axis == "step")
@@ -108,14 +112,19 @@ def _samples(run: History) -> str:
     steps = sorted({each["step"] for each in samples})
     shown = {steps[place] for place in np.linspace(0, len(steps) - 1, _MOST_SAMPLED_STEPS, dtype=int) if steps}
     rows = [
-        [f"{each['step']:,}", f"<b>{escape(each['prompt'])}</b>{escape(each['text'])}"]
+        [
+            f"{each['step']:,}",
+            f"<b>{escape(each['prompt'])}</b>{escape(each['text'])}",
+            escape(str(each.get("reward", ""))),
+        ]
         for each in samples
         if each["step"] in shown
     ]
-    return _table(["step", "prompt and continuation"], rows, "samples") if rows else ""
+    heads = ["step", "prompt and continuation", "reward" * any(row[2] for row in rows)]
+    return _table(heads, rows, "samples") if rows else ""
 
 
-def _figures(run: History) -> list[str]:
+def _figures(run: History, scores: list[str]) -> list[str]:
     def last(name: str, layout: str) -> str:
         return format(run[name].values[-1], layout) if name in run.series else ""
 
@@ -127,7 +136,7 @@ def _figures(run: History) -> list[str]:
     return [
         steps,
         last("tokens", ",.0f"),
-        *(last(name, ".4f") for name in ("loss", "val_loss", "val_bpb")),
+        *(last(name, ".4f") for name in ("loss", "val_loss", "val_bpb", *scores)),
         speed,
         skipped,
     ]

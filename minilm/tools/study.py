@@ -10,10 +10,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from minilm.errors import InputError, log
+from minilm.errors import InputError, brief, log
 from minilm.files import RUN_FILE
 from minilm.run.folder import RunFolder, keeper_of
-from minilm.run.metrics import History
+from minilm.run.metrics import SCORES, History
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Group:
     @property
     def step(self) -> int | None:
         """The last step that all the group's runs have evaluated. A mean over unequal lengths would say nothing."""
-        common = set.intersection(*(set(run["val_loss"].steps.tolist()) for run in self.runs))
+        common = set.intersection(*(set(run.evaluated_steps.tolist()) for run in self.runs))
         return int(max(common)) if common else None
 
     def figure(self, name: str) -> tuple[float | None, float | None]:
@@ -49,6 +49,7 @@ class Group:
             "val_loss": mean,
             "val_loss_std": deviation,
             "val_bpb": self.figure("val_bpb")[0],
+            **{name: self.figure(name)[0] for name in score_names(self.runs)},
             "step": self.step,
             "unfinished": self.unfinished,
             "settings": {name: self.runs[0].settings.get(name) for name in self.differing},
@@ -85,8 +86,11 @@ def _run_folders(root: Path) -> list[Path]:
     return found
 
 
-def ranked(runs: Sequence[History]) -> list[Group]:
-    """Group the runs that differ only in their seed, and sort by validation loss. Groups without one come last."""
+def ranked(runs: Sequence[History], metric: str = "val_loss") -> list[Group]:
+    """Group the runs that differ only in their seed, and sort them by `metric`. Groups without it come last."""
+    known = ["val_loss", "val_bpb", *score_names(runs)]
+    if metric not in known:
+        raise InputError(f"--rank_by takes one of {', '.join(known)}, not {brief(metric)}")
     alike = defaultdict(list)
     for run in runs:
         alike[repr([sorted(settings_of(run).items()), run.lineage])].append(run)
@@ -100,11 +104,16 @@ def ranked(runs: Sequence[History]) -> list[Group]:
         shared = os.path.commonprefix([first, *others])  # noqa: RUF071 (seed-0 and seed-1 share more than a folder)
         group.name = first if not others else f"{shared}*" if shared else f"{first} and {len(others)} more"
 
-    def loss(group: Group) -> float:
-        mean = group.figure("val_loss")[0]
-        return math.inf if mean is None else mean
+    def badness(group: Group) -> float:
+        mean = group.figure(metric)[0]
+        return math.inf if mean is None else -mean if metric.startswith("score/") else mean
 
-    return sorted(groups, key=loss)
+    return sorted(groups, key=badness)
+
+
+def score_names(runs: Sequence[History]) -> list[str]:
+    """Return the metrics that `--eval_tasks` has logged in any of the runs."""
+    return list(dict.fromkeys(name for run in runs for name in run.series if name.startswith(SCORES)))
 
 
 def settings_of(run: History) -> dict[str, str]:
@@ -142,11 +151,17 @@ def cautions(groups: Sequence[Group]) -> list[str]:
 
 def ranking(groups: Sequence[Group]) -> list[list[str]]:
     """Return the ranking as the rows of a table, beginning with the column headings."""
-    rows = [["", "validation loss", "bits per byte", "step", "runs", "name", *groups[0].differing]]
+    scores = score_names([run for group in groups for run in group.runs])
+    rows = [["", "validation loss", "bits per byte", *scores, "step", "runs", "name", *groups[0].differing]]
     for place, group in enumerate(groups, 1):
-        (mean, deviation), bpb = group.figure("val_loss"), group.figure("val_bpb")[0]
-        loss = "none" if mean is None else f"{mean:.4f}" + ("" if deviation is None else f" +- {deviation:.4f}")
+        bpb = group.figure("val_bpb")[0]
+        figures = [_shown(group, "val_loss"), f"{bpb:.4f}" if bpb else "", *(_shown(group, name) for name in scores)]
         runs = str(len(group.runs)) + (f", {group.unfinished} unfinished" if group.unfinished else "")
-        figures = [loss, f"{bpb:.4f}" if bpb else "", f"{group.step:,}" if group.step else "", runs]
-        rows.append([str(place), *figures, group.name, *group.differing.values()])
+        step = f"{group.step:,}" if group.step else ""
+        rows.append([str(place), *figures, step, runs, group.name, *group.differing.values()])
     return rows
+
+
+def _shown(group: Group, metric: str) -> str:
+    mean, deviation = group.figure(metric)
+    return "none" if mean is None else f"{mean:.4f}" + ("" if deviation is None else f" +- {deviation:.4f}")

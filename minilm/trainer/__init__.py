@@ -1,17 +1,17 @@
 """Training. `step.py` has one step, `loop.py` the run around it, and this file the Python interface to both."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from minilm.config.settings import Config
+from minilm.config.settings import Config, Layer, with_defaults
 from minilm.data.tokenizer import Tokenizer
 from minilm.model.custom import GenerationConfig, LossFn
 from minilm.run.metrics import StepStats
 from minilm.run.record import stops_of
-from minilm.trainer.hooks import Hooks, ModelFn, OptimizerFn
+from minilm.trainer.hooks import Hooks, ModelFn, OptimizerFn, RewardFn
 from minilm.trainer.loop import TrainingLoop
 
 
@@ -19,7 +19,8 @@ class Trainer:
     """Starts the run that `config` describes, or resumes it. Nothing is written before the first step.
 
     `model_fn(config)` returns a module from tokens to logits, `optimizer_fn(model, config)` one or more optimizers,
-    and `loss_fn(logits, batch)` a summed loss.
+    and `loss_fn(logits, batch)` a summed loss. Under GRPO, `reward_fn(prompts=, completions=, **columns)` returns a
+    number or None for each completion.
     `data` replaces `data_path`: a `Dataset`, an `IterableDataset` or a list, of strings or of records.
     """
 
@@ -30,9 +31,11 @@ class Trainer:
         model_fn: ModelFn | None = None,
         optimizer_fn: OptimizerFn | None = None,
         loss_fn: LossFn | None = None,
+        reward_fn: RewardFn | Sequence[RewardFn] | None = None,
         data: Any = None,
     ) -> None:
-        self._loop = TrainingLoop(config, Hooks(model_fn, optimizer_fn, loss_fn), data)
+        config = with_defaults(config, Layer.USER, {"stage": "grpo"}) if reward_fn else config
+        self._loop = TrainingLoop(config, Hooks(model_fn, optimizer_fn, loss_fn, reward_fn), data)
         known = self._loop.job.record.passed_on()
         GenerationConfig(known["context"], known.get("document_mask", False), stops_of(known)).attach_to(self.model)
 

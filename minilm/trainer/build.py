@@ -31,6 +31,7 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = NO_HOOKS, timer: Ti
     else:
         with torch.device("meta"):  # so that no rank ever holds all of it
             module = Decoder(spec.model)
+    teacher = task.adapt(module, spec, runtime)
     freeze = partial(find_initialiser(spec.config).adapt, spec=spec, hooks=hooks)
     model = parallelize(module, spec, runtime, timer, hooks.loss_fn, freeze)
 
@@ -42,6 +43,5 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = NO_HOOKS, timer: Ti
         groups = {each: group for each, group in groups.items() if each.requires_grad or not model.has_frozen_base}
         optimizers = Optimizers(default_optimizers(groups, spec, runtime), spec)
     model.finish_setup(spec, has_model_fn=hooks.model_fn is not None)
-    return TrainState(
-        spec, runtime, model, task.objective(spec, runtime), optimizers, Guard.for_dtype(spec.dtype), timer
-    )
+    guard = Guard.for_dtype(spec.dtype)
+    return TrainState(spec, runtime, model, task.objective(spec, runtime), optimizers, guard, timer, teacher)

@@ -60,7 +60,7 @@ class Guard:
             self.first_loss = self.first_loss or loss
             self.failures_in_a_row = 0
             self._grow_scale()
-            return self._judge_size(grad_norm)
+            return self._judge_size(grad_norm) if grad_norm else Verdict.PASSED  # beside 0, any norm is a spike
         if math.isfinite(loss) and grad_norm != 0 and self.loss_scale is not None and self.loss_scale > 1:
             self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
             return Verdict.OVERFLOW

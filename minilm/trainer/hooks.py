@@ -1,4 +1,4 @@
-"""The custom parts that a user may pass to a `Trainer`: a model, optimizers and a loss."""
+"""The custom parts that a user may pass to a `Trainer`: a model, optimizers, a loss and rewards."""
 
 import zlib
 from collections import Counter
@@ -21,6 +21,7 @@ from minilm.runtime.group import Runtime
 from minilm.trainer.step import TrainState
 
 ModelFn = Callable[[Config], nn.Module]
+RewardFn = Callable[..., Any]
 OptimizerFn = Callable[[nn.Module, Config], Optimizer | Sequence[Optimizer]]
 
 
@@ -29,6 +30,7 @@ class Hooks:
     model_fn: ModelFn | None = None
     optimizer_fn: OptimizerFn | None = None
     loss_fn: LossFn | None = None
+    reward_fn: RewardFn | Sequence[RewardFn] | None = None
 
     @property
     def names(self) -> list[str]:

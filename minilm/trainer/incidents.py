@@ -61,7 +61,7 @@ def record_incident(job: Job, state: TrainState, step: FinishedStep, hooks: list
     incident = Incident(
         step=state.step,
         reason=result.verdict.value,
-        loss=str(step.stats.loss),
+        loss=str(result.totals["loss"]),
         grad_norm=str(result.grad_norm),
         loss_scale=result.loss_scale,
         world_size=runtime.layout.dp,

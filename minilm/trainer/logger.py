@@ -15,7 +15,7 @@ from minilm.config.hardware import show_bytes
 from minilm.data.stream import BatchStream, Position
 from minilm.errors import InputError, Interrupted, MinilmError, log
 from minilm.run.job import Job
-from minilm.run.metrics import StepStats, to_record
+from minilm.run.metrics import SCORES, StepStats, evaluated, to_record
 from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.trainer.profiler import Profile
@@ -118,6 +118,13 @@ class Logger:
             unread = f"; its last {stream.unread_tokens:,} tokens fill no batch and were left unread"
             self.say(f"{name} ended" if stream.packer.keeps_last_rows else f"{name} ended{unread}")
 
+    def say_the_gain(self, last: StepStats | None) -> None:
+        """Say where a run that started from a model began and ended."""
+        if self._runtime.is_main and last and last.val_loss is not None:
+            before = next(self._job.folder.metrics.read(1, 1), {}).get("val_loss_before")
+            if before is not None:
+                say(f"val_loss began at {before:.4f} and ended at {last.val_loss:.4f}")
+
     def draw_loss(self) -> None:
         folder = self._job.folder
         if self._runtime.is_main:
@@ -144,12 +151,14 @@ class Logger:
         line.is_logged, line.is_final = True, final
         self._write_whole_lines(wait=False)
 
-    def add_evaluation(self, stats: StepStats, results: dict[str, Any]) -> None:
-        """Record what an `Evaluator` has returned for this step."""
-        for name, value in results.items():
-            if name == "samples":
-                self._line_of(stats).samples = value
-            elif name in vars(stats):
+    def add_evaluation(self, stats: StepStats, results: Sequence[dict[str, Any]]) -> None:
+        """Record what each `Evaluator` has returned for this step. Every rank must call this."""
+        samples = [sample for each in results for sample in each.pop("samples", ())]
+        if samples:
+            self._runtime.on_rank(0, lambda: self._job.folder.add_samples(samples))
+            self._line_of(stats).samples = samples
+        for name, value in (item for each in results for item in each.items()):
+            if name in vars(stats):
                 setattr(stats, name, value)
             else:
                 stats.own[name] = value
@@ -190,12 +199,14 @@ class Logger:
         self._job.folder.metrics.append(stats)
         if self._bar:
             self._bar.show(stats)
-        if stats.val_loss is not None:
-            figures = {name: value for name, value in (vars(stats) | stats.own).items() if name.startswith("val_")}
-            shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items() if value is not None)
+        figures = {name: value for name, value in (vars(stats) | stats.own).items() if value is not None}
+        if evaluated(figures) or "val_loss_before" in figures:
+            names = [name for name in figures if name.startswith(("val_", *SCORES))]
+            shown = "  ".join(f"{name} {figures[name]:.4f}" for name in names)
             say(f"step {stats.step}/{max(stats.step, self._spec.steps)}  {shown}")
         for sample in line.samples:
-            say(f"  sample {sample['prompt']!r} -> {sample['text']!r}")
+            reward = f"  reward {sample['reward']}" if "reward" in sample else ""
+            say(f"  sample {sample['prompt']!r} -> {sample['text']!r}{reward}")
         self._send_last_line()
         self._unsent = line
 

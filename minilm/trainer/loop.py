@@ -17,7 +17,7 @@ from minilm.data.stream import Position
 from minilm.errors import Diverged, InputError, Interrupted, log
 from minilm.run.branch import first_checkpoint, first_position, keep_first_checkpoint
 from minilm.run.manager import AsyncSaver
-from minilm.run.metrics import StepStats, from_record, to_record
+from minilm.run.metrics import StepStats, evaluated, from_record, to_record
 from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
 from minilm.trainer.build import build_state
@@ -55,6 +55,7 @@ class TrainingLoop:
         with explaining_failures(self.spec, self.runtime):
             self.logger = Logger(job)  # it may measure peak FLOP/s, so it comes before the model fills the device
             self.state = build_state(self.spec, self.runtime, hooks)
+            self.state.make_batch = self.task.batch_maker(job, hooks)
             self.checkpointer = Checkpointer(self.state, hooks)
             if not job.first_step or self.state.model.has_frozen_base:  # checkpoints leave out a frozen base
                 self.initialiser.fill(self.state, job, hooks)
@@ -109,16 +110,18 @@ class TrainingLoop:
             except (Diverged, Interrupted):
                 raise
             except BaseException as error:
-                self.save_after_failure(all_ranks=isinstance(error, GeneratorExit))
+                self.save_after_failure(all_ranks=isinstance(error, GeneratorExit | InputError))
                 raise
 
     def _train(self, batches: Iterator[tuple[Batch, Position]]) -> Iterator[StepStats]:
         spec, logger = self.spec, self.logger
         remaining = spec.max_steps - self.progress.step if spec.max_steps else None
+        loss_before = self._loss_before()
         self._saves.restart()
         self._evaluations.restart()
         for step in train_steps(self.state, islice(batches, remaining), self._poll_events, logger.meter):
             stats, totals = step.stats, step.result.totals
+            stats.val_loss_before, loss_before = loss_before, None
             self._record_progress(step)
             signum = self.stop_requests.signal_in(totals)
             stopping = bool(step.is_last or totals["must_stop"] or signum or stats.step == spec.config.stop_step)
@@ -137,7 +140,7 @@ class TrainingLoop:
                 if evaluating and not signum:  # a signal leaves little time; the resumed run evaluates instead
                     self._evaluate(stats)
             finally:
-                logger.log(stats, final=stats.val_loss is not None or not self._val_loss_is_due())
+                logger.log(stats, final=not self._lacks_evaluation(stats))
 
             logger.report_usage(stats, expert_load(step.result), stopping)
             if stopping:
@@ -162,7 +165,8 @@ class TrainingLoop:
         if totals["save_failed"]:
             self.saver.wait()  # raises the failure on every rank
         if not step.stats.skipped:
-            if self.state.guard.proves_weights(step.stats.loss):
+            # The loss on batches that the model has made itself says nothing of its health.
+            if self.state.make_batch or self.state.guard.proves_weights(step.stats.loss):
                 self.saver.mark_proven()  # a checkpoint is proven once a healthy step has followed it
         elif step.result.verdict is not Verdict.OVERFLOW:
             self.logger.say(record_incident(self.job, self.state, step, self.hooks.names))
@@ -177,12 +181,13 @@ class TrainingLoop:
         step = self.progress.step
         return bool(self.progress.finished(self.spec)) or self._evaluations.falls_within(step - 1, step)
 
-    def _val_loss_is_due(self) -> bool:
-        return bool(self.job.validation.tokens) and self._evaluation_is_due()
+    def _lacks_evaluation(self, stats: StepStats) -> bool:
+        is_due = bool(self.job.validation.tokens or self.job.scorer) and self._evaluation_is_due()
+        return is_due and not evaluated(to_record(stats))
 
     def _evaluate(self, stats: StepStats) -> None:
-        for evaluator in self.task.evaluators(self.job):
-            self.logger.add_evaluation(stats, evaluator(self.job, self.state))
+        # A step gets all its figures or none, so that the next job makes up for an evaluation that was cut short.
+        self.logger.add_evaluation(stats, [each(self.job, self.state) for each in self.task.evaluators(self.job)])
         if stats.val_loss is not None and stats.val_loss <= self._best_loss:
             self._best_loss = stats.val_loss
             self.saver.keep_as_best(stats.step, lambda: self.checkpointer.contents(self.progress))
@@ -225,6 +230,11 @@ class TrainingLoop:
         if job.record.branch and job.starts_from_parent:
             keep_first_checkpoint(job, job.record.branch)
 
+    def _loss_before(self) -> float | None:
+        """Return the validation loss of the model that the run starts from, if this job takes the first step."""
+        is_wanted = self.spec.config.init_from and not self.job.first_step and self.job.validation.tokens
+        return self.task.validate_run(self.job, self.state)["val_loss"] if is_wanted else None
+
     def _limit_reached(self) -> str | None:
         stop_step = self.spec.config.stop_step
         stopped = f"--stop_step {stop_step}" if stop_step and self.progress.step >= stop_step else None
@@ -236,8 +246,9 @@ class TrainingLoop:
         logged = self.runtime.on_rank(0, lambda: metrics.rewind(step))
         if not stats or self.job.starts_from_parent:  # that step is the parent's
             return
-        if logged.get("step") == step and ("val_loss" in logged or not self._val_loss_is_due()):
-            vars(stats).update(vars(from_record(to_record(stats) | logged)))
+        as_logged = from_record(to_record(stats) | logged)
+        if logged.get("step") == step and not self._lacks_evaluation(as_logged):
+            vars(stats).update(vars(as_logged))
         else:
             if self._evaluation_is_due():
                 self._evaluate(stats)
@@ -260,6 +271,7 @@ class TrainingLoop:
         if signum:
             raise Interrupted(signum, step)
         ending = "finished" if finished else "stopped; the same command resumes"
+        self.logger.say_the_gain(self.progress.stats)
         self._name_the_best()
         self.logger.say(f"saved {self.folder.checkpoints.path(step)}; {ending}")
 

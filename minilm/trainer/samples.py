@@ -4,19 +4,17 @@ from typing import Any
 
 from minilm.model.generate import generate_rows
 from minilm.run.job import Job
-from minilm.run.record import stops_of
 from minilm.trainer.step import TrainState
 
 _TOKENS = 64
 
 
 def write_samples(job: Job, state: TrainState, prompts: list[list[int]]) -> list[dict[str, Any]]:
-    """Continue the prompts, and add the texts to the run's folder. Every rank must call this.
+    """Continue the prompts. Every rank must call this.
 
     The seed is always the same, so what differs between two samples comes from the model.
     """
-    spec, tokenizer = job.spec, job.tokenizer
-    stops = [tokenizer.eos_id, *stops_of(job.record.inherited)]
+    spec, tokenizer, stops = job.spec, job.tokenizer, job.stops
     # Ranks that share weights must call the model equally often, so none stops early.
     steps = generate_rows(
         state.model.module,
@@ -34,5 +32,4 @@ def write_samples(job: Job, state: TrainState, prompts: list[list[int]]) -> list
     for prompt, ids, row in zip(spec.config.sample_prompt, prompts, rows, strict=True):
         end = next((place for place, token in enumerate(row) if token in stops), len(row))
         samples.append({"step": state.step, "prompt": prompt, "text": "".join(tokenizer.decode_stream(ids, row[:end]))})
-    state.runtime.on_rank(0, lambda: job.folder.add_samples(samples))
     return samples

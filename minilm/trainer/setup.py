@@ -22,7 +22,6 @@ from minilm.config.settings import (
     refined,
     starts_from_scratch,
     stored_settings,
-    with_defaults,
 )
 from minilm.config.spec import FROM_ZERO, Spec, resolve, with_micro_batch
 from minilm.data.choices import DataRecord
@@ -32,6 +31,7 @@ from minilm.data.sources import check_samples, named_tokenizer, new_tokenizer
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, absolute_unless_hub, is_same_source, is_the_users_own, user_path
+from minilm.leaves import SCORER, load_leaf
 from minilm.run import branch as branching
 from minilm.run.folder import RunFolder
 from minilm.run.job import Job
@@ -72,6 +72,8 @@ def set_up(
     if previous:
         runtime.on_all(folder.require_shared)
     branch = runtime.on_rank(0, lambda: _find_branch(config, resume))
+    scorer = load_leaf(SCORER)(config, runtime) if config.eval_tasks else None
+    config = refined(config, eval_tasks=scorer.entries) if scorer else config
 
     # The data and the tokenizer, which must be those of the earlier run.
     config, inputs = _open_inputs(config, rows, resume, branch, runtime)
@@ -129,6 +131,7 @@ def set_up(
         sources=inputs.training,
         packer=packing.packer,
         validation=packing.validation,
+        scorer=scorer,
         folder=folder,
         progress_found=progress_found,
         record=record,
@@ -146,8 +149,7 @@ def layered(config: Config, resume: Resume | None, has_rows: bool = False) -> Co
     config = with_stage_defaults(config)
     task = find_task(config)
     task.check(config, has_data=has_rows or bool(config.data_path))
-    config = find_initialiser(config).fill_settings(config, resume)
-    return with_defaults(config, Layer.TASK, {"learning_rate": task.default_rate(config)})
+    return task.fill_settings(find_initialiser(config).fill_settings(config, resume))
 
 
 def measure_epoch(config: Config) -> int | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from minilm.batch import Batch
 from minilm.config.spec import Spec
@@ -26,6 +26,8 @@ from minilm.trainer.objective import USUAL_METRICS, Metrics, Objective, add_up
 
 # Returns named events that one rank may notice and all must act on, such as a signal to stop.
 PollEvents = Callable[[], Mapping[str, bool]] | None
+# Returns the batch to train on, and figures to log. Its "loss" and "tokens" take the place of the step's own.
+MakeBatch = Callable[["TrainState", Batch], tuple[Batch, dict[str, float]]]
 
 
 @dataclass
@@ -39,6 +41,8 @@ class TrainState:
     optimizers: Optimizers
     guard: Guard
     timer: Timer  # does nothing unless the run is profiled
+    teacher: nn.Module | None = None  # a frozen second model, which the first one's loss calls
+    make_batch: MakeBatch | None = None
     step: int = 0  # how many have been taken, counting one whose update is under way
 
 
@@ -82,7 +86,8 @@ def train_step(state: TrainState, batch: Batch, poll_events: PollEvents = None, 
 
     # Update the weights, unless the guard finds a NaN, an overflow or a spike in the gradient's norm.
     state.step = step
-    verdict = state.guard.judge(step, totals["loss"] + totals.get("aux_loss", 0), grad_norm)
+    loss = totals["loss"] + spec.config.aux_loss_weight * totals.get("aux_loss", 0)
+    verdict = state.guard.judge(step, loss, grad_norm)
     if update and verdict is Verdict.PASSED:
         clip = spec.config.grad_clip / grad_norm if 0 < spec.config.grad_clip < grad_norm else 1
         model.scale_gradients(clip / loss_scale)
@@ -122,20 +127,22 @@ def train_steps(
         data_wait_ms = 1000 * (time.perf_counter() - began)
 
         with meter.step(partial(held_tensors, state, batch), state.model.zero_grad) if meter else nullcontext():
+            batch, figures = state.make_batch(state, batch) if state.make_batch else (batch, {})
             result = train_step(state, batch, poll_events)
         state.timer.end_step()
-        stats = _stats(state, batch, result, time.perf_counter() - began)
+        stats = _stats(state, batch, result, figures, time.perf_counter() - began)
         if meter:
             meter.count(updated=not stats.skipped)
         yield FinishedStep(stats, result, position, following is None, batch if stats.skipped else None, data_wait_ms)
         del batch  # so that no more than two are in memory
 
 
-def _stats(state: TrainState, batch: Batch, result: StepResult, seconds: float) -> StepStats:
-    tokens, load = state.spec.global_batch_size * batch.tokens.shape[1], expert_load(result)
+def _stats(state: TrainState, batch: Batch, result: StepResult, figures: dict[str, float], seconds: float) -> StepStats:
+    own, load = result.extra | figures, expert_load(result)
+    tokens = own.pop("tokens", state.spec.global_batch_size * batch.tokens.shape[1])
     return StepStats(
         step=state.step,
-        loss=result.totals["loss"],
+        loss=own.pop("loss", result.totals["loss"]),
         grad_norm=result.grad_norm,
         lr=result.lr * state.optimizers.shown_ratio,
         tokens=state.spec.tokens_at(state.step),
@@ -145,7 +152,7 @@ def _stats(state: TrainState, batch: Batch, result: StepResult, seconds: float) 
         aux_loss=result.totals["aux_loss"] if load else None,
         expert_load_max=max(map(max, load), default=None),
         expert_load_min=min(map(min, load), default=None),
-        own=dict(result.extra),
+        own=own,
     )
 
 
@@ -161,6 +168,7 @@ def held_tensors(state: TrainState, batch: Batch | None = None) -> list[Tensor]:
     return [
         *model.parameters.values(),
         *model.module.buffers(),
+        *(state.teacher.parameters() if state.teacher else ()),
         *model.gradients(),
         *optimizer_tensors(state.optimizers),
         *(batch.tensors().values() if batch else ()),

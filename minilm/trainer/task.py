@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from minilm.batch import CountedBatch
 from minilm.config.defaults import with_device_batch
 from minilm.config.hardware import Hardware
@@ -20,7 +22,8 @@ from minilm.data.packing import AnyPacker, Packer
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import AnyValidationSet, ValidationSet
-from minilm.leaves import STAGES, load_leaf
+from minilm.errors import InputError
+from minilm.leaves import DISTILLED, STAGES, load_leaf
 from minilm.run.job import Job
 from minilm.run.record import RunRecord
 from minilm.runtime.group import Runtime
@@ -28,7 +31,7 @@ from minilm.trainer.evaluation import Forward, language_loss
 from minilm.trainer.hooks import Hooks
 from minilm.trainer.objective import NextToken, Objective
 from minilm.trainer.samples import write_samples
-from minilm.trainer.step import TrainState
+from minilm.trainer.step import MakeBatch, TrainState
 
 # Every rank calls each evaluator at each evaluation. It returns metrics by name, or texts under "samples".
 Evaluator = Callable[[Job, TrainState], dict[str, Any]]
@@ -64,9 +67,9 @@ class Task:
     def check(self, config: Config, has_data: bool) -> None:
         """Raise an `InputError` for settings that this stage cannot use."""
 
-    def default_rate(self, config: Config) -> float | None:
-        """Return the peak learning rate for a run that names none. None leaves it to the rule in `resolve`."""
-        return None
+    def fill_settings(self, config: Config) -> Config:
+        """Add the defaults that depend on the model's shape, such as a learning rate in place of `resolve`'s."""
+        return config
 
     def prepare(
         self, config: Config, inputs: Inputs, earlier: RunRecord | None, runtime: Runtime
@@ -102,7 +105,13 @@ class Task:
     # When the model is built
 
     def check_hooks(self, hooks: Hooks) -> None:
-        """Raise an `InputError` for a custom model, optimizer or loss that this stage cannot use."""
+        """Raise an `InputError` for a custom part that this stage cannot use."""
+        if hooks.reward_fn:
+            raise InputError('reward_fn belongs to Config(stage="grpo")')
+
+    def adapt(self, model: nn.Module, spec: Spec, runtime: Runtime) -> nn.Module | None:
+        """Give the model another loss, before it is divided. Return any frozen second model that this needs."""
+        return None
 
     def objective(self, spec: Spec, runtime: Runtime) -> Objective:
         return NextToken(spec.config.aux_loss_weight)
@@ -111,7 +120,14 @@ class Task:
         """Add to a dry run's made-up batch whatever this stage's batches carry, at its largest."""
         return batch
 
+    def rehearse(self, state: TrainState) -> None:
+        """In a dry run, take the memory that `batch_maker` would."""
+
     # In the loop
+
+    def batch_maker(self, job: Job, hooks: Hooks) -> MakeBatch | None:
+        """Return a function that uses the model to turn each batch of the data into the one to train on."""
+        return None
 
     def describe_data(self, job: Job) -> str:
         """Return what the header adds after the data's name."""
@@ -121,7 +137,8 @@ class Task:
         """Do what needs the model before a job's first step. `loop` is the `TrainingLoop`."""
 
     def evaluators(self, job: Job) -> list[Evaluator]:
-        return [self._validate] * bool(job.validation.tokens) + [self._sample] * job.spec.writes_samples
+        evaluators = [self.validate_run] * bool(job.validation.tokens) + ([job.scorer] if job.scorer else [])
+        return evaluators + [self._sample] * job.spec.writes_samples
 
     def validate(
         self, forward: Forward, data: AnyValidationSet, config: Config, batch_size: int, runtime: Runtime
@@ -133,7 +150,7 @@ class Task:
         """Turn a `--sample_prompt` into the tokens that the model continues."""
         return job.tokenizer.encode_prompt(prompt)
 
-    def _validate(self, job: Job, state: TrainState) -> dict[str, Any]:
+    def validate_run(self, job: Job, state: TrainState) -> dict[str, Any]:
         with state.model.evaluating() as forward:
             figures = self.validate(forward, job.validation, job.spec.config, job.spec.batch_size, job.runtime)
         return {f"val_{name}": value for name, value in figures.items()}
@@ -144,4 +161,5 @@ class Task:
 
 
 def find_task(config: Config) -> Task:
-    return load_leaf(STAGES[config.stage].task)()
+    kind = load_leaf(STAGES[config.stage].task)
+    return type(kind.__name__, (load_leaf(DISTILLED), kind), {})() if config.teacher else kind()

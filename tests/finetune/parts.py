@@ -2,15 +2,20 @@
 
 import json
 import random
+from contextlib import closing
+from itertools import islice
 
 import tokenizers
+import torch
 import transformers
 
 from minilm import Trainer
+from minilm.data.stream import Position
 from minilm.finetune.chat.examples import Encoder, usable
 from minilm.finetune.chat.fields import Shape
 from minilm.finetune.chat.survey import ExampleSurvey
 from minilm.finetune.chat.template import ChatTemplate, with_template
+from minilm.trainer.setup import set_up
 from tests.helpers import WORDS, whole
 
 MARKERS = ["<|open|>", "<|close|>", "<|user|>", "<|bot|>"]
@@ -136,6 +141,18 @@ def their_loss(model, tokenizer, messages):
     found = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True, return_tensors="pt")
     ids, is_target = found["input_ids"], found["assistant_masks"].bool()
     return model(ids, labels=ids.where(is_target, -100), num_items_in_batch=1).loss, int(is_target.sum())
+
+
+def their_logits(model, batch):
+    """Of a batch, with each of its documents by itself."""
+    lengths = batch.document_lengths() or [[batch.tokens.shape[1]]] * len(batch.tokens)
+    rows = (row.split(list(own)) for row, own in zip(batch.tokens, lengths, strict=True))
+    return torch.stack([torch.cat([model(each[None]).logits[0] for each in documents]) for documents in rows])
+
+
+def batches_of(config, count):
+    with closing(set_up(config).batch_stream().batches(Position())) as batches:
+        return [batch for batch, _ in islice(batches, count)]
 
 
 def gradients_at(step, config):

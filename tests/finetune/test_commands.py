@@ -153,6 +153,7 @@ def test_unchanged_weights_measure_the_same_after_any_stage(tokenizer, tuning, m
     models = [base, fit(tuning(**still)).out_dir, fit(further).out_dir]
     for path in (text, tuning().val_path[0]):
         first, *others = (json.loads(minilm("eval", each, "--data_path", path, "--json")[1]) for each in models)
+        first, *others = (each | {"by_source": 0} for each in (first, *others))
         assert first["max_seq_len"] == length and others == [pytest.approx(first, rel=1e-5)] * 2
     first, *others = (evaluate(*load(each), text) for each in models)
     assert first["max_seq_len"] == length and others == [pytest.approx(first, rel=1e-5)] * 2

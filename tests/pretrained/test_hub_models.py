@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from minilm import InputError, load
-from tests.data.test_hub import Hub
 from tests.finetune.conftest import bases, data, tuning  # noqa: F401
 from tests.finetune.parts import UNMARKED, with_markers
 from tests.foreign import saved_llama
 from tests.helpers import assert_same_run, checkpoints, files_in, fit
+from tests.hub import Hub
 
 NAME, OLD, NEW = "us/model", "a" * 40, "b" * 40
 TOKENS = torch.arange(20)[None]

@@ -184,6 +184,7 @@ def test_any_model_in_training_or_loaded(make_config, two_files, model_fn):
 
 def test_evaluate_is_the_command_on_files_and_rows(minilm, reference_run, two_files):
     printed = json.loads(minilm("eval", reference_run.out_dir, "--data_path", two_files[0], "--json")[1])
+    assert [printed.pop("by_source")["en.val"]] == [printed]
     for given_as in (two_files[0], str(two_files[0]), [str(two_files[0])], documents(9, 1)):
         assert evaluate(*load(reference_run.out_dir), given_as) == pytest.approx(printed)
 

@@ -22,7 +22,10 @@ js jsx kt lean lisp lua m ml nim php pl proto ps1 py pyi pyx r rb rs scala scm s
 xml yaml yml zig zsh"""
 CODE = frozenset(f".{suffix}" for suffix in _CODE.split())
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
-USUAL_SPLITS = {"data_path": ("train",), "val_path": (*VALIDATION_SPLITS, "test")}
+
+
+def usual_splits(flag: str) -> tuple[str, ...]:
+    return ("train",) if flag == "data_path" else (*VALIDATION_SPLITS, "test")
 
 
 def inner_name(path: Path) -> Path:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minilm.data.formats import USUAL_SPLITS, VALIDATION_SPLITS
+from minilm.data.formats import VALIDATION_SPLITS, usual_splits
 from minilm.data.formats.records import Record, field_of, to_items
 from minilm.data.items import Parsed, Part, Piece, Reading, Tokens
 from minilm.errors import InputError, MinilmError
@@ -37,7 +37,7 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
         raise InputError(
             f"--{flag} {name} is not of the form hf:NAME, hf:NAME:CONFIGURATION or hf:NAME:[CONFIGURATION]:SPLIT"
         )
-    with _reading(name):
+    with reading_the_hub(name):
         import datasets
 
         path, _, revision = (repository, "", "") if Path(repository).is_dir() else repository.partition("@")
@@ -45,7 +45,7 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
             raise InputError(f"--{flag} {name} is a `save_to_disk` folder; give it without hf:")
         splits = datasets.load_dataset(path, configuration or None, revision=revision or None, streaming=True)
     validation = next((usual for usual in VALIDATION_SPLITS if usual in splits and len(splits) > 1 and not split), None)
-    split = split or next((usual for usual in USUAL_SPLITS[flag] if usual in splits), "")
+    split = split or next((usual for usual in usual_splits(flag) if usual in splits), "")
     if not split and len(splits) == 1:
         (split,) = splits
     if split not in splits:
@@ -63,7 +63,7 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
     )
     if not Path(repository).is_dir():
         return rows
-    with _reading(name):
+    with reading_the_hub(name):
         files = datasets.load_dataset_builder(path, configuration or None).config.data_files[split]
     return rows._replace(files=[file for file in map(Path, files) if file.is_file()])
 
@@ -116,13 +116,13 @@ def _open(shards: Sequence[_Shard], name: str, count: int | None, how: Reading, 
 
 
 def _records(shard: _Shard) -> Iterator[Record]:
-    with _reading(shard.name):
+    with reading_the_hub(shard.name):
         for number, row in enumerate(shard.rows(), shard.first):
             yield number, row, 0
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading_the_hub(name: str) -> Iterator[None]:
     """Turn any failure into an `InputError`, which every rank is told of. Its cause stays attached."""
     try:
         yield

@@ -14,7 +14,7 @@ from minilm.batch import IGNORE, Batch, CountedBatch, Counts
 from minilm.data import order
 from minilm.data.items import Item, Tally, in_chunks
 from minilm.data.source import Source
-from minilm.data.validation import short_names
+from minilm.data.validation import share_names
 from minilm.finetune.chat.examples import Encoder, Example, Row, length, pack, usable
 from minilm.finetune.chat.sample import Sample
 
@@ -88,7 +88,7 @@ def _lay_out(row: Row, width: int) -> np.ndarray:
     tokens, targets, positions, pairs = fields = np.zeros((4, width), np.int64)
     end = 0
     for number, example in enumerate(row, 1):
-        for ids, is_target, side, _ in example:
+        for ids, is_target, side, *_ in example:
             start, end = end, end + len(ids) - 1
             tokens[start:end], targets[start:end] = ids[:-1], np.where(is_target, ids, IGNORE)[1:]
             positions[start:end], pairs[start:end] = np.arange(end - start), -number if side else number
@@ -116,7 +116,7 @@ def validation_rows(
 ) -> tuple[dict[str, list[Row]], Tally]:
     """Pack the validation rows. Sources share `max_tokens` (0 for all) by weight, and a source's files equally."""
     named: dict[str, list[Example]] = {}
-    names, tally = iter(short_names(sources)), Tally()
+    names, tally = iter(share_names(sources)), Tally()
     for source in sources:
         shares = source.shares()
         for share in shares:
@@ -142,7 +142,7 @@ class ExampleSet:
         self.parts = {
             name: ExampleSet(packer, {name: own}, tally) if len(by_name) > 1 else self for name, own in by_name.items()
         }
-        self._packer, self._rows, self.tally = packer, rows, tally
+        self._packer, self.rows, self.tally = packer, rows, tally
         texts = [text for row in rows for example in row for text in example]
         self.examples, self.tokens = sum(map(len, rows)), count_targets(texts)
         decode = packer.encoder.template.tokenizer.decode
@@ -152,7 +152,7 @@ class ExampleSet:
         return total_loss / math.log(2) / max(self.bytes, 1)
 
     def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
-        size = min(batch_size, math.ceil(len(self._rows) / world_size)) or 1
-        for first in range(0, len(self._rows), size * world_size):
-            rows = self._rows[first : first + size * world_size]
+        size = min(batch_size, math.ceil(len(self.rows) / world_size)) or 1
+        for first in range(0, len(self.rows), size * world_size):
+            rows = self.rows[first : first + size * world_size]
             yield self._packer.batch(rows, slice(rank * size, (rank + 1) * size))

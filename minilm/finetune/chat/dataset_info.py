@@ -31,10 +31,10 @@ class DataSet(NamedTuple):
 
 
 def read_conversations(
-    entries: Sequence[str], config: Config, choices: Choices, stage: str = "sft"
+    entries: Sequence[str], config: Config, choices: Choices, stage: str = "sft", shape: type[Shape] = Shape
 ) -> tuple[list[str], Callable[[Sequence[Any], Path | str], Field], str]:
     """Return the paths that `entries` stand for, how their records are read, and what their fingerprint gains."""
-    usual = (Shape if choices.reads_every_field else EarlyShape).named(stage, config.text_field)
+    usual = (shape if choices.reads_every_field else EarlyShape).named(stage, config.text_field)
     usual = replace(usual, sees=reads_pictures(config))
     paths, shapes = [], {}
     for entry in entries:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import tokenizers
@@ -30,6 +30,8 @@ class Text(NamedTuple):
     is_target: np.ndarray
     side: int  # of a preference pair: 0 for the chosen, 1 for the rejected
     pictures: tuple[tuple[Any, int], ...] = ()  # as in `Rendered`
+    prompt: Any = None  # under GRPO, the `Prompt` that it begins with
+    weight: float = 1  # under GRPO, of its targets in the loss
 
 
 # An example must lie in one row. It is one text, or under DPO all the texts of a pair.
@@ -92,22 +94,18 @@ class Encoder:
         ]
         return [max(map(length, item.value)) for item in self.examples(last, None) if isinstance(item, Parsed)]
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
         """Return the token ids of the prompt that asks the model to answer `messages`."""
-        return self.prompt_with_pictures(messages).ids.tolist()
+        return self.prompt_with_pictures(messages, tools).ids.tolist()
 
-    def prompt_with_pictures(self, messages: list[Message]) -> Text:
-        text = Rendered(self.template.render(self._hide(messages), prompting=True), [])
+    def prompt_with_pictures(self, messages: list[Message], tools: list[Any] | None = None) -> Text:
+        text = Rendered(self.template.render(self._hide(messages), self._hide(tools), prompting=True), [])
         (text,) = self.placeholders.expand([text], messages) if self.placeholders else [text]
         return Text(*self._encode([text])[0], 0, text.pictures)
 
     def _render(self, item: Item, seq_len: int | None) -> Item:
-        if isinstance(item, Skipped):
+        if not require_conversation(item):
             return item
-        if not isinstance(item, Parsed):
-            raise InputError(
-                "the data has plain text or token ids, and no conversations; `minilm pretrain` reads those"
-            )
         if not all(side.trained for side in item.value):
             return item.skipped(NO_TARGET)
         has_many = any(len(side.trained) > FEW_ANSWERS for side in item.value)
@@ -164,6 +162,13 @@ class Encoder:
                 inner.add_tokens([tokenizers.AddedToken(self._hidden[token.content], **options)])
                 token_ids[inner.token_to_id(self._hidden[token.content])] = true_id
         return inner, token_ids
+
+
+def require_conversation(item: Item) -> TypeGuard[Parsed]:
+    """Tell whether the item is a record that can be used, and refuse one of plain text."""
+    if not isinstance(item, Parsed | Skipped):
+        raise InputError("the data has plain text or token ids, and no conversations; `minilm pretrain` reads those")
+    return isinstance(item, Parsed)
 
 
 def _with_targets(encoding: tokenizers.Encoding, answers: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:

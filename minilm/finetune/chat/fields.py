@@ -37,6 +37,7 @@ SEEN_NAMES = {"images": ("images", "image"), "videos": ("videos", "video")}  # f
 # What `--text_field a+b` names, by stage and number of fields.
 _NAMED = {
     "sft": {1: ("messages",), 2: ("prompt", "response"), 3: ("prompt", "query", "response")},
+    "grpo": {1: ("prompt",), 2: ("prompt", "response"), 3: ("prompt", "query", "response")},
     "dpo": {2: ("chosen", "rejected"), 3: ("prompt", "chosen", "rejected")},
 }
 _PICTURES_COUNT = 16  # divides the bytes that pictures count towards a window, or it would hold few records
@@ -73,8 +74,13 @@ class Shape:
         keys = list(dict.fromkeys(str(key) for record in records for key in record))
         by_part = self.keys_by_part(keys)
         found = {part for part, own in by_part.items() if own}
-        is_listed = self.stage == "sft" and not records and any(isinstance(value, list) for value in values)
-        if self.stage not in _stages(found) and not is_listed and not all(isinstance(v, Broken) for v in values):
+        is_listed = self.stage != "dpo" and not records and any(isinstance(value, list) for value in values)
+        has_prompts = self.stage == "grpo" and found & {"messages", "prompt", "query"}
+        if (
+            self.stage not in _stages(found)
+            and not (is_listed or has_prompts)
+            and not all(isinstance(v, Broken) for v in values)
+        ):
             raise _refusal(self.stage, source, keys, is_lone=len(values) == 1)
         for part in self.columns.keys() & {"messages", "prompt", "response"} - found if records else ():
             raise InputError(f"{source} has no field {brief(self.columns[part])}, only {keys[:20]}")
@@ -167,11 +173,11 @@ def stage_for(keys: Sequence[str]) -> str | None:
 
 
 def _refusal(stage: str, source: Path | str, keys: list[str], is_lone: bool) -> NoTextField:
-    wanted = "conversations" if stage == "sft" else "preference pairs"
+    wanted = {"sft": "conversations", "dpo": "preference pairs", "grpo": "prompts"}[stage]
     other = stage_for(keys) or ("pretrain" if "text" in keys or not keys else None)
     advice = f"it is data for `minilm {other}`"
     if other in (None, stage):
-        advice = "name its fields with --text_field " + "+".join(_NAMED[stage][2 if stage == "sft" else 3]).upper()
+        advice = "name its fields with --text_field " + "+".join(_NAMED[stage][3 if stage == "dpo" else 2]).upper()
     error = NoTextField(f"{source} holds no {wanted} in a known shape, and has the fields {keys[:20]}; {advice}")
     error.is_metadata, error.stage = is_lone, other
     return error

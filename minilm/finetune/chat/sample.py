@@ -11,7 +11,7 @@ from minilm.finetune.chat.examples import Encoder, length, pack, usable
 
 _MOST_LEFT_OUT = 0.1
 ENOUGH_STEPS = 200  # in an epoch
-_SHORTEST_ROW, USUAL_ROW, LONGEST_ROW = 128, 1024, 4096  # tokens in a row whose length is not given
+SHORTEST_ROW, USUAL_ROW, LONGEST_ROW = 128, 1024, 4096  # tokens in a row whose length is not given
 _OTHER_TEMPLATE = "--chat_template takes one that shows tools, or a model that has one"
 _MARGIN = 1.25  # for the examples that a sample has missed
 
@@ -73,14 +73,16 @@ class Sample:
         return notice
 
 
-def fitting_length(samples: Sequence[Sample], validation: Sequence[Sample], limit: int) -> int:
+def fitting_length(
+    samples: Sequence[Sample], validation: Sequence[Sample], limit: int, least: int = SHORTEST_ROW
+) -> int:
     """Return a power of two that holds every example, up to `limit`. Little data gets short rows, for enough steps."""
     everything = [*samples, *validation]
     needed = [length(each) * (1 if sample.is_all else _MARGIN) for sample in everything for each in sample.examples]
     whole = [*samples, *(each for each in validation if each.source.choices.holds_out)]
     tokens = sum(sample.scale * sum(map(length, sample.examples)) for sample in whole if sample.examples)
     usual = _power_of_two(min(USUAL_ROW, tokens / ENOUGH_STEPS))
-    return min(limit, max(_SHORTEST_ROW, usual, _power_of_two(max(needed, default=1))))
+    return min(limit, max(least, usual, _power_of_two(max(needed, default=1))))
 
 
 def _power_of_two(least: float) -> int:
