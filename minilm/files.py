@@ -52,7 +52,7 @@ def is_the_users_own(source: str) -> bool:
 
 
 def is_hub_name(source: str) -> bool:
-    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)*", source) and not source.endswith(".json")
+    is_a_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)*", source) and not source.endswith((".json", ".pth"))
     return bool(is_a_name) and not user_path(source).exists()
 
 

@@ -43,6 +43,8 @@ def as_flags(config):
     flags = []
     for name, spec in SETTINGS.items():
         value = getattr(config, name)
+        if name == "extra":
+            value = [f"{key}={json.dumps(each)}" for key, each in value.items()]
         if value not in (spec.default, []):
             flags += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
     return flags

@@ -105,9 +105,11 @@ def _length_limit(config: Config) -> int:
 
 def _tokenizer(config: Config) -> Tokenizer:
     """Load the tokenizer. If none is named, make one with a token per byte, which still shows what is trained on."""
+    from minilm.pretrained.model import Pretrained, open_model
+
     source, parses = config.tokenizer or config.init_from, bool(config.parse_special_tokens)
     if config.tokenizer and config.init_from:  # as in a run, the model says what the tokens are for
-        own = _tokenizer(replace(config, tokenizer=None))
+        own = Pretrained(config.init_from, tokenizer=config.tokenizer).require_tokenizer()
         given = Tokenizer.load(config.tokenizer, config.eos_token or own.eos_token, config.bos_token or own.bos_token)
         given.settings = own.settings | given.settings
         return given.parsing(parses)
@@ -115,8 +117,6 @@ def _tokenizer(config: Config) -> Tokenizer:
         return train_tokenizer(["a"], 512, config.eos_token, parse_special_tokens=parses)
     if config.tokenizer and not (user_path(source) / RUN_FILE).exists():
         return Tokenizer.load(source, config.eos_token, config.bos_token, parses)
-    from minilm.pretrained.model import open_model
-
     return open_model(source).require_tokenizer().parsing(parses)
 
 

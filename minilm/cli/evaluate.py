@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minilm.cli import between, say_table
-from minilm.cli.models import MODEL
+from minilm.cli.models import MODEL, TOKENIZER
 from minilm.config.flags import Parser
 from minilm.config.settings import Config, coerce
 from minilm.errors import InputError
@@ -27,6 +27,7 @@ def evaluate(args: Sequence[str]) -> None:
     )
     parser.flag("tasks", "benchmarks such as arc_easy or blimp, or files of questions", nargs="+", action="extend")
     parser.flag("limit", "score a sample of so many questions of each task, always the same", type=between(int, 1))
+    parser.flag("tokenizer", TOKENIZER)
     parser.flag("text_field")
     parser.flag("encoding")
     parser.flag("quoting", default="auto")
@@ -56,7 +57,7 @@ def evaluate(args: Sequence[str]) -> None:
 def _measure(options: argparse.Namespace) -> list[Figures]:
     from minilm.cli.losses import measure_text, open_text
     from minilm.pretrained.load import load_saved
-    from minilm.pretrained.model import open_model
+    from minilm.pretrained.model import open_models
     from minilm.runtime.group import Runtime
     from minilm.scores.tasks import open_tasks
     from minilm.tools.inference import score_tasks
@@ -64,7 +65,7 @@ def _measure(options: argparse.Namespace) -> list[Figures]:
     # Everything is opened first, so that a mistake in the last name does not come after an hour's work.
     names = "text_field", "encoding", "quoting", "max_bad_records", "parse_special_tokens", "max_seq_len"
     given = {name: coerce(name, value) for name in names if (value := getattr(options, name)) is not None}
-    runtime, models = Runtime(options.device), list(map(open_model, options.models))
+    runtime, models = Runtime(options.device), open_models(options.models, options.tokenizer)
     tokenizers = [saved.require_tokenizer() for saved in models]
     has_text = options.data_path or not options.tasks
     texts = [open_text(saved, options.data_path, given, saved is models[0]) if has_text else {} for saved in models]

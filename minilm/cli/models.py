@@ -9,10 +9,13 @@ from minilm.config.settings import coerce
 from minilm.errors import InputError, is_valid_text
 from minilm.files import user_path
 
-MODEL = "a run folder, one of its checkpoints, or a transformers folder or hub name"
+MODEL = "a run folder, one of its checkpoints, a transformers folder or hub name, or MiniMind's .pth"
+TOKENIZER = "tokenizer.json, folder or hub name, for a model that has none, such as a .pth"
+_DTYPES = ["float32", "bfloat16", "float16", "q8_0"]
 
 
 def _sampling_flags(parser: Parser, max_new_tokens: int) -> None:
+    parser.flag("tokenizer", TOKENIZER)
     parser.flag("parse_special_tokens", "read a special token's spelling as that token", nargs="?", const=True)
     parser.flag("max_new_tokens", "most tokens to add", type=between(int, 0), default=max_new_tokens)
     parser.flag("temperature", "0 always takes the likeliest token", type=between(float, 0), default=0.8)
@@ -39,7 +42,7 @@ def generate(args: Sequence[str]) -> None:
     from minilm.pretrained.load import load_saved
     from minilm.pretrained.model import open_model
 
-    saved = open_model(source)
+    saved = open_model(source, options.pop("tokenizer"))
     model, vocabulary = load_saved(saved, device)
     if parse is not None:
         vocabulary = vocabulary.parsing(coerce("parse_special_tokens", parse))
@@ -66,7 +69,7 @@ def chat(args: Sequence[str]) -> None:
 
     from minilm.tools.chat import Chat
 
-    conversation = Chat(source, template=template, parses=parses, **options)
+    conversation = Chat(source, template=template, parses=parses, tokenizer_path=options.pop("tokenizer"), **options)
     if prompt is None:
         conversation.converse()
     else:
@@ -78,18 +81,22 @@ def export(args: Sequence[str]) -> None:
     parser = Parser("export", export.__doc__)
     parser.add_argument("source", metavar="model", help=MODEL)
     parser.add_argument("out", type=user_path, help="the folder to write, or FILE.gguf")
-    parser.flag("dtype", "of the weights", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.flag("dtype", "of the weights; q8_0 is for a .gguf", choices=_DTYPES, default="float32", type=str.lower)
+    parser.flag("tokenizer", TOKENIZER, dest="tokenizer_path", metavar="TOKENIZER")
     parser.flag("overwrite", "replace an earlier export of minilm", action="store_true")
     parser.flag("adapter", "write a LoRA run's adapter alone, for peft; without this it is merged", action="store_true")
     options = parser.read(args)
+    is_gguf = options.out.suffix.lower() == ".gguf"
+    if options.dtype == "q8_0" and not is_gguf:
+        raise InputError(f"q8_0 is a type of llama.cpp's; give a file such as {options.out.name}.gguf")
 
     if vars(options).pop("adapter"):
-        if options.out.suffix.lower() == ".gguf":
+        if is_gguf:
             raise InputError("a .gguf is written merged; omit --adapter, or give a folder")
         from minilm.pretrained.adapter import export_adapter
 
         kind = export_adapter(**vars(options))
-    elif options.out.suffix.lower() == ".gguf":
+    elif is_gguf:
         from minilm.pretrained.gguf_file import export_gguf
 
         kind = export_gguf(**vars(options))

@@ -8,7 +8,7 @@ COUNTERPARTS = {
         "--hidden_size --num_hidden_layers": "`--dim`, `--n_layers`",
         "--save_dir --use_compile --beta": "`--out_dir`, `--compile`, `--dpo_beta`",
         "--save_weight --lora_name": "A run is named by its `--out_dir`, which gets a run folder and no `.pth`",
-        "--from_weight": "`--init_from`, which takes a run or a model in `transformers`' format",
+        "--from_weight": "`--init_from`, with the path of the `.pth`, and `--tokenizer`",
         "--from_resume --ddp --local_rank --disable_db": "No effect: a run always resumes, and the launcher decides",
     },
     "Megatron-LM": {

@@ -5,13 +5,14 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
 from minilm.config.counterparts import counterpart
+from minilm.config.extra import typed
 from minilm.config.llama_factory import translate
 from minilm.config.settings import HOOKS, SETTINGS, Layer, coerce, kind_of
 from minilm.errors import InputError, brief, log, suggestion
@@ -133,7 +134,7 @@ def settings_parser() -> Parser:
         if kind_of(name) is bool or "true" in declared.metadata["choices"]:
             parser.flag(name, nargs="?", const="true")
             parser.add_argument(f"--no_{name}", dest=name, action="store_const", const="false")
-        elif kind_of(name) is Sequence:
+        elif kind_of(name) in (Sequence, Mapping):
             parser.flag(name, nargs="+", action="extend")
         else:
             parser.flag(name)
@@ -163,6 +164,8 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
     for spellings in ({"accumulation_steps", "global_batch_size"}, {"max_steps", "max_tokens"}):
         if (flags | implied).keys() & spellings:
             file = {name: value for name, value in file.items() if name not in spellings}
+    if "extra" in flags:
+        flags["extra"] = file.get("extra", {}) | coerce("extra", flags["extra"])
     if path:
         _warn_of_another_width(path, file, flags)
     # A preset names only what sets it apart, so a pretrained model or a parent run still decides the rest.
@@ -277,7 +280,22 @@ class _TextLoader(yaml.SafeLoader):
         for key, times in keys.items():
             if times > 1:
                 raise yaml.YAMLError(f"the key {key!r} is given twice")
-        return super().construct_mapping(node, deep)
+        mapping = super().construct_mapping(node, deep)
+        for key, value in node.value:
+            if key.value == "extra" and isinstance(value, yaml.MappingNode):
+                mapping["extra"] = _typed_node(value)
+        return mapping
+
+
+def _typed_node(node: yaml.Node, depth: int = 0) -> Any:
+    """Read values whose types no setting declares, as `--extra` does. What stands in quotes is text."""
+    if depth > 2 * _MAX_YAML_DEPTH:
+        raise yaml.YAMLError("extra contains itself")
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _typed_node(value, depth + 1) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_typed_node(each, depth + 1) for each in node.value]
+    return node.value if getattr(node, "style", None) else typed(node.value)
 
 
 for _tag in ("bool", "int", "float", "timestamp"):

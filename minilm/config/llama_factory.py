@@ -235,4 +235,4 @@ def _data_sets(folder: Path, names: Any) -> list[str]:
 
 def _is_a_model(source: str) -> bool:
     """Tell whether `--from_weight` names a model. MiniMind's values, such as `pretrain`, are prefixes of .pth files."""
-    return user_path(source).is_dir() or ("/" in source and is_hub_name(source) and not source.endswith(".pth"))
+    return user_path(source).is_dir() or source.endswith(".pth") or ("/" in source and is_hub_name(source))

@@ -12,6 +12,7 @@ from itertools import takewhile
 from types import NoneType, UnionType
 from typing import Any, Self, get_args, get_origin
 
+from minilm.config.extra import as_extra
 from minilm.config.hardware import TARGETS, find_target
 from minilm.config.model import ModelConfig, model_config
 from minilm.errors import InputError, brief, is_valid_text
@@ -223,9 +224,10 @@ class Config:
         250, "steps or time between checkpoints; 0 means only at the end; 10m on an accelerator", least=0
     )
     keep_checkpoints: int = setting(2, "newest checkpoints to keep, beside the best; 0 means all", least=0)
-    init_from: str | None = setting(None, "run, checkpoint, or transformers folder or hub name, to start from")
+    init_from: str | None = setting(None, "run, checkpoint, transformers folder, hub name or .pth to start from")
     branch_from: str | None = setting(None, "run or checkpoint to go on from, with its optimizer, data and settings")
     pretrained_embedding_path: str | None = setting(None, ".pth or safetensors file with an embedding to start from")
+    extra: Mapping[str, Any] = setting((), "NAME=VALUE: your own settings, for model_fn, the trackers and the report")
 
     # Fine-tuning
     stage: str = setting("pretrain", "what is learnt; the command sets it", choices=" ".join(STAGES))
@@ -323,7 +325,7 @@ HOOKS = ("model_fn", "optimizer_fn", "loss_fn")  # not settings, though a run's 
 LENGTHS = ("epochs", "max_steps", "max_tokens")
 # Beside the model's shape, the data and the tokenizer, a resumed run must keep these.
 FIXED = (
-    *("stage", "seed", "optimizer", "eos_token", "packing", "vision_tower", "image_max_pixels"),
+    *("stage", "seed", "optimizer", "extra", "eos_token", "packing", "vision_tower", "image_max_pixels"),
     *("lora_rank", "lora_alpha", "lora_targets", "quantize"),
 )
 # A run stores nothing that ties it to a place, a number of processes or one invocation.
@@ -335,7 +337,7 @@ def layer_of(config: Config, name: str) -> Layer | None:
     """Return where the setting got its value, or None while it is open. The value None leaves a setting open."""
     value = getattr(config, name)
     # A value may also come from a subclass's default, or from a copy that `asdict` has made.
-    is_changed = name in SETTINGS and value not in (SETTINGS[name].default, [])
+    is_changed = name in SETTINGS and value not in (SETTINGS[name].default, [], {})
     return None if value is None else config._layers.get(name, Layer.USER if is_changed else None)
 
 
@@ -440,7 +442,7 @@ def split_bounds(split: str) -> tuple[float, float]:
 
 
 def kind_of(name: str) -> Any:
-    """Return a setting's type (bool, int, float, str or Sequence), whether or not it may be None."""
+    """Return a setting's type (bool, int, float, str, Mapping or Sequence), whether or not it may be None."""
     declared = SETTINGS[name].type
     kind = get_args(declared)[0] if isinstance(declared, UnionType) else declared
     return get_origin(kind) or kind
@@ -451,6 +453,8 @@ def coerce(name: str, value: Any) -> Any:
     kind, rules = kind_of(name), SETTINGS[name].metadata
     if value is None and NoneType in get_args(SETTINGS[name].type):
         return None
+    if name == "extra":
+        return as_extra(value)
     if name == "adam_betas":
         return _betas(value)
     if name == "max_tokens" and (amount := re.fullmatch(r"(\d{1,18}\.?\d{0,18}) ?([kmbgt])", str(value).lower())):

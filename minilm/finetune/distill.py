@@ -36,8 +36,8 @@ class Distilled(Task):
         if is_in_own_folder(config.teacher or "", config):
             raise InputError(f"--teacher {config.teacher} is in the run's own folder; change --out_dir")
         teacher = _open(config)
-        own = teacher.require_tokenizer()
         if not config.tokenizer:
+            own = teacher.require_tokenizer()
             named = {"tokenizer": str(teacher.folder), "eos_token": own.eos_token, "bos_token": own.bos_token}
             config = with_defaults(config, Layer.PRETRAINED, named | {"vocab_size": own.vocab_size})
         if teacher.inherited["context"] < config.max_seq_len:  # beyond that its predictions are worth nothing
@@ -51,10 +51,10 @@ class Distilled(Task):
 
         def check() -> str:
             teacher = _open(config)
-            tokenizer = teacher.require_tokenizer()
+            tokenizer = teacher.tokenizer() or inputs.tokenizer
             theirs, ours = tokenizer.entries(), inputs.tokenizer.entries()
             unshared = theirs.keys() - ours.keys() - set(tokenizer.added_tokens)
-            if unshared or not ours.items() <= theirs.items():
+            if unshared or not ours.items() <= theirs.items() or len(ours) > teacher.settings["vocab_size"]:
                 raise InputError(
                     f"--teacher {config.teacher} has another tokenizer than the student. To train a student with the "
                     f"teacher's, pretrain it with --tokenizer {config.teacher}, and tune it in the teacher's template"

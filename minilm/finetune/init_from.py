@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from minilm.config.model import ROPE_DETAILS, model_config, rescaled_rope, usual_length
-from minilm.config.settings import Config, Layer, is_given, is_set, reads_examples, refined, with_defaults
+from minilm.config.settings import SETTINGS, Config, Layer, is_given, is_set, reads_examples, refined, with_defaults
 from minilm.config.spec import Spec
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
@@ -163,10 +163,11 @@ def _require_same_model(config: Config, resume: Resume) -> None:
 def _with_pretrained_settings(config: Config) -> Config:
     """Take the pretrained model's shape and tokenizer, and refuse a setting that its weights do not fit."""
     with explaining(f"--init_from {config.init_from}"):
-        pretrained = Pretrained(config.init_from or "")
-        settings, tokenizer = dict(pretrained.settings), pretrained.tokenizer(config.eos_token)
-        if tokenizer is None and not config.tokenizer and not config.dry_run:
-            raise InputError("it has no tokenizer.json; give --tokenizer")
+        pretrained = Pretrained(config.init_from or "", tokenizer=config.tokenizer)
+        tokenizer = pretrained.tokenizer(config.eos_token)
+        if tokenizer is None and not config.dry_run:
+            raise InputError("it has no tokenizer.json; give --tokenizer the one that it was trained with")
+        settings = pretrained.settle({name: getattr(config, name) for name in SETTINGS if is_given(config, name)})
         context = pretrained.inherited["context"]
         if not pretrained.run and not is_set(config, "max_seq_len"):
             config = _at_length(config, usual_length(context))

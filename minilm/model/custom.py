@@ -4,6 +4,8 @@ Custom layers declare no `Role`, so their names decide. Users' scripts and store
 """
 
 import re
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import signature
@@ -170,6 +172,20 @@ def in_full_precision(model: nn.Module) -> None:
 def class_of(module: nn.Module) -> type:
     """Return a module's class as it was before FSDP, which gives a module that it shards a new one."""
     return next(kind for kind in type(module).__mro__ if not _is_fsdps(kind))
+
+
+def describe_classes(model: nn.Module) -> str:
+    """Describe a model by its class and its counts of custom layers, with a digest of where those layers are."""
+    found = {
+        name: class_of(module).__name__
+        for name, module in model.named_modules()
+        if name and not class_of(module).__module__.startswith("minilm.")
+        if not isinstance(module, nn.Identity | nn.ModuleDict | nn.ModuleList | nn.Sequential)
+    }
+    if not found:
+        return class_of(model).__name__
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.values()).items())
+    return f"{class_of(model).__name__} with {counts} ({zlib.crc32(repr(found).encode()):08x})"
 
 
 def _is_fsdps(kind: type) -> bool:

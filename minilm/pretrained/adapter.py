@@ -22,8 +22,10 @@ from minilm.pretrained.overwrite import BASE, files_to_replace, remove
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def export_adapter(source: str, out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
-    saved = open_model(source)
+def export_adapter(
+    source: str, out: Path, dtype: str = "float32", overwrite: bool = False, tokenizer_path: str | None = None
+) -> str:
+    saved = open_model(source, tokenizer_path)
     if not saved.run or not saved.has_adapters:
         raise InputError(f"{source} was not trained with --lora_rank, so it has no adapter; omit --adapter")
     if (out / "config.json").exists():
@@ -101,6 +103,7 @@ def _difference(saved: Pretrained, base: Pretrained) -> str | None:
     settings, tokenizer = saved.run.record().settings, saved.require_tokenizer()
     reasons = {
         "peft cannot read a run": base.run,
+        "the original is no stock class of transformers": base.is_minimind,
         "it was trained on weights that were rounded to NF4": settings["quantize"] != "none",
         "the original lacks some of its tokens": settings["vocab_size"] > base.settings["vocab_size"],
         # peft's `generate` goes by the base's settings.

@@ -27,9 +27,15 @@ _PRECISE = "router.bias"  # stays in float32: rounded, it would choose other exp
 _FILE_ELEMENTS = 1 << 29  # in a file of weights; the memory that an export takes follows from this
 
 
-def export(source: str | os.PathLike[str], out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
+def export(
+    source: str | os.PathLike[str],
+    out: Path,
+    dtype: str = "float32",
+    overwrite: bool = False,
+    tokenizer_path: str | None = None,
+) -> str:
     """Write a model as a folder for `transformers`, and return the name of the class that loads it."""
-    saved = open_model(os.fspath(source))
+    saved = open_model(os.fspath(source), tokenizer_path)
     return write_model(saved, out, dtype, files_to_replace(saved, out, overwrite))
 
 

@@ -27,7 +27,8 @@ try:
 except ImportError:
     raise InputError("a .gguf is written by the gguf package; run: pip install 'minilm[gguf]'") from None
 
-_TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+_TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "q8_0": "Q8_0"}
+_BLOCK = 32  # weights in a row that share a scale in q8_0
 _NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -55,9 +56,11 @@ _SPLITS = {
 _SPACE = "\u2581"  # SentencePiece's sign for a space
 
 
-def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool = False) -> str:
+def export_gguf(
+    source: str, out: Path, dtype: str = "float32", overwrite: bool = False, tokenizer_path: str | None = None
+) -> str:
     """Write a model as a GGUF file, and return llama.cpp's name for its architecture."""
-    saved = open_model(source)
+    saved = open_model(source, tokenizer_path)
     tokenizer = saved.require_tokenizer()
     if out.is_dir() or any(path.is_file() for path in out.parents):
         raise InputError(f"{out} is a folder, or lies in a file; give another name")
@@ -72,16 +75,16 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
         writer.add_name("minilm")  # never the user's: llama.cpp reads it, and takes a `phi3` for Phi-3's tokenizer
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{_TYPES[dtype]}"])
         _describe_model(writer, shape, family, saved.inherited["context"])
+        if dtype == "q8_0":
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _describe_tokenizer(writer, tokenizer, shape.vocab_size)
         _describe_roles(writer, tokenizer, generation_settings(tokenizer, shape, saved.inherited))
         try:
             with staged(out) as stage, (stage / "tensors").open("w+b") as writer.temp_file:  # not in a small /tmp
                 for group in weight_groups(saved, held, shape, torch.float32):
                     for name, weight in _tensors(group, shape, family):
-                        # llama.cpp wants norms, biases and routers in float32.
-                        kind = _TYPES[dtype if weight.ndim > 1 and "gate_inp" not in name else "float32"]
-                        data = gguf.quantize(weight.contiguous().numpy(), gguf.GGMLQuantizationType[kind])
-                        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+                        kind = gguf.GGMLQuantizationType[_TYPES[_dtype_of(name, weight, dtype)]]
+                        writer.add_tensor(name, gguf.quantize(weight.contiguous().numpy(), kind), raw_dtype=kind)
                 writer.write_header_to_file(stage / out.name)
                 writer.write_kv_data_to_file()
                 writer.write_tensors_to_file()
@@ -90,6 +93,12 @@ def export_gguf(source: str, out: Path, dtype: str = "float32", overwrite: bool 
         except OSError as error:
             raise MinilmError(f"cannot write {out}: {error.strerror or error}") from None
     return family
+
+
+def _dtype_of(name: str, weight: Tensor, wanted: str) -> str:
+    if weight.ndim == 1 or "gate_inp" in name:  # llama.cpp wants norms, biases and routers in float32
+        return "float32"
+    return "float16" if wanted == "q8_0" and weight.shape[-1] % _BLOCK else wanted
 
 
 def _is_an_export(file: Path) -> bool:

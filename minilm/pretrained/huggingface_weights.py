@@ -1,8 +1,9 @@
-"""Converting between our weights and the safetensors of `transformers`' stock classes, without that library."""
+"""Converting between our weights and the files of `transformers`' stock classes, without that library."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ from minilm.errors import InputError, log
 from minilm.pretrained import huggingface_deepseek as deepseek
 from minilm.runtime import launcher
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+INDEX, SINGLE, PICKLE = "model.safetensors.index.json", "model.safetensors", "pytorch_model.bin"
 _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj)")
 # Parts of our tensors' names, and what a family has in their place.
 _RENAMED = {
@@ -86,6 +87,37 @@ def file_names(folder: Path) -> list[str]:
     return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
 
 
+def read_pickle(file: Path) -> dict[str, Tensor]:
+    """Return the tensors that `torch.save` wrote, alone or as the "model" beside an optimizer. No code in it runs."""
+    file.open("rb").close()  # so that a missing or forbidden file is reported as such
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return {name: tensor.detach() for name, tensor in content.get("model", content).items()}
+    except Exception:  # each kind of damage raises a different exception
+        raise InputError(f"{file.name} is damaged, or holds something other than a state_dict") from None
+
+
+def open_tensors(files: Sequence[Path]) -> dict[str, Any]:
+    """Return each tensor in the files as an object with a shape, which reads the slices that are asked of it."""
+    if files[0].suffix != ".safetensors":
+        return {name: Loaded(tensor) for name, tensor in read_pickle(files[0]).items()}
+    opened: list[Any] = [safe_open(file, "pt") for file in files]
+    return {key: each.get_slice(key) for each in opened for key in each.keys()}  # noqa: SIM118
+
+
+@dataclass
+class Loaded:
+    """A tensor with the interface of one in a safetensors file."""
+
+    tensor: Tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, part: Any) -> Tensor:
+        return self.tensor[part]
+
+
 @dataclass
 class _Transposed:
     """A transposed view of a stack of matrices in a file."""
@@ -103,12 +135,11 @@ class _Transposed:
 class Weights:
     """A folder's tensors under our names. Only the slices that are asked for are read."""
 
-    def __init__(self, folder: Path, vision: Any, config: dict[str, Any]) -> None:
-        """Open the folder's files. `vision` is a `VisionConfig` or None, and `config` is the decoder's config.json."""
-        files: list[Any] = [safe_open(folder / name, "pt") for name in file_names(folder)]
+    def __init__(self, tensors: Mapping[str, Any], vision: Any, config: dict[str, Any]) -> None:
+        """Take those of `open_tensors`. `vision` is a `VisionConfig` or None, and `config` the decoder's config."""
         # A model that was saved without its head lacks the prefix.
         rename = (lambda key: _with_our_parts(vision.our_name(key))) if vision else _with_our_parts
-        self._slices = {rename(key): f.get_slice(key) for f in files for key in f.keys()}  # noqa: SIM118
+        self._slices = {rename(key): tensor for key, tensor in tensors.items()}
         self._config = config
         for key in [key for key in self._slices if key.endswith(".experts.gate_up_proj")]:
             # Qwen3-VL was published with [experts, inputs, outputs]. One of the two may be square, but never both.

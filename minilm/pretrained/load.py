@@ -10,7 +10,7 @@ from torch import nn
 from minilm.config.settings import Config
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
-from minilm.model.custom import GenerationConfig, in_full_precision
+from minilm.model.custom import GenerationConfig, describe_classes, in_full_precision
 from minilm.model.decoder import Decoder
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.pretrained.model import Pretrained, open_model
@@ -19,13 +19,18 @@ from minilm.runtime.devices import describe, find_device
 
 
 def load(
-    run: str | os.PathLike[str], device: str = "cpu", *, model_fn: Callable[[Config], nn.Module] | None = None
+    run: str | os.PathLike[str],
+    device: str = "cpu",
+    *,
+    model_fn: Callable[[Config], nn.Module] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> tuple[Any, Tokenizer]:
-    """Load a model and its tokenizer from a run folder, one of its checkpoints, or a `transformers` folder or hub name.
+    """Load a model and its tokenizer from a run, a checkpoint, a `transformers` folder or hub name, or a `.pth`.
 
     The model is a `Decoder` in float32. For a run that was given a `model_fn`, it is what that function builds.
+    `tokenizer` names the one of a model that has none.
     """
-    return load_saved(open_model(os.fspath(run)), device, model_fn)
+    return load_saved(open_model(os.fspath(run), os.fspath(tokenizer) if tokenizer else None), device, model_fn)
 
 
 def load_saved(
@@ -37,6 +42,8 @@ def load_saved(
         if model_fn is not None:
             model = model_fn(saved.run.config() if saved.run else Config(**saved.settings)).to(target)
             in_full_precision(model)
+            if saved.run:  # a run of release 1 has not recorded its custom classes
+                _require_classes(model, saved.run.record().hooks.get("model_fn", shape and "Decoder"), saved)
         elif shape:
             with torch.device("meta"):
                 model = Decoder(shape)
@@ -53,3 +60,12 @@ def load_saved(
         model
     )
     return model.eval(), tokenizer
+
+
+def _require_classes(model: nn.Module, trained: str | None, saved: Pretrained) -> None:
+    """Refuse other classes than the run's, which may take the same weights and compute something else."""
+    if trained and describe_classes(model) != trained:
+        raise InputError(
+            f"{saved.folder} trained {trained}, and model_fn gives {describe_classes(model)}; give the model_fn that "
+            "it was trained with. To try its weights in another model, start a run with it as init_from"
+        )

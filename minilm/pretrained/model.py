@@ -1,4 +1,4 @@
-"""A model that is on the disk or the hub: a run, one checkpoint of a run, or a folder of `transformers`."""
+"""A model that is on the disk or the hub: a run, a checkpoint, a folder of `transformers`, or MiniMind's `.pth`."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import stored_shape
-from minilm.data.tokenizer import FILES, Tokenizer
-from minilm.errors import InputError, first_line
+from minilm.data.tokenizer import FILES, Tokenizer, spelling
+from minilm.errors import InputError, first_line, log
 from minilm.files import (
     at_revision,
     damage_as_input_error,
@@ -25,27 +25,32 @@ from minilm.files import (
     is_hub_name,
     user_path,
 )
-from minilm.pretrained import huggingface, huggingface_weights
+from minilm.pretrained import huggingface, minimind
+from minilm.pretrained.huggingface_weights import INDEX, PICKLE, SINGLE, Loaded, Weights, file_names, open_tensors
 from minilm.pretrained.merging import merged, plain_shapes, read_trained
 from minilm.run import checkpoint
-from minilm.run.folder import RunFolder, find_run
+from minilm.run.folder import RunFolder, find_run, keeper_of
 from minilm.run.record import stops_of
 from minilm.run.state import has_custom_model, weight_shapes, weight_tensors
+from minilm.runtime import launcher
 from minilm.runtime.shards import fill, local_part, own_slices
 
 Shapes = Mapping[str, torch.Size]
 _BY_VOCABULARY = ("embed_tokens.weight", "lm_head.weight")
 _AT_ONCE = 1 << 28  # `whole_weights` holds about this many values at a time, in float32
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_KEPT_PTH = "minimind.pth"  # the name of a .pth in the folder where a run keeps its base
 
 
 class Pretrained:
     """A saved model, whose weights are read only on demand.
 
     With `untrained`, a LoRA or DPO run gives its base's weights, rounded as they were in training.
+    `tokenizer` names the one to use if the model has none. For a `.pth`, `folder` is the file itself.
     """
 
-    def __init__(self, source: str, untrained: bool = False) -> None:
+    def __init__(self, source: str, untrained: bool = False, tokenizer: str | None = None) -> None:
+        self._given_tokenizer = tokenizer
         self.source, self.folder, self._untrained = source, user_path(source), untrained
         self.run: RunFolder | None = None
         self.checkpoint: Path | None = None
@@ -54,9 +59,12 @@ class Pretrained:
             self.source = at_revision(source, self.folder)
         elif found := find_run(source):
             self.run, self.checkpoint = found
-        elif not (self.folder / "config.json").is_file():
-            raise InputError("it is not a run folder, a checkpoint or a folder with a config.json")
+        elif (self.folder / _KEPT_PTH).is_file() and keeper_of(self.folder):
+            self.folder /= _KEPT_PTH
         self.folder = self.run.path if self.run else self.folder
+        self.is_pth = self.folder.suffix.lower() in (".pth", ".pt") and self.folder.is_file()
+        if not (self.run or self.is_pth or (self.folder / "config.json").is_file()):
+            raise InputError("it is not a run folder, a checkpoint, a folder with a config.json, or a .pth file")
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -65,11 +73,38 @@ class Pretrained:
             return asdict(model_config(self.run.record().config()))
         with damage_as_input_error():
             vision, config = self._parts
+            if self.is_minimind:
+                return minimind.settings_of(self._minimind_tensors, config)[0]
             return huggingface.from_config(config) | ({"_vision": str(vision)} if vision else {})
+
+    def settle(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `settings`, with the `given` ones for any that the files cannot tell. Say what is assumed."""
+        if not self.is_minimind:
+            return dict(self.settings)
+        stated = {theirs: given[ours] for ours, theirs in minimind.UNTOLD.items() if ours in given}
+        with damage_as_input_error():
+            settings, assumed = minimind.settings_of(self._minimind_tensors, stated | self._parts[1])
+        if assumed and launcher.rank() == 0:
+            theirs = {minimind.UNTOLD[name]: value for name, value in assumed.items()}
+            _say_what_is_assumed(self.source, json.dumps(theirs))
+        return settings
+
+    @property
+    def is_minimind(self) -> bool:
+        return not self.run and self._parts[1].get("model_type") == "minimind"
+
+    @cached_property
+    def _minimind_tensors(self) -> dict[str, Tensor]:
+        return minimind.with_stock_names({name: each[...] for name, each in open_tensors(self._weight_files).items()})
 
     @cached_property
     def _parts(self) -> tuple[Any, dict[str, Any]]:
         """A `transformers` folder's `VisionConfig`, or None without a tower, and its decoder's config.json."""
+        if self.is_pth:  # a config.json beside it may state what its tensors cannot
+            beside = self.folder.with_name("config.json")
+            config = json.loads(beside.read_bytes()) if beside.is_file() else {}
+            is_its_own = config.get("model_type", "minimind") == "minimind"
+            return None, (config if is_its_own else {}) | {"model_type": "minimind"}
         config = self._read_json("config.json")
         if "vision_config" not in config:
             return None, config
@@ -115,15 +150,29 @@ class Pretrained:
         """Return the model's tokenizer, with the start token that its documents had, or None if it has none."""
         if self.run:
             return self.run.tokenizer()
-        if not (self.folder / "tokenizer.json").exists():
+        if self.has_tokenizer:
+            plain = Tokenizer.load(str(self.folder), eos_token or self._eos_of_config())
+        elif self._given_tokenizer:
+            plain = Tokenizer.load(self._given_tokenizer, eos_token)
+        else:
             return None
-        plain = Tokenizer.load(str(self.folder), eos_token or self._eos_of_config())
-        return Tokenizer(plain.definition, plain.eos_token, plain.start_token(), settings=plain.settings)
+        # MiniMind puts the start token before each document itself, and its tokenizer adds none.
+        start = spelling(plain.settings.get("bos_token")) if self.is_minimind else plain.start_token()
+        return Tokenizer(plain.definition, plain.eos_token, start, settings=plain.settings)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.run) or (self.folder / "tokenizer.json").exists()
 
     def require_tokenizer(self) -> Tokenizer:
         tokenizer = self.tokenizer()
         if tokenizer is None:
-            raise InputError(f"{self.source} has no tokenizer.json; put its tokenizer's there")
+            raise InputError(f"{self.source} has no tokenizer.json; give --tokenizer the one that it was trained with")
+        if not self.has_tokenizer and tokenizer.vocab_size > (rows := self.settings["vocab_size"]):
+            raise InputError(
+                f"--tokenizer {self._given_tokenizer} has {tokenizer.vocab_size:,} entries, and {self.source} only "
+                f"{rows:,}; give the one that it was trained with"
+            )
         return tokenizer
 
     def _eos_of_config(self) -> str | None:
@@ -166,7 +215,10 @@ class Pretrained:
                         )
                 checkpoint.read_into(held, weight_tensors({name: weights[name] for name in stored if name in weights}))
                 return list(stored)
-            reader = huggingface_weights.Weights(self._with_weights(), *self._parts)
+            if self.is_minimind:
+                reader = Weights({name: Loaded(each) for name, each in self._minimind_tensors.items()}, *self._parts)
+            else:
+                reader = Weights(open_tensors(self._weight_files), *self._parts)
             found = reader.check(shapes)
             for name in weights.keys() & found:
                 part = local_part(weights[name])
@@ -222,15 +274,14 @@ class Pretrained:
                 raise InputError(f"it has no weights for {name}")
 
     def weight_files(self, held: Path) -> list[Path]:
-        if self.run:
-            return sorted(held.glob("shard-*.safetensors"))
-        folder = self._with_weights()
-        return [folder / name for name in huggingface_weights.file_names(folder)]
+        return sorted(held.glob("shard-*.safetensors")) if self.run else self._weight_files
 
     def files(self, held: Path) -> dict[str, Path]:
         """Return the model's files, by their paths in a copy of it. Those of a LoRA run include its local base."""
+        if self.is_pth:
+            return {_KEPT_PTH: self.folder}
         if not self.run:
-            names = ("config.json", "generation_config.json", huggingface_weights.INDEX, *FILES)
+            names = ("config.json", "generation_config.json", INDEX, *FILES)
             found = [*(self.folder / name for name in names), *self.folder.glob("*processor_config.json")]
             return {file.name: file for file in [*found, *self.weight_files(held)] if file.exists()}
         files = {file.name: file for file in (self.run.record_file, self.run.config_file, self.run.tokenizer_file)}
@@ -241,16 +292,17 @@ class Pretrained:
                 files |= {f"{kept.name}/{name}": file for name, file in base.files(its_weights).items()}
         return files
 
-    def _with_weights(self) -> Path:
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        if self.is_pth:
+            return [self.folder]
         on_the_hub = is_hub_name(self.source)
-        folder = (
-            download(self.source, "config.json", huggingface_weights.SINGLE, huggingface_weights.INDEX)
-            if on_the_hub
-            else self.folder
-        )
-        if not any((folder / name).exists() for name in (huggingface_weights.SINGLE, huggingface_weights.INDEX)):
-            raise InputError(f"it has no {huggingface_weights.SINGLE}, and weights in a pickle are not read")
-        return download(self.source, *huggingface_weights.file_names(folder)) if on_the_hub else folder
+        folder = download(self.source, "config.json", SINGLE, INDEX) if on_the_hub else self.folder
+        names = file_names(folder) if (folder / SINGLE).exists() or (folder / INDEX).exists() else [PICKLE]
+        folder = download(self.source, "config.json", *names) if on_the_hub else folder
+        if names == [PICKLE] and not (folder / PICKLE).exists():
+            raise InputError(f"it has no {SINGLE} and no {PICKLE}")
+        return [folder / name for name in names]
 
     def _read_json(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes(), parse_constant=lambda _: None)
@@ -296,12 +348,29 @@ def require_weights(source: str, checksum: str) -> str:
     return pretrained.source
 
 
-def open_model(source: str) -> Pretrained:
-    """Open a saved model, and refuse at once one that minilm cannot run."""
-    with explaining(source):
-        saved = Pretrained(source)
-        if not saved.run:
-            saved.shape(saved.folder)
-    if saved.has_adapters:
-        _ = saved.base
-    return saved
+def open_model(source: str, tokenizer: str | None = None) -> Pretrained:
+    return open_models([source], tokenizer)[0]
+
+
+def open_models(sources: Sequence[str], tokenizer: str | None = None) -> list[Pretrained]:
+    """Open saved models, and refuse at once one that minilm cannot run. `tokenizer` is for those that have none."""
+    models = []
+    for source in sources:
+        with explaining(source):
+            models.append(saved := Pretrained(source, tokenizer=tokenizer))
+            if not saved.run:
+                saved.settle({})
+                saved.shape(saved.folder)
+        if saved.has_adapters:
+            _ = saved.base
+    if tokenizer and all(saved.has_tokenizer for saved in models):
+        own = models[0].require_tokenizer()
+        if Tokenizer.load(tokenizer, own.eos_token).entries() != own.entries():
+            raise InputError(f"{sources[0]} has a tokenizer of its own, and {tokenizer} is another; omit --tokenizer")
+    return models
+
+
+@cache
+def _say_what_is_assumed(source: str, assumed: str) -> None:
+    advice = "If you trained it otherwise, put your values in a config.json beside it"
+    log.warning("%s cannot tell these settings, so MiniMind's defaults are assumed: %s. %s", source, assumed, advice)

@@ -47,7 +47,9 @@ _READING = ("val_path", "text_field", "encoding", "quoting", "split", "max_sampl
 
 
 def may_change(parent: Config) -> set[str]:
-    return _DATA | {"teacher"} | (set() if reads_examples(parent) else _CONTEXT)  # examples would be packed anew
+    return (
+        _DATA | {"teacher", "extra"} | (set() if reads_examples(parent) else _CONTEXT)
+    )  # examples would be packed anew
 
 
 # The parent and its settings
@@ -96,6 +98,7 @@ def inherit(config: Config, parents: dict[str, Any], vision: str | None) -> Conf
     ):
         taken.pop("global_batch_size", None)
     config = refined(with_defaults(config, Layer.PARENT, taken), _vision=vision)
+    config = refined(config, extra=parents.get("extra", {}) | config.extra)
     model_config(replace(config, init_from=None, branch_from=None))  # now that nothing is left to fill in
     return config
 

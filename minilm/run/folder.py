@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from minilm.config.extra import QuotingDumper
 from minilm.config.settings import Config
 from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError
@@ -229,7 +230,7 @@ class RunFolder:
             if record.owns_tokenizer:
                 write_text(self.tokenizer_file, tokenizer.definition)
             settings = record.shown_settings()
-            write_text(self.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+            write_text(self.config_file, yaml.dump(settings, Dumper=QuotingDumper, sort_keys=False, allow_unicode=True))
 
     def write_usage(self, step: int, memory: list[dict[str, int]], expert_load: list[list[float]]) -> None:
         """Write usage.json, with the figures per rank or per expert, which do not fit in a line of metrics."""

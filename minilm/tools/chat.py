@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from minilm.data.tokenizer import Tokenizer
 from minilm.errors import BadPicture, InputError, is_valid_text, log, printable
 from minilm.finetune.chat.conversations import Message
 from minilm.finetune.chat.examples import Encoder, Text
@@ -26,19 +27,15 @@ class Chat:
         system: str | None,
         parses: bool,
         image: Sequence[str] = (),
+        tokenizer_path: str | None = None,
         **sampling: Any,
     ) -> None:
-        saved = open_model(source)
+        saved = open_model(source, tokenizer_path)
         tokenizer = saved.require_tokenizer().parsing(parses)
-        template = read_template(template) if template else template_of(tokenizer.settings)
-        if template is None:
-            raise InputError(
-                f"{source} has no chat template, so it has not learnt to chat; "
-                "`minilm sft` teaches it, and `minilm generate` continues a text as it is"
-            )
-        self.tokenizer = with_template(tokenizer, template)
+        self.tokenizer = with_template(tokenizer, read_template(template)) if template else tokenizer
+        chat_template = require_template(self.tokenizer, source)
         self.pictures = _open_pictures(image, saved) if image else []  # they go with the first message
-        self.encoder = Encoder(ChatTemplate(self.tokenizer), saved.settings["_vision"] if image else None)
+        self.encoder = Encoder(chat_template, saved.settings["_vision"] if image else None)
         self.stops = [*saved.stops(), self.tokenizer.entries()[self.encoder.template.end_token]]
         self.context, self.sampling = saved.inherited["context"], sampling
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -99,11 +96,7 @@ class Chat:
                 raise InputError(f"the conversation is {error}") from None
             if len(prompt.ids) + room <= self.context:
                 break
-        if len(prompt.ids) >= self.context:
-            raise InputError(
-                f"the message takes {len(prompt.ids):,} tokens, and the model's context has {self.context:,}; "
-                "shorten it"
-            )
+        require_room(len(prompt.ids), self.context)
         if dropped:
             log.warning("(the context is full, so the oldest %d message(s) are forgotten)", dropped)
             del self.history[:dropped]
@@ -150,6 +143,20 @@ class Chat:
                     continue
                 except InputError as error:
                     log.warning("%s", error)
+
+
+def require_template(tokenizer: Tokenizer, model: str) -> ChatTemplate:
+    if template_of(tokenizer.settings) is None:
+        raise InputError(
+            f"{model} has no chat template, so it has not learnt to chat; "
+            "`minilm sft` teaches it, and `minilm generate` continues a text as it is"
+        )
+    return ChatTemplate(with_template(tokenizer, template_of(tokenizer.settings)))
+
+
+def require_room(tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise InputError(f"the message takes {tokens:,} tokens, and the model's context has {context:,}; shorten it")
 
 
 def _open_pictures(paths: Sequence[str], saved: Pretrained) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, overload
@@ -20,27 +20,32 @@ from minilm.data.sources import check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, brief, is_valid_text, printable
+from minilm.finetune.chat.conversations import Message, strings_in
+from minilm.finetune.chat.examples import Encoder
+from minilm.finetune.chat.template import Unrenderable
 from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, generation_config_of, logits_in
 from minilm.model.decoder import Decoder, Sums
 from minilm.model.generate import generate_rows
 from minilm.runtime.group import Runtime
 from minilm.scores.scoring import TOKENS_AT_ONCE, EncodedTask
 from minilm.scores.tasks import Tasks, open_tasks
+from minilm.tools.chat import require_room, require_template
 from minilm.trainer.evaluation import Forward
 from minilm.trainer.task import find_task
 
+Messages = Sequence[Message]
 _TOKENS_AT_ONCE = 2048  # per batch in evaluation, which may hold all their logits at once
 _progress = partial(tqdm, delay=2, mininterval=1, leave=False, bar_format="{l_bar}{bar}| {remaining} left")
 
 
 @overload
-def generate(model: nn.Module, tokenizer: Tokenizer, prompts: str, **flags: Any) -> str: ...
+def generate(model: nn.Module, tokenizer: Tokenizer, prompts: str | Messages, **flags: Any) -> str: ...
 @overload
-def generate(model: nn.Module, tokenizer: Tokenizer, prompts: Sequence[str], **flags: Any) -> list[str]: ...
+def generate(model: nn.Module, tokenizer: Tokenizer, prompts: Sequence[str | Messages], **flags: Any) -> list[str]: ...
 def generate(  # type: ignore[misc]
     model: nn.Module,
     tokenizer: Tokenizer,
-    prompts: str | Sequence[str],
+    prompts: Any,
     *,
     max_new_tokens: int = 200,
     temperature: float = 0.8,
@@ -50,21 +55,60 @@ def generate(  # type: ignore[misc]
     parse_special_tokens: bool | None = None,
     max_seq_len: int | None = None,
 ) -> str | list[str]:
-    """Return each prompt with its continuation, as `minilm generate` prints it. The prompts run as one batch."""
-    texts, generation = [prompts] if isinstance(prompts, str) else list(prompts), _generation_config(model, tokenizer)
-    if not all(isinstance(text, str) and is_valid_text(text) for text in texts):
-        raise InputError(f"prompts must be valid text, or a list of texts, not {brief(prompts)}")
+    """Return a text with its continuation, or the assistant's answer to a list of messages.
+
+    Given a list of such prompts, run them as one batch and return a list.
+    """
+    generation = _generation_config(model, tokenizer)
     if not (max_new_tokens >= 0 and temperature >= 0 and top_k >= 0 and 0 <= top_p <= 1 and 0 <= (seed or 0) <= 2**63):
         raise InputError("max_new_tokens, temperature, top_k and seed must be at least 0, and top_p from 0 to 1")
-    tokenizer = tokenizer if parse_special_tokens is None else tokenizer.parsing(parse_special_tokens)
-    ids, stops = list(map(tokenizer.encode_prompt, texts)), {tokenizer.eos_id, *generation.stops}
+    is_one = isinstance(prompts, str | Mapping) or _is_messages(prompts)
+    prompts = [prompts] if is_one else list(prompts)
+    for prompt in prompts:
+        if not (isinstance(prompt, str) or _is_messages(prompt)) or not all(map(is_valid_text, strings_in(prompt))):
+            raise InputError(
+                f"a prompt must be valid text, or a list of messages with a role each, not {brief(prompt)}"
+            )
     context = coerce("max_seq_len", max_seq_len or generation.context)
+    stops = {tokenizer.eos_id, *generation.stops}
+
+    # A tuned model's tokenizer may parse special tokens, but a message that spells one stays text, as in `chat`.
+    encoder = None
+    if any(map(_is_messages, prompts)):
+        encoder = Encoder(require_template(tokenizer.parsing(bool(parse_special_tokens)), "the model"))
+        stops.add(tokenizer.entries()[encoder.template.end_token])
+    tokenizer = tokenizer if parse_special_tokens is None else tokenizer.parsing(parse_special_tokens)
+    ids = [
+        _asking(encoder, prompt, context) if encoder and _is_messages(prompt) else tokenizer.encode_prompt(prompt)
+        for prompt in prompts
+    ]
 
     sampling = max_new_tokens, temperature, top_k, top_p, seed
     steps = list(generate_rows(model, ids, tokenizer.vocab_size, *sampling, context=context, stops=stops))
-    new = [[step[row] for step in steps if step[row] not in stops] for row in range(len(texts))]
-    results = [text + "".join(tokenizer.decode_stream(*both)) for text, *both in zip(texts, ids, new, strict=True)]
-    return results[0] if isinstance(prompts, str) else results
+    results = []
+    for row, prompt in enumerate(prompts):
+        new = [step[row] for step in steps if step[row] not in stops]
+        if isinstance(prompt, str):
+            results.append(prompt + "".join(tokenizer.decode_stream(ids[row], new)))
+        else:  # an answer ends with the context, beyond which the model would lose the question
+            results.append("".join(tokenizer.decode_stream([], new[: context - len(ids[row])])))
+    return results[0] if is_one else results
+
+
+def _is_messages(prompt: Any) -> bool:
+    is_a_list = isinstance(prompt, list | tuple) and len(prompt) > 0
+    return is_a_list and all(isinstance(each, dict) and "role" in each for each in prompt)
+
+
+def _asking(encoder: Encoder, messages: Messages, context: int) -> list[int]:
+    if messages[-1]["role"] == "assistant":
+        raise InputError("the last message is the assistant's, so there is nothing to answer")
+    try:
+        ids = encoder.prompt(list(messages))
+    except Unrenderable as error:
+        raise InputError(f"the conversation is {error}") from None
+    require_room(len(ids), context)
+    return ids
 
 
 def evaluate(

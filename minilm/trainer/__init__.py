@@ -40,6 +40,11 @@ class Trainer:
         GenerationConfig(known["context"], known.get("document_mask", False), stops_of(known)).attach_to(self.model)
 
     @property
+    def config(self) -> Config:
+        """A copy of the settings as resolved, with the values that were derived, inherited or stored."""
+        return self._loop.spec.as_config()
+
+    @property
     def model(self) -> nn.Module:
         """The module being trained."""
         return self._loop.state.model.module

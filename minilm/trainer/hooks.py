@@ -1,7 +1,5 @@
 """The custom parts that a user may pass to a `Trainer`: a model, optimizers, a loss and rewards."""
 
-import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ from minilm.config.layout import Layout
 from minilm.config.settings import Config, reads_examples
 from minilm.config.spec import Spec
 from minilm.errors import InputError, first_line
-from minilm.model.custom import LossFn, class_of, in_full_precision
+from minilm.model.custom import LossFn, describe_classes, in_full_precision
 from minilm.model.decoder import Decoder
 from minilm.run.job import Job
 from minilm.runtime.devices import HOST, seeded
@@ -91,7 +89,7 @@ def record_hooks(job: Job, state: TrainState, hooks: Hooks) -> None:
     """Describe in the run's record what the hooks have made, so that reports are true and a resume notices a change."""
     made: dict[str, Any] = {}
     if hooks.model_fn:
-        made["model_fn"] = _classes(state.model.module)
+        made["model_fn"] = describe_classes(state.model.module)
     if hooks.optimizer_fn:
         made["optimizer_fn"] = " and ".join(dict.fromkeys(type(each).__name__ for each in state.optimizers))
         numbers = [item for each in state.optimizers for item in each.defaults.items() if item[0] != "lr"]
@@ -113,17 +111,3 @@ def _refuse_other_classes(before: dict[str, Any], now: dict[str, Any], job: Job)
                 f"{job.folder.path} holds a different run: {name} gave {before[name]}, and now gives {now[name]}. "
                 "Use another out_dir; to go on from this run there, give it as branch_from"
             )
-
-
-def _classes(model: nn.Module) -> str:
-    """Describe a model by its class and its counts of custom layers, with a digest of where those layers are."""
-    found = {
-        name: class_of(module).__name__
-        for name, module in model.named_modules()
-        if name and not class_of(module).__module__.startswith("minilm.")
-        if not isinstance(module, nn.Identity | nn.ModuleDict | nn.ModuleList | nn.Sequential)
-    }
-    if not found:
-        return class_of(model).__name__
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.values()).items())
-    return f"{class_of(model).__name__} with {counts} ({zlib.crc32(repr(found).encode()):08x})"

@@ -213,7 +213,8 @@ def _mlflow(run: TrackedRun) -> Iterator[Send]:
         client.update_run(run_id, "RUNNING")
     else:
         run_id = client.create_run(experiment_id, tags={"minilm_run": run.id}, run_name=run.folder.name).info.run_id
-        client.log_batch(run_id, params=[Param(name, str(value)) for name, value in run.settings.items()])
+        flat = run.settings | {f"extra.{name}": value for name, value in run.settings["extra"].items()}
+        client.log_batch(run_id, params=[Param(name, str(value)) for name, value in flat.items() if name != "extra"])
 
     def send(records: list[dict[str, float]], samples: list[dict[str, Any]]) -> None:
         now = int(1000 * time.time())

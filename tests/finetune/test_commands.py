@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 import torch
 
-from minilm import Config, evaluate, load
+from minilm import Config, InputError, evaluate, generate, load
 from minilm.tools.chat import Chat
 from tests.finetune.parts import PLAIN, UNMARKED, conversations, their_model, turns, with_markers, write_records
 from tests.foreign import saved_llama
@@ -85,6 +85,24 @@ def test_transformers_gives_the_same_answer_from_the_export_and_stops(minilm, ta
     with torch.no_grad():
         answer = model.generate(**asked, max_new_tokens=30, do_sample=False)[0, asked["input_ids"].shape[1] :]
     assert tokenizer.decode(answer) == "a small tree<|im_end|>"
+
+
+def test_generate_answers_messages_alone_or_in_a_batch(taught, bases):
+    model, tokenizer = load(taught)
+    ask = partial(generate, model, tokenizer, temperature=0)
+    assert ask(LESSON[0][:3]) == "a small tree"
+    assert ask([LESSON[0][:1], LESSON[2][:2], LESSON[1][:3]]) == ["likes 猫", "finds a dog", "the house"]
+    assert ask([LESSON[1][:1], "doc"])[0] == "sees red"
+    for prompts, message in [
+        (LESSON[0], "nothing to answer"),
+        (turns("cat " * 600), "shorten it"),
+        (LESSON[0][0], "a list of messages"),
+        ([{"from": "human", "value": "a"}], "a list of messages"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            ask(prompts)
+    with pytest.raises(InputError, match="no chat template"):
+        generate(*load(bases / "tied"), turns("a"))
 
 
 def test_a_full_context_forgets_the_oldest_turns(taught, caplog):

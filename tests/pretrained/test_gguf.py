@@ -96,6 +96,32 @@ def test_llama_cpp_gives_our_ids_and_tokens(make_config, tmp_path, family, chang
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"ffn_dim": 80}, MOE | {"ffn_dim": 64, "experts_per_token": 4}], ids=str)
+def test_eight_bits_give_nearly_our_probabilities_in_a_third_of_the_size(make_config, tmp_path, changes):
+    run = trained(make_config(tokenizer=None, vocab_size=300, dim=64, **changes))
+    for dtype in ("float32", "q8_0"):
+        assert main(["export", str(run), str(tmp_path / f"{dtype}.gguf"), "--dtype", dtype]) == 0
+    assert main(["export", str(run), str(tmp_path / "q8_0.gguf"), "--dtype", "Q8_0", "--overwrite"]) == 0
+    assert (tmp_path / "q8_0.gguf").stat().st_size < 0.36 * (tmp_path / "float32.gguf").stat().st_size
+    kinds = {each.name: each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "q8_0.gguf").tensors}
+    assert (kinds["token_embd.weight"], kinds["output_norm.weight"]) == ("Q8_0", "F32")
+    assert kinds.get("blk.0.ffn_down.weight", "F16") == "F16"  # its rows of 80 are no whole blocks
+    model, tokenizer = load(run)
+    with llama_cpp(tmp_path / "q8_0.gguf") as ask:
+        for text in documents(5):
+            ids, letter = tokenizer.encode(text)[:30], [[tokenizer.entries()["a"], 1000]]
+            answer = ask("completion", prompt=ids, n_predict=1, temperature=0, n_probs=5, logit_bias=letter)
+            theirs = {each["id"]: each["logprob"] for each in answer["completion_probabilities"][0]["top_logprobs"]}
+            ours = model(torch.tensor([ids]))[0, -1].log_softmax(dim=0)[list(theirs)]
+            assert list(theirs.values()) == pytest.approx(ours.tolist(), abs=0.15)
+
+
+def test_eight_bits_are_only_for_llama_cpp(minilm, reference_run, tmp_path):
+    status, _, errors = minilm("export", reference_run.out_dir, tmp_path / "hf", "--dtype", "q8_0")
+    assert status == 2 and "hf.gguf" in errors and not (tmp_path / "hf").exists()
+
+
+@pytest.mark.slow
 def test_a_files_name_means_nothing_to_llama_cpp(reference_run, tmp_path):
     export_gguf(reference_run.out_dir, file := tmp_path / "distilled-from-phi3.gguf")
     with llama_cpp(file) as ask:
