@@ -52,7 +52,8 @@ def from_wandb(folder):
             settings |= {each.key: json.loads(each.value_json) for each in record.config.update if each.key}
             row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in record.history.item}
             points += [(row["_step"], name, value) for name, value in row.items() if not name.startswith("_")]
-    assert len(ids) == 1 and settings["dim"] == 32
+    assert len(ids) == 1 and settings["dim"] == 32 and settings["extra"] in ({}, {"gain": 0.5})
+    assert bool(settings["extra"]) == ("mine" in {name for _, name, _ in points})
     return points
 
 
@@ -85,6 +86,7 @@ def from_mlflow(folder):
     client = MlflowClient(f"sqlite:///{folder / 'mlflow.db'}")
     (run,) = client.search_runs([client.get_experiment_by_name("minilm").experiment_id])
     assert (run.data.params["dim"], run.info.status) == ("32", "FINISHED")
+    assert run.data.params["extra.gain"] == "0.5"
     return [
         (each.step, name, each.value)
         for name in run.data.metrics
@@ -97,7 +99,7 @@ def from_mlflow(folder):
 @pytest.mark.parametrize("name", ["wandb", "tensorboard", "swanlab", "mlflow"])
 def test_every_metric_arrives_once_across_a_resume(make_config, name, caplog):
     tracked = {"use_wandb": True} if name == "wandb" else {"report_to": name}
-    config = make_config(max_steps=8, profile=True, use_moe=True, **tracked)
+    config = make_config(max_steps=8, profile=True, use_moe=True, extra={"gain": 0.5}, **tracked)
     at_steps(Trainer(replace(config, stop_step=5)), [3], "layers.0.self_attn", lambda output: output * math.nan).fit()
     for stats in (trainer := Trainer(config)).steps():
         trainer.log(mine=stats.step / 4)
