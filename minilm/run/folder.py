@@ -130,7 +130,8 @@ class RunFolder:
         settings = record.shown_settings()
         if "loss" not in series:
             raise InputError(f"{self.metrics.path} has no step yet, or has been removed")
-        return History(self.path, settings, record.steps, series, _read_usage(self.usage_file), record.lineage())
+        usage = _read_usage(self.usage_file)
+        return History(self.path, settings, record.steps, series, usage, record.lineage(), record.id, record.branch)
 
     def best_checkpoint(self) -> tuple[int, float]:
         """Return the step and validation loss of the best checkpoint, the newest of equals; or else 0 and infinity."""

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minilm.config.spec import FROM_ZERO, Start
 from minilm.errors import InputError
 from minilm.files import reading, sync, writing
+from minilm.run.record import Branch
 
 SCORES = "score/", "score_bpb/"  # how the names of a task's metrics begin
 
@@ -153,9 +155,16 @@ class History:
     series: dict[str, Series]
     usage: dict[str, Any]  # empty until the first evaluation
     lineage: dict[str, Any]  # see `RunRecord.lineage`
+    id: str
+    branch: Branch | None
+    parent: "History | None" = None  # of a branch, once a report has found it
 
     def __getitem__(self, name: str) -> Series:
         return self.series.get(name, Series(np.empty(0), np.empty(0)))
+
+    @property
+    def start(self) -> Start:
+        return self.branch.start if self.branch else FROM_ZERO
 
     @property
     def last_step(self) -> int:

@@ -14,6 +14,7 @@ from minilm.run.folder import RunFolder
 from minilm.run.metrics import History
 
 LOSS, GRAD_NORM, TIME, MEMORY = "lm loss", "grad norm", "time info", "memo info"
+FIRST_STEP = "first step"  # our addition to the format, since a branch does not begin at 1
 _METRICS = {LOSS: "loss", GRAD_NORM: "grad_norm", TIME: "step_time_ms"}
 MEMORY_KINDS = {"allocated memory": "allocated_bytes", "max allocated memory": "peak_allocated_bytes"}
 
@@ -25,9 +26,10 @@ _ROUNDING = 1e-12  # so that a change of exactly the margin passes
 
 @dataclass
 class Baseline:
-    curves: dict[str, np.ndarray]  # from step 1 on; NaN where a step is missing or not finite
+    curves: dict[str, np.ndarray]  # from `first_step` on; NaN where a step is missing or not finite
     memory: list[dict[str, float]]  # in MiB, by rank
     margins: dict[str, float] = field(default_factory=dict)
+    first_step: int = 1
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -42,7 +44,9 @@ class Baseline:
             raise InputError(f"{path} is not a baseline: it is not whole JSON ({error})") from None
         if not isinstance(content, dict) or not content.keys() & {*_METRICS, MEMORY}:
             raise InputError(f"{path} is not a baseline: it has none of the keys {[*_METRICS, MEMORY]}")
-        baseline = cls({}, [])
+        baseline = cls({}, [], first_step=content.get(FIRST_STEP, 1))
+        if type(baseline.first_step) is not int or not 0 < baseline.first_step < 1e9:
+            raise InputError(f"{path}: {FIRST_STEP!r} must be the number of a step, such as 1")
         for key in (*_METRICS, MEMORY):
             try:
                 baseline._take(key, content)
@@ -69,13 +73,15 @@ class Baseline:
 
     @classmethod
     def _of(cls, run: History) -> "Baseline":
-        curves = {key: np.full(run.last_step, math.nan) for key in _METRICS}
+        curves = {}
         for key, name in _METRICS.items():
-            steps, values = run[name]
-            curves[key][steps.astype(int) - 1] = values
+            curve = np.full(run.last_step, math.nan)
+            curve[run[name].steps.astype(int) - 1] = run[name].values
+            curves[key] = curve[run.start.step :]
         # The host has no allocator to ask, and a process's size says too little about a run.
         ranks = [rank for rank in run.usage.get("memory", []) if rank.keys() >= set(MEMORY_KINDS.values())]
-        return cls(curves, [{kind: rank[name] / 2**20 for kind, name in MEMORY_KINDS.items()} for rank in ranks])
+        memory = [{kind: rank[name] / 2**20 for kind, name in MEMORY_KINDS.items()} for rank in ranks]
+        return cls(curves, memory, first_step=run.start.step + 1)
 
     def to_json(self) -> dict[str, Any]:
         curves = {
@@ -83,7 +89,12 @@ class Baseline:
             for key, curve in self.curves.items()
         }
         memory = [{"rank": rank} | sizes for rank, sizes in enumerate(self.memory)]
-        return curves | {MEMORY: memory}
+        return {FIRST_STEP: self.first_step} | curves | {MEMORY: memory}
+
+    def gap(self, key: str) -> int | None:
+        """Return the first step of a curve that is missing or not finite, if there is one."""
+        is_finite = np.isfinite(self.curves.get(key, []))
+        return None if is_finite.all() else self.first_step + int(is_finite.argmin())
 
 
 def _number(value: Any) -> float:
@@ -107,39 +118,40 @@ def compare(a: Baseline, b: Baseline, margins: dict[str, float], skipped: Collec
         result: tuple[bool | None, str]
         if key in skipped:
             result = None, "as asked"
+        elif gaps := [f"step {step} of {name}" for name, each in (("A", a), ("B", b)) if (step := each.gap(key))]:
+            result = False, f"missing or not finite: {' and '.join(gaps)}"
         elif not sizes[0] or (not sizes[1] and key != LOSS):  # without its loss, B is no run at all
             result = False if key in margins else None, f"{'B' if sizes[0] else 'A'} has none"
-            if key != MEMORY and not np.isfinite(b.curves[key]).all():
-                result = False, f"step {np.isfinite(b.curves[key]).argmin() + 1} is missing or not finite"
         elif key == MEMORY:
             result = _memory(a.memory, b.memory, margin)
         else:
-            result = (_time if key == TIME else _each_step)(a.curves[key], b.curves[key], margin)
+            result = _curves(a, b, key, margin)
         findings.append(Finding(key, margin, *result))
     return findings
 
 
-def _each_step(a: np.ndarray, b: np.ndarray, margin: float) -> tuple[bool | None, str]:
-    count = min(len(a), len(b))
+def _curves(a: Baseline, b: Baseline, key: str, margin: float) -> tuple[bool | None, str]:
+    """Judge the steps from where both sides have begun. They must end together."""
+    first = max(a.first_step, b.first_step)
+    ends = [each.first_step + len(each.curves[key]) - 1 for each in (a, b)]
+    before, after = (each.curves[key][first - each.first_step :] for each in (a, b))
+    count = min(len(before), len(after))
     with np.errstate(all="ignore"):
-        changes = np.where(a[:count] == b[:count], 0 * a[:count], (b[:count] - a[:count]) / abs(a[:count]))
+        changes = np.where(before[:count] == after[:count], 0, (after[:count] - before[:count]) / abs(before[:count]))
     within = abs(changes) <= margin + _ROUNDING
-    if not within.all():
+    if key != TIME and not within.all():
         at = within.argmin()
-        how = f"{changes[at]:+.2%}" if np.isfinite([a[at], b[at]]).all() else "missing or not finite"
-        return False, f"departs at step {at + 1}: A {a[at]:.6g}, B {b[at]:.6g} ({how})"
-    if len(a) != len(b):
-        return False, f"departs at step {count + 1}: A has {len(a):,} steps, B {len(b):,}"
+        return False, f"departs at step {first + at}: A {before[at]:.6g}, B {after[at]:.6g} ({changes[at]:+.2%})"
+    if ends[0] != ends[1] or not count:
+        return False, f"departs at step {min(ends) + 1}: A has steps up to {ends[0]:,}, B up to {ends[1]:,}"
+    if key == TIME:
+        return _time(before, after, margin)
     at = abs(changes).argmax()
-    return True, f"{count:,} steps, " + (f"at most {changes[at]:+.2%} at step {at + 1}" if changes[at] else "all equal")
+    worst = f"at most {changes[at]:+.2%} at step {first + at}" if changes[at] else "all equal"
+    return True, f"steps {first:,} to {ends[0]:,}, {worst}"
 
 
 def _time(a: np.ndarray, b: np.ndarray, margin: float) -> tuple[bool | None, str]:
-    if len(a) != len(b):
-        return False, f"A has {len(a):,} steps, B {len(b):,}"
-    finite = np.isfinite(a) & np.isfinite(b)
-    if not finite.all():
-        return False, f"step {finite.argmin() + 1} is missing or not finite"
     if len(a) <= _WARM_UP_STEPS:
         return None, f"no step after the first {_WARM_UP_STEPS}"
     before, after = a[_WARM_UP_STEPS:].mean(), b[_WARM_UP_STEPS:].mean()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from minilm import Config
 from minilm.cli import main
 from tests.helpers import column, fit
 
@@ -92,6 +93,8 @@ def test_zeros_and_old_spellings_of_numbers(compare):
         '{"lm loss": [[1]]}',
         '{"memo info": [1]}',
         '{"lm loss": [1], "lm loss margin": "2%"}',
+        '{"lm loss": [1], "first step": 0}',
+        '{"lm loss": [1], "first step": "7"}',
     ],
 )
 def test_a_torn_or_foreign_baseline_gets_one_message(compare, text):
@@ -122,6 +125,50 @@ def test_a_changed_learning_rate_fails_and_the_same_run_passes(make_config, tmp_
     lines = Path(again, "metrics.jsonl").read_text().splitlines(keepends=True)
     Path(again, "metrics.jsonl").write_text("".join(lines[:4] + lines[5:]))
     assert main(["compare", first, again, "--skip", "time"]) == 1
+
+
+def from_step(first, last=8):
+    return {"first step": first} | {key: REFERENCE[key][first - 1 : last] for key in list(REFERENCE)[:3]}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status", "message"),
+    [
+        (from_step(3), from_step(3), 0, "steps 3 to 8, all equal"),
+        (from_step(3), from_step(5), 0, "steps 5 to 8, all equal"),
+        (from_step(3), changed("lm loss", 2, 9), 0, "steps 3 to 8, all equal"),
+        (from_step(3), changed("lm loss", 3, 9), 1, "departs at step 3"),
+        (from_step(3), changed("time info", 8, 200), 1, "regression in time info"),
+        (from_step(3), changed("lm loss", 2, None), 1, "not finite: step 2 of "),
+        (from_step(3), from_step(3, 7), 1, "departs at step 8"),
+        (from_step(1, 4), from_step(5), 1, "departs at step 5"),
+    ],
+)
+def test_two_sides_are_compared_from_where_both_have_begun(compare, a, b, status, message):
+    result, out = compare(a, b)
+    assert result == status and message in out
+    assert message in compare(b, a)[1] or "time" in message
+
+
+def test_a_branch_is_compared_and_recorded(minilm, make_config, tmp_path):
+    straight = fit(make_config(save_interval=4, keep_checkpoints=0)).out_dir
+    same, faster = (
+        fit(Config(branch_from=f"{straight}/checkpoints/step-00000004", out_dir=tmp_path / name, **changes)).out_dir
+        for name, changes in [("same", {}), ("faster", {"learning_rate": 0.1})]
+    )
+    file = tmp_path / "baseline.json"
+    assert minilm("baseline", same, file)[1].endswith("with 8 steps\n")
+    for a, b in [(same, same), (straight, same), (same, straight), (file, same), (file, straight)]:
+        status, out, _ = minilm("compare", a, b, "--skip", "time")
+        assert status == 0 and "steps 5 to 12, all equal" in out
+    assert minilm("compare", file, faster, "--skip", "time")[0] == 1
+
+    minilm("baseline", straight, file)
+    assert "steps 1 to 12, all equal" in minilm("compare", file, straight)[1]
+    log = Path(same, "metrics.jsonl")
+    log.write_text(log.read_text().partition("\n")[2])
+    status, out, _ = minilm("compare", file, same, "--skip", "time")
+    assert status == 1 and "missing or not finite: step 5 of B" in out
 
 
 def test_an_accelerators_memory_is_recorded_in_mib(make_config, tmp_path, monkeypatch):
