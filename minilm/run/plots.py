@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,12 +76,58 @@ def over_seeds(curves: Sequence[Series]) -> tuple[np.ndarray, np.ndarray]:
     return steps, np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
 
 
-def _along(run: History, steps: np.ndarray, x_axis: str) -> np.ndarray:
-    """Convert steps to positions on the x axis. Minutes count only the steps, without evaluations and restarts."""
-    known, values = run["tokens" if x_axis == "tokens" else "step_time_ms"]
-    if x_axis == "step" or not len(known):
+def _axis(run: History, x_axis: str) -> Series:
+    """Return each step's tokens or minutes, with a parent's before it. Minutes leave out evaluations and restarts."""
+    start, (steps, values) = run.start, run["tokens" if x_axis == "tokens" else "step_time_ms"]
+    if run.parent:
+        before = _until(_axis(run.parent, x_axis), start.step)
+    elif x_axis == "tokens":
+        before = Series(np.array([start.step]), np.array([start.tokens]))
+    else:  # a lost parent is taken to have been as fast as its branch
+        speed = np.nanmedian(run["tokens_per_s"].values) if start.tokens else 1
+        before = Series(np.array([start.step]), np.array([start.tokens / speed / 60]))
+    if x_axis == "minutes":
+        values = before.values[-1] + np.nancumsum(values) / 60_000
+    return Series(np.r_[before.steps, steps], np.r_[before.values, values])
+
+
+def _along(runs: Sequence[History], steps: np.ndarray, x_axis: str) -> np.ndarray:
+    """Convert steps to positions on the x axis, as the mean over the runs that have come so far."""
+    if x_axis == "step":
         return steps
-    return np.interp(steps, known, values if x_axis == "tokens" else np.nancumsum(values) / 60_000)
+    return np.mean([np.interp(steps, *_axis(run, x_axis)) for run in runs if run.last_step >= steps[-1]], axis=0)
+
+
+def _until(curve: Series, step: int) -> Series:
+    """Cut a curve at `step`, and end it with a point there if it passes through."""
+    steps = curve.steps[curve.steps < step]
+    if len(curve.steps) and curve.steps[0] <= step <= curve.steps[-1]:
+        steps = np.r_[steps, step]
+    return Series(steps, np.interp(steps, *curve)) if len(steps) else Series(steps, steps)
+
+
+def _is_smoothed(run: History, name: str, panel: Panel) -> bool:
+    return panel.noisy and len(run[name].steps) >= 50
+
+
+def _curve(run: History, name: str, panel: Panel) -> Series:
+    """Return the points to draw. A branch's begin on its parent's curve."""
+    own = (smoothed if _is_smoothed(run, name, panel) else envelope)(run[name])
+    if not run.parent:
+        return own
+    before = _until(_curve(run.parent, name, panel), run.start.step)
+    return Series(np.r_[before.steps[-1:], own.steps], np.r_[before.values[-1:], own.values])
+
+
+def _ancestors(groups: Collection[Sequence[History]]) -> list[tuple[list[History], int]]:
+    """List the runs that lead to the groups and are not among them, by seeds, each with the last step that matters."""
+    shown, found = {run.id for group in groups for run in group}, dict[frozenset[str], tuple[list[History], int]]()
+    for group in groups:
+        while parents := [run.parent for run in group if run.parent]:
+            if not (ids := frozenset(run.id for run in parents)) <= shown:
+                found[ids] = parents, max(group[0].start.step, found[ids][1] if ids in found else 0)
+            group = parents
+    return list(found.values())
 
 
 def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "step") -> Figure | None:
@@ -96,8 +142,11 @@ def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "s
     for index, (label, group) in enumerate(groups.items()):
         for kind, (name, kind_label) in enumerate(panel.lines.items()):
             shade, dashes = (colour(index), _DASHES[kind]) if len(groups) > 1 else (colour(kind), "-")
-            style = {"color": shade, "zorder": 2 + 1 / (1 + index)}  # the best on top
-            if _draw_group(axes, group, name, panel, x_axis, len(runs) <= FEW_RUNS, style | {"ls": dashes}):
+            style: dict[str, Any] = {"color": shade, "zorder": 2 + 1 / (1 + index)}  # the best on top
+            for run in group if len(runs) <= FEW_RUNS else ():
+                if _is_smoothed(run, name, panel) and len((raw := envelope(run[name])).steps):
+                    axes.plot(_along([run], raw.steps, x_axis), raw.values, lw=0.6, alpha=0.25, ls=dashes, **style)
+            if _draw_group(axes, group, [_curve(run, name, panel) for run in group], x_axis, style | {"ls": dashes}):
                 entry = label if index < COLOURED else f"the other {len(groups) - COLOURED}"
                 legend.setdefault(entry, axes.lines[-1])
                 legend.setdefault(kind_label, axes.plot([], [], c="grey" if len(groups) > 1 else shade, ls=dashes)[0])
@@ -105,11 +154,16 @@ def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "s
             if len(run.skipped):
                 _mark_skipped(axes, run, x_axis, colour(index) if len(groups) > 1 else "red")
                 legend.setdefault("skipped step", axes.lines[-1])
+    for parents, step in _ancestors(groups.values()):
+        for name, dashes in zip(panel.lines, _DASHES, strict=False):
+            curves = [_until(_curve(run, name, panel), step) for run in parents]
+            if _draw_group(axes, parents, curves, x_axis, {"color": "#444", "ls": dashes}):
+                legend.setdefault("before the branch", axes.lines[-1])
     if panel.logarithmic and any((run[name].values > 0).any() for run in runs for name in panel.lines):
         axes.set_yscale("log")
         axes.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter())
     elif len(groups) > 1 and "loss" in next(iter(panel.lines)):
-        _leave_out_the_first_fall(axes, [run[name].values for run in runs for name in panel.lines])
+        _leave_out_the_first_fall(axes, runs, panel)
 
     legend.pop("", None)
     with rc_context({"text.parse_math": False}):  # a name is the user's text
@@ -124,27 +178,26 @@ def draw(panel: Panel, groups: Mapping[str, Sequence[History]], x_axis: str = "s
 
 
 def _draw_group(
-    axes: Axes, runs: Sequence[History], name: str, panel: Panel, x_axis: str, shows_raw: bool, style: dict[str, Any]
+    axes: Axes, runs: Sequence[History], curves: Sequence[Series], x_axis: str, style: dict[str, Any]
 ) -> bool:
     """Draw the seeds' mean as a line and their range as a band. Tell whether there was anything to draw."""
-    runs = [run for run in runs if np.isfinite(run[name].values).any()]
-    if not runs:
+    curves = [curve for curve in curves if len(curve.steps)]
+    if not curves:
         return False
-    is_smoothed = panel.noisy and max(len(run[name].steps) for run in runs) >= 50
-    for run in runs if is_smoothed and shows_raw else ():
-        steps, values = envelope(run[name])
-        axes.plot(_along(run, steps, x_axis), values, lw=0.6, alpha=0.25, **style)
-    steps, seeds = over_seeds([(smoothed if is_smoothed else envelope)(run[name]) for run in runs])
-    x = _along(max(runs, key=lambda run: run.last_step), steps, x_axis)
-    if runs[1:]:
+    steps, seeds = over_seeds(curves)
+    x = _along(runs, steps, x_axis)
+    if curves[1:]:
         axes.fill_between(x, np.nanmin(seeds, axis=0), np.nanmax(seeds, axis=0), color=style["color"], alpha=0.2, lw=0)
-    axes.plot(x, np.nanmean(seeds, axis=0), lw=1.2, marker="." if len(x) < 40 else "", **style)
+    is_sparse = 40 * (steps[-1] - steps[0]) >= steps[-1] * (len(steps) - 1)
+    measured = np.flatnonzero(steps > runs[0].start.step).tolist()  # not the point where a branch leaves its parent
+    axes.plot(x, np.nanmean(seeds, axis=0), lw=1.2, marker="." * bool(is_sparse), markevery=measured, **style)
     return True
 
 
-def _leave_out_the_first_fall(axes: Axes, losses: Sequence[np.ndarray]) -> None:
+def _leave_out_the_first_fall(axes: Axes, runs: Sequence[History], panel: Panel) -> None:
     """Fit the y axis to the last 90% of each run, since the first fall would squeeze differences into a few pixels."""
-    later = np.concatenate([each[len(each) // 10 :] for each in losses])
+    losses = [(run, each) for run in runs for name in panel.lines for each in (run[name], _curve(run, name, panel))]
+    later = np.concatenate([values[steps > run.last_step / 10] for run, (steps, values) in losses])
     later = later[np.isfinite(later)]
     if len(later) and later.max() > later.min():
         margin = (later.max() - later.min()) / 20
@@ -158,7 +211,7 @@ def _short(text: str) -> str:
 
 def _mark_skipped(axes: Axes, run: History, x_axis: str, shade: str) -> None:
     _, first_of_each_bucket = np.unique(run.skipped * BUCKETS // run.last_step, return_index=True)
-    x, along_the_top = _along(run, run.skipped[first_of_each_bucket], x_axis), axes.get_xaxis_transform()
+    x, along_the_top = _along([run], run.skipped[first_of_each_bucket], x_axis), axes.get_xaxis_transform()
     axes.plot(x, np.full(len(x), 0.97), "x", c=shade, transform=along_the_top)
 
 

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from itertools import zip_longest
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,9 +11,10 @@ from matplotlib.figure import Figure
 from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import History, StepStats
-from minilm.tools.study import Group, cautions, ranking, score_names, settings_of, short_names
+from minilm.tools.study import Group, cautions, origin, ranking, score_names, settings_of, short_names
 
 _MOST_CUSTOM_PANELS, _MOST_SAMPLED_STEPS = 24, 8
+_PAGE_WIDTH = 124  # in digits
 SIGNATURE = '<!doctype html>\n<meta name="generator" content="minilm">'
 _HEAD = """
 <html lang="en">
@@ -21,7 +23,7 @@ _HEAD = """
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
   body { font: 15px system-ui, sans-serif; background: #fff; max-width: 1200px; margin: 2em auto; padding: 0 1em }
-  h1 { overflow-wrap: anywhere }
+  h1, .long { overflow-wrap: anywhere }
   .table { overflow-x: auto; margin: 1em 0 }
   table { border-collapse: collapse; font-variant-numeric: tabular-nums }
   th, td { text-align: left; padding: .3em 1.2em .3em 0; border-bottom: 1px solid #ddd }
@@ -29,44 +31,58 @@ _HEAD = """
   img { width: 100% }
   summary, label { cursor: pointer }
   td { vertical-align: top }
-  .figures td { white-space: nowrap }
-  .samples td { white-space: pre-wrap; overflow-wrap: anywhere }
+  .samples td { white-space: pre-wrap }
   .samples td:first-child { white-space: nowrap }
   label { margin-right: 1em }
   .along { display: none; margin-top: 1em }
   #step:checked ~ .step, #tokens:checked ~ .tokens, #minutes:checked ~ .minutes { display: grid }
 </style>"""
+# In a window that is too narrow for a table, each row folds into labelled cells.
+_FOLDING = """<style>@container w{width} (width < {width}ch) {{
+  table, tbody {{ display: block }}
+  tr {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(18ch, 1fr)); border-top: 1px solid #888 }}
+  tr:first-child {{ display: none }}
+  td {{ border: 0; overflow-wrap: anywhere }}
+  td:first-child {{ grid-column: 1 / -1; font-weight: bold }}
+  td + td::before {{ content: attr(data-head); display: block; color: #666; font-size: 80% }}
+}}</style>"""
 
 
 def page(groups: Sequence[Group]) -> str:
     runs = [run for group in groups for run in group.runs]
-    names = {path: escape(name) for path, name in short_names(runs).items()}
-    title = (
+    names = short_names(runs)
+    title = escape(
         ", ".join(names[run.path] for run in runs) if len(runs) <= 3 else f"{len(runs)} runs in {len(groups)} groups"
     )
     parts = [SIGNATURE + _HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>"]
     if runs[1:]:
-        heads, *rows = ([escape(cell) for cell in row] for row in ranking(groups))
-        for index, row in enumerate(rows):
-            row[:] = [cell.replace(" +- ", " ± ") for cell in row]
-            row[0] = f'<span style="color: {plots.colour(index)}">■</span> {row[0]}'
-        parts += [_table(heads, rows, "figures"), *(f"<p>{escape(note)}</p>" for note in cautions(groups))]
+        parts += [_ranking(groups), *(f"<p>{escape(note)}</p>" for note in cautions(groups))]
 
     heads = ["run", "seed", "steps", "tokens", "loss", "validation loss", "bits per byte"]
     scores = score_names(runs)
-    each_run = _table(
-        [*heads, *map(escape, scores), "median tokens/s", "skipped steps"],
-        ([names[run.path], str(run.settings["seed"]), *_figures(run, scores)] for run in runs),
-        "figures",
+    each_run = _tables(
+        [*heads, *scores, "median tokens/s", "skipped steps", "branch_from"],
+        [[names[run.path], str(run.settings["seed"]), *_figures(run, scores), origin([run], names)] for run in runs],
     )
     parts.append(_folded("Each run", each_run) if runs[1:] else each_run)
     parts += _plots(groups)
 
     sampled = [_folded(names[run.path], table, is_open=run is runs[0]) for run in runs if (table := _samples(run))]
     parts += ["<h2>Samples</h2>", *sampled] if sampled else []
-    common = [[name, escape(value)] for name, value in settings_of(runs[0]).items() if name not in groups[0].differing]
+    common = [
+        [escape(name), escape(value)] for name, value in settings_of(runs[0]).items() if name not in groups[0].differing
+    ]
     parts += ["<h2>Settings</h2>", _folded("In common" if groups[1:] else "All", _table([], common))]
     return "\n".join(parts) + "\n</html>\n"
+
+
+def _ranking(groups: Sequence[Group]) -> str:
+    heads, *rows = ranking(groups)
+    name = heads.index("name")
+    del heads[name]
+    for row in rows:
+        row[0] += f". {row.pop(name)}"
+    return _tables(heads, [[cell.replace(" +- ", " ± ") for cell in row] for row in rows], is_coloured=True)
 
 
 def _plots(groups: Sequence[Group]) -> list[str]:
@@ -92,6 +108,8 @@ def _plots(groups: Sequence[Group]) -> list[str]:
     notes = ["Noisy curves are smoothed over 4% of their steps."]
     notes += ["The faint lines are the raw values."] * (len(runs) <= plots.FEW_RUNS)
     notes += ["A line is the mean over the seeds, and its band their range."] * (len(runs) > len(groups))
+    if any(run.branch and not run.parent for run in runs):
+        notes.append("A parent that was not found has no curve, and its minutes are estimated; report on it too.")
     notes += [f"{len(custom) - _MOST_CUSTOM_PANELS} more metrics are only in metrics.jsonl."] * (
         len(custom) > _MOST_CUSTOM_PANELS
     )
@@ -143,15 +161,41 @@ def _figures(run: History, scores: list[str]) -> list[str]:
 
 
 def _folded(summary: str, content: str, is_open: bool = False) -> str:
-    return f"<details{' open' * is_open}><summary>{summary}</summary>{content}</details>"
+    return f"<details{' open' * is_open}><summary>{escape(summary)}</summary>{content}</details>"
+
+
+def _tables(heads: list[str], rows: list[list[str]], is_coloured: bool = False) -> str:
+    """Spread the columns that have any text over as many tables as the page's width needs. Each repeats the first."""
+    first, *others = ((head, cells) for head, *cells in zip(heads, *rows, strict=True) if any(cells))
+    parts = [[first]]
+    for column in others:
+        if parts[-1][1:] and _width([*parts[-1], column]) > _PAGE_WIDTH:
+            parts.append([first])
+        parts[-1].append(column)
+    return "\n".join(_folding_table(columns, is_coloured) for columns in parts)
+
+
+def _width(columns: list[tuple[str, list[str]]]) -> int:
+    return sum(2 + max(map(len, [*head.split(), *cells])) for head, cells in columns)
+
+
+def _folding_table(columns: list[tuple[str, list[str]]], is_coloured: bool) -> str:
+    heads, width = [escape(head) for head, _ in columns], min(_width(columns), _PAGE_WIDTH)
+    rows = [list(map(escape, row)) for row in zip(*(cells for _, cells in columns), strict=True)]
+    for index, row in enumerate(rows if is_coloured else []):
+        row[0] = f'<span style="color: {plots.colour(index)}">■</span> {row[0]}'
+    return f'{_FOLDING.format(width=width)}<div style="container: w{width} / inline-size">{_table(heads, rows)}</div>'
 
 
 def _table(heads: list[str], rows: Iterable[list[str]], kind: str = "") -> str:
     """Return an HTML table of cells that are already escaped."""
-    lines = [
-        "".join(f"<th>{cell}</th>" for cell in heads),
-        *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
-    ]
+    lines = ["".join(f"<th>{cell}</th>" for cell in heads)]
+    for row in rows:
+        line = ""
+        for head, cell in zip_longest(heads, row, fillvalue=""):
+            may_break = ' class="long"' * (len(cell) > 24)  # a path may break anywhere, and a figure never
+            line += f'<td data-head="{head}"{may_break}>{cell}</td>'
+        lines.append(line)
     return (
         f'<div class="table {kind}"><table>'
         + "\n".join(f"<tr>{line}</tr>" for line in lines if line)

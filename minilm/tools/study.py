@@ -5,6 +5,7 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -52,7 +53,7 @@ class Group:
             **{name: self.figure(name)[0] for name in score_names(self.runs)},
             "step": self.step,
             "unfinished": self.unfinished,
-            "settings": {name: self.runs[0].settings.get(name) for name in self.differing},
+            "settings": {name: _flat(self.runs[0].settings).get(name) for name in self.differing},
         }
 
 
@@ -70,7 +71,24 @@ def find_runs(paths: Sequence[Path]) -> list[History]:
                 log.warning("left out: %s", error)
     if not runs:
         raise InputError(f"no run in {paths[0]} has a step yet")
+    known = {run.id: run for run in runs.values()}
+    for run in runs.values():
+        _find_ancestors(run, known)
     return list(runs.values())
+
+
+def _find_ancestors(run: History, known: dict[str, History]) -> None:
+    """Link a branch to its parent: a `known` run wherever it lies now, or else the one in the folder that it names."""
+    if not run.branch or run.parent:
+        return
+    if run.branch.parent_id not in known:
+        with suppress(InputError):
+            found = RunFolder(run.branch.parent).history()
+            known.setdefault(found.id, found)  # another run may have taken the parent's place
+    parent = known.get(run.branch.parent_id)
+    if parent and parent.start.step < run.start.step <= parent.last_step:
+        run.parent = parent
+        _find_ancestors(parent, known)
 
 
 def _run_folders(root: Path) -> list[Path]:
@@ -99,10 +117,9 @@ def ranked(runs: Sequence[History], metric: str = "val_loss") -> list[Group]:
     keys = dict.fromkeys(key for each in settings for key in each)
     differing = [key for key in keys if len({each.get(key, "") for each in settings}) > 1]
     for group, own in zip(groups, settings, strict=True):
-        group.differing = {key: own.get(key, "") for key in differing}
-        first, *others = (names[run.path] for run in group.runs)
-        shared = os.path.commonprefix([first, *others])  # noqa: RUF071 (seed-0 and seed-1 share more than a folder)
-        group.name = first if not others else f"{shared}*" if shared else f"{first} and {len(others)} more"
+        group.name = _common_name([names[run.path] for run in group.runs])
+        group.differing = {"branch_from": origin(group.runs, names)} if any(run.branch for run in runs) else {}
+        group.differing |= {key: own.get(key, "") for key in differing}
 
     def badness(group: Group) -> float:
         mean = group.figure(metric)[0]
@@ -111,20 +128,45 @@ def ranked(runs: Sequence[History], metric: str = "val_loss") -> list[Group]:
     return sorted(groups, key=badness)
 
 
+def _common_name(names: Sequence[str]) -> str:
+    first, *others = dict.fromkeys(names)
+    shared = os.path.commonprefix([first, *others])  # noqa: RUF071 (seed-0 and seed-1 share more than a folder)
+    return first if not others else f"{shared}*" if shared else f"{first} and {len(others)} more"
+
+
+def origin(runs: Sequence[History], names: dict[Path, str]) -> str:
+    """Say where a group of branches begins. A parent without a name is called by its path from the shared folder."""
+    parents = []
+    for run in runs:
+        if not run.branch:
+            return ""
+        path = run.parent.path if run.parent else Path(run.branch.parent)
+        shared = len(os.path.commonprefix([path.parent.parts, run.path.parts]))  # noqa: RUF071 (these are parts)
+        parents.append((run.parent and names.get(path)) or Path(*path.parts[shared:]).as_posix())
+    lost = "" if all(run.parent for run in runs) else " (not found)"
+    return f"{_common_name(parents)} at step {runs[0].start.step:,}{lost}"
+
+
 def score_names(runs: Sequence[History]) -> list[str]:
     """Return the metrics that `--eval_tasks` has logged in any of the runs."""
     return list(dict.fromkeys(name for run in runs for name in run.series if name.startswith(SCORES)))
 
 
 def settings_of(run: History) -> dict[str, str]:
-    """Return a run's settings as text, without what differs between seeds: the seed, and the parent run's path."""
-    settings = run.settings | {"branch_from": run.lineage.get("step") and f"step {run.lineage['step']}"}
-    settings |= {"extended after step": run.lineage["extensions"]} if run.lineage["extensions"] else {}
+    """Return a run's settings as text, without what differs between seeds: the seed, and the parent run."""
+    extensions = [step for step in run.lineage["extensions"] if step > run.start.step]
+    settings = _flat(run.settings) | ({"extended after step": extensions} if extensions else {})
     return {
         name: "" if value is None else " ".join(map(str, value)) if isinstance(value, list) else str(value)
         for name, value in settings.items()
-        if name not in ("seed", "optimizer_fn")
+        if name not in ("seed", "branch_from", "optimizer_fn")
     }
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """Give each of the user's own settings an entry, as `extra.NAME`."""
+    own = {f"extra.{name}": value for name, value in (settings.get("extra") or {}).items()}
+    return {name: value for name, value in settings.items() if name != "extra"} | own
 
 
 def short_names(runs: Sequence[History]) -> dict[Path, str]:

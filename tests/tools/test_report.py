@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 from base64 import b64decode
 from dataclasses import replace
@@ -18,6 +19,7 @@ from minilm.cli import main
 from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import Series
+from minilm.tools import report, study
 from tests.helpers import TINY, at_steps, column, fit, metrics, succeed
 from tests.trainer.test_evaluation import windowed
 
@@ -133,6 +135,84 @@ def test_branches_group_and_unequal_runs_are_not_mixed(minilm, sweep, tmp_path, 
     alone, both = sorted(groups_in(minilm, tmp_path), key=lambda group: len(group["runs"]))
     assert (alone["step"], alone["val_loss_std"]) == (24, None) and (both["step"], both["unfinished"]) == (18, 1)
     assert "left out" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def trained_family(tmp_path_factory, corpus, tokenizer_file):
+    """Two seeds of a trunk, its cooldown from step 8, and a branch of that from 16 with twice the batch."""
+    folder, base = tmp_path_factory.mktemp("family"), TINY | {"data_path": corpus, "tokenizer": tokenizer_file}
+    for seed in range(2):
+        trunk, cooldown, last = (folder / f"{name}/seed-{seed}" for name in ("trunk", "cooldown", "last"))
+        fit(Config(**base | {"seed": seed, "eval_interval": 4}, save_interval=8, out_dir=trunk))
+        fit(Config(branch_from=trunk / "checkpoints/step-00000008", max_steps=16, out_dir=cooldown))
+        fit(Config(branch_from=cooldown, max_steps=20, global_batch_size=8, out_dir=last))
+    return folder
+
+
+@pytest.fixture
+def family(trained_family, tmp_path):
+    """A copy in which a step of seed 0 took one minute, and one of seed 1 three."""
+    folder = Path(shutil.copytree(trained_family, tmp_path / "family"))
+    for run in folder.glob("*/seed-*"):
+        (run / "run.json").write_text((run / "run.json").read_text().replace(str(trained_family), str(folder)))
+        seconds, tokens = 60 if run.name == "seed-0" else 180, 256 if run.parent.name == "last" else 128
+        timing = {"step_time_ms": 1000 * seconds, "tokens_per_s": tokens / seconds}
+        lines = [json.dumps(line | timing) + "\n" for line in metrics(Config(out_dir=run))]
+        (run / "metrics.jsonl").write_text("".join(lines))
+    return folder
+
+
+def drawn(paths, axis):
+    """Return the lines of the validation loss from left to right, and where each group says that it begins."""
+    groups = study.ranked(study.find_runs(paths))
+    axes = plots.draw(plots.PANELS[0], {group.name: group.runs for group in groups}, axis).axes[0]
+    lines = sorted((line.get_xydata() for line in axes.lines if len(line.get_xdata())), key=lambda line: line[0, 0])
+    return lines, [group.differing["branch_from"] for group in groups]
+
+
+@pytest.mark.parametrize("reported", [["trunk", "cooldown", "last"], ["last"], ["moved", "last"]], ids=" ".join)
+@pytest.mark.parametrize(
+    ("axis", "places"), [("step", [8, 16, 20]), ("tokens", [1024, 2048, 3072]), ("minutes", [16, 32, 40])]
+)
+def test_a_branch_goes_on_from_its_parent(family, reported, axis, places):
+    if "moved" in reported:
+        (family / "trunk").rename(family / "moved")
+    (trunk, cooldown, last), origins = drawn([family / name for name in reported], axis)
+    assert [cooldown[0, 0], last[0, 0], last[-1, 0]] == pytest.approx(places)
+    assert cooldown[0] == pytest.approx(trunk[1]) and last[0] == pytest.approx(cooldown[-1])
+    assert len(trunk) == (2 if reported == ["last"] else 3)
+    assert "cooldown/seed-* at step 16" in origins
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_lost_parent_is_named_and_its_branch_keeps_its_place(family, runs, is_replaced):
+    cooldown = family / "cooldown/seed-1"
+    shutil.rmtree(family / "trunk")
+    if is_replaced:
+        shutil.copytree(runs[0], family / "trunk/seed-1")
+    for axis, places in [("step", [12, 16]), ("tokens", [1536, 2048]), ("minutes", [36, 48])]:
+        (line,), origins = drawn([cooldown], axis)
+        assert line[:, 0] == pytest.approx(places) and origins == ["trunk/seed-1 at step 8 (not found)"]
+    assert main(["report", str(cooldown)]) == 0
+    text = Page(cooldown / "report.html").text
+    assert origins[0] in text and any("minutes are estimated" in each for each in text)
+
+
+def test_extra_settings_part_groups_and_a_wide_table_is_spread(sweep, monkeypatch):
+    monkeypatch.setattr(report, "_plots", lambda _: [])
+    seeds, names = study.find_runs([sweep / "rate-0.01"]), [f"my_setting_{number}" for number in range(20)]
+    for run in seeds:
+        run.settings["extra"] = {}
+    assert not any("extra" in name for name in study.settings_of(seeds[0]))
+    seeds[0].settings["extra"] = dict.fromkeys(names, 7)
+    groups = sorted(study.ranked(seeds), key=lambda group: len(group.runs))
+    assert [group.to_json()["settings"] for group in groups] == [
+        {f"extra.{name}": value for name in names} for value in (7, None)
+    ]
+    tables = report.page(groups).partition("Each run")[0].split("<table>")[1:]
+    heads = [re.findall("<th>(.*?)</th>", table) for table in tables]
+    assert [head for each in heads for head in each if "extra" in head] == [f"extra.{name}" for name in names]
+    assert all(len("".join(each)) < 120 for each in heads) and all(groups[0].name in table for table in tables)
 
 
 def test_runs_with_another_past_are_no_seeds_of_one(minilm, make_config, tmp_path):
