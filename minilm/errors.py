@@ -40,6 +40,10 @@ class InputError(MinilmError, ValueError):
     exit_status = 2
 
 
+class AbsentData(InputError):
+    """The data is not on this machine, which a dry run allows."""
+
+
 class BadPicture(InputError):
     """A picture cannot be used. Skipped records are counted by this message, so it must name no file."""
 

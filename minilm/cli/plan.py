@@ -10,7 +10,7 @@ from typing import Any
 from minilm.cli.train import read_config
 from minilm.config.flags import without
 from minilm.config.hardware import TARGETS, show_bytes
-from minilm.config.settings import DRY_RUN_SETTINGS, Config
+from minilm.config.settings import DRY_RUN_SETTINGS, Config, Layer, layer_of
 from minilm.errors import InputError, MinilmError, printable
 from minilm.simulate.budget import Budget
 from minilm.simulate.estimates import NODE
@@ -60,6 +60,8 @@ def _describe(option: Option, kept: list[str]) -> dict[str, Any]:
     }
     settings |= {"parallel": spec.config.parallel} if ranks > 1 else {}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+    if layer_of(spec.config, "epochs") == Layer.TASK:  # a batch flag would turn this default off
+        flags += ["--epochs", str(spec.epochs)]
     environment = "PYTORCH_ALLOC_CONF=expandable_segments:True" if expandable_segments() else ""
     words = [environment, _launcher(ranks), shlex.join(["minilm", spec.config.stage, *kept, *flags])]
     return settings | {

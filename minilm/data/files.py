@@ -20,7 +20,7 @@ from pathlib import Path
 from minilm.data.formats import PROSE, RECORDS, VALIDATION_SPLITS, inner_name, partner, usual_splits
 from minilm.data.formats.text import ARCHIVE_SUFFIXES
 from minilm.data.splits import TEST, TRAIN, VALIDATION, is_an_expanded_glob, splits_of
-from minilm.errors import InputError, suggestion
+from minilm.errors import AbsentData, InputError, suggestion
 from minilm.files import RUN_FILE, reading, user_path
 
 _ABOUT_THE_DATA = re.compile(
@@ -182,7 +182,7 @@ def _matches(path: Path, given: str) -> list[Path]:
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=lambda match: match.parts)  # noqa: PTH207
     if not matches:
         siblings = [sibling.name for sibling in path.parent.glob("*")]
-        raise InputError(f"{given} does not exist" + (suggestion(path.name, siblings) or "; check it"))
+        raise AbsentData(f"{given} does not exist" + (suggestion(path.name, siblings) or "; check it"))
     return [match for match in matches if not (_in_a_run(match, path) or _is_a_cache(match))]
 
 

@@ -26,7 +26,7 @@ from minilm.data.paths import is_hub, weighted
 from minilm.data.source import Source
 from minilm.data.special_tokens import ANYWHERE, SpecialTokens, find_places
 from minilm.data.tokenizer import Tokenizer
-from minilm.errors import InputError, log
+from minilm.errors import AbsentData, InputError, log
 from minilm.files import DATASET_INFO, user_path
 from minilm.leaves import DATASET_INFO_TEXT, STAGES, load_leaf
 
@@ -113,6 +113,8 @@ def _open(
     if any(map(is_hub, paths)):
         if len(paths) > 1:
             raise InputError(f"--{flag}: to mix an hf: data set with others, put a weight before each: 0.7 A 0.3 B")
+        if config.dry_run:
+            raise AbsentData(f"a dry run does not fetch {paths[0]}")
         return _of_hub(name, paths[0], flag, how, choices.picks_files)
 
     found = _find(paths, config, flag, how, choices) if paths else Found(standard_library())

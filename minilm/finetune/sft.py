@@ -26,7 +26,6 @@ from minilm.config.spec import Spec
 from minilm.data import order
 from minilm.data.items import Tally
 from minilm.data.source import Source
-from minilm.data.sources import named_tokenizer, open_sources
 from minilm.data.tokenizer import Tokenizer, template_of
 from minilm.errors import InputError, log
 from minilm.files import absolute_unless_hub, is_same_source, is_the_users_own
@@ -34,12 +33,12 @@ from minilm.finetune.chat.batches import ExamplePacker, ExampleSet, validation_r
 from minilm.finetune.chat.examples import Encoder, Row
 from minilm.finetune.chat.sample import ENOUGH_STEPS, LONGEST_ROW, SHORTEST_ROW, USUAL_ROW, Sample, fitting_length
 from minilm.finetune.chat.template import ChatTemplate, choose_template, is_jinja, read_template, with_template
-from minilm.finetune.init_from import LORA_RATE, InitFrom, tuning_rate
+from minilm.finetune.init_from import LORA_RATE, tuning_rate
 from minilm.pretrained.model import Pretrained
 from minilm.run.job import Job
 from minilm.run.record import RunRecord
 from minilm.runtime.group import Runtime
-from minilm.trainer.task import Inputs, Packing, Task, find_task
+from minilm.trainer.task import Inputs, Packing, Task
 
 _LARGEST_BATCH = 1 << 15  # tokens
 _FEWEST_STEPS, _MOST_EPOCHS = 60, 10  # in fewer steps a model may not learn to stop
@@ -159,21 +158,6 @@ def settle_template(
     rows = max([config.vocab_size or 0, placeholder + 1, *(entries[token] + 1 for token in chat["added_tokens"])])
     roles = inherited.get("tokenizer", {}) | {"chat_template": tokenizer.settings["chat_template"]}
     return {"chat_template": source, "vocab_size": rows}, tokenizer, inherited | {"tokenizer": roles, "chat": chat}
-
-
-def length_for_a_dry_run(config: Config) -> int:
-    """Return the row length that a real run would choose for its data."""
-    tokenizer = named_tokenizer(config)
-    if tokenizer is None:
-        raise InputError("the model has no tokenizer")
-    _, tokenizer, inherited = settle_template(config, tokenizer, InitFrom().inherited(config, tokenizer), None)
-    task = cast(SFT, find_task(config))
-    encoder, limit = task.packer(config, tokenizer, inherited).encoder, length_limit(config)
-    training, validation = (
-        [Sample(source, encoder, limit) for source in open_sources(config, flag)] if getattr(config, flag) else []
-        for flag in ("data_path", "val_path")
-    )
-    return fitting_length(training, validation, limit, task.shortest_row)
 
 
 def length_limit(config: Config) -> int:

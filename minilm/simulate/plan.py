@@ -5,14 +5,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from minilm.config.hardware import Target
 from minilm.config.model import divisors
 from minilm.config.settings import SETTINGS, Config, may_pad_batch
-from minilm.config.spec import Spec, resolve
+from minilm.config.spec import Spec
 from minilm.errors import InputError, log
-from minilm.simulate.dry_run import report_on, usable_bytes, without_a_job
+from minilm.simulate.dry_run import Planned, usable_bytes, without_a_job
 from minilm.simulate.estimates import assumptions, least_bytes, step_seconds
 from minilm.simulate.report import Report
 
@@ -42,23 +41,18 @@ def search(config: Config) -> Findings:
     if config.global_batch_size:  # the micro-batch is ours to choose, so it need not divide
         config = replace(config, batch_size=1, accumulation_steps=None)
     spec = planned.resolve(config)
-    options = _best(spec, target)
-    more = None if options else _on_more_devices(spec, target)
+    options = _best(spec, planned)
+    more = None if options else _on_more_devices(spec, planned)
     return Findings(options, more, [*planned.notes, assumptions(target)])
-
-
-def _varied(spec: Spec, **changes: Any) -> Spec:
-    config = replace(spec.as_config(), **changes)
-    return replace(resolve(config, config.world_size or 1, start=spec.start), trained_tokens=spec.trained_tokens)
 
 
 def _in_words(spec: Spec) -> str:
     return f"--batch_size {spec.batch_size} --recompute {spec.config.recompute} --parallel {spec.config.parallel}"
 
 
-def _best(spec: Spec, target: Target) -> list[Option]:
+def _best(spec: Spec, planned: Planned) -> list[Option]:
     """Find the largest micro-batch that fits for each way to shard and recompute, and return the quickest few."""
-    layout, given_shard_size = spec.layout, spec.config.shard_size
+    layout, target, given_shard_size = spec.layout, planned.target, spec.config.shard_size
     usable = usable_bytes(target, layout.world_size)
     per_rank = spec.global_batch_size // layout.dp
     sizes = layout.micro_batch_sizes(per_rank)
@@ -67,7 +61,8 @@ def _best(spec: Spec, target: Target) -> list[Option]:
         modes = ["zero2", "fsdp"] if given_shard_size else ["ddp", "zero2", "fsdp"]
     ways = product(modes, SETTINGS["recompute"].metadata["choices"])
     families = [
-        [_varied(spec, parallel=parallel, recompute=mode, batch_size=size) for size in sizes] for parallel, mode in ways
+        [planned.vary(spec, parallel=parallel, recompute=mode, batch_size=size) for size in sizes]
+        for parallel, mode in ways
     ]
     families = [[each for each in family if least_bytes(each) <= usable] for family in families]
 
@@ -81,7 +76,7 @@ def _best(spec: Spec, target: Target) -> list[Option]:
                 return [Option(families[index][-1], times[index], reports[index]) for index in leaders]
             for each in (families[index][-1] for index in untried):
                 log.warning("trying %s", _in_words(each))
-            found = pool.map(lambda index: report_on(families[index][-1], target), untried)
+            found = pool.map(lambda index: planned.report_on(families[index][-1]), untried)
             for index, report in zip(untried, found, strict=True):
                 stalls = any(rank.cache_flushes for rank in report.ranks)
                 if report.fits and not (stalls and len(families[index]) > 1):
@@ -90,9 +85,9 @@ def _best(spec: Spec, target: Target) -> list[Option]:
                     families[index].pop()
 
 
-def _on_more_devices(spec: Spec, target: Target) -> Option | None:
+def _on_more_devices(spec: Spec, planned: Planned) -> Option | None:
     """Find the fewest devices that fit the leanest settings, with a `dp` that divides the batch or is a power of 2."""
-    total, given = spec.global_batch_size, spec.layout
+    total, given, target = spec.global_batch_size, spec.layout, planned.target
     degrees = {*divisors(total), *(2**power for power in range(_MOST_DEVICES.bit_length()))}
     missed = 0  # what the formula left out in the last dry run; more devices will not shrink that
     for dp in sorted(dp for dp in degrees if dp > given.dp):
@@ -100,14 +95,19 @@ def _on_more_devices(spec: Spec, target: Target) -> Option | None:
         if ranks > _MOST_DEVICES:
             break
         try:
-            candidate = _varied(
-                spec, world_size=ranks, global_batch_size=batch, batch_size=1, parallel="fsdp", recompute="full"
+            candidate = planned.vary(
+                spec,
+                world_size=ranks,
+                global_batch_size=batch,
+                batch_size=1,
+                parallel="fsdp",
+                recompute="full",
             )
         except InputError:  # the degrees that the user gave do not divide so many
             continue
         if least_bytes(candidate) + missed <= usable_bytes(target, ranks):
             log.warning("trying %s on %d devices", _in_words(candidate), ranks)
-            report = report_on(candidate, target)
+            report = planned.report_on(candidate)
             if report.fits:
                 return Option(candidate, step_seconds(candidate, target), report)
             missed = max(rank.peak_allocated_bytes for rank in report.ranks) - least_bytes(candidate)

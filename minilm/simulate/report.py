@@ -41,6 +41,7 @@ class RankMemory:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     parameters: int
+    vocab_size: int
     world_size: int
     target: str
     usable_bytes: int | None  # of a device, once the driver's part is taken off
@@ -53,10 +54,13 @@ class Report:
     routing_margin: float | None = None  # under ep, the multiple of an even share of tokens that `ranks` allow for
 
     @property
+    def _needed_bytes(self) -> int:
+        return max(rank.peak_reserved_bytes for rank in self.ranks)
+
+    @property
     def headroom_bytes(self) -> int | None:
         """The memory that the fullest rank has to spare, which is negative if the run does not fit."""
-        needed = max(rank.peak_reserved_bytes for rank in self.ranks)
-        return None if self.usable_bytes is None else self.usable_bytes - needed
+        return None if self.usable_bytes is None else self.usable_bytes - self._needed_bytes
 
     @property
     def fits(self) -> bool | None:
@@ -68,7 +72,7 @@ class Report:
         if self.routing_margin:
             margin = f", allowing for uneven routing that sends a rank {self.routing_margin:.3g} times an even share"
         if self.usable_bytes is None or self.headroom_bytes is None:
-            return f"give --target to learn whether it fits{margin}"
+            return f"needs {show_bytes(self._needed_bytes)} of a device{margin}; give --target to learn whether it fits"
         usable = f"the {show_bytes(self.usable_bytes)} usable on {self.target}{margin}"
         if self.fits:
             flushes = any(rank.cache_flushes for rank in self.ranks)
@@ -90,12 +94,17 @@ class Report:
 
     def __str__(self) -> str:
         ends = [rank.rank for rank in self.ranks[1:]] + [self.world_size]
-        blocks = [f"dry run of {self.parameters:,} parameters on {self.world_size} x {self.target}\n{self.setup}"]
+        model = f"{self.parameters:,} parameters, with a vocabulary of {self.vocab_size:,}"
+        blocks = [
+            "\n".join([self.verdict, *self.budget.lines()]),
+            "\n".join(self.notes),
+            f"dry run of {model}, on {self.world_size} x {self.target}\n{self.setup}",
+        ]
         blocks += [
             _describe(rank, end - 1, self.ranks[-1].stage > 0) for rank, end in zip(self.ranks, ends, strict=True)
         ]
         blocks.append(_picture(max(self.ranks, key=lambda rank: rank.peak_allocated_bytes)))
-        return "\n\n".join([*blocks, "\n".join(self.budget.lines()), "\n".join(self.notes), self.verdict])
+        return "\n\n".join(filter(None, blocks))
 
 
 def _describe(rank: RankMemory, last: int, has_stages: bool) -> str:

@@ -81,10 +81,7 @@ def set_up(
     if resume:
         now = refined(_with_absolute_paths(config), global_batch_size=batch_sizes(config, runtime.layout)[1])
         resume.require_same_run(fixed_parts(now, inputs.data, inputs.fingerprints))
-    if (config.vocab_size or 0) < inputs.tokenizer.vocab_size:
-        raise InputError(
-            f"vocab_size {config.vocab_size} is below the tokenizer's {inputs.tokenizer.vocab_size}; omit it"
-        )
+    _check_vocabulary(config, inputs.tokenizer)
 
     # How the data becomes batches, and how many there are.
     packing = task.packing(config, inputs, runtime)
@@ -152,12 +149,28 @@ def layered(config: Config, resume: Resume | None, has_rows: bool = False) -> Co
     return task.fill_settings(find_initialiser(config).fill_settings(config, resume))
 
 
-def measure_epoch(config: Config) -> int | None:
-    """Estimate an epoch's tokens as `set_up` does for a new run, without a device, a folder or other ranks."""
-    config, runtime = layered(config, None), Runtime.alone(HOST)
-    task = find_task(config)
-    config, inputs = task.prepare(*_open_inputs(config, None, None, None, runtime), None, runtime)
-    return task.packing(config, inputs, runtime).epoch_tokens()
+def measure_epoch(
+    config: Config, parent: Resume | None, branch: Branch | None
+) -> tuple[Config, int | None, Branch | None]:
+    """Size the data as `set_up` does for a new run, without a device, a folder or other ranks.
+
+    Return the `layered` settings with what the data decides, an epoch's tokens, and the branch's place in its epochs.
+    """
+    runtime, task = Runtime.alone(HOST), find_task(replace(config, teacher=None))  # whose weights are not needed
+    sized, inputs = _open_inputs(config, None, parent, branch, runtime)
+    sized, inputs = task.prepare(sized, inputs, parent.record if parent else None, runtime)
+    _check_vocabulary(sized, inputs.tokenizer)
+    packing = task.packing(sized, inputs, runtime)
+    sized, epoch_tokens = refined(sized, max_seq_len=packing.packer.seq_len), packing.epoch_tokens()
+    if parent and branch:
+        branch = branching.follow_data(branch, parent.record, inputs.data, sized)
+        branch = branching.with_tokens_read(branch, sized, inputs.training, packing.packer, epoch_tokens)
+    return replace(sized, device=config.device), epoch_tokens, branch
+
+
+def _check_vocabulary(config: Config, tokenizer: Tokenizer) -> None:
+    if (config.vocab_size or 0) < tokenizer.vocab_size:
+        raise InputError(f"vocab_size {config.vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
 
 def _refuse_dry_run_settings(config: Config) -> None:

@@ -275,7 +275,7 @@ def test_a_mistake_is_refused_before_anything_is_written(grpo, changes, message)
 
 @pytest.mark.slow
 def test_the_dry_run_counts_the_cache_of_sampling(grpo):
-    config = grpo(max_seq_len=512, max_new_tokens=480, num_generations=16, max_steps=3, reward="exact")
+    config = grpo(max_seq_len=512, max_new_tokens=400, num_generations=16, max_steps=3, reward="exact")
     cache = 64 * 513 * 3 * 2 * 16 * 4  # answers, tokens, layers, keys and values, their width, bytes
     assert cache < dry_run(config).ranks[0].peak_allocated_bytes < 2.5 * cache
     assert (

@@ -262,11 +262,11 @@ def test_a_dry_run_counts_from_the_branch(reference_run):
     config = Config(branch_from=reference_run.out_dir)
     short, long = (dry_run(replace(config, max_steps=steps), target="h100") for steps in (22, 32))
     assert long.budget.hours == pytest.approx(2 * short.budget.hours)
-    with pytest.raises(InputError, match="at step 12 already"):
+    with pytest.raises(InputError, match="at step 12 and 1,536 tokens already"):
         dry_run(replace(config, max_steps=5))
 
 
 @pytest.mark.parametrize("command", [["plan"], ["pretrain", "--dry_run"]])
 def test_no_estimate_is_made_for_a_branch_with_no_steps_left(reference_run, minilm, command):
     status, _, error = minilm(*command, "--branch_from", reference_run.out_dir, "--max_steps", 2, "--target", "t4")
-    assert status == 2 and "at step 12 already" in error
+    assert status == 2 and "at step 12 and 1,536 tokens already" in error

@@ -122,13 +122,11 @@ def test_the_json_answer(minilm):
     assert "tokenizer is not at hand" in answer["notes"][0]
 
 
-@pytest.mark.parametrize(
-    ("target", "status", "verdict"), [("rtx4090", 0, "\nfits: "), ("0.6GiB", 1, "\ndoes not fit: ")]
-)
+@pytest.mark.parametrize(("target", "status", "verdict"), [("rtx4090", 0, "fits: "), ("0.6GiB", 1, "does not fit: ")])
 def test_the_verdict_sets_the_status(minilm, target, status, verdict):
     actual, text, _ = minilm(f"pretrain --dry_run --use_moe --n_layers 1 --batch_size 16 --target {target}")
-    assert actual == status and verdict in text
-    for expected in ("peak reserved", "expandable_segments", "|backward", "Routing is assumed even", "either way"):
+    assert actual == status and text.startswith(verdict)
+    for expected in ("peak reserved", "expandable_segments", "|backward", "For the steps and hours, give"):
         assert expected in text
 
 

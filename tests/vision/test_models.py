@@ -208,8 +208,7 @@ def test_a_dry_run_counts_the_tower(seeing, base):
     config = seeing(base, parallel="fsdp", cp=2, dtype="bfloat16")
     model = Trainer(seeing(base)).model
     report = dry_run(config, world_size=4, target="h100")
-    added = 3 * 32 * ("+" in base)  # a dry run does not add ChatML's markers and the placeholder to a tokenizer
-    assert report.parameters == sum(each.numel() for each in model.parameters()) - added
+    assert report.parameters == sum(each.numel() for each in model.parameters())
     assert report.ranks[0].breakdown["parameters"] > 4 * sum(each.numel() for each in model.vision.tower.parameters())
 
 

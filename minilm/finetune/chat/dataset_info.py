@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from minilm.config.settings import Config, reads_pictures
 from minilm.data.choices import Choices
 from minilm.data.formats.records import Field, NoTextField
-from minilm.errors import InputError, brief, suggestion
+from minilm.errors import AbsentData, InputError, brief, suggestion
 from minilm.files import DATASET_INFO, reading, user_path
 from minilm.finetune.chat.fields import Shape
 from minilm.finetune.chat.release_2 import EarlyShape
@@ -66,6 +66,8 @@ def _look_up(entry: str, stage: str) -> DataSet | None:
     if not is_described:
         return None
     file = user_path(folder) / DATASET_INFO
+    if not file.exists():
+        raise AbsentData(f"{file} does not exist; check it")
     with reading(file):
         content = file.read_bytes()
     try:
