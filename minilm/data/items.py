@@ -127,7 +127,6 @@ class Part(NamedTuple):
     size: int = 0  # in bytes as stored; a part gives either this or `rows`
     rows: float = 0
     expansion: Callable[[], float] | None = None  # measures bytes read per byte stored
-    short: bool = True  # whether reading up to any place in it takes but a moment
     tokenised: bool = False  # whether it gives `Tokens`
 
 

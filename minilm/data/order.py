@@ -52,8 +52,6 @@ class BlockCorpus:
     Any window follows from its number, so ranks can share the work and a resume starts at once.
     """
 
-    resumes_at_once = True
-
     def __init__(self, readers: Sequence[RangeReader], piece_size: int) -> None:
         self.readers = readers
         self.offsets = [0, *accumulate(reader.size for reader in readers)]
@@ -140,7 +138,6 @@ class StreamedCorpus:
 
     def __init__(self, parts: list[Part], sized: bool = True) -> None:
         self._parts, self._sized, self._held_out_share = lambda: parts, sized, 0.0
-        self.resumes_at_once = all(part.short for part in parts)
 
     @property
     def parts(self) -> list[Part]:
@@ -150,7 +147,7 @@ class StreamedCorpus:
         """Return the same data in the parts that `cut` makes, which is called when they are first needed."""
         whole = StreamedCorpus(self.parts)
         other = StreamedCorpus([])
-        other._parts, other.resumes_at_once = cache(lambda: cut(whole)), False
+        other._parts = cache(lambda: cut(whole))
         return other
 
     @property

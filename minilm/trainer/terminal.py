@@ -86,11 +86,6 @@ def _validation(job: Job) -> str:
 def opening_notices(job: Job) -> Iterator[str]:
     """Yield what the user should know about where this job starts, after the header."""
     spec, config, branch = job.spec, job.spec.config, job.record.branch
-    for source in job.sources:
-        if not source.corpus.resumes_at_once:
-            remedy = "plain JSONL" if reads_examples(config) else "`minilm prepare`"
-            cost = "unpacks it again" if source.choices.unpacks else "reads up to its place"
-            yield f"{source.name} cannot seek, so a resume {cost}; {remedy} avoids that"
     if config.sample_prompt and not spec.writes_samples:
         yield "there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints"
 

@@ -216,9 +216,8 @@ def test_a_mix_is_the_same_on_any_ranks_and_logs_its_shares(make_config, tmp_pat
     settings = {"data_path": [2, corpus, 1, packed, 1, table], "max_steps": None, "global_batch_size": 12}
     one = fit_in_small_windows(make_config("one", **settings))
     log = capsys.readouterr().out
-    for line in ("50.0% of the tokens", f"came from {table}", f"{packed} ended", f"{packed} cannot seek"):
+    for line in ("50.0% of the tokens", f"came from {table}", f"{packed} ended"):
         assert line in log
-    assert f"{table} cannot seek, so a resume unpacks it again" in log and f"{corpus} cannot seek" not in log
 
     several = make_config("several", batch_size=2, **settings)
     succeed(2, fit_in_small_windows, replace(several, stop_step=7))

@@ -16,7 +16,7 @@ from minilm.errors import InputError, first_line
 
 _JSON = "arrow.json"
 _PART_ROWS, _BATCH_ROWS = 1000, 256
-_BATCH_BYTES, _SHORT_BYTES = 1 << 20, 256 << 20
+_BATCH_BYTES = 1 << 20
 
 
 def open_parquet(path: Path, how: Reading) -> list[Part]:
@@ -35,8 +35,7 @@ def open_parquet(path: Path, how: Reading) -> list[Part]:
             pa.default_memory_pool().release_unused()  # a page may have hundreds of MB, which Arrow would keep
 
     parts = _parts([group.num_rows for group in groups], batches, partial(_items, path, "Parquet", field))
-    short = all(group.total_byte_size < _SHORT_BYTES for group in groups)
-    return [part._replace(short=short, tokenised=field.ids) for part in parts]
+    return [part._replace(tokenised=field.ids) for part in parts]
 
 
 def open_arrow(path: Path, how: Reading) -> list[Part]:

@@ -56,7 +56,7 @@ def open_hub(name: str, flag: str, how: Reading) -> Rows:
         _Shard(partial(dataset.shard, dataset.num_shards, index), f"{name}, shard {index}")
         for index in range(dataset.num_shards)
     ]
-    rows = _open(shards, name, count, how, short=False)
+    rows = _open(shards, name, count, how)
     rows = rows._replace(
         fingerprint=f"split {split} in {len(shards)} shard(s), {rows.fingerprint}",
         validation=validation and f"hf:{repository}:{configuration}:{validation}",
@@ -82,13 +82,13 @@ def open_rows(data: Any, how: Reading) -> Rows:
         )
     count = len(data) if isinstance(data, Sized) else None
     if not indexed or any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__):
-        return _open([_Shard(lambda: data, name)], name, count, how, short=False)
+        return _open([_Shard(lambda: data, name)], name, count, how)
     size = max(_PART_ROWS, len(data) // _MAX_PARTS)
     shards = [
         _Shard(partial(_slice, data, range(start, min(start + size, len(data)))), name, start + 1)
         for start in range(0, len(data), size)
     ]
-    return _open(shards, name, count, how, short=True)
+    return _open(shards, name, count, how)
 
 
 def _slice(data: Any, rows: range) -> Iterable[Any]:
@@ -97,7 +97,7 @@ def _slice(data: Any, rows: range) -> Iterable[Any]:
     return (data[row] for row in rows)
 
 
-def _open(shards: Sequence[_Shard], name: str, count: int | None, how: Reading, short: bool) -> Rows:
+def _open(shards: Sequence[_Shard], name: str, count: int | None, how: Reading) -> Rows:
     head = list(islice((record for shard in shards for record in _records(shard)), 100))
     field = field_of(head, name, how)
     items = list(to_items(head, field, name, "row"))
@@ -108,9 +108,7 @@ def _open(shards: Sequence[_Shard], name: str, count: int | None, how: Reading, 
 
     def part(shard: _Shard) -> Part:
         rows = (count or 0) / len(shards)
-        return Part(
-            lambda: to_items(_records(shard), field, shard.name, "row"), rows=rows, short=short, tokenised=field.ids
-        )
+        return Part(lambda: to_items(_records(shard), field, shard.name, "row"), rows=rows, tokenised=field.ids)
 
     return Rows(list(map(part, shards)), count, f"{'uncounted' if count is None else count} rows that begin {digest}")
 

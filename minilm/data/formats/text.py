@@ -67,7 +67,7 @@ class TextFile:
 
     def as_part(self, read: Callable[[], Iterator[Item]]) -> Part:
         same = self.compression is None and self.encoding == "utf-8"
-        return Part(read, self.path.stat().st_size, expansion=None if same else self._expansion, short=False)
+        return Part(read, self.path.stat().st_size, expansion=None if same else self._expansion)
 
     @contextmanager
     def _decoded(self, raw: IO[bytes]) -> Iterator[IO[str]]:
