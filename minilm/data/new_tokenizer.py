@@ -1,13 +1,13 @@
 """Training a byte-level BPE tokenizer."""
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from minilm.data.tokenizer import RESERVED, Tokenizer, any_of
+from minilm.data.waiting import waiting
 from minilm.errors import InputError
 
 TRAINING_BYTES = 32 << 20  # how much of a corpus it learns from
@@ -35,11 +35,11 @@ def train_tokenizer(
     inner = tokenizers.Tokenizer(models.BPE())
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
-    is_watched = bool(sys.stderr and sys.stderr.isatty())
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=special, initial_alphabet=alphabet, show_progress=is_watched
+        vocab_size=vocab_size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    inner.train_from_iterator((part for text in texts for part in _with_short_words(text)), trainer)
+    with waiting(f"training a tokenizer of {vocab_size:,} entries"):
+        inner.train_from_iterator((part for text in texts for part in _with_short_words(text)), trainer)
     return Tokenizer(inner.to_str(), special[0])
 
 

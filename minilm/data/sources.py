@@ -26,7 +26,7 @@ from minilm.data.paths import is_hub, weighted
 from minilm.data.source import Source
 from minilm.data.special_tokens import ANYWHERE, SpecialTokens, find_places
 from minilm.data.tokenizer import Tokenizer
-from minilm.errors import AbsentData, InputError, log
+from minilm.errors import AbsentData, InputError
 from minilm.files import DATASET_INFO, user_path
 from minilm.leaves import DATASET_INFO_TEXT, STAGES, load_leaf
 
@@ -271,8 +271,5 @@ def new_tokenizer(config: Config, sources: Sequence[Source]) -> Tokenizer:
     samples = [source.split(source.sample(round(TRAINING_BYTES * source.weight))) for source in sources]
     texts = [item.text for sample in samples for item in sample if isinstance(item, Piece)]
     entries, parses = config.vocab_size or DEFAULT_VOCAB_SIZE, bool(config.parse_special_tokens)
-    size = sum(len(text.encode()) for text in texts)
-    if size > 1 << 20:  # less takes but a moment
-        log.warning("training a tokenizer of %s entries on %.0f MB of text", f"{entries:,}", size / 1e6)
     new = train_tokenizer(texts, entries, config.eos_token, parse_special_tokens=parses)
     return Tokenizer(new.definition, new.eos_token, config.bos_token, parses)

@@ -11,11 +11,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tqdm import tqdm
-
 from minilm.data import order
 from minilm.data.items import Item, Part, in_chunks
-from minilm.errors import InputError, printable
+from minilm.data.waiting import waiting
+from minilm.errors import InputError
 
 _FEW_PARTS = 32
 _PARTS_IN_A_BUFFER = 256
@@ -32,13 +31,10 @@ def unpack(corpus: order.StreamedCorpus, name: str) -> list[Part]:
     parts = []
     try:
         file = _File(folder)
-        with tqdm(
-            desc=printable(f"unpacking {name}"), total=corpus.size, unit="B", unit_scale=True, mininterval=1
-        ) as bar:
+        with waiting(f"unpacking {name}", total=corpus.size, unit="B", unit_scale=True) as bar:
             for items in in_chunks(corpus.items(), order.BUFFER_BYTES // _PARTS_IN_A_BUFFER):
                 parts.append(Part(partial(file.read, file.append(items)), sum(item.size for item in items)))
                 bar.update(parts[-1].size)
-            bar.total = bar.n
     except OSError as error:
         raise InputError(
             f"cannot unpack {name} in {folder or tempfile.gettempdir()}, to shuffle it: {error.strerror}; "

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from minilm.batch import Batch, CountedBatch
 from minilm.config.settings import Config
 from minilm.config.spec import Spec
+from minilm.data.waiting import waiting
 from minilm.errors import InputError
 from minilm.files import write_bytes, writing
 from minilm.finetune.chat.batches import ExamplePacker, pair_keys
@@ -71,7 +71,6 @@ class DPO(SFT):
         job = loop.job
 
         def become_the_reference() -> None:
-            loop.logger.say("scoring the pairs with the reference model, once")
             if job.first_step:
                 loop.initialiser.fill(loop.state, job, loop.hooks)
 
@@ -203,18 +202,14 @@ def find_reference(
         )  # a branch cannot read its batches again from the beginning
         epoch = -(-(job.record.epoch_tokens or 0) // spec.tokens_per_step) if not job.sources[1:] else 0
         total = min(spec.steps, epoch or spec.steps)
-        with closing(stream.batches(start.position)) as steps:
-            for batch, _ in tqdm(
-                islice(steps, spec.max_steps and max(0, spec.max_steps - start.step)),
-                "reference",
-                total,
-                disable=None if runtime.is_main else True,
-                leave=False,
-            ):
+        bar = waiting("scoring the pairs with the reference model", runtime.is_main, total=total)
+        with bar, closing(stream.batches(start.position)) as steps:
+            for batch, _ in islice(steps, spec.max_steps and max(0, spec.max_steps - start.step)):
                 events = runtime.sum_over_ranks({}, stop.events())
                 if stop.signal_in(events):
                     raise KeyboardInterrupt  # there is nothing to save yet
                 yield batch
+                bar.update()
 
     def write() -> None:
         content, values = io.BytesIO(), np.array(list(reference.values()), np.float32)

@@ -29,6 +29,7 @@ from minilm.data.held_out import Data, open_data
 from minilm.data.paths import absolute_sources
 from minilm.data.sources import check_samples, named_tokenizer, new_tokenizer
 from minilm.data.tokenizer import Tokenizer
+from minilm.data.waiting import waiting
 from minilm.errors import InputError, log
 from minilm.files import absolute_path, absolute_unless_hub, is_same_source, is_the_users_own, user_path
 from minilm.leaves import SCORER, load_leaf
@@ -333,9 +334,8 @@ def _fill_the_device(spec: Spec, runtime: Runtime, previous: RunRecord | None, c
     if not choose or spec.batch_size == 1:
         return spec
     usable = min(runtime.on_all(runtime.usable_bytes))
-    if runtime.is_main:
-        log.warning("a dry run is finding the largest micro-batch that fits")
-    return with_micro_batch(spec, runtime.on_rank(0, lambda: choose(spec, runtime.hardware, usable)))
+    with waiting("finding the largest micro-batch that fits", runtime.is_main):
+        return with_micro_batch(spec, runtime.on_rank(0, lambda: choose(spec, runtime.hardware, usable)))
 
 
 def _record(spec: Spec, inputs: Inputs, epoch_tokens: int | None, resume: Resume | None) -> RunRecord:

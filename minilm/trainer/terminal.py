@@ -34,7 +34,7 @@ def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -
     if "model_fn" in hooks:
         model = f"from model_fn, {hooks['model_fn']}"
     model = f"{parameters:,} parameters: {model}, vocabulary {shape.vocab_size:,}"
-    model += of_weights
+    model += (" (trained on this data)" if not (spec.config.tokenizer or job.record.branch) else "") + of_weights
 
     names = []
     for source in job.sources:

@@ -31,7 +31,7 @@ def small_buffer(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.json", "a.parquet", "beside small files"])
-def test_every_topic_is_in_the_first_steps_and_in_validation(tmp_path, epoch, capsys, name):
+def test_every_topic_is_in_the_first_steps_and_in_validation(tmp_path, epoch, name):
     path = tmp_path / name
     if name == "a.parquet":
         pq.write_table(pa.table({"text": TEXTS}), path)
@@ -45,7 +45,7 @@ def test_every_topic_is_in_the_first_steps_and_in_validation(tmp_path, epoch, ca
     for names in watch(epoch(data_path=path, max_steps=10, eval_tokens=2000)).names():
         topics = Counter(name[0] for name in names)
         assert len(topics) == 4 and max(topics.values()) < 0.55 * topics.total()
-    assert "unpacking" in capsys.readouterr().err and not list((tmp_path / "scratch").iterdir())
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 def test_an_epoch_has_each_document_once(tmp_path, epoch):
@@ -78,13 +78,14 @@ def test_a_new_tokenizer_learns_from_all_of_it(tmp_path, minilm):
     assert {"north", "south"} <= set(re.findall(r"\w+", (tmp_path / "tokenizer.json").read_text(encoding="utf-8")))
 
 
-def test_many_shards_and_very_large_data_are_streamed(tmp_path, epoch, capsys, caplog, monkeypatch):
+def test_many_shards_and_very_large_data_are_streamed(tmp_path, epoch, caplog, monkeypatch):
+    (tmp_path / "scratch").rmdir()  # so that unpacking would fail
     shards = [save(tmp_path / f"{index}.jsonl.gz", TEXTS[index::50]) for index in range(50)]
     fit(epoch("shards", data_path=shards, max_steps=1))
     assert not caplog.text
     monkeypatch.setattr(order, "MAX_PASS_BYTES", 10_000)
     fit(epoch("large", data_path=save(tmp_path / "a.jsonl.gz", TEXTS), max_steps=1))
-    assert "minilm prepare" in caplog.text and "unpacking" not in capsys.readouterr().err
+    assert "minilm prepare" in caplog.text
 
 
 def test_no_room_to_unpack_names_the_way_out(tmp_path, epoch):
