@@ -83,9 +83,7 @@ class BatchStream:
     # This runs a function on every rank, and hands a failure to all.
     on_all: Callable[[Callable[[], None]], Any] = lambda work: work()
 
-    # Set at the end: the source that ran out, and its tokens that filled no batch.
-    ended_by: Source | None = field(init=False, default=None)
-    unread_tokens: int = field(init=False, default=0)
+    ended_by: Source | None = field(init=False, default=None)  # the source that ran out
     _readers: list["_RowReader"] = field(init=False, default_factory=list)
 
     @property
@@ -123,7 +121,6 @@ class BatchStream:
             rows = reader.take(source_of_row.count(index))
             if len(rows) < source_of_row.count(index) and not (rows and self.packer.keeps_last_rows):
                 self.ended_by = reader.source
-                self.unread_tokens = len(rows) * self.packer.seq_len + len(reader.carry[1:])
                 return None
             taken.append(iter(rows))
         return [row for index in source_of_row for row in islice(taken[index], 1)]

@@ -166,7 +166,7 @@ class PeakMeter:
 
     def __init__(self, runtime: Runtime) -> None:
         self.peak: dict[str, int] = {}
-        self._runtime, self._updates, self.just_measured = runtime, 0, False
+        self._runtime, self._updates = runtime, 0
 
     @contextmanager
     def step(self, held: Callable[[], Iterable[Tensor]], release: Callable[[], None]) -> Iterator[None]:
@@ -193,7 +193,6 @@ class PeakMeter:
     def count(self, updated: bool) -> None:
         """Count a finished step, unless it was skipped and so showed nothing of the optimizer's memory."""
         self._updates += updated
-        self.just_measured = updated and self._updates == MEASURED_STEP
 
     def _can_watch_the_host(self) -> bool:
         """Tell whether host allocations can be tracked: not under gloo, whose frees go unseen, or another profiler."""

@@ -95,28 +95,32 @@ class Logger:
             self._bar = ProgressBar(self._spec, job.first_step)
 
     def say_nothing_to_do(self, step: int, limit: str) -> None:
-        self.say(f"nothing to do: at step {step} the run has reached {limit}", *unused_changes(self._job))
+        self.say(
+            f"nothing to do: at step {step} the run has reached {limit}; to train on, raise that",
+            *unused_changes(self._job),
+        )
 
     def end(self, stream: BatchStream, position: Position) -> None:
-        """Close the progress bar, and report what data was read and skipped."""
+        """Close the progress bar, and report the peak memory and what was read. Every rank must call this."""
         if self._bar:
             self._bar.close()
+        peaks = self._runtime.on_all(lambda: self.meter.peak)
+        if all(peaks):
+            allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
+            where = " on the fullest rank" if len(peaks) > 1 else ""
+            self.say(f"a step peaks at {allocated} allocated and {reserved} reserved{where}")
         if stream.tally.skipped:
-            self.say(str(stream.tally))
+            self.say(f"{stream.tally}; `minilm inspect` says where")
         if stream.tally.kept_out:
             self.say(
                 f"{stream.tally.kept_out:,} document(s) were kept out of training, since the validation data has them"
             )
-        is_mix = len(stream.sources) > 1
-        if is_mix:
+        if len(stream.sources) > 1:
             rows = [each.taken for each in position.sources]
             for source, taken in zip(stream.sources, rows, strict=True):
                 tokens = taken * self._spec.model.max_seq_len
-                self.say(f"{taken / sum(rows):.1%} of the tokens ({tokens:,}) came from {source.name}")
-        if stream.ended_by is not None:
-            name = stream.ended_by.name if is_mix else "the data"
-            unread = f"; its last {stream.unread_tokens:,} tokens fill no batch and were left unread"
-            self.say(f"{name} ended" if stream.packer.keeps_last_rows else f"{name} ended{unread}")
+                ending = ", which ran out" if source is stream.ended_by else ""
+                self.say(f"{taken / sum(rows):.1%} of the tokens ({tokens:,}) came from {source.name}{ending}")
 
     def say_the_gain(self, last: StepStats | None) -> None:
         """Say where a run that started from a model began and ended."""
@@ -164,14 +168,8 @@ class Logger:
                 stats.own[name] = value
 
     def report_usage(self, stats: StepStats, expert_load: list[list[float]], stopping: bool) -> None:
-        """Report the peak memory, the profile and usage.json, each when it is due. Every rank must call this."""
+        """Report the profile and usage.json, each when it is due. Every rank must call this."""
         runtime, folder = self._runtime, self._job.folder
-        if self.meter.just_measured:
-            peaks = runtime.on_all(lambda: self.meter.peak)
-            if all(peaks):
-                allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
-                where = " on the fullest rank" if len(peaks) > 1 else ""
-                self.say(f"{'memory':9}a step peaks at {allocated} allocated and {reserved} reserved{where}")
         if self.profile and (stopping or stats.step % self._spec.config.profile_interval == 0):
             self.say(*str(self.profile.take() or "").splitlines())
         if stopping or stats.val_loss is not None:

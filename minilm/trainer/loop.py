@@ -270,7 +270,7 @@ class TrainingLoop:
         self.runtime.on_all(self.stop_requests.check_data)
         if signum:
             raise Interrupted(signum, step)
-        ending = "finished" if finished else "stopped; the same command resumes"
+        ending = f"finished at {finished}" if finished else "stopped; the same command resumes"
         self.logger.say_the_gain(self.progress.stats)
         self._name_the_best()
         self.logger.say(f"saved {self.folder.checkpoints.path(step)}; {ending}")

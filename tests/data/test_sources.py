@@ -216,7 +216,7 @@ def test_a_mix_is_the_same_on_any_ranks_and_logs_its_shares(make_config, tmp_pat
     settings = {"data_path": [2, corpus, 1, packed, 1, table], "max_steps": None, "global_batch_size": 12}
     one = fit_in_small_windows(make_config("one", **settings))
     log = capsys.readouterr().out
-    for line in ("50.0% of the tokens", f"came from {table}", f"{packed} ended"):
+    for line in ("50.0% of the tokens", f"came from {table}", f"{packed}, which ran out"):
         assert line in log
 
     several = make_config("several", batch_size=2, **settings)
