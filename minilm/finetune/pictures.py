@@ -13,12 +13,11 @@ from minilm.config.settings import Config, reads_pictures, refined
 from minilm.data.files import FileWatch, fingerprint
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer, template_of
-from minilm.errors import InputError, log
+from minilm.errors import InputError
 from minilm.files import at_revision, download, explaining, is_hub_name, user_path
 from minilm.finetune.chat.placeholders import picture_files
 from minilm.finetune.chat.template import ChatTemplate, with_template
 from minilm.pretrained import huggingface_weights
-from minilm.runtime import launcher
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import fill
 from minilm.vision.config import NEW_PLACEHOLDER, PROCESSOR_FILES, VisionConfig, of_tower, tower_weights
@@ -44,17 +43,14 @@ def with_vision_config(config: Config) -> Config:
 
 def _fit_to_a_row(vision: VisionConfig, config: Config) -> VisionConfig:
     processor = Processor(vision)
-    if config.image_max_pixels or processor.most_tokens < config.max_seq_len:
-        return processor.limited(config.image_max_pixels) if config.image_max_pixels else vision
-    smaller = processor.limited(USUAL_MAX_PIXELS)
-    before, after = processor.most_tokens, Processor(smaller).most_tokens
-    if after < before and launcher.rank() == 0:
-        log.warning(
-            "a picture could take %s tokens, more than a row has; so it gets at most %s, by --image_max_pixels %s",
-            *(f"{number:,}" for number in (before, after)),
-            USUAL_MAX_PIXELS,
-        )
-    return smaller
+    if config.image_max_pixels:
+        return processor.limited(config.image_max_pixels)
+    return vision if processor.most_tokens < config.max_seq_len else processor.limited(USUAL_MAX_PIXELS)
+
+
+def describe_size(config: Config) -> str:
+    tokens = Processor(VisionConfig.parse(config._vision or "")).most_tokens
+    return f"pictures scaled to at most {tokens:,} tokens (--image_max_pixels)"
 
 
 def _folder(source: str, *files: str) -> Path:

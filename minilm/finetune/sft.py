@@ -123,7 +123,12 @@ class SFT(Task):
     def describe_data(self, job: Job) -> str:
         chat = job.record.inherited["chat"]
         is_chatml = chat["added_tokens"] and not chat["source"]  # the model had no template, and was given none
-        return f", for {job.spec.config.stage} in {'ChatML' if is_chatml else 'the chat template'}"
+        stage = f", for {job.spec.config.stage} in {'ChatML' if is_chatml else 'the chat template'}"
+        if reads_pictures(job.spec.config):
+            from minilm.finetune.pictures import describe_size
+
+            return f"{stage}, {describe_size(job.spec.config)}"
+        return stage
 
     def encode_prompt(self, job: Job, prompt: str) -> list[int]:
         return cast(ExamplePacker, job.packer).encoder.prompt([{"role": "user", "content": prompt}])
@@ -198,6 +203,4 @@ def _validation(
     if config.val_path and tally.records:  # a branch may have trained on them all
         tally.require_documents(f"--val_path {validation[0].name}")
         tally.check(config.max_bad_records)
-    if tally.skipped:
-        log.warning("for validation, %s", tally)
     return rows, tally

@@ -19,7 +19,7 @@ from minilm.run.metrics import SCORES, StepStats, evaluated, to_record
 from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.trainer.profiler import Profile
-from minilm.trainer.terminal import DataWatch, ProgressBar, opening_notices, say, unused_changes
+from minilm.trainer.terminal import DataWatch, ProgressBar, say, unused_changes, warn_of_idle_settings
 from minilm.trainer.trackers import Tracker, close_trackers, start_trackers
 
 
@@ -90,7 +90,8 @@ class Logger:
         if self.profile and "model_fn" in job.record.hooks:
             self.profile.flops_per_token = 6 * parameters
         if self._runtime.is_main:  # the header looks at a sample of the data, which no other rank has read
-            say(*header(), *opening_notices(job))
+            say(*header())
+            warn_of_idle_settings(job.spec)
             job.validation.tally.warn()
             self._bar = ProgressBar(self._spec, job.first_step)
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from minilm.config.settings import reads_examples
 from minilm.config.spec import Spec
-from minilm.errors import printable
+from minilm.errors import log, printable
 from minilm.optim.optimizer import repeat_decay
 from minilm.run.job import Job
 from minilm.run.metrics import StepStats
@@ -40,6 +40,9 @@ def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -
     for source in job.sources:
         weight = f"{source.weight:.1%} " if len(job.sources) > 1 else ""
         names.append(weight + source.name + (f" ({len(source.files):,} files)" if len(source.files) > 1 else ""))
+    remarks = [remark for source in job.sources for remark in source.remarks(not spec.config.val_path)]
+    if job.validation.tally.skipped:
+        remarks.append(f"for validation, {job.validation.tally}")
     epoch = job.record.epoch_tokens
     size = f"about {epoch:,} tokens" if epoch else "of unknown size"
     steps = f"{spec.steps:,} steps" if spec.steps == spec.max_steps else f"about {spec.steps:,} steps"
@@ -57,13 +60,14 @@ def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -
     return [
         f"model    {model}",
         f"data     {' + '.join(names)}{of_data}, {size}; {_validation(job)}",
-        *(f"         {remark}" for each in job.sources for remark in each.remarks(not spec.config.val_path)),
+        *(f"         {remark}" for remark in remarks),
         f"batch    {at_most}{spec.tokens_per_step:,} tokens per step: "
         f"{layout.dp} rank(s) x {spec.micro_steps} micro-step(s) x "
         f"{spec.batch_size} sequences x {shape.max_seq_len}{padding}",
         f"schedule {steps} of {optimizer}, {spec.config.lr_schedule} {rates}",
         f"device   {job.runtime.device}, {precision}, {'compiled' if spec.compile else 'eager'}, {layout}",
         f"folder   {job.folder.path}",
+        *(f"{'' if number else 'start':9}{line}" for number, line in enumerate(_start(job))),
     ]
 
 
@@ -83,29 +87,33 @@ def _validation(job: Job) -> str:
     return f"no validation, since {cause}; to have one, give {'another ' * bool(given)}--val_path"
 
 
-def opening_notices(job: Job) -> Iterator[str]:
-    """Yield what the user should know about where this job starts, after the header."""
-    spec, config, branch = job.spec, job.spec.config, job.record.branch
-    if config.sample_prompt and not spec.writes_samples:
-        yield "there will be no samples under --tp, --cp or --pp; `minilm generate` reads the checkpoints"
-
+def _start(job: Job) -> Iterator[str]:
+    """Yield the header's lines about where the job starts, unless that is the beginning of a new run."""
+    spec, branch = job.spec, job.record.branch
     if branch and job.starts_from_parent:
         yield f"branching from step {job.first_step} of {branch.parent}"
         for source, kept in zip(job.sources, branch.sources, strict=True):
             yield f"{source.name} {'goes on from where it was' if kept else 'is new, and starts at its beginning'}"
-            if not (kept or source.choices.holds_out or source.open_validation or config.val_path):
-                yield "none of it is held out, since the parent may have trained on the same documents"
+            if not (kept or source.choices.holds_out or source.open_validation or spec.config.val_path):
+                yield "none of it is held out, since the parent may have trained on it; to validate, give --val_path"
     elif job.previous:
-        yield f"resuming from step {job.first_step}" if job.first_step else "no checkpoint; starting again"
+        yield f"resuming from step {job.first_step}" if job.first_step else "anew, since the run has no checkpoint"
         if (before := job.previous.steps) != spec.steps:
             verb = "extending" if spec.steps > before else "shortening"
             yield f"{verb} the run from {before:,} to {spec.steps:,} steps, on the new length's schedule"
-
     if any(each.step == job.first_step and each.rate is not None for each in spec.extensions[-1:]):
         yield "the rate had decayed, so it warms up again"
+
+
+def warn_of_idle_settings(spec: Spec) -> None:
+    config = spec.config
+    if config.sample_prompt and not spec.writes_samples:
+        log.warning("there will be no samples under --tp, --cp or --pp; use `minilm generate` on the checkpoints")
     decay = config.decay_iters if config.lr_schedule in ("linear", "cosine") else None
     if decay is not None and (decay * spec.steps if decay < 1 else decay) <= max(1, spec.start.step):
-        yield f"the rate is min_lr throughout, since decay_iters {decay:g} names the step that reaches it"
+        log.warning(
+            "the rate is min_lr throughout, since --decay_iters %g is the step that reaches it; omit that", decay
+        )
 
 
 def unused_changes(job: Job) -> list[str]:
