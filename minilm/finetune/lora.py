@@ -21,6 +21,7 @@ from minilm.model.moe import MoE
 from minilm.pretrained import nf4
 from minilm.pretrained.merging import plain_shapes
 from minilm.pretrained.model import Pretrained
+from minilm.runtime import launcher
 from minilm.runtime.shards import fill, local_part
 
 TRAINED = ("lora_A", "lora_B", "markers.rows")  # the suffixes of the trained parameters' names
@@ -56,8 +57,8 @@ def with_lora_defaults(config: Config) -> Config:
             raise InputError(message)
     if not lora:
         return config
-    if config.optimizer == "muon" and is_given(config, "optimizer"):
-        log.warning("Muon does not suit LoRA's thin factors, so AdamW trains them")
+    if config.optimizer == "muon" and is_given(config, "optimizer") and launcher.rank() == 0:
+        log.warning("Muon does not suit LoRA's thin factors, so AdamW trains them; omit --optimizer")
     defaults: dict[str, Any] = {"bias_update_speed": 0.0, "lora_alpha": 2 * lora}
     if quantized:  # otherwise the activations would take as much memory as the weights
         defaults["recompute"] = "full"

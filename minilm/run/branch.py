@@ -251,7 +251,12 @@ def with_tokens_read(
     for source in sources:
         piece = order.piece_size(size := source.corpus.size or 0, source.choices.seq_len)
         if piece < order.piece_size(size, config.max_seq_len):
-            log.warning("%s keeps its order, in which long documents are cut every %s bytes", source.name, f"{piece:,}")
+            log.warning(
+                "%s keeps its order, in which long documents are cut every %s bytes; "
+                "to have them fill the longer context, give --init_from in place of --branch_from",
+                source.name,
+                f"{piece:,}",
+            )
     if branch.is_same_mix:
         return branch
     epochs, read = epoch_limit(config) or 1, 0

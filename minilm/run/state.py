@@ -167,7 +167,7 @@ class OptimizerState:
 
 @cache
 def _warn_unsaved(name: str) -> None:
-    log.warning("the optimizer's %s belongs to no parameter, so checkpoints lack it and a resume will differ", name)
+    log.warning("checkpoints lack the optimizer's %s, so a resume will differ; keep it in a parameter's state", name)
 
 
 def _saved_slots(folder: Path) -> dict[str, dict[str, Any]]:

@@ -139,7 +139,7 @@ class Logger:
                 folder.require_ours(folder.picture_file)
                 save_loss(folder.history(), folder.picture_file)
             except Exception as error:  # the run itself has succeeded
-                log.warning("could not draw %s: %s", folder.picture_file, error)
+                log.warning("could not draw %s: %s. `minilm report` plots the run too", folder.picture_file, error)
 
     # Each step
 

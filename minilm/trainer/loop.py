@@ -312,15 +312,16 @@ class TrainingLoop:
         step, guard = self.progress.step, self.state.guard
         if step == self.job.first_step or self.saver.failed:
             return
+        way_on = "the same command goes back to the last checkpoint"
         try:
             if self.state.step != step:
-                log.warning("step %d was not saved: an update was half done", step)
+                log.warning("step %d was not saved: an update was half done; %s", step, way_on)
             elif guard.failures_in_a_row or guard.spikes:
-                log.warning("step %d was not saved: steps were being skipped", step)
+                log.warning("step %d was not saved: steps were being skipped; %s", step, way_on)
             elif self.saver.save_alone(step, self.checkpointer.contents(self.progress), all_ranks):
-                log.warning("saved step %d", step)
+                log.warning("saved step %d; the same command resumes", step)
         except Exception as error:  # must not hide the failure that led here
-            log.warning("could not save step %d: %s", step, error)
+            log.warning("could not save step %d: %s; %s", step, error, way_on)
 
 
 def _close(reference: "weakref.ref[Generator[StepStats, None, None]]") -> None:

@@ -108,4 +108,4 @@ class Checkpointer:
             if name != "loss_fn":
                 raise InputError(f"{was}; resume it so, or use another out_dir")
             if self._state.runtime.is_main:  # a new phase of training may be meant
-                log.warning("%s, so the loss changes from here on", was)
+                log.warning("%s, so the loss changes from here on; if that is not meant, stop and resume it so", was)

@@ -312,7 +312,9 @@ def _resolve(
     if config.compile == "true":
         raise InputError(f"torch.compile does not work here ({problem}); use --compile false")
     if runtime.is_main:
-        log.warning("going on without torch.compile, which does not work here (%s)", problem)
+        log.warning(
+            "going on without torch.compile, which fails here (%s); mend that, or give --compile false", problem
+        )
     return replace(spec, compile=False, auto={**spec.auto, "compile": "false"})
 
 

@@ -70,7 +70,7 @@ def choose_field(values: Sequence[Any], source: Path | str, how: Reading) -> Fie
     if joins and text_field not in present and joins[0] not in present:
         parts = [part.strip() for part in joins[0].split("+")]
         for part in sorted(set(parts) - set(names)):
-            how.notice("absent", f"{source} has no {part!r} in its first records; it has {found.choices}")
+            how.notice("absent", f"{source} has no {part!r} in its first records; use some of {found.choices}")
         return Field(tuple(names.get(part, tuple(part.split("."))) for part in parts))
     if len(present) > 1 and text_field not in present:
         how.notice(
