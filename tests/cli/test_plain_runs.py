@@ -7,7 +7,7 @@ import pytest
 
 from minilm.cli import main
 from minilm.data import order
-from tests.helpers import documents
+from tests.helpers import documents, fit
 from tests.saving import save
 
 PLAIN = re.compile(
@@ -63,3 +63,8 @@ def test_tuning(plainly, tmp_path, reference_run, stage, answers):
         "--max_steps",
         3,
     )
+
+
+def test_a_setting_that_defeats_the_schedule_is_warned_of(make_config, caplog):
+    fit(make_config(lr_schedule="cosine", decay_iters=1, max_steps=2))
+    assert len(caplog.messages) == 1 and "--decay_iters 1 " in caplog.text

@@ -79,16 +79,14 @@ def test_bits_per_byte_is_as_defined(make_config, tmp_path):
 
 
 @pytest.mark.parametrize(("epochs", "max_steps", "passes"), [(None, None, 1), (2, None, 2), (1, 1000, 1)])
-def test_the_run_ends_with_the_data_and_says_what_is_left(
-    make_config, tokenizer, tmp_path, capsys, epochs, max_steps, passes
-):
+def test_the_run_ends_with_the_data_and_says_so(make_config, tokenizer, tmp_path, capsys, epochs, max_steps, passes):
     val = write_jsonl(tmp_path / "val.jsonl", documents(3, seed=5))
     config = fit(make_config(epochs=epochs, max_steps=max_steps, batch_size=32, val_path=val, min_lr=1e-4))
-    steps, left = divmod(passes * sum(len(tokenizer.encode(text)) + 1 for text in documents(400)), 32 * 32)
+    steps = passes * sum(len(tokenizer.encode(text)) + 1 for text in documents(400)) // (32 * 32)
     last = metrics(config)[-1]
     assert (last["step"], last["lr"], checkpoints(config)) == (steps, pytest.approx(1e-4), [steps])
     assert "val_loss" in last
-    assert f"last {left:,} tokens" in capsys.readouterr().out
+    assert f"finished at --epochs {passes}" in capsys.readouterr().out
 
 
 def test_recomputation_keeps_fewer_activations(make_config):

@@ -241,6 +241,7 @@ def test_pictures_are_shrunk_and_the_exported_processor_knows(seeing, album, tmp
     trainer = Trainer(seeing(base, max_steps=1, **flags))
     batch, _ = next(trainer._loop.stream.batches(trainer._loop.progress.position))
     assert max(len(each.places) for row in batch.pictures for each in row) == most
+    assert f"pictures scaled to at most {most} tokens" in trainer._loop.header()[1]
     export(fit(seeing(base, max_steps=1, **flags)).out_dir, tmp_path / "hf")
     assert_their_logits(tmp_path / "run", tmp_path / "hf", album / "val.jsonl", count=3)
 
