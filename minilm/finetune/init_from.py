@@ -54,7 +54,7 @@ class InitFrom(Initialiser):
             elif not resume.record.base:  # a base is known by its checksum, so it may move
                 _require_same_model(config, resume)
         if config.image_max_pixels and not config._vision and launcher.rank() == 0:
-            log.warning("image_max_pixels has no effect here, since the model does not see")
+            log.warning("image_max_pixels has no effect here, since the model does not see; omit it")
         if config.lora_rank:
             lora.check_targets(config)
         if config.lora_rank and not reads_examples(config):  # SFT and DPO choose their own rates

@@ -73,7 +73,8 @@ def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroB
         return None
 
     lines = header(job, state.model.size, initialiser.describe(state), task.describe_data(job))
-    model, data, *_, batch, _, device, _ = map(printable, lines)
+    labelled = {line.partition(" ")[0]: printable(line) for line in lines}
+    model, data, batch, device = (labelled[label] for label in ("model", "data", "batch", "device"))
     files = f"trace    {trace}, for ui.perfetto.dev"
     if snapshot.exists():
         files += f"\nmemory   {snapshot}, for pytorch.org/memory_viz"

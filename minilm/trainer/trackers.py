@@ -99,7 +99,8 @@ class Tracker:
                     closing = self._closing.wait(1)
                     self._send(send, (self._records.get() for _ in range(self._records.qsize())))
         except ImportError as error:
-            log.warning("going on without %s, which is not installed: %s", self._name, first_line(error))
+            advice = f"to have it, pip install 'minilm[{self._name}]' and repeat the command"
+            log.warning("going on without %s, which is not installed (%s); %s", self._name, first_line(error), advice)
         except Exception as error:
             log.warning("going on without %s, which failed: %s", self._name, first_line(error))
 
