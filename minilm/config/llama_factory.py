@@ -170,7 +170,9 @@ def translate(
         raise InputError(f"these settings cannot be used: {'; '.join(refusals)}")
     if idle and os.environ.get("RANK", "0") == "0":
         remark = "; the model's own chat template is used, or --chat_template" if "template" in idle else ""
-        log.warning("these settings have no effect here, and may be removed: %s%s", ", ".join(dict.fromkeys(idle)), remark)
+        log.warning(
+            "these settings have no effect here, and may be removed: %s%s", ", ".join(dict.fromkeys(idle)), remark
+        )
 
     # LLaMA-Factory's default is LoRA of rank 8, and in a full run it ignores LoRA's keys.
     kind = everything.get("finetuning_type") or ("lora" if "model_name_or_path" in everything else None)

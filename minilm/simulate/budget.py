@@ -1,5 +1,6 @@
 """A run's costs beside the devices' memory: time, money, disk, and the host's memory while it saves."""
 
+import math
 from dataclasses import dataclass
 
 from minilm.config.hardware import Target, show_bytes
@@ -25,8 +26,9 @@ class Budget:
         disk = "and all are kept" if self.disk_bytes is None else f"and at most {show_bytes(self.disk_bytes)} at a time"
         lines = [f"{self.steps:,} steps, {self.tokens:,} tokens"] if self.steps else []
         if self.hours is not None:
-            time = f"{_rounded(self.hours)} hours" if self.hours >= 1 else f"{_rounded(60 * self.hours)} minutes"
-            cost = "" if self.cost is None else f", which cost {self.cost:,.2f}"
+            times = [(self.hours, "hours"), (60 * self.hours, "minutes"), (3600 * self.hours, "seconds")]
+            time = "{:,.0f} {}".format(*next((each for each in times if each[0] >= 5), times[-1]))
+            cost = "" if self.cost is None else f", which cost {math.ceil(100 * self.cost) / 100:,.2f}"
             errors = "{:+.0%} to {:+.0%}".format(*PUBLISHED_ERRORS)
             lines += [
                 f"about {time}: {_rounded(self.device_hours or 0)} device-hours{cost}",

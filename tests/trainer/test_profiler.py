@@ -258,6 +258,13 @@ def test_ascend_kernels_come_from_the_hardwares_track():
     assert ascend_kernels(names + spans) == [("MatMul", 3, 2)]
 
 
+def test_a_branch_is_profiled_under_the_same_header(reference_run, minilm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("minilm.runtime.devices.tune_process", lambda: None)
+    _, out, _ = minilm("profile", "--branch_from", reference_run.out_dir, "--max_steps", 99, "--profile_interval", 1)
+    assert [line.split()[0] for line in out.split("\n\n")[0].splitlines()] == ["model", "data", "batch", "device"]
+
+
 def test_the_command_traces_the_phases_and_leaves_the_run_alone(make_config, tmp_path, monkeypatch, capsys):
     config = fit(make_config(max_steps=2))
     before = snapshot(config.out_dir)
