@@ -147,7 +147,8 @@ def _attention_by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tens
     """Attend by plain matmuls, multiplying the query heads that share a KV head as one matrix."""
     (batch, heads, queries, size), kv_heads = q.shape, k.shape[1]
     scores = (q.reshape(batch, kv_heads, -1, size) @ k.mT).view(batch, heads, queries, -1)
-    weights = (scores.float() * size**-0.5).masked_fill(~mask, -torch.inf).softmax(dim=-1).to(v.dtype)
+    # The compiler does these sums in float32 anyway. With a cast it would keep the weights in both types.
+    weights = (scores * size**-0.5).masked_fill(~mask, -torch.inf).softmax(dim=-1)
     return (weights.view(batch, kv_heads, -1, k.shape[2]) @ v).view(q.shape)
 
 
