@@ -9,13 +9,13 @@ import yaml
 
 from minilm.errors import InputError, brief
 
-_PYTHONS = {"True": True, "False": False, "None": None}
-
 
 def typed(text: str) -> Any:
     """Return the number, truth value, None or JSON that a typed text spells, or else the text itself."""
-    if text in _PYTHONS:
-        return _PYTHONS[text]
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if text == "None":  # `none` is more often the name of a choice
+        return None
     try:
         value = json.loads(re.sub(r"^(-?)\.", r"\g<1>0.", text))  # JSON lacks .5
         json.dumps(value, allow_nan=False)

@@ -34,7 +34,7 @@ def test_flags_and_files_give_values_of_the_types_that_they_spell(tmp_path):
         "n=4",
         "half=.5",
         "on=False",
-        "off=true",
+        "off=TRUE",
         "pos=none",
         "id=007",
         "at=[1,2]",
