@@ -131,6 +131,7 @@ def _card(name: str, hardware: Hardware, gib: float, model: str, link: float) ->
 
 _A100, _HOPPER = Hardware("cuda", True, 8, multiprocessors=108), Hardware("cuda", True, 9, multiprocessors=132)
 _ANY_GPU = Target("a CUDA GPU", _A100, None, 100e12, 16e9)
+# Sizes are from users' logs. Rates are NVIDIA's data sheets' as others quote them, and the 910C's is from msmodeling.
 TARGETS = {
     target.name: target
     for target in (
