@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from minilm.config.model import ModelConfig
-from minilm.errors import InputError, MinilmError
+from minilm.errors import InputError
 from minilm.files import is_hub_name, name_and_revision, staged, write_json
 from minilm.pretrained import huggingface, huggingface_weights
-from minilm.pretrained.export import generation_settings, stock_shape, write_model, write_tokenizer
+from minilm.pretrained.export import exporting, generation_settings, stock_shape, write_model, write_tokenizer
 from minilm.pretrained.merging import plain_shapes, read_trained
 from minilm.pretrained.model import Pretrained, open_model, require_weights
 from minilm.pretrained.overwrite import BASE, files_to_replace, remove
@@ -76,23 +75,20 @@ def export_adapter(
             for name, matrix in whole.items():
                 layer = huggingface_weights.their_name(name).removesuffix(".weight")
                 tensors[f"{layer}.token_adapter.trainable_tokens_delta"] = matrix[record.trained_tokens]
-    try:
-        with staged(out / _CONFIG) as stage:
-            write_json(stage / _CONFIG, config)
-            write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, saved.inherited))
-            write_tokenizer(stage, tokenizer, saved.inherited)
-            named = {
-                f"base_model.model.{_within_vlm(name, shape)}": each.to(getattr(torch, dtype))
-                for name, each in tensors.items()
-            }
-            save_file(named, stage / _WEIGHTS, {"format": "pt"})
-            shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors makes its files private
-            of_its_base = [file for file in earlier if file.parent != out]
-            if difference:
-                write_model(Pretrained(saved.source, untrained=True), out / BASE, dtype, of_its_base)
-            remove([file for file in earlier if not difference or file not in of_its_base])
-    except (OSError, SafetensorError) as error:
-        raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+    with exporting(out), staged(out / _CONFIG) as stage:
+        write_json(stage / _CONFIG, config)
+        write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, saved.inherited))
+        write_tokenizer(stage, tokenizer, saved.inherited)
+        named = {
+            f"base_model.model.{_within_vlm(name, shape)}": each.to(getattr(torch, dtype))
+            for name, each in tensors.items()
+        }
+        save_file(named, stage / _WEIGHTS, {"format": "pt"})
+        shutil.copymode(stage / _CONFIG, stage / _WEIGHTS)  # safetensors makes its files private
+        of_its_base = [file for file in earlier if file.parent != out]
+        if difference:
+            write_model(Pretrained(saved.source, untrained=True), out / BASE, dtype, of_its_base)
+        remove([file for file in earlier if not difference or file not in of_its_base])
 
     return f"LoRA adapter for the model in {out / BASE}, since {difference}" if difference else "LoRA adapter"
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,18 +51,24 @@ def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path
         if inherited.get("document_mask"):  # so that minilm measures the export as it does the run
             config["minilm_document_mask"] = True
         whole, beside = _with_vision_config(shape._vision, config, tokenizer) if shape._vision else (config, {})
-        try:
-            with staged(out / "config.json") as stage:
-                write_json(stage / "config.json", whole)
-                for name, text in beside.items():
-                    (stage / name).write_text(text, encoding="utf-8")
-                write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
-                write_tokenizer(stage, tokenizer, inherited)
-                _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
-                remove(earlier)
-        except (OSError, SafetensorError) as error:
-            raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
+        with exporting(out), staged(out / "config.json") as stage:
+            write_json(stage / "config.json", whole)
+            for name, text in beside.items():
+                (stage / name).write_text(text, encoding="utf-8")
+            write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
+            write_tokenizer(stage, tokenizer, inherited)
+            _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
+            remove(earlier)
     return whole["architectures"][0]
+
+
+@contextmanager
+def exporting(out: Path) -> Iterator[None]:
+    """Turn a failure to write an export into a MinilmError."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _with_vision_config(

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig, yarn_attention_factor
 from minilm.data.tokenizer import Tokenizer, spelling
-from minilm.errors import InputError, MinilmError
+from minilm.errors import InputError
 from minilm.files import reading, staged
 from minilm.model.rope_scaling import scale
-from minilm.pretrained.export import generation_settings, stock_shape, template_to_export, weight_groups
+from minilm.pretrained.export import exporting, generation_settings, stock_shape, template_to_export, weight_groups
 from minilm.pretrained.huggingface import QWEN2_WORDS, family_of
 from minilm.pretrained.model import open_model
 
@@ -79,19 +79,17 @@ def export_gguf(
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _describe_tokenizer(writer, tokenizer, shape.vocab_size)
         _describe_roles(writer, tokenizer, generation_settings(tokenizer, shape, saved.inherited))
-        try:
-            with staged(out) as stage, (stage / "tensors").open("w+b") as writer.temp_file:  # not in a small /tmp
-                for group in weight_groups(saved, held, shape, torch.float32):
-                    for name, weight in _tensors(group, shape, family):
-                        kind = gguf.GGMLQuantizationType[_TYPES[_dtype_of(name, weight, dtype)]]
-                        writer.add_tensor(name, gguf.quantize(weight.contiguous().numpy(), kind), raw_dtype=kind)
-                writer.write_header_to_file(stage / out.name)
-                writer.write_kv_data_to_file()
-                writer.write_tensors_to_file()
-                writer.close()
-                (stage / "tensors").unlink()
-        except OSError as error:
-            raise MinilmError(f"cannot write {out}: {error.strerror or error}") from None
+        # The tensors wait beside the file, since /tmp may be small.
+        with exporting(out), staged(out) as stage, (stage / "tensors").open("w+b") as writer.temp_file:
+            for group in weight_groups(saved, held, shape, torch.float32):
+                for name, weight in _tensors(group, shape, family):
+                    kind = gguf.GGMLQuantizationType[_TYPES[_dtype_of(name, weight, dtype)]]
+                    writer.add_tensor(name, gguf.quantize(weight.contiguous().numpy(), kind), raw_dtype=kind)
+            writer.write_header_to_file(stage / out.name)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+            (stage / "tensors").unlink()
     return family
 
 

@@ -72,7 +72,7 @@ def test_the_hours_and_cost_are_those_of_the_epochs_steps(minilm, corpus, tmp_pa
     answer = answer_to(minilm, "pretrain", *flags)
     assert (answer["hours"], answer["cost"]) == pytest.approx((hours, 2 * hours))
     verdict, length, time, *_ = minilm("pretrain", *flags)[1].splitlines()
-    assert verdict.startswith("fits: ") and length == f"{steps:,} steps, {64 * steps:,} tokens" and "minutes" in time
+    assert verdict.startswith("fits: ") and length == f"{steps:,} steps, {64 * steps:,} tokens" and "seconds" in time
 
 
 @pytest.mark.slow
