@@ -60,7 +60,7 @@ class CountedBatch(Batch):
     # Only in fine-tuning.
     answers: tuple[int, ...] = ()  # how many targets each sequence has
     pictures: tuple[Sequence[Shown], ...] = ()  # of each sequence
-    weights: Tensor | None = None  # [sequences, time]: of each target in the loss
+    weights: Tensor | None = None  # [sequences, time]: of each target, which only GRPO's loss reads
     pairs: Tensor | None = None  # [sequences, time]: n within the chosen side of a row's nth pair, and -n the rejected
     reference: Tensor | None = None  # [sequences, time]: at n - 1, how much the reference prefers pair n's chosen side
 

@@ -71,7 +71,7 @@ class Distilled(Task):
             raise InputError("a teacher brings its own loss; omit loss_fn")
         super().check_hooks(hooks)
 
-    def adapt(self, model: nn.Module, spec: Spec, runtime: Runtime) -> nn.Module:
+    def install_loss(self, model: nn.Module, spec: Spec, runtime: Runtime) -> nn.Module:
         if not isinstance(model, Decoder):
             raise InputError("a teacher needs the student's hidden states, so derive your model from Decoder")
         teacher = _load(spec, runtime)

@@ -80,7 +80,7 @@ class InitFrom(Initialiser):
     def base(self, config: Config, earlier: RunRecord | None) -> dict[str, str]:
         return base_of(config, earlier) if config.lora_rank or find_task(config).needs_first_weights else {}
 
-    def adapt(self, model: nn.Module, spec: Spec, hooks: Hooks) -> dict[str, torch.Size] | None:
+    def freeze(self, model: nn.Module, spec: Spec, hooks: Hooks) -> dict[str, torch.Size] | None:
         if spec.config.lora_rank and hooks.model_fn:
             raise InputError("LoRA reads its base from init_from again, so it takes no model_fn")
         return lora.add_adapters(cast(Decoder, model), spec) if spec.config.lora_rank else None
@@ -88,7 +88,7 @@ class InitFrom(Initialiser):
     def fill(self, state: TrainState, job: Job, hooks: Hooks) -> None:
         config, runtime, model = state.spec.config, state.runtime, state.model
         source, shapes = job.record.base.get("source", config.init_from), model.shapes
-        if job.record.base and (job.previous or job.record.branch):  # the very weights that the run began with
+        if job.record.base and (job.resumed or job.record.branch):  # the very weights that the run began with
             source = runtime.on_rank(0, partial(self._find_base, job))
         if config.vision_tower and not job.first_step:
             from minilm.finetune.pictures import load_new_tower
@@ -113,7 +113,7 @@ class InitFrom(Initialiser):
         base = job.record.base
         if base and not is_hub_name(base["source"]):  # a base on the hub is pinned by its revision
             # A stored DPO run can finish on its scores, even if it has lost its reference.
-            with suppress(InputError) if job.previous else nullcontext():
+            with suppress(InputError) if job.resumed else nullcontext():
                 keep_base(self._find_base(job), job.folder, job.record.id)
 
     def describe(self, state: TrainState) -> str:
@@ -127,7 +127,7 @@ class InitFrom(Initialiser):
 
     def _find_base(self, job: Job) -> str:
         folder, run_id, branch = job.folder, job.record.id, job.record.branch
-        if branch and not job.previous:
+        if branch and not job.resumed:
             folder, run_id = RunFolder(branch.parent), branch.parent_id
         self._found_base = self._found_base or find_base(job.record.base, folder, run_id)
         return self._found_base
@@ -164,10 +164,10 @@ def _with_pretrained_settings(config: Config) -> Config:
     """Take the pretrained model's shape and tokenizer, and refuse a setting that its weights do not fit."""
     with explaining(f"--init_from {config.init_from}"):
         pretrained = Pretrained(config.init_from or "", tokenizer=config.tokenizer)
+        settings = pretrained.settle({name: getattr(config, name) for name in SETTINGS if is_given(config, name)})
         tokenizer = pretrained.tokenizer(config.eos_token)
         if tokenizer is None and not config.dry_run:
             raise InputError("it has no tokenizer.json; give --tokenizer the one that it was trained with")
-        settings = pretrained.settle({name: getattr(config, name) for name in SETTINGS if is_given(config, name)})
         context = pretrained.inherited["context"]
         if not pretrained.run and not is_set(config, "max_seq_len"):
             config = _at_length(config, usual_length(context))

@@ -28,7 +28,7 @@ class Job:
     folder: RunFolder
     progress_found: object  # the folder's state at set-up, to notice if another job has trained there since
     record: RunRecord
-    previous: RunRecord | None  # the record already in the folder, if the run is resumed
+    resumed: RunRecord | None  # the record already in the folder, if the run is resumed
     first_step: int  # the step of the checkpoint to start from, or 0
 
     @property

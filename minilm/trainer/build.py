@@ -31,8 +31,8 @@ def build_state(spec: Spec, runtime: Runtime, hooks: Hooks = NO_HOOKS, timer: Ti
     else:
         with torch.device("meta"):  # so that no rank ever holds all of it
             module = Decoder(spec.model)
-    teacher = task.adapt(module, spec, runtime)
-    freeze = partial(find_initialiser(spec.config).adapt, spec=spec, hooks=hooks)
+    teacher = task.install_loss(module, spec, runtime)
+    freeze = partial(find_initialiser(spec.config).freeze, spec=spec, hooks=hooks)
     model = parallelize(module, spec, runtime, timer, hooks.loss_fn, freeze)
 
     if hooks.optimizer_fn:

@@ -100,7 +100,7 @@ def record_hooks(job: Job, state: TrainState, hooks: Hooks) -> None:
     if hooks.loss_fn:
         made["loss_fn"] = getattr(hooks.loss_fn, "__name__", type(hooks.loss_fn).__name__)
     before, job.record.hooks = job.record.hooks, made
-    if job.previous and job.first_step:
+    if job.resumed and job.first_step:
         job.runtime.on_rank(0, lambda: _refuse_other_classes(before, made, job))
 
 

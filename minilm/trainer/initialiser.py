@@ -39,7 +39,7 @@ class Initialiser:
         """Return the `source` and `checksum` of a pretrained model that later jobs will need again, if there is one."""
         return {}
 
-    def adapt(self, model: nn.Module, spec: Spec, hooks: Hooks) -> dict[str, torch.Size] | None:
+    def freeze(self, model: nn.Module, spec: Spec, hooks: Hooks) -> dict[str, torch.Size] | None:
         """Change the model before it is divided. If checkpoints then hold only some weights, return their shapes."""
         return None
 

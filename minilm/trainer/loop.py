@@ -221,9 +221,9 @@ class TrainingLoop:
         stack.enter_context(self.folder.locked())
         if self.folder.state_of_progress() != job.progress_found:
             raise InputError(f"another job has used {self.folder.path} since this one began; start it again")
-        if not job.previous:
+        if not job.resumed:
             self.folder.clear()
-        has_new_base = job.previous and job.previous.base != job.record.base  # the base model has moved
+        has_new_base = job.resumed and job.resumed.base != job.record.base  # the base model has moved
         if has_new_base or not self._limit_reached():
             self.folder.begin(job.first_step, job.record, job.tokenizer)
         self.initialiser.keep(job)

@@ -68,9 +68,9 @@ def set_up(
     runtime = make_runtime(config.device, config.dist_timeout, _checked_layout(config, hooks))
     hardware, resume = runtime.on_rank(0, lambda: (runtime.hardware, resume))
     earlier = resume.record if resume else None  # the record of the resumed run, or of a new branch's parent
-    previous = earlier if resume and not resume.is_parent else None  # the same, unless it is a parent's
-    runtime.on_rank(0, lambda: _check_folder(folder, config, resumes=bool(previous)))
-    if previous:
+    resumed = earlier if resume and not resume.is_parent else None  # the same, unless it is a parent's
+    runtime.on_rank(0, lambda: _check_folder(folder, config, resumes=bool(resumed)))
+    if resumed:
         runtime.on_all(folder.require_shared)
     branch = runtime.on_rank(0, lambda: _find_branch(config, resume))
     scorer = load_leaf(SCORER)(config, runtime) if config.eval_tasks else None
@@ -86,17 +86,17 @@ def set_up(
 
     # How the data becomes batches, and how many there are.
     packing = task.packing(config, inputs, runtime)
-    epoch_tokens = previous.epoch_tokens if previous else runtime.on_rank(0, packing.epoch_tokens)
+    epoch_tokens = resumed.epoch_tokens if resumed else runtime.on_rank(0, packing.epoch_tokens)
     if epoch_tokens is None and not (config.max_steps or config.max_tokens):
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
     if packing.packer.seq_len != config.max_seq_len:
         config = refined(config, max_seq_len=packing.packer.seq_len)
-    if branch and earlier and not previous:
+    if branch and earlier and not resumed:
         branch = runtime.on_rank(0, partial(branching.follow_data, branch, earlier, inputs.data, config))
         branch = runtime.on_rank(
             0, partial(branching.with_tokens_read, branch, config, inputs.training, packing.packer, epoch_tokens)
         )
-    if not previous:
+    if not resumed:
         config = task.with_default_batch(with_device_intervals(config, hardware), hardware, epoch_tokens)
 
     # Every remaining choice.
@@ -109,10 +109,10 @@ def set_up(
     )
     data_tokens = runtime.on_rank(0, lambda: _data_tokens(config, packing, earlier, branch))
     spec = replace(spec, trained_tokens=tuple(tokens), data_tokens=data_tokens)
-    spec = _fill_the_device(spec, runtime, previous, choose_micro_batch)
-    if branch and not previous:
+    spec = _fill_the_device(spec, runtime, resumed, choose_micro_batch)
+    if branch and not resumed:
         branching.require_steps(branch, spec, epoch_tokens)
-    first_step = (newest_sound_step(folder, runtime) if previous else 0) or spec.start.step
+    first_step = (newest_sound_step(folder, runtime) if resumed else 0) or spec.start.step
     if resume and first_step:
         spec = replace(spec, extensions=resume.extensions(spec, first_step))
 
@@ -133,7 +133,7 @@ def set_up(
         folder=folder,
         progress_found=progress_found,
         record=record,
-        previous=previous,
+        resumed=resumed,
         first_step=first_step,
     )
 
@@ -325,14 +325,14 @@ def _data_tokens(config: Config, packing: Packing, earlier: RunRecord | None, br
     return packing.data_tokens() if starts_from_scratch(config) else None
 
 
-def _fill_the_device(spec: Spec, runtime: Runtime, previous: RunRecord | None, choose: ChooseMicroBatch | None) -> Spec:
+def _fill_the_device(spec: Spec, runtime: Runtime, resumed: RunRecord | None, choose: ChooseMicroBatch | None) -> Spec:
     """Choose the micro-batch where minilm chose the global batch. A resumed run keeps its own while that fits."""
     if not (
         may_pad_batch(spec.config) and has_open_micro_batch(spec.config) and runtime.hardware.has_caching_allocator
     ):
         return spec
     largest = spec.global_batch_size if choose else spec.batch_size
-    spec = with_micro_batch(spec, previous.settings.get("batch_size", largest) if previous else largest)
+    spec = with_micro_batch(spec, resumed.settings.get("batch_size", largest) if resumed else largest)
     if not choose or spec.batch_size == 1:
         return spec
     usable = min(runtime.on_all(runtime.usable_bytes))
@@ -359,9 +359,9 @@ def _record(spec: Spec, inputs: Inputs, epoch_tokens: int | None, resume: Resume
     )
     if not resume or resume.is_parent:
         return record
-    previous = resume.record
+    resumed = resume.record
     return replace(
-        record, id=previous.id, defaults=previous.defaults, follows_llama_factory=previous.follows_llama_factory
+        record, id=resumed.id, defaults=resumed.defaults, follows_llama_factory=resumed.follows_llama_factory
     )
 
 

@@ -149,7 +149,7 @@ def _stats(state: TrainState, batch: Batch, result: StepResult, figures: dict[st
         step_time_ms=1000 * seconds,
         tokens_per_s=tokens / seconds,
         skipped=result.verdict is not Verdict.PASSED,
-        aux_loss=result.totals["aux_loss"] if load else None,
+        aux_loss=result.totals.get("aux_loss") if load else None,
         expert_load_max=max(map(max, load), default=None),
         expert_load_min=min(map(min, load), default=None),
         own=own,

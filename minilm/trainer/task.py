@@ -109,7 +109,7 @@ class Task:
         if hooks.reward_fn:
             raise InputError('reward_fn belongs to Config(stage="grpo")')
 
-    def adapt(self, model: nn.Module, spec: Spec, runtime: Runtime) -> nn.Module | None:
+    def install_loss(self, model: nn.Module, spec: Spec, runtime: Runtime) -> nn.Module | None:
         """Give the model another loss, before it is divided. Return any frozen second model that this needs."""
         return None
 
@@ -140,6 +140,11 @@ class Task:
         evaluators = [self.validate_run] * bool(job.validation.tokens) + ([job.scorer] if job.scorer else [])
         return evaluators + [self._sample] * job.spec.writes_samples
 
+    def validate_run(self, job: Job, state: TrainState) -> dict[str, Any]:
+        with state.model.evaluating() as forward:
+            figures = self.validate(forward, job.validation, job.spec.config, job.spec.batch_size, job.runtime)
+        return {f"val_{name}": value for name, value in figures.items()}
+
     def validate(
         self, forward: Forward, data: AnyValidationSet, config: Config, batch_size: int, runtime: Runtime
     ) -> dict[str, float]:
@@ -149,11 +154,6 @@ class Task:
     def encode_prompt(self, job: Job, prompt: str) -> list[int]:
         """Turn a `--sample_prompt` into the tokens that the model continues."""
         return job.tokenizer.encode_prompt(prompt)
-
-    def validate_run(self, job: Job, state: TrainState) -> dict[str, Any]:
-        with state.model.evaluating() as forward:
-            figures = self.validate(forward, job.validation, job.spec.config, job.spec.batch_size, job.runtime)
-        return {f"val_{name}": value for name, value in figures.items()}
 
     def _sample(self, job: Job, state: TrainState) -> dict[str, Any]:
         prompts = [self.encode_prompt(job, prompt) for prompt in job.spec.config.sample_prompt]

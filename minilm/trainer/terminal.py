@@ -34,7 +34,8 @@ def header(job: Job, parameters: int, of_weights: str = "", of_data: str = "") -
     if "model_fn" in hooks:
         model = f"from model_fn, {hooks['model_fn']}"
     model = f"{parameters:,} parameters: {model}, vocabulary {shape.vocab_size:,}"
-    model += (" (trained on this data)" if not (spec.config.tokenizer or job.record.branch) else "") + of_weights
+    has_trained_one = not (spec.config.tokenizer or job.resumed or job.record.branch)
+    model += " (trained on this data)" * has_trained_one + of_weights
 
     names = []
     for source in job.sources:
@@ -96,9 +97,9 @@ def _start(job: Job) -> Iterator[str]:
             yield f"{source.name} {'goes on from where it was' if kept else 'is new, and starts at its beginning'}"
             if not (kept or source.choices.holds_out or source.open_validation or spec.config.val_path):
                 yield "none of it is held out, since the parent may have trained on it; to validate, give --val_path"
-    elif job.previous:
+    elif job.resumed:
         yield f"resuming from step {job.first_step}" if job.first_step else "anew, since the run has no checkpoint"
-        if (before := job.previous.steps) != spec.steps:
+        if (before := job.resumed.steps) != spec.steps:
             verb = "extending" if spec.steps > before else "shortening"
             yield f"{verb} the run from {before:,} to {spec.steps:,} steps, on the new length's schedule"
     if any(each.step == job.first_step and each.rate is not None for each in spec.extensions[-1:]):
@@ -118,7 +119,7 @@ def warn_of_idle_settings(spec: Spec) -> None:
 
 def unused_changes(job: Job) -> list[str]:
     """Return a notice, for a run with nothing left to do, of changed training settings that will have no effect."""
-    before, now = job.previous.settings if job.previous else {}, job.record.settings
+    before, now = job.resumed.settings if job.resumed else {}, job.record.settings
     changes = [
         f"{name} was {before[name]}, not {now[name]}" for name in _TRAINING if before.get(name, now[name]) != now[name]
     ]

@@ -57,7 +57,7 @@ class GRPO(SFT):
         if hooks.model_fn or hooks.loss_fn:
             raise InputError("grpo builds the model again to sample, and has its own loss; omit model_fn and loss_fn")
 
-    def adapt(self, model: nn.Module, spec: Spec, runtime: Runtime) -> None:
+    def install_loss(self, model: nn.Module, spec: Spec, runtime: Runtime) -> None:
         model.loss = PolicyLoss(spec.config.temperature)
 
     def batch_maker(self, job: Job, hooks: Hooks) -> Rollouts:
