@@ -59,7 +59,7 @@ def make_loop(args: list[str]) -> TrainingLoop:
     if not config.max_steps and not config.epochs:
         changes["max_steps"] = 1000
     if not config.data_path:
-        changes |= {"data_path": str(ROOT / "docs/*.md"), "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE}
+        changes |= {"data_path": str(ROOT / "minilm/*/*.py"), "vocab_size": config.vocab_size or DEFAULT_VOCAB_SIZE}
     config = replace(config, **changes)
     return TrainingLoop(config, Hooks(), choose_micro_batch=largest_micro_batch, make_runtime=StubRuntime)
 
