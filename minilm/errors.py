@@ -57,13 +57,13 @@ class Diverged(MinilmError):
 class Interrupted(MinilmError):
     """A signal stopped training, after a save."""
 
-    def __init__(self, signum: int, step: int) -> None:
-        super().__init__(signum, step)
+    def __init__(self, signum: int, step: int, command: str = "the same command") -> None:
+        super().__init__(signum, step, command)
         self.exit_status = 128 + signum
 
     def __str__(self) -> str:
-        signum, step = self.args
-        return f"stopped by {signal.Signals(signum).name} and saved step {step}; run the same command to resume"
+        signum, step, command = self.args
+        return f"stopped by {signal.Signals(signum).name} and saved step {step}; run {command} to resume"
 
 
 def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:

@@ -118,7 +118,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise MinilmError(
             f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
-            "make room or mend the disk, then run the same command to resume"
+            "make room or mend the disk, then run the same command, without any --overwrite, to resume"
         ) from error
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,7 +107,9 @@ def _table(models: Sequence[str], results: Sequence[Figures]) -> list[list[str]]
 
 
 def _accuracy(scores: Figures) -> str:
-    error = "" if math.isnan(scores["stderr"]) else f" +- {100 * scores['stderr']:.1f}"
+    error = (
+        f" +- {100 * scores['stderr']:.1f}" if scores["stderr"] > 0 else ""
+    )  # all right or all wrong tells no spread
     return f"{100 * scores['accuracy']:4.1f}{error}"
 
 

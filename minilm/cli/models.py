@@ -99,7 +99,7 @@ def export(args: Sequence[str]) -> None:
     elif is_gguf:
         from minilm.pretrained.gguf_file import export_gguf
 
-        kind = export_gguf(**vars(options))
+        kind = f"model in llama.cpp's {export_gguf(**vars(options))} layout"
     else:
         from minilm.pretrained.export import export as export_folder
 

@@ -293,7 +293,9 @@ class FileWatch:
 
 
 def changed_in_use(file: object) -> InputError:
-    return InputError(f"{file} changed while it was in use; restore it, then run the same command again")
+    return InputError(
+        f"{file} changed while it was in use; restore it, then run the same command, without any --overwrite"
+    )
 
 
 def fingerprint(files: list[Path]) -> str:

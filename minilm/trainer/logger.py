@@ -109,13 +109,13 @@ class Logger:
         if all(peaks):
             allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
             where = " on the fullest rank" if len(peaks) > 1 else ""
-            self.say(f"a step peaks at {allocated} allocated and {reserved} reserved{where}")
+            self.say(
+                f"a step peaks at {allocated} allocated{f' and {reserved} reserved' * (reserved != allocated)}{where}"
+            )
         if stream.tally.skipped:
             self.say(f"{stream.tally}; `minilm inspect` says where")
         if stream.tally.kept_out:
-            self.say(
-                f"{stream.tally.kept_out:,} document(s) were kept out of training, since the validation data has them"
-            )
+            self.say(f"{stream.tally.kept_out:,} record(s) or passage(s) were kept out, since they are validated on")
         if len(stream.sources) > 1:
             rows = [each.taken for each in position.sources]
             for source, taken in zip(stream.sources, rows, strict=True):

@@ -269,11 +269,16 @@ class TrainingLoop:
             self.logger.draw_loss()
         self.runtime.on_all(self.stop_requests.check_data)
         if signum:
-            raise Interrupted(signum, step)
-        ending = f"finished at {finished}" if finished else "stopped; the same command resumes"
+            raise Interrupted(signum, step, self._same_command)
+        ending = f"finished at {finished}" if finished else f"stopped; {self._same_command} resumes"
         self.logger.say_the_gain(self.progress.stats)
         self._name_the_best()
         self.logger.say(f"saved {self.folder.checkpoints.path(step)}; {ending}")
+
+    @property
+    def _same_command(self) -> str:
+        """The command that resumes this run. With `--overwrite` again, it would delete the run."""
+        return "the same command" + " (without --overwrite)" * self.spec.config.overwrite
 
     def _name_the_best(self) -> None:
         if self.saver.best not in (0, self.progress.step):
@@ -299,7 +304,7 @@ class TrainingLoop:
         self.saver.wait()
         proven = self.runtime.on_rank(0, checkpoints.newest_proven)
         self.runtime.on_rank(0, lambda: checkpoints.set_aside(proven, "diverged"))
-        advice = f"Run the same command with a --learning_rate below {self.spec.learning_rate:.3g}"
+        advice = f"Run {self._same_command} with a --learning_rate below {self.spec.learning_rate:.3g}"
         if self.spec.dtype == "float16":
             advice += ", or with --dtype bfloat16 or float32,"
         advice += f" to continue from step {proven}, the last proven checkpoint" if proven else " to start again"
@@ -312,14 +317,14 @@ class TrainingLoop:
         step, guard = self.progress.step, self.state.guard
         if step == self.job.first_step or self.saver.failed:
             return
-        way_on = "the same command goes back to the last checkpoint"
+        way_on = f"{self._same_command} goes back to the last checkpoint"
         try:
             if self.state.step != step:
                 log.warning("step %d was not saved: an update was half done; %s", step, way_on)
             elif guard.failures_in_a_row or guard.spikes:
                 log.warning("step %d was not saved: steps were being skipped; %s", step, way_on)
             elif self.saver.save_alone(step, self.checkpointer.contents(self.progress), all_ranks):
-                log.warning("saved step %d; the same command resumes", step)
+                log.warning("saved step %d; %s resumes", step, self._same_command)
         except Exception as error:  # must not hide the failure that led here
             log.warning("could not save step %d: %s; %s", step, error, way_on)
 

@@ -240,7 +240,7 @@ def test_bad_lines_are_skipped_with_their_number(tmp_path, name):
     assert whole_documents(items) == TEXTS
     assert complaints(items) == [
         *("line 5: null text", "line 6: empty text", "line 8: text is not a string", "line 9: broken JSON"),
-        *("line 10: not an object", "line 11: no field 'text'", "line 12: not UTF-8 (see --encoding)"),
+        *("line 10: not an object", "line 11: no field 'text'", "line 12: not UTF-8 (give --encoding, such as cp1252)"),
         "line 13: half of a surrogate pair",
     ]
 
@@ -376,6 +376,6 @@ def test_a_json_array_has_a_limit(tmp_path, monkeypatch, name):
 def test_a_bad_byte_costs_only_its_piece(tmp_path, pack, after):
     path = written(tmp_path, "book.txt", pack(b"a line\n" * 5000 + b"caf\xe9\n" + b"a line\n" * after))
     items = list(sources(path)[0].corpus.items())
-    assert complaints(items) == ["line 5001: not UTF-8 (see --encoding)"]
+    assert complaints(items) == ["line 5001: not UTF-8 (give --encoding, such as cp1252)"]
     assert whole_documents(items)[0].count("line") > 0.96 * (5000 + after)
     assert all(item.size < 2500 for item in items if isinstance(item, Piece))

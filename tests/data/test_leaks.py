@@ -24,7 +24,7 @@ def assert_apart(*runs):
 
 
 def kept_out(capsys):
-    return int(re.search(r"(\d+) document\(s\) were kept out", capsys.readouterr().out)[1])
+    return int(re.search(r"(\d+) record\(s\) or passage\(s\) were kept out", capsys.readouterr().out)[1])
 
 
 @pytest.fixture

@@ -163,3 +163,14 @@ def test_torchrun_restarts_from_the_last_checkpoint(make_config, torchrun):
     output = launcher.communicate(timeout=120)[0]
     assert launcher.returncode == 0 and "resuming from step" in output
     assert_same_run(config, succeed(2, fit, make_config("whole", max_steps=150))[0])
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_the_advice_to_repeat_a_command_never_leads_to_overwriting(make_config, capsys, overwrite):
+    fit(make_config(stop_step=1, overwrite=overwrite))
+    assert ("same command (without --overwrite) resumes" in capsys.readouterr().out) == overwrite
+    with pytest.raises(Interrupted) as stopped:
+        at_steps(
+            Trainer(make_config(overwrite=overwrite)), [2], "norm", lambda _: signal.raise_signal(signal.SIGINT)
+        ).fit()
+    assert ("without --overwrite" in str(stopped.value)) == overwrite

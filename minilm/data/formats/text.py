@@ -57,7 +57,7 @@ class TextFile:
 
     @property
     def undecodable(self) -> str:
-        return f"not {self.encoding.upper()} (see --encoding)"
+        return f"not {self.encoding.upper()} (give --encoding, such as cp1252)"
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
