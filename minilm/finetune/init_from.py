@@ -168,6 +168,8 @@ def _with_pretrained_settings(config: Config) -> Config:
         tokenizer = pretrained.tokenizer(config.eos_token)
         if tokenizer is None and not config.dry_run:
             raise InputError("it has no tokenizer.json; give --tokenizer the one that it was trained with")
+        if tokenizer and not (pretrained.has_tokenizer or config.vocab_size):
+            pretrained.require_tokenizer()  # a larger one is more likely another model's than an extension
         context = pretrained.inherited["context"]
         if not pretrained.run and not is_set(config, "max_seq_len"):
             config = _at_length(config, usual_length(context))

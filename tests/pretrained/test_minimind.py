@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from minilm import InputError, load
+from minilm import Config, InputError, Trainer, load
 from minilm.data.new_tokenizer import train_tokenizer
 from minilm.pretrained import model as pretrained
 from tests.finetune.parts import conversations, write_records
@@ -179,6 +179,8 @@ def test_a_tokenizer_that_cannot_be_the_models_is_refused(tmp_path, tokenizer_fi
     torch.save(minimind("3")[0] | smaller, tmp_path / "a.pth")
     with pytest.raises(InputError, match=r"300 entries, and .* only 200"):
         load(tmp_path / "a.pth", tokenizer=tokenizer_file)
+    with pytest.raises(InputError, match=r"300 entries, and .* only 200"):
+        Trainer(Config(init_from=tmp_path / "a.pth", tokenizer=tokenizer_file, out_dir=tmp_path / "run"))
     (tmp_path / "other.json").write_text(train_tokenizer(documents(50), 280).definition, encoding="utf-8")
     with pytest.raises(InputError, match="a tokenizer of its own"):
         load(reference_run.out_dir, tokenizer=tmp_path / "other.json")
