@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,9 +108,7 @@ def _table(models: Sequence[str], results: Sequence[Figures]) -> list[list[str]]
 
 
 def _accuracy(scores: Figures) -> str:
-    error = (
-        f" +- {100 * scores['stderr']:.1f}" if scores["stderr"] > 0 else ""
-    )  # all right or all wrong tells no spread
+    error = "" if math.isnan(scores["stderr"]) else f" +- {100 * scores['stderr']:.1f}"
     return f"{100 * scores['accuracy']:4.1f}{error}"
 
 
