@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
@@ -14,6 +15,7 @@ from minilm.config.settings import (
     has_no_batch_flag,
     has_open_micro_batch,
     may_pad_batch,
+    reads_examples,
     starts_from_scratch,
 )
 from minilm.config.spec import FROM_ZERO, Spec, resolve, with_micro_batch
@@ -72,12 +74,19 @@ class Planned(NamedTuple):
 
     def resolve(self, config: Config) -> Spec:
         start, hardware = self.branch.start if self.branch else FROM_ZERO, self.target.hardware
-        spec = resolve(config, config.world_size or 1, hardware, epoch_tokens=self.epoch_tokens, start=start)
-        if self.branch and (self.epoch_tokens or spec.max_steps):
+        resolved = partial(resolve, config, config.world_size or 1, hardware, start=start)
+        epoch_tokens = self._epoch_of(resolved())
+        spec = resolved(epoch_tokens=epoch_tokens)
+        if self.branch and (epoch_tokens or spec.max_steps):
             from minilm.run.branch import require_steps  # which takes torch
 
-            require_steps(self.branch, spec, self.epoch_tokens)
+            require_steps(self.branch, spec, epoch_tokens)
         return replace(spec, trained_tokens=tuple(range(self.new_rows)))  # only their number matters
+
+    def _epoch_of(self, spec: Spec) -> int | None:
+        """Return an epoch's tokens, or None if the data fills no batch, and so can only be a sample of the real one."""
+        fills_a_batch = reads_examples(spec.config) or (self.epoch_tokens or 0) >= spec.tokens_per_step
+        return self.epoch_tokens if fills_a_batch else None
 
     def vary(self, spec: Spec, **changes: Any) -> Spec:
         return self.resolve(replace(spec.as_config(), **changes))
@@ -88,7 +97,11 @@ class Planned(NamedTuple):
         usable = usable_bytes(device, layout.world_size) if config.target else None
         answers = answers or simulate_job(spec, device.hardware, usable, hooks)
         saved = {name: size for answer in answers for name, size in answer.saved.items()}
-        spent = budget(spec, device if config.target else None, sum(saved.values()), self.epoch_tokens)
+        spent = budget(spec, device if config.target else None, sum(saved.values()), self._epoch_of(spec))
+        if self.epoch_tokens and not self._epoch_of(spec):
+            notes.append(
+                f"The data's {self.epoch_tokens:,} tokens fill no batch: a run needs more, or a smaller batch."
+            )
         if config._vision:
             notes.append("Rows are assumed full of pictures. What the tower needs while it looks at one is left out.")
         if any(hooks[:1]) and not device.hardware.is_host:

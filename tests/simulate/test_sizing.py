@@ -101,9 +101,11 @@ def test_data_that_is_elsewhere_is_assumed_plentiful(tmp_path, monkeypatch, path
     assert planned.epoch_tokens is None and reason in planned.notes[0] and "plentiful" in planned.notes[0]
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"), [(["--text_field", "body"], "body"), (["--batch_size", 100_000], "less than one batch")]
-)
-def test_data_that_the_run_would_refuse_is_refused(minilm, corpus, flags, message):
-    status, out, error = minilm("pretrain", *SMALL, "--data_path", corpus, *flags, "--dry_run")
-    assert (status, out) == (2, "") and message in error
+def test_data_that_the_run_could_not_read_is_refused(minilm, corpus):
+    status, out, error = minilm("pretrain", *SMALL, "--data_path", corpus, "--text_field", "body", "--dry_run")
+    assert (status, out) == (2, "") and "body" in error
+
+
+def test_a_sample_of_less_than_a_batch_still_gives_the_memory(minilm, corpus):
+    answer = answer_to(minilm, "pretrain", *SMALL, "--data_path", corpus, "--batch_size", 100_000, "--dry_run")
+    assert answer["steps"] is None and "fill no batch" in answer["notes"][0] and answer["ranks"]
