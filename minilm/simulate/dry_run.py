@@ -97,8 +97,9 @@ class Planned(NamedTuple):
         usable = usable_bytes(device, layout.world_size) if config.target else None
         answers = answers or simulate_job(spec, device.hardware, usable, hooks)
         saved = {name: size for answer in answers for name, size in answer.saved.items()}
-        spent = budget(spec, device if config.target else None, sum(saved.values()), self._epoch_of(spec))
-        if self.epoch_tokens and not self._epoch_of(spec):
+        epoch_tokens = self._epoch_of(spec)
+        spent = budget(spec, device if config.target else None, sum(saved.values()), epoch_tokens)
+        if self.epoch_tokens and not epoch_tokens:
             notes.append(
                 f"The data's {self.epoch_tokens:,} tokens fill no batch: a run needs more, or a smaller batch."
             )

@@ -32,10 +32,9 @@ class Chat:
     ) -> None:
         saved = open_model(source, tokenizer_path)
         tokenizer = saved.require_tokenizer().parsing(parses)
-        self.tokenizer = with_template(tokenizer, read_template(template)) if template else tokenizer
-        chat_template = require_template(self.tokenizer, source)
+        self.tokenizer = for_chat(tokenizer, source, template)
         self.pictures = _open_pictures(image, saved) if image else []  # they go with the first message
-        self.encoder = Encoder(chat_template, saved.settings["_vision"] if image else None)
+        self.encoder = Encoder(ChatTemplate(self.tokenizer), saved.settings["_vision"] if image else None)
         self.stops = [*saved.stops(), self.tokenizer.entries()[self.encoder.template.end_token]]
         self.context, self.sampling = saved.inherited["context"], sampling
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -145,13 +144,15 @@ class Chat:
                     log.warning("%s", error)
 
 
-def require_template(tokenizer: Tokenizer, model: str) -> ChatTemplate:
-    if template_of(tokenizer.settings) is None:
+def for_chat(tokenizer: Tokenizer, model: str, given: str | None = None) -> Tokenizer:
+    """Return the tokenizer with the `given` chat template or its own, and refuse a `model` that has none."""
+    template = read_template(given) if given else template_of(tokenizer.settings)
+    if template is None:
         raise InputError(
             f"{model} has no chat template, so it has not learnt to chat; "
             "`minilm sft` teaches it, and `minilm generate` continues a text as it is"
         )
-    return ChatTemplate(with_template(tokenizer, template_of(tokenizer.settings)))
+    return with_template(tokenizer, template)
 
 
 def require_room(tokens: int, context: int) -> None:

@@ -22,14 +22,14 @@ from minilm.data.validation import ValidationSet
 from minilm.errors import InputError, brief, is_valid_text, printable
 from minilm.finetune.chat.conversations import Message, strings_in
 from minilm.finetune.chat.examples import Encoder
-from minilm.finetune.chat.template import Unrenderable
+from minilm.finetune.chat.template import ChatTemplate, Unrenderable
 from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, generation_config_of, logits_in
 from minilm.model.decoder import Decoder, Sums
 from minilm.model.generate import generate_rows
 from minilm.runtime.group import Runtime
 from minilm.scores.scoring import TOKENS_AT_ONCE, EncodedTask
 from minilm.scores.tasks import Tasks, open_tasks
-from minilm.tools.chat import require_room, require_template
+from minilm.tools.chat import for_chat, require_room
 from minilm.trainer.evaluation import Forward
 from minilm.trainer.task import find_task
 
@@ -75,7 +75,7 @@ def generate(  # type: ignore[misc]
     # A tuned model's tokenizer may parse special tokens, but a message that spells one stays text, as in `chat`.
     encoder = None
     if any(map(_is_messages, prompts)):
-        encoder = Encoder(require_template(tokenizer.parsing(bool(parse_special_tokens)), "the model"))
+        encoder = Encoder(ChatTemplate(for_chat(tokenizer.parsing(bool(parse_special_tokens)), "the model")))
         stops.add(tokenizer.entries()[encoder.template.end_token])
     tokenizer = tokenizer if parse_special_tokens is None else tokenizer.parsing(parse_special_tokens)
     ids = [
