@@ -13,11 +13,10 @@ import yaml
 
 from minilm.config.counterparts import counterpart
 from minilm.config.extra import typed
-from minilm.config.llama_factory import translate
 from minilm.config.settings import HOOKS, SETTINGS, Layer, coerce, kind_of
 from minilm.errors import InputError, brief, log, suggestion
 from minilm.files import RUN_FILE, reading, user_path
-from minilm.leaves import STAGES
+from minilm.leaves import LLAMA_FACTORY, STAGES, load_leaf
 
 _SHAPE = ("n_layers", "dim", "n_heads", "n_kv_heads", "ffn_dim", "max_seq_len", "rope_theta")
 
@@ -152,7 +151,7 @@ def read_settings(args: Sequence[str], stage: str | None = None) -> dict[str, An
     file = _read_yaml(path) if path else {}
     implied: dict[str, Any] = {}
     if stage or (file | flags).get("stage", "pretrain") != "pretrain":
-        file, flags, implied = translate(file, flags, unknown, stage)
+        file, flags, implied = load_leaf(LLAMA_FACTORY)(file, flags, unknown, stage)
     else:
         parser.refuse(unknown)
     flags = {name: value for name, value in flags.items() if name not in IGNORED}

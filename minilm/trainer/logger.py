@@ -13,14 +13,14 @@ from torch.distributed.tensor import DTensor
 
 from minilm.config.hardware import show_bytes
 from minilm.data.stream import BatchStream, Position
-from minilm.errors import InputError, Interrupted, MinilmError, log
+from minilm.errors import InputError, MinilmError, log
+from minilm.leaves import TRACKERS, load_leaf
 from minilm.run.job import Job
 from minilm.run.metrics import SCORES, StepStats, evaluated, to_record
 from minilm.runtime import gauges
 from minilm.runtime.gauges import PeakMeter, Timer
 from minilm.trainer.profiler import Profile
 from minilm.trainer.terminal import DataWatch, ProgressBar, say, unused_changes, warn_of_idle_settings
-from minilm.trainer.trackers import Tracker, close_trackers, start_trackers
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Logger:
         self._timer: Timer | None = None  # set while the run is open
         self._bar: ProgressBar | None = None
         self._data_watch = DataWatch(job)
-        self._trackers: list[Tracker] = []
+        self._trackers: Any = None
 
         self._unwritten: deque[_Line] = deque()
         self._unsent: _Line | None = None  # the trackers get the last line once nothing can be added to it
@@ -67,8 +67,8 @@ class Logger:
                     line.is_timed = True
                 self._write_whole_lines(wait=False)
             self._send_last_line()
-            failed = ended_by not in (None, GeneratorExit, Interrupted)
-            close_trackers(self._trackers, failed, hurry=ended_by in (Interrupted, KeyboardInterrupt))
+            if self._trackers:
+                self._trackers.close(ended_by)
             if self._bar:
                 self._bar.close()
             self._timer = self._yielded = None
@@ -83,7 +83,7 @@ class Logger:
         """Start the trackers, and first send each the steps that it lacks."""
         self._send_last_line()
         if self._runtime.is_main and self._spec.trackers:
-            self._trackers = start_trackers(self._job, more_to_come)
+            self._trackers = load_leaf(TRACKERS)(self._job, more_to_come)
 
     def begin(self, header: Callable[[], list[str]], parameters: int) -> None:
         job = self._job
@@ -211,9 +211,8 @@ class Logger:
 
     def _send_last_line(self) -> None:
         line, self._unsent = self._unsent, None
-        if line and line.is_final:
-            for tracker in self._trackers:
-                tracker.log(to_record(line.stats), line.samples)
+        if self._trackers and line and line.is_final:
+            self._trackers.log(to_record(line.stats), line.samples)
 
     # Custom metrics, from `Trainer.log`
 

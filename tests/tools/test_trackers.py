@@ -9,14 +9,14 @@ import struct
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from minilm import Config, InputError, Interrupted, Trainer
-from minilm.trainer import trackers
+from minilm.tools import trackers
 from tests.helpers import as_flags, at_steps, column, fit, metrics, succeed
 
 
@@ -141,11 +141,11 @@ def test_wandb_goes_offline_where_its_server_cannot_be_reached(make_config):
 
 @pytest.mark.parametrize("stop", [3, 4, 6])
 def test_a_resume_sends_what_a_tracker_lacks_and_nothing_twice(make_config, monkeypatch, stop):
-    got, sampled = [], []
+    got = []
 
     @contextmanager
     def recording(_run):
-        yield lambda records, samples: (got.extend(records), sampled.extend(samples))
+        yield got.extend
 
     monkeypatch.setitem(trackers.OPENERS, "wandb", recording)
     config = make_config(max_steps=6, eval_interval=3, use_wandb=True, sample_prompt="a")
@@ -153,7 +153,8 @@ def test_a_resume_sends_what_a_tracker_lacks_and_nothing_twice(make_config, monk
     with pytest.raises(Interrupted):
         at_steps(Trainer(config), [stop], "norm", lambda _: signal.raise_signal(signal.SIGTERM)).fit()
     fit(fit(config))
-    assert got == metrics(config) and "val_loss" in got[-1] and [each["step"] for each in sampled] == [3, 6]
+    assert [each.metrics for each in got] == metrics(config) and "val_loss" in got[-1].metrics
+    assert [each.number for each in got if each.samples] == [3, 6]
 
 
 def test_only_the_first_rank_tracks(make_config):
@@ -185,9 +186,11 @@ def test_a_trackers_failure_does_not_stop_training(make_config, monkeypatch, cap
     assert caplog.text.count("wandb") >= 1 and len(caplog.records) == 1
 
 
-def test_a_new_run_in_the_same_folder_is_a_new_run_to_trackers(make_config):
-    config = fit(make_config(max_steps=2))
-    ids = [Trainer(replace(config, overwrite=overwrite))._loop.job.record.id for overwrite in (False, False, True)]
+def test_a_new_run_in_the_same_folder_is_a_new_run_to_trackers(make_config, monkeypatch):
+    ids = []
+    monkeypatch.setitem(trackers.OPENERS, "wandb", lambda run: ids.append(run.id) or nullcontext(list))
+    for steps, overwrite in [(1, False), (2, False), (2, True)]:
+        fit(make_config(use_wandb=True, max_steps=steps, overwrite=overwrite))
     assert ids[0] == ids[1] != ids[2]
 
 
