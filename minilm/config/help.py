@@ -6,15 +6,18 @@ from minilm.leaves import STAGES
 
 # Each heading, keyed by the first setting under it, in the order in which the settings are declared.
 _GROUPS = {
-    **{
-        "preset": "Settings",
-        "dim": "Model",
-        "kv_lora_rank": "DeepSeek-V3",
-        "data_path": "Data",
-        "epochs": "Length and batch",
-    },
-    **{"optimizer": "Optimizer", "device": "Devices", "out_dir": "Run", "stage": "Fine-tuning"},
-    **{"teacher": "Distillation and GRPO", "sample_prompt": "Tracking", "dry_run": "Dry run"},
+    "preset": "Settings",
+    "dim": "Model",
+    "kv_lora_rank": "DeepSeek-V3",
+    "data_path": "Data",
+    "epochs": "Length and batch",
+    "optimizer": "Optimizer",
+    "device": "Devices",
+    "out_dir": "Run",
+    "stage": "Fine-tuning",
+    "teacher": "Distillation and GRPO",
+    "sample_prompt": "Tracking",
+    "dry_run": "Dry run",
 }
 _EVERYWHERE = "config data_path val_path epochs max_steps batch_size learning_rate device parallel out_dir init_from"
 _PRETRAINING = f"{_EVERYWHERE} preset dim n_layers max_seq_len use_moe tokenizer max_tokens seed branch_from"

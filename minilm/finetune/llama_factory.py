@@ -1,7 +1,6 @@
 """Translation of LLaMA-Factory's keys, and of MiniMind's flags for fine-tuning, into minilm's settings."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +11,7 @@ from minilm.config.settings import SETTINGS, coerce, to_boolean
 from minilm.errors import InputError, brief, log, suggestion
 from minilm.files import DATASET_INFO, is_hub_name, reading, user_path
 from minilm.leaves import STAGES
+from minilm.runtime import launcher
 
 SAME = {
     "beta": "dpo_beta",
@@ -168,7 +168,7 @@ def translate(
     file, flags = translated(file), translated(flags)
     if refusals:
         raise InputError(f"these settings cannot be used: {'; '.join(refusals)}")
-    if idle and os.environ.get("RANK", "0") == "0":
+    if idle and launcher.rank() == 0:
         remark = "; the model's own chat template is used, or --chat_template" if "template" in idle else ""
         log.warning(
             "these settings have no effect here, and may be removed: %s%s", ", ".join(dict.fromkeys(idle)), remark

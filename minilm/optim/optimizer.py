@@ -25,25 +25,21 @@ def learning_rate(spec: Spec, step: int) -> float:
     if last is None or last.rate is None:
         return rate
     warmup = max(_in_steps(spec.config.warmup_iters, steps), min(10, math.ceil((steps - last.step) / 3)), 1)
-    return (
-        rate if step - last.step >= warmup else min(rate, last.rate + (rate - last.rate) * (step - last.step) / warmup)
-    )
+    if step - last.step >= warmup:
+        return rate
+    return min(rate, last.rate + (rate - last.rate) * (step - last.step) / warmup)
 
 
 def _scheduled(spec: Spec, step: int, steps: int) -> float:
     peak, final, now, end = spec.learning_rate, spec.min_lr, spec.place_of(step), spec.place_of(steps)
-    warmup = (
-        round(spec.config.warmup_iters * end)
-        if spec.config.warmup_iters < 1
-        else spec.place_of(round(spec.config.warmup_iters))
-    )
+    warmup = _place_after(spec, spec.config.warmup_iters, end)
     if now <= warmup:
         return peak * now / warmup
     hold_until, decay = 0.0, spec.config.decay_iters
     if spec.config.lr_schedule == "wsd":
         hold_until = end * (1 - spec.recipe.wsd_decay_fraction) if decay is None else end - _in_steps(decay, end)
     elif decay is not None:
-        end = round(decay * end) if decay < 1 else spec.place_of(round(decay))
+        end = _place_after(spec, decay, end)
     start = max(warmup, spec.place_of(1), hold_until)
     if now <= start or spec.config.lr_schedule == "constant":
         return peak
@@ -51,6 +47,11 @@ def _scheduled(spec: Spec, step: int, steps: int) -> float:
     if spec.config.lr_schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     return final + (peak - final) * left
+
+
+def _place_after(spec: Spec, length: float, end: float) -> float:
+    """Return the place on the schedule after `length` steps or, if that is below 1, after that share of the run."""
+    return round(length * end) if length < 1 else spec.place_of(round(length))
 
 
 def _in_steps(length: float, steps: float) -> int:

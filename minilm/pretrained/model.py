@@ -185,7 +185,7 @@ class Pretrained:
 
     def held(self) -> AbstractContextManager[Path]:
         """Yield the folder with the weights, which a job that is training will not prune meanwhile."""
-        return self.run.holding(self.checkpoint) if self.run else nullcontext(self.folder)
+        return self.run.checkpoints.holding(self.checkpoint) if self.run else nullcontext(self.folder)
 
     def shape(self, held: Path) -> ModelConfig | None:
         """Return the model's `ModelConfig`, or None for a custom model from `model_fn`."""

@@ -47,9 +47,8 @@ _READING = ("val_path", "text_field", "encoding", "quoting", "split", "max_sampl
 
 
 def may_change(parent: Config) -> set[str]:
-    return (
-        _DATA | {"teacher", "extra"} | (set() if reads_examples(parent) else _CONTEXT)
-    )  # examples would be packed anew
+    context = set() if reads_examples(parent) else _CONTEXT  # examples would be packed anew
+    return _DATA | context | {"teacher", "extra"}
 
 
 # The parent and its settings
@@ -93,9 +92,8 @@ def inherit(config: Config, parents: dict[str, Any], vision: str | None) -> Conf
         taken = {name: value for name, value in taken.items() if name not in LENGTHS}
     if is_given(config, "lr_schedule") and config.lr_schedule != parents["lr_schedule"]:  # its meaning would change
         taken.pop("decay_iters", None)
-    if config.accumulation_steps or (
-        is_given(config, "batch_size") and config.batch_size > parents["global_batch_size"]
-    ):
+    has_larger_batch = is_given(config, "batch_size") and config.batch_size > parents["global_batch_size"]
+    if config.accumulation_steps or has_larger_batch:
         taken.pop("global_batch_size", None)
     config = refined(with_defaults(config, Layer.PARENT, taken), _vision=vision)
     config = refined(config, extra=parents.get("extra", {}) | config.extra)
@@ -106,7 +104,7 @@ def inherit(config: Config, parents: dict[str, Any], vision: str | None) -> Conf
 def new_branch(config: Config, parent: RunRecord) -> Branch:
     """Choose the parent's checkpoint. `follow_data` later adds how the branch's data goes on from there."""
     folder, named = _find_parent(config.branch_from or "")
-    with explaining(f"--branch_from {config.branch_from}"), folder.holding(named) as held:
+    with explaining(f"--branch_from {config.branch_from}"), folder.checkpoints.holding(named) as held:
         state = json.loads((held / STATE_FILE).read_bytes())
     step, tokens = state["step"], state["metrics"]["tokens"]
     return Branch(
@@ -165,7 +163,7 @@ def _parents_checkpoint(branch: Branch) -> Iterator[Path]:
         with explaining(f"the branch starts from {path}"):
             if parent.record().id != branch.parent_id:
                 raise InputError("another run has taken that one's place; add --overwrite to start from the new one")
-            stack.enter_context(parent.holding(path))
+            stack.enter_context(parent.checkpoints.holding(path))
         yield path
 
 
@@ -197,11 +195,10 @@ def _places(branch: Branch) -> tuple[SourcePosition, ...]:
 
 def _is_read_alike(parent: RunRecord, config: Config) -> bool:
     last, fixed = parent.config(), parent.fixed()
+    names = ("encoding", "quoting", "split", "max_samples")
     return (
         fixed["text_field"] == (config.text_field or "text")
-        and all(
-            getattr(last, name) == getattr(config, name) for name in ("encoding", "quoting", "split", "max_samples")
-        )
+        and all(getattr(last, name) == getattr(config, name) for name in names)
         and config.parse_special_tokens in (last.parse_special_tokens, fixed["parse_special_tokens"])  # asked or found
     )
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +44,8 @@ class RunFolder:
         self.usage_file, self.picture_file = self.path / "usage.json", self.path / "loss.png"
         self.samples_file = self.path / "samples.jsonl"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
-        self.checkpoints, self.incidents = (
-            CheckpointManager(self.path / "checkpoints"),
-            CheckpointManager(self.path / "incidents"),
-        )
+        self.checkpoints = CheckpointManager(self.path / "checkpoints")
+        self.incidents = CheckpointManager(self.path / "incidents")
 
     def record(self) -> RunRecord:
         if not os.path.isdir(self.path) or RUN_FILE not in self._names():  # noqa: PTH112 (pathlib's may raise)
@@ -106,23 +104,6 @@ class RunFolder:
         if tokenizer.fingerprint() != record.fingerprints["tokenizer"]:
             raise InputError(f"{self.tokenizer_file} is not the tokenizer that the run used; restore it")
         return tokenizer
-
-    @contextmanager
-    def holding(self, path: Path | None = None) -> Iterator[Path]:
-        """Yield the checkpoint at `path`, or else the newest. A job that is training will not prune it meanwhile."""
-        with ExitStack() as stack:
-            if path is None:
-                path = stack.enter_context(self.checkpoints.holding_newest())
-                if path is None:
-                    raise InputError(f"{self.path} has no checkpoint yet; let it train until its first save")
-            else:
-                with suppress(OSError):  # `find_damage` reports the cause below
-                    stack.enter_context(
-                        locked(path / checkpoint.MANIFEST, f"{path} is being removed by its run", shared=True)
-                    )
-                if problem := checkpoint.find_damage(path):
-                    raise InputError(f"{path} is damaged: {problem}; restore it, or give another checkpoint")
-            yield path
 
     def history(self) -> History:
         """Read the run's settings and metrics so far. The run may still be training."""
@@ -254,10 +235,9 @@ class RunFolder:
     def add_samples(self, samples: list[dict[str, Any]]) -> None:
         """Add one step's samples to the file, replacing any that a killed job wrote at that step or later."""
         earlier = [each for each in self.samples() if each["step"] < samples[0]["step"]]
+        lines = [json.dumps(each, ensure_ascii=False) + "\n" for each in earlier + samples]
         with writing(self.samples_file):
-            write_text(
-                self.samples_file, "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in earlier + samples)
-            )
+            write_text(self.samples_file, "".join(lines))
 
     def clear(self) -> None:
         """Remove an earlier run's results, and nothing else. `begin` replaces its other files."""
@@ -270,10 +250,9 @@ class RunFolder:
             self.reference_file(run_id).unlink(missing_ok=True)
             self.drop_kept("base", run_id)
             self.drop_kept("parent", run_id)
-            for file in filter(
-                self.is_ours, (self.metrics.path, self.usage_file, self.picture_file, self.samples_file)
-            ):
-                file.unlink(missing_ok=True)
+            for file in (self.metrics.path, self.usage_file, self.picture_file, self.samples_file):
+                if self.is_ours(file):
+                    file.unlink(missing_ok=True)
             if self._wrote_the_tokenizer():  # once run.json is replaced, nothing would show that
                 self.tokenizer_file.unlink()
 

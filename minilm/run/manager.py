@@ -19,12 +19,11 @@ from minilm.runtime.group import Runtime
 Contents = tuple[dict[str, Tensor], Mapping[str, str]]  # tensors, and JSON documents by file name
 _PATIENCE_SECONDS = 60  # how long `save_alone` waits for the other ranks' parts
 
-
 # Weights can be finite and yet ruined. This empty file marks a checkpoint from which a later step passed the guard.
 _PROVEN = "proven"
 
 
-class _Pruned(Exception):
+class _Pruned(InputError):
     """A checkpoint was removed between being listed and being read."""
 
 
@@ -48,33 +47,33 @@ class CheckpointManager:
         return sorted(int(name.removeprefix("step-")) for name in names if name.startswith("step-"))
 
     @contextmanager
-    def holding_newest(self) -> Iterator[Path | None]:
-        """Yield the newest undamaged checkpoint, or None. A job that is training will not prune it meanwhile."""
-        with ExitStack() as holds:
+    def holding(self, path: Path | None = None) -> Iterator[Path]:
+        """Yield the checkpoint at `path`, or else the newest sound one. Its run will not prune it meanwhile."""
+        with ExitStack() as locks:
 
-            def hold_and_check(path: Path) -> str | None:
+            def hold_and_check(folder: Path) -> str | None:
                 try:
-                    holds.enter_context(locked(path / checkpoint.MANIFEST, "being pruned", shared=True))
+                    locks.enter_context(locked(folder / checkpoint.MANIFEST, "being pruned", shared=True))
                 except InputError:
-                    raise _Pruned from None
+                    raise _Pruned(f"{folder} is being removed by its run") from None
                 except OSError:
                     pass  # `find_damage` reports the cause below
-                problem = checkpoint.find_damage(path)
-                if not os.path.lexists(path):
-                    raise _Pruned
+                problem = checkpoint.find_damage(folder)
+                if not os.path.lexists(folder):
+                    raise _Pruned(f"{folder} has been removed; restore it, or give another checkpoint")
                 return problem
 
-            while True:
-                try:
+            if path and (problem := hold_and_check(path)):
+                raise InputError(f"{path} is damaged: {problem}; restore it, or give another checkpoint")
+            while not path:
+                with suppress(_Pruned):  # then there is a newer one
                     step = self.newest_sound(hold_and_check)
-                    break
-                except _Pruned:  # so there is a newer one
-                    continue
-            yield self.path(step) if step else None
+                    if not step:
+                        raise InputError(f"{self.root.parent} has no checkpoint yet; let it train until its first save")
+                    path = self.path(step)
+            yield path
 
-    def newest_sound(
-        self, find_damage: Callable[[Path], str | None] = checkpoint.find_damage, warn: bool = True
-    ) -> int:
+    def newest_sound(self, find_damage: Callable[[Path], str | None], warn: bool = True) -> int:
         """Return the newest undamaged checkpoint's step, or 0 if there are no checkpoints. This changes nothing."""
         damaged = []
         for step in reversed(self.steps()):
@@ -109,10 +108,9 @@ class CheckpointManager:
     def prune(self, folder: Path) -> None:
         """Remove a checkpoint, unless it is being read or holds a user's files."""
         with suppress(InputError, PermissionError), ExitStack() as lock:
-            if (
-                folder / checkpoint.MANIFEST
-            ).exists() and sys.platform != "win32":  # where a reader blocks the renaming
-                lock.enter_context(locked(folder / checkpoint.MANIFEST, "being read"))
+            manifest = folder / checkpoint.MANIFEST
+            if manifest.exists() and sys.platform != "win32":  # where a reader blocks the renaming
+                lock.enter_context(locked(manifest, "being read"))
             checkpoint.remove(folder)
 
     def set_aside(self, after: int, label: str) -> None:

@@ -106,21 +106,15 @@ def _settings(old: dict[str, Any], sentence: re.Match[str], config_file: Path) -
 def _data_record(old: dict[str, Any], sentence: re.Match[str]) -> DataRecord:
     names, weights = re.split(r" and (?=[\d.e+-]+ of )", sentence["mix"]), [1.0]
     if len(names) > 1:
-        weights, names = (
-            [float(name.partition(" of ")[0]) for name in names],
-            [name.partition(" of ")[2] for name in names],
-        )
-    early, trains_on_all = (
-        replace(_EARLY_CHOICES, as_release_1=old.get("reading", 1) == 1),
-        sentence["validation"] == "all",
-    )
+        weights = [float(name.partition(" of ")[0]) for name in names]
+        names = [name.partition(" of ")[2] for name in names]
+    early = replace(_EARLY_CHOICES, as_release_1=old.get("reading", 1) == 1)
+    trains_on_all = sentence["validation"] == "all"
     from_parent, sources = dict(enumerate(old.get("branch", {}).get("sources", []))), []
     for place, name in enumerate(names):
         kept = from_parent.get(place) or {}
-        seq_len, holds_out = (
-            kept.get("seq_len", old["fixed"]["max_seq_len"]),
-            bool(kept.get("holds_out")) or not trains_on_all,
-        )
+        seq_len = kept.get("seq_len", old["fixed"]["max_seq_len"])
+        holds_out = bool(kept.get("holds_out")) or not trains_on_all
         sources.append(replace(early, fingerprint=name, seq_len=seq_len, holds_out=holds_out))
     from_python = bool(re.match(r"\w+ rows that begin ", names[0]))
     return DataRecord(sources, [early], weights, trains_on_all, from_python)

@@ -99,8 +99,9 @@ class RunRecord:
         found: dict[str, Any] = {
             "data_path": self.data.identity(self.config()),
             "tokenizer": self.fingerprints["tokenizer"],
+            "hooks": self.hooks,
+            "extensions": [each.step for each in self.extensions],
         }
-        found |= {"hooks": self.hooks, "extensions": [each.step for each in self.extensions]}
         if self.branch:
             found |= {"step": self.start.step, "ancestry": self.branch.ancestry}
             found["parent"] = self.branch.settings | {"seed": None}
@@ -115,8 +116,8 @@ class RunRecord:
         parts: dict[str, Any] = {
             "recipe": stored_recipe(stored["recipe"]),
             "data": DataRecord.from_json(stored["data"]),
+            "extensions": [Extension(*each) for each in stored["extensions"]],
         }
-        parts["extensions"] = [Extension(*each) for each in stored["extensions"]]
         if branch := stored["branch"]:
             sources = [each and KeptSource(*each) for each in branch["sources"]]
             parts["branch"] = Branch(**branch | {"start": Start(*branch["start"]), "sources": sources})
@@ -134,10 +135,7 @@ def _check(record: RunRecord) -> None:
     inherited, choices = record.inherited, [*record.data.sources, *record.data.val_sources]
     base = [record.base[name] for name in ("source", "checksum") if record.base or record.settings.get("lora_rank")]
     values_by_type: list[tuple[Any, list[Any]]] = [
-        (
-            str,
-            [record.id, record.fingerprints["tokenizer"], record.settings["eos_token"], *base, *record.base.values()],
-        ),
+        (str, [record.id, record.fingerprints["tokenizer"], record.settings["eos_token"], *base]),
         (str, [branch.parent, branch.parent_id, *(each.fingerprint for each in choices)]),
         (int, [record.steps, record.epoch_tokens or 0, record.settings["vocab_size"], inherited.get("context", 0)]),
         (int, [*branch.start, branch.ended_epochs, *(number for each in branch.sources if each for number in each)]),

@@ -68,10 +68,8 @@ class Resume:
         shown = refused if self.is_parent else changed
         if not shown:
             return
-        changes, path = (
-            "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in shown),
-            self.folder.path,
-        )
+        path = self.folder.path
+        changes = "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in shown)
         if self.is_parent:
             raise InputError(f"a branch of {path} cannot change this: {changes}. --init_from takes only the weights")
         other = "" if refused else f". To go on from it with this change, add --branch_from {path} as well"

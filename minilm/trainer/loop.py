@@ -70,10 +70,8 @@ class TrainingLoop:
             0 if job.starts_from_parent else job.first_step,
             before_write=self.folder.metrics.sync,  # the metrics must reach the disk before their checkpoint
         )
-        self._saves, self._evaluations = (
-            Interval(self.spec.config.save_interval),
-            Interval(self.spec.config.eval_interval),
-        )
+        self._saves = Interval(self.spec.config.save_interval)
+        self._evaluations = Interval(self.spec.config.eval_interval)
         self._last_due_save, self._best_loss = job.first_step, math.inf
         self._has_started = False
 

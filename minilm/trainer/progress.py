@@ -33,12 +33,8 @@ class Progress(NamedTuple):
     def finished(self, spec: Spec) -> str | None:
         """Return the flag whose limit has ended the run, or None if the run is unfinished."""
         if spec.max_steps and self.step >= spec.max_steps:
-            asked = spec.as_config()
-            return (
-                f"--max_steps {spec.max_steps}"
-                if asked.max_steps == spec.max_steps
-                else f"--max_tokens {asked.max_tokens}"
-            )
+            by_steps = spec.config.max_steps == spec.max_steps
+            return f"--max_steps {spec.max_steps}" if by_steps else f"--max_tokens {spec.config.max_tokens}"
         return f"--epochs {spec.epochs}" if spec.epochs and self.ended_epochs >= spec.epochs else None
 
 

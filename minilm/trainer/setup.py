@@ -42,7 +42,7 @@ from minilm.runtime.devices import HOST, compiler_problem
 from minilm.runtime.group import Runtime, job_size
 from minilm.trainer.hooks import NO_HOOKS, Hooks
 from minilm.trainer.initialiser import find_initialiser
-from minilm.trainer.task import Inputs, Packing, find_task
+from minilm.trainer.task import Inputs, Packing, Task, find_task
 
 # Given a spec, a kind of device and its usable bytes, returns the largest micro-batch that fits, up to the spec's.
 ChooseMicroBatch = Callable[[Spec, Hardware, int], int]
@@ -82,31 +82,19 @@ def set_up(
     if resume:
         now = refined(_with_absolute_paths(config), global_batch_size=batch_sizes(config, runtime.layout)[1])
         resume.require_same_run(fixed_parts(now, inputs.data, inputs.fingerprints))
-    _check_vocabulary(config, inputs.tokenizer)
 
     # How the data becomes batches, and how many there are.
-    packing = task.packing(config, inputs, runtime)
-    epoch_tokens = resumed.epoch_tokens if resumed else runtime.on_rank(0, packing.epoch_tokens)
+    config, packing, epoch_tokens, branch = _pack(config, inputs, task, resume, branch, runtime)
     if epoch_tokens is None and not (config.max_steps or config.max_tokens):
         raise InputError("the data's size is unknown, so the schedule has no length; give --max_steps or --max_tokens")
-    if packing.packer.seq_len != config.max_seq_len:
-        config = refined(config, max_seq_len=packing.packer.seq_len)
-    if branch and earlier and not resumed:
-        branch = runtime.on_rank(0, partial(branching.follow_data, branch, earlier, inputs.data, config))
-        branch = runtime.on_rank(
-            0, partial(branching.with_tokens_read, branch, config, inputs.training, packing.packer, epoch_tokens)
-        )
     if not resumed:
         config = task.with_default_batch(with_device_intervals(config, hardware), hardware, epoch_tokens)
 
     # Every remaining choice.
     config = refined(_with_absolute_paths(config), branch_from=branch and str(branching.checkpoint_of(branch)))
     spec = _resolve(config, runtime, hardware, epoch_tokens, earlier, branch)
-    tokens = (
-        earlier.trained_tokens
-        if earlier
-        else runtime.on_rank(0, lambda: initialiser.trained_tokens(config, inputs, packing))
-    )
+    find_tokens = partial(initialiser.trained_tokens, config, inputs, packing)
+    tokens = earlier.trained_tokens if earlier else runtime.on_rank(0, find_tokens)
     data_tokens = runtime.on_rank(0, lambda: _data_tokens(config, packing, earlier, branch))
     spec = replace(spec, trained_tokens=tuple(tokens), data_tokens=data_tokens)
     spec = _fill_the_device(spec, runtime, resumed, choose_micro_batch)
@@ -160,18 +148,8 @@ def measure_epoch(
     runtime, task = Runtime.alone(HOST), find_task(replace(config, teacher=None))  # whose weights are not needed
     sized, inputs = _open_inputs(config, None, parent, branch, runtime)
     sized, inputs = task.prepare(sized, inputs, parent.record if parent else None, runtime)
-    _check_vocabulary(sized, inputs.tokenizer)
-    packing = task.packing(sized, inputs, runtime)
-    sized, epoch_tokens = refined(sized, max_seq_len=packing.packer.seq_len), packing.epoch_tokens()
-    if parent and branch:
-        branch = branching.follow_data(branch, parent.record, inputs.data, sized)
-        branch = branching.with_tokens_read(branch, sized, inputs.training, packing.packer, epoch_tokens)
+    sized, _, epoch_tokens, branch = _pack(sized, inputs, task, parent, branch, runtime)
     return replace(sized, device=config.device), epoch_tokens, branch
-
-
-def _check_vocabulary(config: Config, tokenizer: Tokenizer) -> None:
-    if (config.vocab_size or 0) < tokenizer.vocab_size:
-        raise InputError(f"vocab_size {config.vocab_size} is below the tokenizer's {tokenizer.vocab_size}; omit it")
 
 
 def _refuse_dry_run_settings(config: Config) -> None:
@@ -222,17 +200,13 @@ def _open_inputs(
         bos_token=tokenizer.bos_token or ("none" if config.init_from else None),
         device=runtime.device.type,
     )
-    inherited = (
-        earlier.inherited
-        if earlier
-        else runtime.on_rank(0, lambda: find_initialiser(config).inherited(config, tokenizer))
-    )
+    find_inherited = partial(find_initialiser(config).inherited, config, tokenizer)
     return config, Inputs(
         training=data.training,
         validation=data.validation,
         tokenizer=tokenizer,
         data=data.record,
-        inherited=inherited,
+        inherited=earlier.inherited if earlier else runtime.on_rank(0, find_inherited),
         fingerprints={"tokenizer": tokenizer.fingerprint()},
     )
 
@@ -269,6 +243,28 @@ def _open_data(
     if len(set(runtime.on_all(follow))) > 1:
         raise InputError("the data has different content on different ranks; give all the same, and whole")
     return opened[0]
+
+
+def _pack(
+    config: Config, inputs: Inputs, task: Task, resume: Resume | None, branch: Branch | None, runtime: Runtime
+) -> tuple[Config, Packing, int | None, Branch | None]:
+    """Return the settings with the rows' length, the packing, an epoch's tokens, and a new branch's place in them."""
+    if (config.vocab_size or 0) < inputs.tokenizer.vocab_size:
+        raise InputError(
+            f"vocab_size {config.vocab_size} is below the tokenizer's {inputs.tokenizer.vocab_size}; omit it"
+        )
+    packing = task.packing(config, inputs, runtime)
+    if packing.packer.seq_len != config.max_seq_len:
+        config = refined(config, max_seq_len=packing.packer.seq_len)
+    if resume and not resume.is_parent:
+        return config, packing, resume.record.epoch_tokens, branch
+    epoch_tokens = runtime.on_rank(0, packing.epoch_tokens)
+    if resume and branch:
+        follow = partial(branching.follow_data, branch, resume.record, inputs.data, config)
+        branch = runtime.on_rank(
+            0, lambda: branching.with_tokens_read(follow(), config, inputs.training, packing.packer, epoch_tokens)
+        )
+    return config, packing, epoch_tokens, branch
 
 
 def _with_absolute_paths(config: Config) -> Config:

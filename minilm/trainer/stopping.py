@@ -91,11 +91,8 @@ def _ways_to_need_less(spec: Spec) -> Iterator[str]:
         yield "--recompute full"
     if not spec.config.use_flash_attn:
         yield "--use_flash_attn true"
-    yield (
-        "more processes"
-        if spec.layout.shard_size > 1 and not spec.layout.zero2
-        else "--parallel fsdp on several devices"
-    )
+    has_fsdp = spec.layout.shard_size > 1 and not spec.layout.zero2
+    yield "more processes" if has_fsdp else "--parallel fsdp on several devices"
 
 
 @contextmanager
