@@ -115,11 +115,34 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
+# Faults must be injected inside a `Trainer`. Only these functions know where its parts are.
+
+
+def optimizers_of(trainer):
+    return trainer._loop.state.optimizers
+
+
+def ddp_of(trainer):
+    return trainer._loop.state.model.wrapped
+
+
+def stream_of(trainer):
+    return trainer._loop.stream
+
+
+def step_under_way(trainer):
+    return trainer._loop.progress.step + 1
+
+
+def wait_for_the_save(trainer):
+    trainer._loop.saver.wait()
+
+
 def at_steps(trainer, steps, module, action):
     """Pass the output of `module` through `action` in the given training steps."""
 
     def hook(_module, _inputs, output):
-        if torch.is_grad_enabled() and trainer._loop.progress.step + 1 in steps:
+        if torch.is_grad_enabled() and step_under_way(trainer) in steps:
             return action(output)
 
     trainer.model.get_submodule(module).register_forward_hook(hook)

@@ -11,7 +11,7 @@ from minilm.config.defaults import with_device_batch
 from minilm.config.hardware import TARGETS
 from minilm.config.spec import resolve
 from minilm.optim.optimizer import learning_rate
-from tests.helpers import assert_same_run, column, fit
+from tests.helpers import assert_same_run, column, fit, optimizers_of
 
 
 def rates(**settings):
@@ -74,7 +74,7 @@ def test_schedules(settings, expected):
 def test_adams_betas(make_config, optimizer, written):
     betas = Config.from_args(["--adam_betas", *written]).adam_betas
     trainer = Trainer(make_config(optimizer=optimizer, adam_betas=betas))
-    (adamw,) = (each for each in trainer._loop.state.optimizers if isinstance(each, torch.optim.AdamW))
+    (adamw,) = (each for each in optimizers_of(trainer) if isinstance(each, torch.optim.AdamW))
     assert {group["betas"] for group in adamw.param_groups} == {(0.8, 0.9)}
 
 

@@ -6,7 +6,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from minilm import Trainer
 from minilm.data.order import BlockCorpus
-from tests.helpers import column, documents, fit, succeed, write_jsonl
+from tests.helpers import column, ddp_of, documents, fit, succeed, write_jsonl
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def count_reductions(config):
         reduced.append(bucket.buffer().numel())
         return allreduce_hook(group, bucket)
 
-    trainer._loop.state.model.wrapped.register_comm_hook(None, hook)
+    ddp_of(trainer).register_comm_hook(None, hook)
     trainer.fit()
     return sum(reduced) / sum(parameter.numel() for parameter in trainer.model.parameters())
 

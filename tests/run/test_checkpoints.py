@@ -13,7 +13,18 @@ import torch.distributed.checkpoint as dcp
 
 from minilm import InputError, MinilmError, Trainer, load
 from minilm.run import checkpoint
-from tests.helpers import assert_same_run, checkpoints, column, fit, metrics, rank, snapshot, spawn, succeed
+from tests.helpers import (
+    assert_same_run,
+    checkpoints,
+    column,
+    fit,
+    metrics,
+    rank,
+    snapshot,
+    spawn,
+    succeed,
+    wait_for_the_save,
+)
 
 
 def folder_of(config, step):
@@ -35,7 +46,7 @@ def fit_until_killed(config, victim, countdown):
     trainer = Trainer(config)
     for stats in trainer.steps():
         if stats.step == 4:
-            trainer._loop.saver.wait()
+            wait_for_the_save(trainer)
         if stats.step == 4 and rank() == victim:
             for name in ("mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
                 setattr(os, name, deadly(getattr(os, name)))
@@ -128,7 +139,7 @@ def fit_on_a_full_disk(config, victim):
     trainer = Trainer(config)
     for stats in trainer.steps():
         if stats.step == 7:
-            trainer._loop.saver.wait()
+            wait_for_the_save(trainer)
         if stats.step == 7 and rank() == victim:
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     documents,
     fit,
     metrics,
+    optimizers_of,
     scale_gradient,
     snapshot,
     spawn,
@@ -118,7 +119,7 @@ def test_rates_may_change_and_auto_values_are_kept(make_config, monkeypatch):
     trainer.fit()
     stored = yaml.safe_load(Path(config.out_dir, "config.yaml").read_text())
     assert (stored["dtype"], stored["learning_rate"], column(config, "lr")[2]) == ("bfloat16", 1e-4, 1e-4)
-    assert trainer._loop.state.optimizers[0].param_groups[0]["weight_decay"] == 0.5
+    assert optimizers_of(trainer)[0].param_groups[0]["weight_decay"] == 0.5
     assert not stored.keys() & {"overwrite", "stop_step", "max_minutes"}
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from minilm import Diverged, MinilmError, Trainer, load
+from minilm.runtime import launcher
 from minilm.tools.replay import replay
 from minilm.trainer.guard import Guard, Verdict
 from tests.helpers import (
@@ -18,9 +19,11 @@ from tests.helpers import (
     curve,
     fit,
     metrics,
+    optimizers_of,
     rank,
     scale_gradient,
     spawn,
+    step_under_way,
     succeed,
     whole,
 )
@@ -41,9 +44,7 @@ def incidents(config):
 def faulty(config, steps, fault):
     """The fault strikes the last rank only."""
     trainer = Trainer(config)
-    return (
-        at_steps(trainer, steps, MODULE, FAULTS[fault]) if rank() == trainer._loop.runtime.world_size - 1 else trainer
-    )
+    return at_steps(trainer, steps, MODULE, FAULTS[fault]) if rank() == launcher.world_size() - 1 else trainer
 
 
 def fit_faulty(config, steps, fault):
@@ -53,9 +54,7 @@ def fit_faulty(config, steps, fault):
 def steps_that_changed_nothing(config, fault):
     trainer, states = faulty(config, [7], fault), []
     for _ in trainer.steps():
-        slots = [
-            v for optimizer in trainer._loop.state.optimizers for s in optimizer.state.values() for v in s.values()
-        ]
+        slots = [v for optimizer in optimizers_of(trainer) for s in optimizer.state.values() for v in s.values()]
         states.append([whole(torch.as_tensor(value)) for value in [*trainer.model.parameters(), *slots]])
     return [step for step in range(2, 13) if all(map(torch.equal, states[step - 2], states[step - 1]))]
 
@@ -150,8 +149,8 @@ def test_failing_every_other_step_is_persistent_too():
 def ruin_at_step_6(config):
     """One update at a huge rate, which leaves finite weights that no step can use."""
     trainer = Trainer(config)
-    state, update = trainer._loop.state, trainer._loop.state.optimizers.step
-    state.optimizers.step = lambda lr, decay: update(1e25 if state.step == 6 else lr, decay)
+    update = optimizers_of(trainer).step
+    optimizers_of(trainer).step = lambda lr, decay: update(1e25 if step_under_way(trainer) == 6 else lr, decay)
     trainer.fit()
 
 
@@ -253,7 +252,7 @@ def test_another_exception_is_itself_and_the_last_step_is_saved(make_config, wor
 def test_a_half_applied_update_is_never_saved(make_config):
     config = make_config(save_interval=2)
     trainer = Trainer(config)
-    trainer._loop.state.optimizers[-1].register_step_pre_hook(lambda *_: 1 / (trainer._loop.progress.step - 5) and None)
+    optimizers_of(trainer)[-1].register_step_pre_hook(lambda *_: 1 / (step_under_way(trainer) - 6) and None)
     with pytest.raises(ZeroDivisionError):
         trainer.fit()
     assert checkpoints(config) == [2, 4]

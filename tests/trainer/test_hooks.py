@@ -12,7 +12,7 @@ from torch import nn
 from minilm import Attention, Block, Decoder, InputError, PackedDataset, Trainer, dry_run, evaluate, generate, load
 from minilm.model.custom import adapt, cross_entropy
 from minilm.model.layers import Kernels, use_kernels
-from tests.helpers import assert_same_run, at_steps, column, curve, fit, rank, succeed
+from tests.helpers import assert_same_run, at_steps, column, curve, fit, optimizers_of, rank, succeed
 from tests.simulate.test_accuracy import transformers_model
 
 
@@ -272,7 +272,7 @@ def one_block_replaced(config):
 
 def test_one_replaced_block_keeps_muon_but_only_from_model_fn(make_config):
     trainer = Trainer(make_config(recompute="full"), model_fn=one_block_replaced)
-    assert [len(group["params"]) for group in trainer._loop.state.optimizers[0].param_groups] == [2 * 5, 2 * 2]
+    assert [len(group["params"]) for group in optimizers_of(trainer)[0].param_groups] == [2 * 5, 2 * 2]
     trainer.model.layers["1"] = SideBySide(trainer.model.config)
     with pytest.raises(InputError, match="replace layers within model_fn"):
         trainer.fit()

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from minilm import Trainer
 from minilm.cli import main
-from minilm.config.hardware import published_peak
+from minilm.config.hardware import Hardware, published_peak
 from minilm.config.model import model_config
 from minilm.config.spec import resolve
 from minilm.model.decoder import Decoder
@@ -22,8 +23,21 @@ from minilm.runtime.gauges import PHASES
 from minilm.runtime.group import Runtime
 from minilm.runtime.tracing import ascend_kernels
 from minilm.tools.profile import verdict
-from minilm.trainer.profiler import Summary
-from tests.helpers import as_flags, assert_same_run, column, fit, metrics, rank, snapshot, succeed
+from minilm.trainer.profiler import Profile, Summary
+from tests.helpers import (
+    as_flags,
+    assert_same_run,
+    column,
+    ddp_of,
+    fit,
+    metrics,
+    optimizers_of,
+    rank,
+    snapshot,
+    step_under_way,
+    stream_of,
+    succeed,
+)
 
 HOUR = 3_600_000  # in ms
 
@@ -41,15 +55,15 @@ class Clock:
 
 def slow_down(trainer, phase, delay):
     """By `delay` once for each batch, micro-batch or update."""
-    block, batches = trainer.model.layers["1"], trainer._loop.stream.batches
+    block, batches = trainer.model.layers["1"], stream_of(trainer).batches
     if phase == "data":
-        trainer._loop.stream.batches = lambda start: (delay() or each for each in batches(start))
+        stream_of(trainer).batches = lambda start: (delay() or each for each in batches(start))
     elif phase == "forward":
         block.mlp.register_forward_hook(lambda *_: delay())
     elif phase == "backward":
         block.mlp.register_full_backward_hook(lambda *_: delay())
     else:
-        trainer._loop.state.optimizers[-1].register_step_post_hook(lambda *_: delay())
+        optimizers_of(trainer)[-1].register_step_post_hook(lambda *_: delay())
     return trainer
 
 
@@ -126,12 +140,10 @@ def on_device(monkeypatch):
             patch.setattr(gauges, "marker", lambda _: mark)
             patch.setattr(gauges, "peak_flops", lambda *_: (1e12, "made up"))
             trainer = Trainer(config)
-        trainer._loop.runtime.reduce_and_read = lambda values: (
-            device.finish() or sum_over_ranks(trainer._loop.runtime, values)
-        )
+        monkeypatch.setattr(Runtime, "reduce_and_read", lambda *args: device.finish() or sum_over_ranks(*args))
         slow_down(trainer, "forward", lambda: device.work(10))
         slow_down(trainer, "backward", lambda: device.work(20))
-        slow_down(trainer, "optimizer", lambda: device.work(100 * (trainer._loop.progress.step + 1)))
+        slow_down(trainer, "optimizer", lambda: device.work(100 * step_under_way(trainer)))
         return trainer, device
 
     return make
@@ -165,17 +177,15 @@ def test_a_line_that_waits_for_its_events_is_never_lost(make_config, on_device):
 def last_summary(config, phase):
     trainer = Trainer(config)
     if phase == "network":
-        trainer._loop.state.model.wrapped.register_comm_hook(
+        ddp_of(trainer).register_comm_hook(
             None, lambda _, bucket: allreduce_hook(None, bucket).then(lambda done: time.sleep(0.3) or done.value())
         )
     elif rank() == 1:
         slow_down(trainer, phase, lambda: time.sleep(0.3))
-    summaries, take = [], trainer._loop.logger.profile.take
-    trainer._loop.logger.profile.take = lambda: summaries.append(take())
-    trainer.fit()
-    return summaries[-1], verdict(
-        summaries[-1], 1e9, trainer._loop.spec, trainer._loop.runtime.hardware, tokenised=False
-    )
+    summaries, take = [], Profile.take
+    with mock.patch.object(Profile, "take", lambda profile: summaries.append(take(profile))):
+        trainer.fit()
+    return summaries[-1], verdict(summaries[-1], 1e9, resolve(config, 2), Hardware("cpu"), tokenised=False)
 
 
 @pytest.mark.slow
