@@ -353,7 +353,7 @@ def test_unusable_files(tmp_path, name, content, message):
 
 @pytest.mark.parametrize(("name", "line"), [("a.jsonl", 2), ("a.jsonl.gz", 2), ("a.csv", 3), ("a.parquet", 2)])
 def test_an_oversized_record_is_refused_unless_skipping_is_allowed(tmp_path, monkeypatch, name, line):
-    for module in ("formats.records", "formats.json_files", "formats.delimited"):
+    for module in ("formats.records", "formats.text", "formats.json_files", "formats.delimited"):
         monkeypatch.setattr(f"minilm.data.{module}.MAX_RECORD_BYTES", 1000)
     path = save(tmp_path / name, ["short", "long" * 900, "again"])
     with pytest.raises(InputError, match=f" {line}: longer than 32 MiB"):

@@ -4,9 +4,10 @@ A new format is a file here and a branch in `open_file`. It gives a `RangeReader
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from minilm.data.formats import json_files, plain, text
+from minilm.data.formats import arrays, delimited, json_files, megatron, plain, text
 from minilm.data.items import Item, Part, RangeReader, Reading, refuse_lfs_pointer
 from minilm.errors import InputError
 from minilm.files import reading
@@ -49,31 +50,24 @@ def open_file(path: Path, how: Reading) -> RangeReader | list[Part]:
             raise InputError(f"{path} is empty, which such a file never is; download or copy it again")
         index = partner(path, ".idx") if last_suffix == ".bin" else None
         if index:
-            from minilm.data.formats.megatron import TokenReader
-
-            return TokenReader(path, index, how.piece_size)
+            return megatron.TokenReader(path, index, how.piece_size)
         is_arrow = start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))
         if is_arrow or start.startswith(b"PAR1\x15") or suffix in _COLUMNAR:
             if last_suffix != suffix and not start.startswith(b"PAR1"):
                 raise InputError(f"{path} must be unpacked, since its format is read by seeking")
-            from minilm.data.formats import columnar
+            from minilm.data.formats import columnar  # pyarrow is slow to import
 
             is_parquet = start.startswith(b"PAR1") or (suffix == ".parquet" and not is_arrow)
             return (columnar.open_parquet if is_parquet else columnar.open_arrow)(path, how)
         if last_suffix == ".npy" or (last_suffix == ".bin" and b"\0" in start and not text.compression_of(start)):
-            from minilm.data.formats.arrays import ArrayReader
+            return arrays.ArrayReader(path, how.piece_size, how.end_id)
 
-            return ArrayReader(path, how.piece_size, how.end_id)
-
-        file, head = text.open_text(path, how.encoding)
+        file, head = text.open_text(path, text.compression_of(start), how.encoding)
         unfamiliar = suffix not in (*RECORDS, *(how.text_suffixes or (*PROSE, *CODE)))
         if suffix in _JSON or (unfamiliar and json_files.looks_like_json(head)):
             return json_files.open_json(file, head, how, is_jsonl=suffix in (".jsonl", ".ndjson"))
-        if suffix in _TABLES or unfamiliar:
-            from minilm.data.formats import delimited
-
-            if suffix in _TABLES or delimited.looks_like_a_table(file, head, how):
-                return delimited.open_delimited(file, head, how)
+        if suffix in _TABLES or (unfamiliar and delimited.looks_like_a_table(file, head, how)):
+            return delimited.open_delimited(file, head, how)
         return plain.open_plain(file, how)
 
 
@@ -82,11 +76,9 @@ def as_parts(reader: RangeReader | list[Part], size: int = 4 << 20) -> list[Part
     if isinstance(reader, list):
         return reader
 
-    def part(start: int, stop: int) -> Part:
-        def read() -> Iterator[Item]:
-            with reading(reader.path):
-                yield from reader.read(start, stop)
+    def read(start: int) -> Iterator[Item]:
+        with reading(reader.path):
+            yield from reader.read(start, min(start + size, reader.size))
 
-        return Part(read, stop - start)
-
-    return [part(at, min(at + size, reader.size)) for at in range(0, reader.size, size)]
+    starts = range(0, reader.size, size)
+    return [Part(partial(read, at), min(size, reader.size - at), tokenised=reader.tokenised) for at in starts]

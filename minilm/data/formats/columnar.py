@@ -34,8 +34,7 @@ def open_parquet(path: Path, how: Reading) -> list[Part]:
         finally:
             pa.default_memory_pool().release_unused()  # a page may have hundreds of MB, which Arrow would keep
 
-    parts = _parts([group.num_rows for group in groups], batches, partial(_items, path, "Parquet", field))
-    return [part._replace(tokenised=field.ids) for part in parts]
+    return _parts(path, "Parquet", field, [group.num_rows for group in groups], batches)
 
 
 def open_arrow(path: Path, how: Reading) -> list[Part]:
@@ -51,8 +50,7 @@ def open_arrow(path: Path, how: Reading) -> list[Part]:
             stored = table.to_batches(_PART_ROWS)
             schema, batch, rows = table.schema, stored.__getitem__, [each.num_rows for each in stored]
         field = _choose(schema, lambda: map(batch, range(len(rows))), path, how)
-    parts = _parts(rows, lambda indices: map(batch, indices), partial(_items, path, "Arrow", field))
-    return [part._replace(tokenised=field.ids) for part in parts]
+    return _parts(path, "Arrow", field, rows, partial(map, batch))
 
 
 def _rows_at_once(rows: int, size: int) -> int:
@@ -60,29 +58,27 @@ def _rows_at_once(rows: int, size: int) -> int:
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(size, 1)))
 
 
-def _parts(
-    rows: list[int], batches: Callable[[list[int]], Iterable[Any]], items: Callable[..., Iterator[Item]]
-) -> list[Part]:
-    """Join neighbouring groups of rows into parts that are large enough to be worth opening."""
+def _parts(path: Path, kind: str, field: Field, rows: list[int], batches: Callable[..., Iterable[Any]]) -> list[Part]:
+    """Join neighbouring groups of `rows` into parts that are worth opening. `batches` reads groups by their indices."""
+
+    def read(indices: list[int], row: int) -> Iterator[Item]:
+        with _reading(path, kind):
+            for batch in batches(indices):
+                batch = batch.select(_columns(field, batch.schema))
+                step = _rows_at_once(batch.num_rows, batch.nbytes)
+                for start in range(0, batch.num_rows, step):
+                    for record in _to_python(batch.slice(start, step), is_whole=bool(field.convert)):
+                        yield to_item((row, record, 0), field, path, "row")
+                        row += 1
+
     parts, indices, first, count = [], [], 1, 0
     for index, size in enumerate(rows):
         indices.append(index)
         count += size
         if count >= _PART_ROWS or index == len(rows) - 1:
-            parts.append(Part(partial(items, partial(batches, indices), first), rows=count))
+            parts.append(Part(partial(read, indices, first), rows=count, tokenised=field.ids))
             indices, first, count = [], first + count, 0
     return parts
-
-
-def _items(path: Path, kind: str, field: Field, batches: Callable[[], Iterable[Any]], row: int) -> Iterator[Item]:
-    with _reading(path, kind):
-        for batch in batches():
-            batch = batch.select(_columns(field, batch.schema))
-            step = _rows_at_once(batch.num_rows, batch.nbytes)
-            for start in range(0, batch.num_rows, step):
-                for record in _to_python(batch.slice(start, step), is_whole=bool(field.convert)):
-                    yield to_item((row, record, 0), field, path, "row")
-                    row += 1
 
 
 def _columns(field: Field, schema: Any) -> list[str]:

@@ -3,14 +3,13 @@
 import json
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from minilm.data.formats.records import USUAL, Broken, Field, NoTextField, Record, field_of, leaves, to_items
+from minilm.data.formats.records import USUAL, Broken, NoTextField, Record, field_of, leaves, to_items
 from minilm.data.formats.text import BOM, UNDECODED, TextFile
 from minilm.data.items import MAX_RECORD_BYTES, TOO_LONG, Item, Part, RangeReader, Reading
 from minilm.errors import InputError
@@ -30,7 +29,8 @@ def open_json(file: TextFile, head: str, how: Reading, is_jsonl: bool) -> RangeR
     """Open a JSON file of any of the three layouts. `is_jsonl` says that its extension is that of JSON Lines."""
     spans_lines = _spans_lines(head.replace("\r", "\n"))
     may_be_one_object = not is_jsonl and "\n" not in head.strip() and head.lstrip().startswith("{")
-    records = (_whole_records if spans_lines else _line_records)(file)
+    read = _whole_records if spans_lines else _line_records
+    records = read(file)
     first = list(islice(records, 2)) if spans_lines or may_be_one_object else []
     if may_be_one_object and [value for _, value, _ in first] == [Broken(TOO_LONG)] and not how.as_release_1:
         first = list(islice(_whole_records(file), 2))
@@ -41,11 +41,7 @@ def open_json(file: TextFile, head: str, how: Reading, is_jsonl: bool) -> RangeR
     if file.seeks and not spans_lines:
         return JsonlReader(file, how)
     field = field_of(chain(first, records), file.path, how)
-    return _as_parts(file, partial(_whole_records if spans_lines else _line_records, file), field, "line")
-
-
-def _as_parts(file: TextFile, records: Callable[[], Iterator[Record]], field: Field, unit: str) -> list[Part]:
-    return [file.as_part(lambda: to_items(records(), field, file.path, unit))._replace(tokenised=field.ids)]
+    return file.as_parts(lambda: to_items(read(file), field, file.path, "line"), field.ids)
 
 
 def _open_one_object(file: TextFile, content: Mapping[str, Any], how: Reading) -> list[Part] | None:
@@ -65,7 +61,7 @@ def _open_one_object(file: TextFile, content: Mapping[str, Any], how: Reading) -
     except NoTextField as error:
         error.is_metadata = not how.text_field
         raise
-    return _as_parts(file, records, field, "record")
+    return file.as_parts(lambda: to_items(records(), field, file.path, "record"), field.ids)
 
 
 def _question_lists(path: Path, content: Mapping[str, Any], how: Reading) -> None:
@@ -144,20 +140,13 @@ class JsonlReader:
 
 
 def _line_records(file: TextFile) -> Iterator[Record]:
-    with file.open() as text:
-        for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_BYTES + 1), ""), 1):
-            try:
-                size = len(line.encode())
-            except UnicodeEncodeError:
-                size, value = len(line), Broken(file.undecodable)
-            else:
-                line = line.removeprefix(BOM)
-                if not line.strip():
-                    continue
-                value = _parse(line) if size <= MAX_RECORD_BYTES else Broken(TOO_LONG)
-            yield number, value, size
-            while size > MAX_RECORD_BYTES and line and not line.endswith(file.newline):
-                line = text.readline(MAX_RECORD_BYTES)
+    for number, line in enumerate(file.lines(), 1):
+        try:
+            size, text = len(line.encode()), line.removeprefix(BOM)
+            if text.strip():
+                yield number, _parse(text) if size <= MAX_RECORD_BYTES else Broken(TOO_LONG), size
+        except UnicodeEncodeError:
+            yield number, Broken(file.undecodable), len(line)
 
 
 def _parse(line: str) -> Any:
@@ -184,11 +173,8 @@ def _whole_records(file: TextFile) -> Iterator[Record]:
             raise InputError(f"{file.path}, line {line}: broken JSON ({problem}); mend it, or use JSONL") from None
         end = _skip(text, end)
         source, at = text[at:end], end
-        yield (
-            line,
-            Broken(file.undecodable) if UNDECODED.search(source) else value,
-            len(source.encode(errors="replace")),
-        )
+        value = Broken(file.undecodable) if UNDECODED.search(source) else value
+        yield line, value, len(source.encode(errors="replace"))
     if is_array and text[at + 1 :].strip():
         line += text.count(file.newline, counted, _skip(text, at + 1))
         raise InputError(f"{file.path}, line {line}: more follows the JSON array; write one object on each line")

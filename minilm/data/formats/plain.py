@@ -17,7 +17,7 @@ _END = Piece("", True, 0, starts_document=False)  # for a document whose last pi
 
 
 def open_plain(file: TextFile, how: Reading) -> RangeReader | list[Part]:
-    return TextReader(file, how) if file.seeks else [file.as_part(lambda: _read_forward(file, how))]
+    return TextReader(file, how) if file.seeks else file.as_parts(lambda: _read_forward(file, how))
 
 
 def next_cut(

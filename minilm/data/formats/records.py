@@ -17,7 +17,6 @@ Keys = tuple[str, ...]  # the keys that lead to a value; empty where a record is
 Record = tuple[int, Any, int]  # its line or row, its value, and its size or 0 to take the text's
 
 USUAL = ("text", "content")
-JOINT = "\n"  # between the fields, or the entries of a list, that make one document
 _RECORDS_TO_CHOOSE_BY = 100
 _IDS, _MASK = "input_ids", "attention_mask"
 
@@ -183,7 +182,7 @@ def _text(record: Any, field: Field) -> str | Broken:
             return value if isinstance(value, Broken) else Broken("null text")
         texts = [text for text in map(_as_text, found) if text != Broken(BLANK)]
         broken = [text for text in texts if isinstance(text, Broken)]
-        value = broken[0] if broken else JOINT.join(map(str, texts))
+        value = broken[0] if broken else "\n".join(map(str, texts))
     return _as_text(value)
 
 

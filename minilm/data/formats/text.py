@@ -13,13 +13,13 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from minilm.data.items import Item, Part
+from minilm.data.items import MAX_RECORD_BYTES, Item, Part
 from minilm.errors import InputError
 from minilm.files import reading
 
@@ -30,8 +30,7 @@ _MAGIC = {
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\0",
 }
-
-
+_BUNDLE = rb"(?s)PK\x03\x04|7z\xbc\xaf|Rar!\x1a|(?=.{257}ustar).{0,256}\0"
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it begins
@@ -62,52 +61,45 @@ class TextFile:
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
         """Open the file as text, leaving its line ends and any BOM as they are."""
-        with reading(self.path), self.path.open("rb") as raw, self._decoded(raw) as text:
-            yield text
+        with _unpacked(self.path, self.compression) as (data, _):
+            yield self._as_text(data)
 
-    def as_part(self, read: Callable[[], Iterator[Item]]) -> Part:
+    def lines(self) -> Iterator[str]:
+        """Yield the lines. Of one that is too long to be a record, yield only enough to show that."""
+        with self.open() as text:
+            while line := text.readline(MAX_RECORD_BYTES + 1):
+                yield line
+                while len(line) > MAX_RECORD_BYTES and not line.endswith(self.newline):
+                    line = text.readline(MAX_RECORD_BYTES + 1)
+
+    def as_parts(self, read: Callable[[], Iterator[Item]], tokenised: bool = False) -> list[Part]:
         same = self.compression is None and self.encoding == "utf-8"
-        return Part(read, self.path.stat().st_size, expansion=None if same else self._expansion)
+        return [Part(read, self.path.stat().st_size, expansion=None if same else self._expansion, tokenised=tokenised)]
 
-    @contextmanager
-    def _decoded(self, raw: IO[bytes]) -> Iterator[IO[str]]:
-        with _unpacked(raw, self.path, self.compression) as data:
-            try:
-                yield io.TextIOWrapper(data, self.encoding, _errors(self.encoding), newline=self.newline)
-            except UnicodeError as error:
-                raise InputError(f"{self.path} is truncated, or {self.undecodable}: {error}") from None
+    def _as_text(self, data: IO[bytes]) -> IO[str]:
+        return io.TextIOWrapper(data, self.encoding, _errors(self.encoding), newline=self.newline)
 
     def _expansion(self) -> float:
-        with reading(self.path), self.path.open("rb") as raw, self._decoded(raw) as text:
-            size = 0
-            for chunk in iter(partial(text.read, 1 << 16), ""):
+        with _unpacked(self.path, self.compression) as (data, raw):
+            text, size = self._as_text(data), 0
+            while raw.tell() < 4 << 20 and size < 64 << 20 and (chunk := text.read(1 << 16)):
                 size += len(chunk.encode(errors="replace"))
-                if raw.tell() >= 4 << 20 or size >= 64 << 20:
-                    break
             return size / raw.tell()
 
 
-def open_text(path: Path, encoding: str | None) -> tuple[TextFile, str]:
-    """Detect a file's compression, encoding and line ends. Return them with its first characters."""
-    with reading(path), path.open("rb") as raw:
-        compression = compression_of(raw.read(16))
-        raw.seek(0)
-        with _unpacked(raw, path, compression) as data:
-            head = data.read(_HEAD_BYTES)
-    if head.startswith((b"PK\3\4", b"7z\xbc\xaf", b"Rar!\x1a")) or (head[257:262] == b"ustar" and b"\0" in head[:257]):
-        raise InputError(f"{path} is a zip, tar or other bundle of files; unpack it, or export its text")
-
-    file = TextFile(path, compression, _find_encoding(head, encoding), "\n")
-    try:
-        text = codecs.getincrementaldecoder(file.encoding)(_errors(file.encoding)).decode(head, len(head) < _HEAD_BYTES)
-    except UnicodeError as error:
-        raise InputError(f"{path} is truncated, or {file.undecodable}: {error}") from None
+def open_text(path: Path, compression: str | None, encoding: str | None) -> tuple[TextFile, str]:
+    """Detect a file's encoding and line ends. Return them with its first characters."""
+    with _unpacked(path, compression) as (data, _):
+        head = data.read(_HEAD_BYTES)
+        if re.match(_BUNDLE, head):
+            raise InputError(f"{path} is a zip, tar or other bundle of files; unpack it, or export its text")
+        name = _find_encoding(head, encoding)
+        text = codecs.getincrementaldecoder(name)(_errors(name)).decode(head, len(head) < _HEAD_BYTES)
     if "\0" in text[:1024] and len(re.findall("[\0-\b]", text[:1024])) > min(3, len(text) / 25):
         raise InputError(
             f"{path} is binary, in no format that minilm reads; if it is UTF-16, give --encoding utf-16-le"
         )
-    if "\r" in text[:-1] and "\n" not in text:
-        file = replace(file, newline="\r")
+    file = TextFile(path, compression, name, "\r" if "\r" in text[:-1] and "\n" not in text else "\n")
     _refuse_another_encoding(file, text, encoding)
     return file, text.removeprefix(BOM)
 
@@ -153,20 +145,22 @@ def compression_of(start: bytes) -> str | None:
 
 
 @contextmanager
-def _unpacked(raw: IO[bytes], path: Path, compression: str | None) -> Iterator[Any]:
-    if compression is None:
-        yield raw
-        return
+def _unpacked(path: Path, compression: str | None) -> Iterator[tuple[Any, IO[bytes]]]:
+    """Yield a file's unpacked content and the file itself. Name the cause if unpacking or decoding it fails."""
     kinds: dict[str, Any] = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor, "zstd": _zstd_decompressor}
-    try:
-        with gzip.open(raw) if compression == "gzip" else io.BufferedReader(_Streams(raw, kinds[compression])) as file:
-            yield file
-    except EOFError:
-        raise InputError(f"{path} is a truncated {compression} archive; download or copy it again") from None
-    except InputError:
-        raise
-    except Exception as error:  # each decompressor raises a different type
-        raise InputError(f"{path} is a damaged {compression} archive ({error}); download or copy it again") from None
+    with reading(path), path.open("rb") as raw:
+        try:
+            if compression in kinds:
+                yield io.BufferedReader(_Streams(raw, kinds[compression])), raw
+            else:
+                yield gzip.open(raw) if compression else raw, raw  # noqa: SIM115 (it holds only `raw`)
+        except UnicodeError as error:
+            raise InputError(f"{path} is truncated, or needs another --encoding: {error}") from None
+        except Exception as error:  # each decompressor raises a different type
+            if not compression or isinstance(error, InputError):
+                raise
+            state = "truncated" if isinstance(error, EOFError) else "damaged"
+            raise InputError(f"{path} is a {state} {compression} archive; download or copy it again") from error
 
 
 class _Streams(io.RawIOBase):
