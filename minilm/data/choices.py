@@ -13,9 +13,7 @@ class Choices:
 
     fingerprint: str = ""  # of the source that they are for; empty if that is unknown
     seq_len: int = 0  # the context length for which its long documents are cut
-    special_tokens: dict[str, str] = field(
-        default_factory=dict
-    )  # where each stands in the text, unless `--parse_special_tokens` decides
+    special_tokens: dict[str, str] = field(default_factory=dict)  # where each stands, unless the flag decides
     unpacks: bool | None = None
     holds_out: bool | None = None
     picks_files: bool = True  # whether other splits and copies are left out of its files

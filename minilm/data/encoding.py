@@ -36,10 +36,10 @@ def encode_pieces(pieces: Sequence[Piece | Tokens], tokenizer: Tokenizer) -> tup
         return _checked(tokens, tokenizer.vocab_size), [len(piece.ids) for piece in tokens]
     texts = [piece for piece in pieces if isinstance(piece, Piece)]
     parts = list(map(_between_marks, texts))
-    short = iter(tokenizer.encode_batch([text for text in chain.from_iterable(parts) if not _is_a_book(text)]))
+    short = iter(tokenizer.encode_batch([text for text in chain.from_iterable(parts) if len(text) <= _BOOK]))
 
     def ids_of(text: str) -> MutableSequence[int]:
-        return array("i", _encode_book(text, tokenizer)) if _is_a_book(text) else next(short)
+        return array("i", _encode_book(text, tokenizer)) if len(text) > _BOOK else next(short)
 
     encoded = []
     for piece, (first, *others) in zip(texts, parts, strict=True):
@@ -65,16 +65,9 @@ def _spells_its_start(piece: Piece, tokenizer: Tokenizer) -> bool:
     return any(token == tokenizer.bos_token and not piece.text[:at].strip() for at, token in piece.marks[:1])
 
 
-def _is_a_book(text: str) -> bool:
-    return len(text) > min(_BOOK, _LONG_TEXT)
-
-
 def _encode_book(text: str, tokenizer: Tokenizer) -> Iterator[int]:
-    if len(text) <= _LONG_TEXT:
-        yield from tokenizer.encode(text)
-        return
-    parsed = tokenizer.parses_special_tokens
-    cuts = [0, *(next_cut(text, near, _CHUNK // 2, parsed) for near in range(_CHUNK, len(text), _CHUNK)), len(text)]
+    places = range(_CHUNK, len(text), _CHUNK) if len(text) > _LONG_TEXT else ()
+    cuts = [0, *(next_cut(text, near, _CHUNK // 2, tokenizer.parses_special_tokens) for near in places), len(text)]
     for first in range(0, len(cuts) - 1, _CHUNKS_AT_ONCE):
         ends = cuts[first : first + _CHUNKS_AT_ONCE + 1]
         yield from chain.from_iterable(tokenizer.encode_batch([text[a:b] for a, b in pairwise(ends)]))

@@ -31,8 +31,6 @@ _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-package
 _FINGERPRINT_SPANS, _FINGERPRINT_SPAN_BYTES = 128, 256 << 10
 
 _Stamp = tuple[int, int, int]  # a file's size, time of last change and inode
-
-
 NOT_DATA = "as empty or of another kind"
 
 
@@ -259,10 +257,7 @@ class FileWatch:
 
     def check(self) -> None:
         now = self._stamp()
-        if now == self._stamps:
-            return
-        same_sizes = [stamp[0] for stamp in now] == [stamp[0] for stamp in self._stamps]
-        if not (same_sizes and self._content and fingerprint(self._files) == self._content):
+        if now != self._stamps and not (self._content and fingerprint(self._files) == self._content):
             self._refuse_change(self._stamps, now)
         self._stamps = now
 

@@ -124,14 +124,9 @@ def _open(
     # The order of training data depends on where it is cut, so a branch with another context leaves that as it was.
     seq_len = (flag == "data_path" and choices.seq_len) or config.max_seq_len
     source = _of_files(name, files, found, flag, how, seq_len, paths)
-    return replace(
-        source,
-        fingerprint=source.fingerprint + description,
-        paths_by_file=[_given_for(file, paths) or name for file in source.files] if source.by_file else [],
-        open_validation=partial(_of_files, name, found.validation, found, "val_path", how, config.max_seq_len)
-        if found.validation
-        else None,
-    )
+    source = replace(source, fingerprint=source.fingerprint + description)
+    validation = partial(_of_files, name, found.validation, found, "val_path", how, config.max_seq_len)
+    return replace(source, open_validation=validation) if found.validation else source
 
 
 def _find(paths: list[str], config: Config, flag: str, how: Reading, choices: Choices) -> Found:
@@ -172,7 +167,7 @@ def _of_files(
         watch=watch,
         notices=how.notices,
         by_file=list(parts.values()) if shares_by_file else [],
-        paths_by_file=[name] * len(files) if shares_by_file else [],
+        paths_by_file=[_given_for(file, paths) or name for file in files] if shares_by_file else [],
     )
     if not how.max_samples:
         return source

@@ -4,11 +4,10 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -144,33 +143,18 @@ def prepare(
 
     The tokenizer uses all cores, while this thread reads and writes.
     """
-    documents = tokens = 0
-    with _new_pair(ids_path, index_path) as (ids_file, index_file), ThreadPoolExecutor(2) as pool:
-        writer = TokenWriter(ids_file, tokenizer.vocab_size)
-        jobs = (
-            (pool.submit(encode_pieces, pieces, tokenizer), [piece.ends_document for piece in pieces])
-            for pieces in chunks
-        )
-        ahead = deque(islice(jobs, 2))
-        while ahead:
-            encoding, ends = ahead.popleft()
-            ahead.extend(islice(jobs, 1))
-            ids, lengths = encoding.result()
-            writer.add(ids, lengths, ends)
-            documents, tokens = documents + sum(ends), tokens + len(ids)
-        chunks.check(max_bad_records)
-        writer.write_index(index_file)
-    return documents, tokens
-
-
-@contextmanager
-def _new_pair(ids_path: Path, index_path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
     try:
-        with (
-            staged(index_path) as stage,
-            (stage / ids_path.name).open("wb") as ids_file,
-            (stage / index_path.name).open("wb") as index_file,
-        ):
-            yield ids_file, index_file
+        with staged(index_path) as stage, (stage / ids_path.name).open("wb") as file, ThreadPoolExecutor(2) as pool:
+            writer = TokenWriter(file, tokenizer.vocab_size)
+            jobs = ((pool.submit(encode_pieces, own, tokenizer), [p.ends_document for p in own]) for own in chunks)
+            ahead = deque(islice(jobs, 2))
+            while ahead:
+                encoding, ends = ahead.popleft()
+                ahead.extend(islice(jobs, 1))
+                writer.add(*encoding.result(), ends)
+            chunks.check(max_bad_records)
+            with (stage / index_path.name).open("wb") as index_file:
+                writer.write_index(index_file)
     except OSError as error:
         raise InputError(f"cannot write {ids_path}: {error.strerror}; make room, or change --out") from None
+    return writer.documents, writer.tokens

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -38,32 +39,45 @@ class AnyValidationSet(Protocol):
     def bits_per_byte(self, total_loss: float) -> float: ...
 
 
-class ValidationSet:
+class _Packed:
+    """Tokens in file order, which are cut into batches when they are needed."""
+
+    def __init__(self, taken: Iterable["_Taken"], packer: Packer) -> None:
+        # An end-of-document token goes first, as it does before any document in training.
+        self._arrays = [np.array([packer.tokenizer.eos_id], np.int32), *(ids for each in taken for ids in each.packed)]
+        self._packer, self.tokens = packer, sum(map(len, self._arrays)) - 1
+
+    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        """Yield this rank's batches, equally many on every rank. The last are padded with ignored targets."""
+        seq_len, document_mask = self._packer.seq_len, self._packer.document_mask
+        batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size))) or 1
+        size, whole = batch_size * seq_len, np.concatenate(self._arrays)
+        for first in range(0, self.tokens, size * world_size):
+            packed = whole[first + rank * size :][: size + 1]
+            rows, _ = cut_rows(np.pad(packed, (0, size + 1 - len(packed))), seq_len)
+            batch = to_batch(rows, document_mask)
+            batch.targets[torch.arange(size).view(batch_size, seq_len) >= len(packed) - 1] = IGNORE
+            yield batch
+
+
+class ValidationSet(_Packed):
     """Packed validation text. Sources share `max_tokens` (0 for all) by weight, and a source's files equally."""
 
     def __init__(self, sources: Sequence[Source], packer: Packer, max_tokens: int = 0) -> None:
-        tokenizer = packer.tokenizer
         taken: list[_Taken] = []
         for source in sources:
             room = max(1, round(max_tokens * source.weight)) if max_tokens else _ALL
-            taken += _share_out(source.shares(), room, tokenizer)
-        # An end-of-document token goes first, as it does before any document in training.
-        first, named = np.array([tokenizer.eos_id], np.int32), list(zip(share_names(sources), taken, strict=True))
-
-        def packed(wanted: Collection[str]) -> _Packed:
-            return _Packed([first, *(array for name, each in named if name in wanted for array in each.packed)], packer)
-
-        names = list(dict.fromkeys(name for name, each in named if each.tokens))
-        self._whole = packed(names)
-        # Each part is packed by itself, so that its loss does not depend on the others.
-        joined = any(source.choices.as_release_1 for source in sources)
-        self.parts = {"": self._whole} if joined and names else {name: packed([name]) for name in names}
-        self.tokens = sum(each.tokens for each in taken)
+            taken += _share_out(source.shares(), room, packer.tokenizer)
+        super().__init__(taken, packer)
         self.bytes, self.lost_bytes = sum(each.bytes for each in taken), sum(each.lost_bytes for each in taken)
         self.tally = sum((each.tally for each in taken), Tally())
 
-    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
-        return self._whole.batches(batch_size, rank, world_size)
+        # Each part is packed by itself, so that its loss does not depend on the others.
+        by_name, joined = defaultdict(list), any(source.choices.as_release_1 for source in sources)
+        for name, each in zip(share_names(sources), taken, strict=True):
+            if each.tokens:
+                by_name["" if joined else name].append(each)
+        self.parts = {name: _Packed(own, packer) for name, own in by_name.items()}
 
     def bits_per_byte(self, total_loss: float) -> float:
         return bits_per_byte(total_loss, self.bytes, self.lost_bytes)
@@ -90,23 +104,6 @@ def short_names(paths: Sequence[str]) -> list[str]:
         if len(set(names.values())) == len(names):
             return [names[path] for path in paths]
     return [f"source_{list(parts).index(path) + 1}" for path in paths]
-
-
-class _Packed:
-    def __init__(self, arrays: list[np.ndarray], packer: Packer) -> None:
-        self._arrays, self._packer, self.tokens = arrays, packer, sum(map(len, arrays)) - 1
-
-    def batches(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
-        """Yield this rank's batches, equally many on every rank. The last are padded with ignored targets."""
-        seq_len, document_mask = self._packer.seq_len, self._packer.document_mask
-        batch_size = min(batch_size, math.ceil(self.tokens / (seq_len * world_size))) or 1
-        size, whole = batch_size * seq_len, np.concatenate(self._arrays)
-        for first in range(0, self.tokens, size * world_size):
-            packed = whole[first + rank * size :][: size + 1]
-            rows, _ = cut_rows(np.pad(packed, (0, size + 1 - len(packed))), seq_len)
-            batch = to_batch(rows, document_mask)
-            batch.targets[torch.arange(size).view(batch_size, seq_len) >= len(packed) - 1] = IGNORE
-            yield batch
 
 
 @dataclass

@@ -83,6 +83,7 @@ def test_any_pieces_of_a_text_give_the_document_once(tmp_path_factory, parts, pi
 
 @pytest.mark.parametrize("name", ["book.txt", "book.txt.gz", "book.jsonl"])
 def test_cutting_a_long_document_changes_none_of_its_tokens(tmp_path, tokenizer, name, monkeypatch):
+    monkeypatch.setattr("minilm.data.encoding._BOOK", 1000)
     monkeypatch.setattr("minilm.data.encoding._LONG_TEXT", 1000)
     monkeypatch.setattr("minilm.data.encoding._CHUNK", 400)
     text, sizes = "\n\n  ".join(documents(300)), []

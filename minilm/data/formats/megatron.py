@@ -111,9 +111,11 @@ class TokenWriter:
     def __init__(self, ids: BinaryIO, vocab_size: int) -> None:
         self._file, self._code = ids, 8 if vocab_size < 65_500 else 4
         self._lengths, self._documents, self._open = array("i"), array("q", [0]), 0
+        self.documents = self.tokens = 0
 
     def add(self, ids: np.ndarray, lengths: list[int], ends_document: list[bool]) -> None:
         self._file.write(ids.astype(_TYPES[self._code]).tobytes())
+        self.documents, self.tokens = self.documents + sum(ends_document), self.tokens + len(ids)
         for length, ends in zip(lengths, ends_document, strict=True):
             if self._open + length > _MAX_LENGTH:
                 self._end_sequence()
