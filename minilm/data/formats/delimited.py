@@ -128,7 +128,8 @@ def _records(file: TextFile, header: _Header, line_end: str, how: Reading) -> It
         elif names:
             header, cells = header._replace(names=names), names
         if (any(cells) or source.strip() == '""') and not (cells == header.names and len(cells) > 1):
-            value = Broken(file.undecodable) if UNDECODED.search(source) else _by_name(row, header, line_end)
+            value = _by_name(row, header, line_end, is_whole=bool(how.choose))
+            value = Broken(file.undecodable) if UNDECODED.search(source) else value
             yield number, value, len(source.encode(errors="replace"))
 
 
@@ -160,8 +161,10 @@ def _rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str] | Br
 
 def _as_a_header(cells: list[str], header: _Header) -> list[str] | None:
     """Return the cells as column names if, ignoring case, they name the text's columns and at least two known ones."""
+    if header.wanted[0].lower() not in (cell[:200].lower() for cell in cells):  # as in nearly every row
+        return None
     known = {name.lower(): name for name in header.names if name}
-    names = [known.get(cell.lower(), cell) if len(cell) < 200 else cell for cell in cells]
+    names = [known.get(cell.lower(), cell) for cell in cells]
     return names if set(header.wanted) <= set(names) and len(set(names) & set(known.values())) > 1 else None
 
 
@@ -175,8 +178,12 @@ def _are_rows(lines: list[str], header: _Header) -> bool:
     return len(numeric) == 1 and (delimiter == "\t" or any(numeric.pop()))  # verse may well have a comma in each line
 
 
-def _by_name(row: list[str], header: _Header, line_end: str) -> dict[str, str] | Broken:
+def _by_name(row: list[str], header: _Header, line_end: str, is_whole: bool) -> dict[str, str] | Broken:
+    """Return the text's cells by their names, or if `is_whole` all the cells."""
     if any(cell.strip() for cell in row[len(header.names) :]):
         return Broken("more cells than the header has")
-    record = {name: cell.replace(line_end, "\n") for name, cell in zip(header.names, row, strict=False)}
-    return Broken("too few cells") if record.keys().isdisjoint(header.wanted) else record
+    columns = [column for column in map(header.names.index, header.wanted) if column < len(row)]
+    if not columns:
+        return Broken("too few cells")
+    cells = zip(header.names, row, strict=False) if is_whole else [(header.names[at], row[at]) for at in columns]
+    return {name: cell.replace(line_end, "\n") for name, cell in cells}
