@@ -156,11 +156,13 @@ def _unpacked(path: Path, compression: str | None) -> Iterator[tuple[Any, IO[byt
                 yield gzip.open(raw) if compression else raw, raw  # noqa: SIM115 (it holds only `raw`)
         except UnicodeError as error:
             raise InputError(f"{path} is truncated, or needs another --encoding: {error}") from None
+        except EOFError:
+            raise InputError(f"{path} is a truncated {compression} archive; download or copy it again") from None
         except Exception as error:  # each decompressor raises a different type
             if not compression or isinstance(error, InputError):
                 raise
-            state = "truncated" if isinstance(error, EOFError) else "damaged"
-            raise InputError(f"{path} is a {state} {compression} archive; download or copy it again") from error
+            problem = f"{path} is a damaged {compression} archive ({error})"
+            raise InputError(f"{problem}; download or copy it again") from None
 
 
 class _Streams(io.RawIOBase):
