@@ -23,7 +23,7 @@ _LINES_ABOVE_A_HEADER = 20
 
 # This is a second copy of the parser under `csv`, whose limit on a cell is too low and is a global of the module.
 csv: Any = importlib.util.module_from_spec(importlib.util.find_spec("_csv"))  # type: ignore[arg-type]
-csv.__loader__.exec_module(csv)
+csv.__spec__.loader.exec_module(csv)
 csv.field_size_limit(MAX_RECORD_BYTES + 1)
 
 
