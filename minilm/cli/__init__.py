@@ -1,47 +1,23 @@
-"""The `minilm` command: parse, call, print. Commands import torch only once their arguments are valid."""
+"""The `minilm` command: parse, call, print."""
 
-import argparse
 import errno
 import io
 import logging
-import math
 import os
 import pkgutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, TextIO
+from typing import TextIO
 
-from minilm.errors import Diverged, InputError, Interrupted, MinilmError, printable, suggestion
+from minilm.cli import train
+from minilm.cli.commands import COMMANDS
+from minilm.config.flags import Parser
+from minilm.errors import Diverged, InputError, Interrupted, MinilmError, suggestion
 from minilm.leaves import STAGES
 from minilm.runtime import launcher
-
-# The commands beside those of `STAGES`. Each is a function of its arguments, in the file named here.
-# Its docstring is its line in `minilm --help`.
-COMMANDS = {
-    "plan": "plan:plan",
-    "tokenizer": "data:tokenizer",
-    "inspect": "data:inspect",
-    "prepare": "data:prepare",
-    "eval": "evaluate:evaluate",
-    "generate": "models:generate",
-    "chat": "models:chat",
-    "export": "models:export",
-    "replay": "models:replay",
-    "profile": "train:profile",
-    "report": "runs:report",
-    "baseline": "runs:baseline",
-    "compare": "runs:compare",
-}
-
-
-def find_command(name: str) -> Callable[[Sequence[str]], None]:
-    if name in STAGES:
-        return partial(pkgutil.resolve_name("minilm.cli.train:train"), name)
-    return pkgutil.resolve_name(f"minilm.cli.{COMMANDS[name]}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,20 +40,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, args: list[str]) -> None:
+    known = STAGES | COMMANDS
     if name in ("-h", "--help"):
         print("usage: minilm COMMAND [--help]\n")
-        summaries = {name: stage.summary for name, stage in STAGES.items()}
-        summaries |= {name: str(find_command(name).__doc__) for name in COMMANDS}
-        print("\n".join(f"  {name:11}{summary}" for name, summary in summaries.items()))
+        print("\n".join(f"  {name:11}{each.summary}" for name, each in known.items()))
         return
-    if name not in (known := [*STAGES, *COMMANDS]):
+    if name not in known:
         hint = suggestion(name, known) or f"; choose one of {', '.join(known)}"
         raise InputError(f"unknown command {name!r}{hint}")
     try:
-        find_command(name)(args)
-        # A run's result is its folder, and the other commands' is what they print.
-        if name not in STAGES:
-            sys.stdout.flush()
+        if name in STAGES:
+            train.train(name, args)
+        else:
+            _call(name, args)
+            sys.stdout.flush()  # what it prints is its result, whereas a run's is its folder
     except BrokenPipeError:  # as with `| head`
         pass
     except PermissionError as error:
@@ -86,6 +62,16 @@ def _run(name: str, args: list[str]) -> None:
         if error.errno != errno.ENOSPC:
             raise
         raise MinilmError(f"cannot write {error.filename or 'the output'}: {error.strerror}") from None
+
+
+def _call(name: str, args: list[str]) -> None:
+    summary, function, add_flags = COMMANDS[name]
+    flags = {"args": args}
+    if add_flags:
+        parser = Parser(name, summary)
+        add_flags(parser)
+        flags = vars(parser.read(args))
+    pkgutil.resolve_name(f"minilm.cli.{function}")(**flags)
 
 
 def _flush_or_discard(stream: TextIO | None) -> None:
@@ -109,24 +95,3 @@ def _report(error: MinilmError) -> None:
         return
     with suppress(OSError):  # the terminal may be gone
         print(f"minilm: {error}", file=sys.stderr)
-
-
-def say(line: str) -> None:
-    print(printable(line))
-
-
-def say_table(rows: Sequence[Sequence[str]], notes: Sequence[str]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in [*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), *notes]:
-        say(line)
-
-
-def between(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
-        return kind(text)
-
-    convert.__name__ = kind.__name__  # argparse's message for a ValueError names it
-    return convert

@@ -19,7 +19,6 @@ from minilm.simulate.request import expandable_segments
 
 
 def plan(args: Sequence[str]) -> None:
-    """Find settings that fit --world_size devices of a --target, for pretrain's flags"""
     config = read_config("plan", args)
     if config is None:
         return

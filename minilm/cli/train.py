@@ -1,4 +1,4 @@
-"""The commands that train."""
+"""The commands that train. They import torch only once the flags are valid, and a leaf only if it is needed."""
 
 import json
 import os
@@ -46,7 +46,6 @@ def _dry_run(config: Config) -> None:
 
 
 def profile(args: Sequence[str]) -> None:
-    """Time and trace a few steps with pretrain's flags, and say what bounds them"""
     config = read_config("profile", args)
     if config:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would print a line as it starts and stops

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +22,20 @@ class Chat:
 
     def __init__(
         self,
-        source: str,
+        model: str,
         device: str,
-        template: str | None,
+        chat_template: str | None,
         system: str | None,
         parses: bool,
         image: Sequence[str] = (),
-        tokenizer_path: str | None = None,
+        tokenizer: str | None = None,
         **sampling: Any,
     ) -> None:
-        saved = open_model(source, tokenizer_path)
-        tokenizer = saved.require_tokenizer().parsing(parses)
-        self.tokenizer = for_chat(tokenizer, source, template)
+        saved = open_model(model, tokenizer)
         self.pictures = _open_pictures(image, saved) if image else []  # they go with the first message
-        self.encoder = Encoder(ChatTemplate(self.tokenizer), saved.settings["_vision"] if image else None)
-        self.stops = [*saved.stops(), self.tokenizer.entries()[self.encoder.template.end_token]]
+        vision = saved.settings["_vision"] if image else None
+        self.encoder = chat_encoder(saved.require_tokenizer().parsing(parses), model, chat_template, vision)
+        self.stops = [*saved.stops(), end_of_turn(self.encoder)]
         self.context, self.sampling = saved.inherited["context"], sampling
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.history: list[Message] = []
@@ -44,38 +44,25 @@ class Chat:
 
     def answer(self, question: str) -> Iterator[str]:
         """Yield the answer a few characters at a time. The history keeps as much of it as the caller consumed."""
-        typed = question + "".join(message["content"] for message in self.system)
-        if not is_valid_text(typed):
+        if not is_valid_text(question + "".join(message["content"] for message in self.system)):
             raise InputError("the message is not valid text in this terminal's encoding")
         asked, wanted = self._message(question), self.sampling["max_new_tokens"]
-        text = self._prompt(asked, room=min(wanted, self.context // 4))
-        prompt = text.ids.tolist()
-        options = self.sampling | {"max_new_tokens": min(wanted, self.context - len(prompt))}
-        if text.pictures:
-            options["pictures"] = (self.encoder.placeholders.shown(text.ids, text.pictures),)
-        vocabulary, new = self.tokenizer, []
-
-        def tokens() -> Iterator[int]:
-            for token in generate(
-                self.model,
-                prompt,
-                vocabulary.eos_id,
-                vocabulary.vocab_size,
-                context=self.context,
-                other_stops=self.stops,
-                **options,
-            ):
-                new.append(token)
-                yield token
+        room = min(wanted, self.context // 4)
+        prompt = encode_chat(self.encoder, [*self.system, asked], self.context, self.history, room)
+        most = min(wanted, self.context - len(prompt.ids))
+        options = self.sampling | {"max_new_tokens": most, "context": self.context, "other_stops": self.stops}
+        if prompt.pictures:
+            options["pictures"] = (self.encoder.placeholders.shown(prompt.ids, prompt.pictures),)
+        ids, tokenizer = prompt.ids.tolist(), self.encoder.template.tokenizer
+        tokens, again = tee(generate(self.model, ids, tokenizer.eos_id, tokenizer.vocab_size, **options))
 
         answer = {"role": "assistant", "content": ""}
         self.history += [asked, answer]
-        for piece in vocabulary.decode_stream([], tokens()):
+        for piece in tokenizer.decode_stream([], tokens):
             answer["content"] += piece
             yield piece
-        self.cut_off_by = None
-        if len(new) == options["max_new_tokens"]:
-            self.cut_off_by = f"--max_new_tokens {wanted}" if len(new) == wanted else "the end of the model's context"
+        limit = f"--max_new_tokens {wanted}" if most == wanted else "the end of the model's context"
+        self.cut_off_by = limit if len(list(again)) == most else None
 
     def _message(self, question: str) -> Message:
         if self.history or not self.pictures:
@@ -86,33 +73,12 @@ class Chat:
         texts = texts if len(texts) == len(self.pictures) + 1 else [*[""] * len(self.pictures), question]
         return {"role": "user", "content": content_of(self.pictures, texts)}
 
-    def _prompt(self, asked: Message, room: int) -> Text:
-        """Encode the conversation, dropping old turns to leave `room` for the answer. The system message stays."""
-        for dropped in range(0, len(self.history) + 1, 2):
-            try:
-                prompt = self.encoder.prompt_with_pictures([*self.system, *self.history[dropped:], asked])
-            except Unrenderable as error:
-                raise InputError(f"the conversation is {error}") from None
-            if len(prompt.ids) + room <= self.context:
-                break
-        require_room(len(prompt.ids), self.context)
-        if dropped:
-            log.warning("(the context is full, so the oldest %d message(s) are forgotten)", dropped)
-            del self.history[:dropped]
-        return prompt
-
     def print_answer(self, question: str) -> None:
-        texts, on_a_terminal, has_begun = self.answer(question), sys.stdout.isatty(), False
-        try:
-            for text in texts:
-                has_begun = True
-                if on_a_terminal:  # a model's output must not send control codes to the terminal
-                    text = "".join(each if each in "\n\t" else printable(each) for each in text)
-                print(text, end="", flush=True)
-            has_begun = True
-        finally:
-            if has_begun:
-                print(flush=True)
+        for text in self.answer(question):
+            if sys.stdout.isatty():  # a model's output must not send control codes to the terminal
+                text = "".join(each if each in "\n\t" else printable(each) for each in text)
+            print(text, end="", flush=True)
+        print(flush=True)
         if self.cut_off_by:
             log.warning("(cut off by %s)", self.cut_off_by)
 
@@ -139,25 +105,50 @@ class Chat:
                 try:
                     self.print_answer(line)
                 except KeyboardInterrupt:
-                    continue
+                    print()
                 except InputError as error:
                     log.warning("%s", error)
 
 
-def for_chat(tokenizer: Tokenizer, model: str, given: str | None = None) -> Tokenizer:
-    """Return the tokenizer with the `given` chat template or its own, and refuse a `model` that has none."""
+def chat_encoder(tokenizer: Tokenizer, model: str, given: str | None = None, vision: str | None = None) -> Encoder:
+    """Return an encoder with the `given` chat template or the tokenizer's own, and refuse a `model` that has none."""
     template = read_template(given) if given else template_of(tokenizer.settings)
     if template is None:
         raise InputError(
             f"{model} has no chat template, so it has not learnt to chat; "
             "`minilm sft` teaches it, and `minilm generate` continues a text as it is"
         )
-    return with_template(tokenizer, template)
+    return Encoder(ChatTemplate(with_template(tokenizer, template)), vision)
 
 
-def require_room(tokens: int, context: int) -> None:
-    if tokens >= context:
+def end_of_turn(encoder: Encoder) -> int:
+    return encoder.template.tokenizer.entries()[encoder.template.end_token]
+
+
+def encode_chat(
+    encoder: Encoder, messages: Sequence[Message], context: int, history: list[Message] | None = None, room: int = 0
+) -> Text:
+    """Encode the prompt that asks for an answer to the last of the `messages`.
+
+    A `history` goes just before that message. Its oldest turns are removed from it, to leave `room` for the answer.
+    """
+    *before, asked = messages
+    if asked["role"] == "assistant":
+        raise InputError("the last message is the assistant's, so there is nothing to answer")
+    history = history or []
+    for dropped in range(0, len(history) + 1, 2):
+        try:
+            prompt = encoder.prompt_with_pictures([*before, *history[dropped:], asked])
+        except Unrenderable as error:
+            raise InputError(f"the conversation is {error}") from None
+        if len(prompt.ids) + room <= context:
+            break
+    if (tokens := len(prompt.ids)) >= context:
         raise InputError(f"the message takes {tokens:,} tokens, and the model's context has {context:,}; shorten it")
+    if dropped:
+        log.warning("(the context is full, so the oldest %d message(s) are forgotten)", dropped)
+        del history[:dropped]
+    return prompt
 
 
 def _open_pictures(paths: Sequence[str], saved: Pretrained) -> list[Any]:

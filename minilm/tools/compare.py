@@ -11,14 +11,11 @@ import numpy as np
 
 from minilm.errors import InputError
 from minilm.run.folder import RunFolder
-from minilm.run.metrics import History
 
 LOSS, GRAD_NORM, TIME, MEMORY = "lm loss", "grad norm", "time info", "memo info"
 FIRST_STEP = "first step"  # our addition to the format, since a branch does not begin at 1
 _METRICS = {LOSS: "loss", GRAD_NORM: "grad_norm", TIME: "step_time_ms"}
 MEMORY_KINDS = {"allocated memory": "allocated_bytes", "max allocated memory": "peak_allocated_bytes"}
-
-
 MARGINS = {LOSS: 0.02, GRAD_NORM: 0.1, TIME: 0.05, MEMORY: 0.1}
 _WARM_UP_STEPS = 5
 _ROUNDING = 1e-12  # so that a change of exactly the margin passes
@@ -32,14 +29,11 @@ class Baseline:
     first_step: int = 1
 
     @classmethod
-    def read(cls, path: Path) -> "Baseline":
-        """Read a baseline from a run folder or a JSON file."""
-        if path.is_dir():
-            return cls._of(RunFolder(path).history())
+    def of_file(cls, path: Path) -> "Baseline":
         try:
             content = json.loads(path.read_bytes())
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; give a run folder or a baseline") from None
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not a baseline: it is not whole JSON ({error})") from None
         if not isinstance(content, dict) or not content.keys() & {*_METRICS, MEMORY}:
@@ -72,8 +66,8 @@ class Baseline:
                 raise ValueError
 
     @classmethod
-    def _of(cls, run: History) -> "Baseline":
-        curves = {}
+    def of_run(cls, folder: Path) -> "Baseline":
+        run, curves = RunFolder(folder).history(), {}
         for key, name in _METRICS.items():
             curve = np.full(run.last_step, math.nan)
             curve[run[name].steps.astype(int) - 1] = run[name].values
@@ -110,7 +104,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-def compare(a: Baseline, b: Baseline, margins: dict[str, float], skipped: Collection[str] = ()) -> list[Finding]:
+def judge(a: Baseline, b: Baseline, margins: dict[str, float], skipped: Collection[str] = ()) -> list[Finding]:
     """Judge `b` against `a`. The given margins override those in `a`'s file, which override the defaults."""
     findings = []
     for key, margin in (MARGINS | a.margins | margins).items():

@@ -1,41 +1,25 @@
 """`minilm.generate`, `evaluate` and `score`: the commands `generate` and `eval`, for a model that is in memory."""
 
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 from torch import nn
-from tqdm import tqdm
 
-from minilm.batch import IGNORE, Batch
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, coerce
-from minilm.data.packing import Packer
-from minilm.data.source import Source
 from minilm.data.sources import check_samples, open_given, open_sources
 from minilm.data.tokenizer import Tokenizer
-from minilm.data.validation import ValidationSet
-from minilm.errors import InputError, brief, is_valid_text, printable
+from minilm.errors import InputError, brief, is_valid_text
 from minilm.finetune.chat.conversations import Message, strings_in
-from minilm.finetune.chat.examples import Encoder
-from minilm.finetune.chat.template import ChatTemplate, Unrenderable
-from minilm.model.custom import GenerationConfig, cross_entropy, evaluating, generation_config_of, logits_in
-from minilm.model.decoder import Decoder, Sums
+from minilm.model.custom import GenerationConfig, generation_config_of
 from minilm.model.generate import generate_rows
-from minilm.runtime.group import Runtime
-from minilm.scores.scoring import TOKENS_AT_ONCE, EncodedTask
-from minilm.scores.tasks import Tasks, open_tasks
-from minilm.tools.chat import for_chat, require_room
-from minilm.trainer.evaluation import Forward
-from minilm.trainer.task import find_task
+from minilm.scores.tasks import open_tasks
+from minilm.tools.chat import chat_encoder, encode_chat, end_of_turn
+from minilm.tools.evaluation import measure_text, score_tasks
 
 Messages = Sequence[Message]
-_TOKENS_AT_ONCE = 2048  # per batch in evaluation, which may hold all their logits at once
-_progress = partial(tqdm, delay=2, mininterval=1, leave=False, bar_format="{l_bar}{bar}| {remaining} left")
 
 
 @overload
@@ -75,13 +59,15 @@ def generate(  # type: ignore[misc]
     # A tuned model's tokenizer may parse special tokens, but a message that spells one stays text, as in `chat`.
     encoder = None
     if any(map(_is_messages, prompts)):
-        encoder = Encoder(ChatTemplate(for_chat(tokenizer.parsing(bool(parse_special_tokens)), "the model")))
-        stops.add(tokenizer.entries()[encoder.template.end_token])
+        encoder = chat_encoder(tokenizer.parsing(bool(parse_special_tokens)), "the model")
+        stops.add(end_of_turn(encoder))
     tokenizer = tokenizer if parse_special_tokens is None else tokenizer.parsing(parse_special_tokens)
-    ids = [
-        _asking(encoder, prompt, context) if encoder and _is_messages(prompt) else tokenizer.encode_prompt(prompt)
-        for prompt in prompts
-    ]
+    ids = []
+    for prompt in prompts:
+        if encoder and _is_messages(prompt):
+            ids.append(encode_chat(encoder, prompt, context).ids.tolist())
+        else:
+            ids.append(tokenizer.encode_prompt(prompt))
 
     sampling = max_new_tokens, temperature, top_k, top_p, seed
     steps = list(generate_rows(model, ids, tokenizer.vocab_size, *sampling, context=context, stops=stops))
@@ -98,17 +84,6 @@ def generate(  # type: ignore[misc]
 def _is_messages(prompt: Any) -> bool:
     is_a_list = isinstance(prompt, list | tuple) and len(prompt) > 0
     return is_a_list and all(isinstance(each, dict) and "role" in each for each in prompt)
-
-
-def _asking(encoder: Encoder, messages: Messages, context: int) -> list[int]:
-    if messages[-1]["role"] == "assistant":
-        raise InputError("the last message is the assistant's, so there is nothing to answer")
-    try:
-        ids = encoder.prompt(list(messages))
-    except Unrenderable as error:
-        raise InputError(f"the conversation is {error}") from None
-    require_room(len(ids), context)
-    return ids
 
 
 def evaluate(
@@ -135,45 +110,7 @@ def evaluate(
         open_sources(config, "data_path", tokenizer) if config.data_path else [open_given(config, data, tokenizer)]
     )
     check_samples(sources, "data_path", config.max_bad_records)
-    return measure(model, tokenizer, sources, config)
-
-
-def measure(model: nn.Module, tokenizer: Tokenizer, sources: Sequence[Source], config: Config) -> dict[str, float]:
-    length, masks = config.max_seq_len, isinstance(model, Decoder) and generation_config_of(model).document_mask
-    data = ValidationSet(sources, Packer(tokenizer, length, masks))
-    data.tally.check(config.max_bad_records)
-    data.tally.warn()
-
-    def forward(batch: Batch) -> Sums:
-        if getattr(model.forward, "__func__", None) is Decoder.forward:
-            return model(batch)
-        output = model(batch.tokens, positions=batch.positions) if masks else model(batch.tokens)
-        return {"cross_entropy": cross_entropy(logits_in(output), batch)}
-
-    with evaluating(model), with_progress(forward, sources[0].name, data.tokens) as shown:
-        runtime = Runtime.alone(next(model.parameters()).device)
-        found = find_task(config).validate(shown, data, config, max(1, _TOKENS_AT_ONCE // length), runtime)
-    return figures(found, data.tokens, data.bytes) | {"max_seq_len": length}
-
-
-@contextmanager
-def with_progress(forward: Forward, name: str, targets: int) -> Iterator[Forward]:
-    def counting(batch: Batch) -> Sums:
-        bar.update(int((batch.targets != IGNORE).sum()))
-        return forward(batch)
-
-    with _progress(desc=printable(name), total=targets) as bar:
-        yield counting
-
-
-def figures(found: dict[str, float], tokens: int, size: int) -> dict[str, float]:
-    """Add the perplexity and the data's size to what a task has measured, and leave out each source's own loss."""
-    loss, others = found["loss"], {name: value for name, value in found.items() if not name.startswith("loss/")}
-    return {"loss": loss, "perplexity": perplexity(loss)} | others | {"tokens": tokens, "bytes": size}
-
-
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)
+    return measure_text(model, tokenizer, sources, config)
 
 
 def score(
@@ -194,14 +131,6 @@ def score(
         raise InputError(f"limit must be a whole number above 0, not {brief(limit)}")
     config = Config(eval_tasks=tasks, encoding=encoding, quoting=quoting, max_bad_records=max_bad_records)
     return score_tasks(model, tokenizer, open_tasks(config.eval_tasks, config, limit=limit), length)
-
-
-def score_tasks(model: nn.Module, tokenizer: Tokenizer, tasks: Tasks, length: int) -> dict[str, dict[str, float]]:
-    runtime, scores = Runtime.alone(next(model.parameters()).device), {}
-    for name, questions in tasks.items():
-        task, progress = EncodedTask(questions, tokenizer, length), partial(_progress, desc=printable(name))
-        scores[name] = task.scores(task.likelihoods(model, runtime, TOKENS_AT_ONCE, progress))
-    return scores
 
 
 def _is_paths(data: Any) -> bool:

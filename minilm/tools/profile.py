@@ -18,6 +18,7 @@ from minilm.data.stream import BatchStream, Position
 from minilm.errors import InputError, log, printable
 from minilm.files import writing
 from minilm.finetune.dpo import DPO, score_missing
+from minilm.leaves import STAGES
 from minilm.run.metrics import StepStats
 from minilm.runtime.tracing import Operator, tracing
 from minilm.trainer.build import build_state
@@ -36,8 +37,8 @@ _TOLERATED = {"data": 0.1, "communication": 0.15, "optimizer": 0.2}  # fractions
 
 def profile_steps(config: Config, folder: Path, choose_micro_batch: ChooseMicroBatch | None = None) -> str | None:
     """Profile a few steps, write traces to `folder`, and return the text on rank 0. Every rank must call this."""
-    if config.stage == "grpo":
-        raise InputError("only `minilm grpo` runs a reward; give that --profile")
+    if "reward" in STAGES[config.stage].flags:
+        raise InputError(f"only `minilm {config.stage}` runs a reward; give that --profile")
     nowhere = folder / uuid.uuid4().hex  # a run in `out_dir` is neither resumed nor locked
     with explaining_timeouts(config.dist_timeout):
         config = replace(config, out_dir=str(nowhere), profile=True, eval_tokens=1)

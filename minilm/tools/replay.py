@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,36 +64,25 @@ class _Watcher:
         self.micro_batch = -1  # the index of the micro-batch in which `first` was found
         model.register_forward_pre_hook(self._count)
         for name, module in model.named_modules():
+            parent = name.rpartition(".")[0]
+            is_outermost = not parent or isinstance(model.get_submodule(parent), nn.ModuleDict)
             if name:
-                around = self._enclosing(model, name)
-                module.register_forward_pre_hook(partial(self._check, f"{around}, forward pass"))
-                module.register_forward_hook(partial(self._check_output, f"{name}, forward pass"))
-                module.register_full_backward_pre_hook(partial(self._check, f"{around}, backward pass"))
-                module.register_full_backward_hook(partial(self._check_input_gradient, f"{name}, backward pass"))
-        for name, parameter in model.named_parameters():
-            owner = name.rpartition(".")[0]
+                self._watch(module, name, "the decoder itself" if is_outermost else parent)
+
+    def _watch(self, module: nn.Module, name: str, enclosing: str) -> None:
+        module.register_forward_pre_hook(lambda _, inputs: self._check(inputs, enclosing, "forward"))
+        module.register_forward_hook(lambda _, __, output: self._check(output, name, "forward"))
+        module.register_full_backward_pre_hook(lambda _, gradient: self._check(gradient, enclosing, "backward"))
+        module.register_full_backward_hook(lambda _, gradient, __: self._check(gradient, name, "backward"))
+        for parameter in module.parameters(recurse=False):
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(partial(self._check_gradient, f"{owner}, backward pass"))
+                parameter.register_post_accumulate_grad_hook(lambda own: self._check(own.grad, name, "backward"))
 
     def _count(self, *_: object) -> None:
         if not self.first:
             self.micro_batch += 1
 
-    @staticmethod
-    def _enclosing(model: nn.Module, name: str) -> str:
-        parent = name.rpartition(".")[0]
-        return "the decoder itself" if not parent or isinstance(model.get_submodule(parent), nn.ModuleDict) else parent
-
-    def _check(self, place: str, _module: object, values: Any) -> None:
+    def _check(self, values: Any, module: str, direction: str) -> None:
         tensors = [value for value in (values if isinstance(values, tuple) else [values]) if isinstance(value, Tensor)]
         if not self.first and not all(tensor.isfinite().all() for tensor in tensors):
-            self.first = place
-
-    def _check_output(self, place: str, module: nn.Module, _inputs: Any, output: Any) -> None:
-        self._check(place, module, output)
-
-    def _check_input_gradient(self, place: str, module: nn.Module, gradient: Any, _output_gradient: Any) -> None:
-        self._check(place, module, gradient)
-
-    def _check_gradient(self, place: str, parameter: Tensor) -> None:
-        self._check(place, None, parameter.grad)
+            self.first = f"{module}, {direction} pass"

@@ -1,10 +1,9 @@
-"""The columns of `minilm eval` that are text: a model's loss on each source, and on all of them together."""
+"""Opening the text that `minilm eval` measures: each of the given paths, or else a run's validation data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from minilm.cli.data import open_any_stage
 from minilm.config.model import usual_length
 from minilm.config.settings import Config, reads_examples
 from minilm.data.digests import Digests
@@ -18,11 +17,9 @@ from minilm.data.tokenizer import Tokenizer
 from minilm.data.validation import short_names
 from minilm.errors import InputError, log
 from minilm.leaves import STAGES
-from minilm.pretrained.load import load_saved
 from minilm.pretrained.model import Pretrained
 from minilm.run.folder import RunFolder
-from minilm.runtime.group import Runtime
-from minilm.tools.inference import measure, perplexity
+from minilm.tools.any_stage import open_any_stage
 
 
 class Text(NamedTuple):
@@ -30,7 +27,7 @@ class Text(NamedTuple):
     config: Config  # with the stage that reads it
 
 
-def open_text(saved: Pretrained, paths: Sequence[str], given: Mapping[str, Any], remarks: bool) -> dict[str, Text]:
+def open_texts(saved: Pretrained, paths: Sequence[str], given: Mapping[str, Any], remarks: bool) -> dict[str, Text]:
     """Open each of the `paths` by itself, or else the run's validation data. `given` are the command's settings."""
     config = saved.run.config() if saved.run else Config(_vision=saved.settings.get("_vision"))
     if paths:
@@ -40,7 +37,7 @@ def open_text(saved: Pretrained, paths: Sequence[str], given: Mapping[str, Any],
     tokenizer = saved.require_tokenizer().parsing(bool(config.parse_special_tokens))
     if paths:
         texts = _given_data(config, paths, tokenizer, remarks)
-    elif config.stage == "grpo":
+    elif "reward" in STAGES[config.stage].flags:
         raise InputError(f"{saved.source} was validated by a reward, which only grpo runs; give --data_path or --tasks")
     elif saved.run:
         sources = _validation_data(saved.run, tokenizer, "parse_special_tokens" in given)
@@ -61,9 +58,10 @@ def _given_data(config: Config, paths: Sequence[str], tokenizer: Tokenizer, rema
         if STAGES[config.stage].reader == STAGES[own.stage].reader:  # the data is of the kind that the run trained on
             own = replace(own, stage=config.stage)
         check_samples([source], "data_path", config.max_bad_records)
-        advice = [f"{source.name}: measuring its training split; name another to measure that"]
-        for remark in source.remarks() + advice * bool(source.open_validation) if remarks else ():
+        for remark in source.remarks() if remarks else ():
             log.warning("%s", remark)
+        if remarks and source.open_validation:
+            log.warning("%s: measuring its training split; name another to measure that", source.name)
         texts.setdefault(tuple(source.files) or source.name, Text(source, own))  # a token file has two names
     if len({text.config.stage for text in texts.values()}) > 1:
         raise InputError("--data_path has records of several kinds, such as text and conversations; measure each alone")
@@ -98,34 +96,3 @@ def _by_path(source: Source) -> list[Source]:
     return [
         replace(source, name=path, by_file=own, paths_by_file=[path] * len(own)) for path, own in shares.items()
     ] or [source]
-
-
-def measure_text(saved: Pretrained, texts: Mapping[str, Text], runtime: Runtime) -> dict[str, Any]:
-    config = next(iter(texts.values())).config
-    if reads_examples(config):
-        from minilm.cli.conversations import evaluate_examples
-
-        by_source = {name: evaluate_examples(saved, config, [text.source], runtime) for name, text in texts.items()}
-    else:
-        model, tokenizer = load_saved(saved, str(runtime.device))
-        tokenizer = tokenizer.parsing(bool(config.parse_special_tokens))
-        by_source = {name: measure(model, tokenizer, [text.source], config) for name, text in texts.items()}
-    by_source = {name: each | {"max_seq_len": config.max_seq_len} for name, each in by_source.items()}
-    return _together(list(by_source.values())) | {"by_source": by_source}
-
-
-def _together(parts: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Add up the sources' sizes, and average their other figures by size."""
-    if len(parts) == 1:
-        return parts[0]
-    sizes: dict[str, float] = {
-        name: sum(each[name] for each in parts) for name in ("tokens", "bytes", "pairs", "skipped") if name in parts[0]
-    }
-
-    def mean(name: str) -> float:
-        unit = "pairs" if "pairs" in sizes else "bytes" if name == "bpb" else "tokens"
-        return sum(each[name] * each[unit] for each in parts) / max(sizes[unit], 1)
-
-    whole = {name: sizes[name] if name in sizes else mean(name) for name in parts[0]}
-    whole["max_seq_len"] = parts[0]["max_seq_len"]
-    return whole | {"perplexity": perplexity(whole["loss"])} if "perplexity" in whole else whole
