@@ -31,22 +31,21 @@ def plan(args: Sequence[str]) -> None:
             raise InputError(f"the --config file sets {name}, so it could not serve the real run; give that as a flag")
     if config.target.lower() == "cpu":
         kept = [*without(kept, ["device"]), "--device", "cpu"]
-    found = search(config)
-    options = [_describe(option, kept) for option in found.options]
-    more = _describe(found.on_more_devices, kept) if found.on_more_devices else None
+    fitting, more, notes = search(config)
+    shown = [more] if more else fitting
+    options = [_describe(option, kept) for option in shown]
     if config.json:
-        quickest = {name: (options[0] if options else more or {}).get(name) for name in Budget.__dataclass_fields__}
-        answer = {"fits": bool(options), "options": options, "on_more_devices": more, "notes": found.notes}
-        print(json.dumps(answer | quickest))
-    elif shown := [found.on_more_devices] if found.on_more_devices else found.options:
-        blocks = [_show(number, option) for number, option in enumerate([more] if more else options, 1)]
+        quickest = asdict(shown[0].report.budget) if shown else dict.fromkeys(Budget.__dataclass_fields__)
+        answer = {"options": options if fitting else [], "on_more_devices": options[0] if more else None}
+        print(json.dumps({"fits": bool(fitting)} | answer | {"notes": notes} | quickest))
+    elif shown:
+        blocks = [_show(number, option) for number, option in enumerate(options, 1)]
         blocks.append("with the first:\n" + "\n".join(shown[0].report.budget.lines()))
-        print("\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in found.notes)]))
+        print("\n\n".join([*blocks, *(textwrap.fill(note, 110) for note in notes)]))
     if more:
-        raise MinilmError(
-            f"nothing fits; {more['world_size']} devices would, at a global batch of {more['global_batch_size']}"
-        )
-    if not options:
+        ranks, batch = more.report.world_size, more.spec.global_batch_size
+        raise MinilmError(f"nothing fits; {ranks} devices would, at a global batch of {batch}")
+    if not fitting:
         raise MinilmError("nothing fits, and more devices would not help; lower --max_seq_len or the model's width")
 
 

@@ -37,9 +37,9 @@ def _choose_micro_batch(spec: Spec, hardware: Hardware, usable: int) -> int:
 
 def _dry_run(config: Config) -> None:
     if launcher.rank() == 0:  # under torchrun, one process answers for all
-        from minilm.simulate.dry_run import dry_run_of_command
+        from minilm.simulate.dry_run import simulate_run
 
-        report = dry_run_of_command(config)
+        report = simulate_run(config, may_fit=True)
         print(json.dumps(report.to_json()) if config.json else report)
         if report.fits is False:
             raise MinilmError(f"the run does not fit on {report.target}")

@@ -14,8 +14,6 @@ _MEDIUM, _MEDIUM_SEGMENT = 10 * MIB, 20 * MIB
 _LARGE_GRAIN = 2 * MIB
 
 Pool = tuple[int, bool]  # a stream, and whether the requests are small
-
-
 _PREFERENCE = attrgetter("size", "address")  # the allocator takes the smallest block that fits, and then the lowest
 
 

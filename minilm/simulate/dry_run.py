@@ -44,15 +44,11 @@ def dry_run(
     """Report the memory that training with `config` would need. The hooks are `Trainer`'s, and run in a subprocess."""
     given: dict[str, Any] = {"world_size": world_size, "target": target}
     config = replace(config, **{name: value for name, value in given.items() if value is not None})
-    return _dry_run(config, (model_fn, optimizer_fn, loss_fn), may_fit=False)
+    return simulate_run(config, (model_fn, optimizer_fn, loss_fn))
 
 
-def dry_run_of_command(config: Config) -> Report:
-    """Report the memory of a command, with the micro-batch that `minilm pretrain` would choose on the target."""
-    return _dry_run(config, (None, None, None), may_fit=True)
-
-
-def _dry_run(config: Config, hooks: HookTuple, may_fit: bool) -> Report:
+def simulate_run(config: Config, hooks: HookTuple = (), may_fit: bool = False) -> Report:
+    """Report a run's memory. With `may_fit`, take the micro-batch that `minilm pretrain` would choose on the target."""
     planned = without_a_job(config)
     spec, target, answers = planned.resolve(planned.config), planned.target, None
     fills = config.target and target.hardware.has_caching_allocator

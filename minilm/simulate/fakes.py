@@ -195,16 +195,10 @@ def _is_called_by(function: str) -> bool:
 
 def _is_called_by_autograd() -> bool:
     """Tell whether autograd's engine called this operation itself, and not Python code within the backward pass."""
-    own = (
-        "_is_called_by_autograd",
-        "_show",
-        "_call",
-        "__torch_dispatch__",
-        "_fn",
-        "inner",
-    )  # the last two wrap every mode
+    own = "_is_called_by_autograd", "_show", "_call", "__torch_dispatch__"
+    around_every_mode = "_fn", "inner"
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next(name for name in callers if name not in own) == "_engine_run_backward"
+    return next(name for name in callers if name not in own + around_every_mode) == "_engine_run_backward"
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from minilm.simulate.estimates import assumptions, least_bytes, step_seconds
 from minilm.simulate.report import Report
 
 SEARCHED = ("batch_size", "accumulation_steps", "global_batch_size", "recompute", "parallel")
+_LEANEST = {"batch_size": 1, "parallel": "fsdp", "recompute": "full"}
 _WANTED, _MOST_DEVICES = 3, 4096
 
 
@@ -25,16 +26,10 @@ class Option(NamedTuple):
     report: Report
 
 
-@dataclass
-class Findings:
-    options: list[Option]  # the quickest first
-    on_more_devices: Option | None  # set only if there are no `options`
-    notes: list[str]
-
-
-def search(config: Config) -> Findings:
+def search(config: Config) -> tuple[list[Option], Option | None, list[str]]:
+    """Return the options, quickest first; if there are none, perhaps one on more devices; and what was assumed."""
     planned = without_a_job(config)
-    config, target = planned.config, planned.target
+    config = planned.config
     if may_pad_batch(config):  # the commands will name their batch, which then has to divide
         padded = planned.resolve(replace(config, batch_size=1))
         config = replace(config, global_batch_size=padded.global_batch_size + padded.padding)
@@ -43,7 +38,7 @@ def search(config: Config) -> Findings:
     spec = planned.resolve(config)
     options = _best(spec, planned)
     more = None if options else _on_more_devices(spec, planned)
-    return Findings(options, more, [*planned.notes, assumptions(target)])
+    return options, more, [*planned.notes, assumptions(planned.target)]
 
 
 def _in_words(spec: Spec) -> str:
@@ -95,14 +90,7 @@ def _on_more_devices(spec: Spec, planned: Planned) -> Option | None:
         if ranks > _MOST_DEVICES:
             break
         try:
-            candidate = planned.vary(
-                spec,
-                world_size=ranks,
-                global_batch_size=batch,
-                batch_size=1,
-                parallel="fsdp",
-                recompute="full",
-            )
+            candidate = planned.vary(spec, world_size=ranks, global_batch_size=batch, **_LEANEST)
         except InputError:  # the degrees that the user gave do not divide so many
             continue
         if least_bytes(candidate) + missed <= usable_bytes(target, ranks):

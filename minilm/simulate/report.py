@@ -86,8 +86,6 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         content: dict[str, Any] = asdict(self) | {"fits": self.fits, "headroom_bytes": self.headroom_bytes}
         content |= content.pop("budget")
-        if self.routing_margin is None:
-            del content["routing_margin"]
         for rank in content["ranks"]:
             rank["timeline"] = [{"phase": phase, "allocated_bytes": sum(sizes)} for phase, sizes in rank["timeline"]]
         return content

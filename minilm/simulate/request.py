@@ -98,12 +98,6 @@ def _ranks_that_may_differ(spec: Spec, first: Answer) -> list[int]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    @classmethod
-    def dumps(cls, value: object) -> bytes:
-        file = io.BytesIO()
-        cls(file).dump(value)
-        return file.getvalue()
-
     def reducer_override(self, value: object) -> Any:
         """Pickle a stub for a `Trainer` that a hook holds to call its `log`, since a dry run has no log."""
         trainer = sys.modules.get("minilm.trainer")
@@ -113,8 +107,10 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def ask(request: Request) -> Answer:
+    question = io.BytesIO()
+    pickle.dump(sys.path, question)
     try:
-        question = pickle.dumps(sys.path) + _Pickler.dumps(request)
+        _Pickler(question).dump(request)
     except Exception as error:
         raise InputError(f"a hook cannot be sent to the dry run's process: {first_line(error)}") from error
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "TORCH_CPP_LOG_LEVEL": "ERROR"}
@@ -122,7 +118,7 @@ def ask(request: Request) -> Answer:
         file = Path(folder, "answer")
         command = [sys.executable, "-P", "-c", _PROGRAM, str(file)]
         done = subprocess.run(
-            command, input=question, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, input=question.getvalue(), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         said = done.stdout.decode(errors="replace")
         if not file.exists():

@@ -117,11 +117,8 @@ class MemoryTracker(Timer):
     def enter(self, phase: str) -> None:
         if self.phase == "forward":
             for allocation in self._born_in_phase:
-                allocation.kind = (
-                    "activations"
-                    if allocation.kind == "temporaries" or allocation in self._exchanged
-                    else allocation.kind
-                )
+                if allocation.kind == "temporaries" or allocation in self._exchanged:
+                    allocation.kind = "activations"
         elif self._state:
             self.mark(self._state.model.gradients(), "gradients")
         self.phase, self._born_in_phase, self._exchanged = phase, set(), set()
