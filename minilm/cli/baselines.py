@@ -13,7 +13,7 @@ from minilm.tools.compare import Baseline, judge, table
 def baseline(run: Path, file: Path) -> None:
     content = Baseline.of_run(run).to_json()
     try:
-        if file.exists() and file.stat().st_size:
+        if file.is_dir() or (file.exists() and file.stat().st_size):
             Baseline.of_file(file)
             content = json.loads(file.read_bytes(), parse_constant=lambda _: None) | content
         write_json(file, content)

@@ -50,11 +50,12 @@ class Chat:
         room = min(wanted, self.context // 4)
         prompt = encode_chat(self.encoder, [*self.system, asked], self.context, self.history, room)
         most = min(wanted, self.context - len(prompt.ids))
-        options = self.sampling | {"max_new_tokens": most, "context": self.context, "other_stops": self.stops}
+        options: dict[str, Any] = self.sampling | {"max_new_tokens": most, "context": self.context}
         if prompt.pictures:
             options["pictures"] = (self.encoder.placeholders.shown(prompt.ids, prompt.pictures),)
         ids, tokenizer = prompt.ids.tolist(), self.encoder.template.tokenizer
-        tokens, again = tee(generate(self.model, ids, tokenizer.eos_id, tokenizer.vocab_size, **options))
+        new = generate(self.model, ids, tokenizer.eos_id, tokenizer.vocab_size, other_stops=self.stops, **options)
+        tokens, again = tee(new)
 
         answer = {"role": "assistant", "content": ""}
         self.history += [asked, answer]

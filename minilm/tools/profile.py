@@ -130,7 +130,6 @@ def verdict(summary: Summary, supply: float, spec: Spec, hardware: Hardware, tok
             )
         return f"compute-bound: forward and backward take {computing:.0%} of a step. Try {_for_compute(spec, hardware)}"
 
-    accumulate = f"--global_batch_size {4 * spec.global_batch_size}"
     if bound == "data":
         advice = f"--num_workers {spec.config.num_workers + 1}"
         advice += ", or a faster disk" if tokenised else ", or --data_path with the token files of `minilm prepare`"
@@ -140,7 +139,7 @@ def verdict(summary: Summary, supply: float, spec: Spec, hardware: Hardware, tok
             lighter += " without --shard_size"
         advice = f"--parallel {lighter} if the model fits, else --batch_size {2 * spec.batch_size}"
     else:
-        advice = f"{accumulate}, which does that work less often"
+        advice = f"--global_batch_size {4 * spec.global_batch_size}, which does that work less often"
     return f"{bound}-bound: that takes {fractions[bound]:.0%} of a step. Try {advice}"
 
 

@@ -69,8 +69,7 @@ def _given_data(config: Config, paths: Sequence[str], tokenizer: Tokenizer, rema
 
 
 def _validation_data(run: RunFolder, tokenizer: Tokenizer, overrules_parsing: bool) -> list[Source]:
-    record = run.record()
-    config = run.config()
+    record, config = run.record(), run.config()
     if config.val_path:  # which needs no training data
         sources = open_sources(config, "val_path", tokenizer, record.data.val_sources)
         check_samples(sources, "val_path", config.max_bad_records)

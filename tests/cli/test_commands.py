@@ -109,6 +109,12 @@ def test_help_and_import_need_no_heavy_library():
     assert result.returncode == 0 and "--learning_rate" in result.stdout, result.stderr
 
 
+def test_a_mistyped_flag_of_any_command_needs_no_heavy_library():
+    code = "import sys; from minilm.cli import COMMANDS, main\n"
+    code += "assert all(main([name, '--no_such_flag']) == 2 for name in COMMANDS) and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, check=True)
+
+
 def test_eval_repeats_the_last_validation_and_takes_other_data(minilm, make_config, tmp_path):
     config = fit(make_config())
     result = json.loads(minilm("eval", config.out_dir, "--json")[1])

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from minilm import load
 from minilm.cli import main
+from tests.foreign import byte_fallback_tokenizer, saved_llama
 from tests.helpers import documents, write_jsonl
 from tests.saving import save
 
@@ -54,3 +56,15 @@ def test_too_many_bad_records_are_reported_and_then_refused(tmp_path, capsys, go
 def test_inspect_does_not_wait_for_torch(corpus):
     code = "import sys, minilm.cli; sys.exit(minilm.cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, "inspect", "--data_path", corpus], check=True, capture_output=True)
+
+
+def test_text_is_counted_as_a_run_from_the_model_would_read_it(tmp_path, corpus, capsys):
+    saved_llama(tmp_path / "llama", byte_fallback_tokenizer())
+    tokenizer = load(tmp_path / "llama")[1]
+    found = json.loads(inspect(capsys, corpus, "--init_from", tmp_path / "llama", "--json")[1])
+    assert tokenizer.bos_token and found["tokens"] == sum(len(tokenizer.encode(text)) + 2 for text in documents(400))
+
+
+def test_a_repeated_data_path_adds_to_the_first_as_in_training(tmp_path, capsys):
+    first, second = (write_jsonl(tmp_path / f"{seed}.jsonl", documents(5, seed)) for seed in (1, 2))
+    assert json.loads(inspect(capsys, first, "--data_path", second, "--json")[1])["documents"] == 10

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from minilm import Config, InputError, Interrupted, Trainer, evaluate, load, score
+from minilm.pretrained.model import Pretrained
 from minilm.scores.during_a_run import Scorer
 from tests.foreign import byte_fallback_tokenizer, saved_llama
 from tests.helpers import (
@@ -50,6 +51,12 @@ def test_one_table_has_models_of_different_tokenizers_on_files_and_tasks(minilm,
         assert line.split()[2:7] == [f"{x['bpb']:.4f}", f"{y['bpb']:.4f}", accuracy, "+-", stderr]
     assert table[4].split() == ["chance", f"{100 * scores['quiz']['chance']:.1f}"]
     assert table[5].endswith(f"{found[0]['scores']['quiz']['truncated']} of quiz") and len(table) == 6
+
+
+def test_a_model_is_read_once_for_its_text_and_its_tasks(minilm, reference_run, corpus, quiz, monkeypatch):
+    read, original = [], Pretrained.read_all
+    monkeypatch.setattr(Pretrained, "read_all", lambda *args: read.append(original(*args)))
+    assert minilm("eval", reference_run.out_dir, "--data_path", corpus, "--tasks", quiz)[0] == 0 and len(read) == 1
 
 
 def test_runs_on_their_own_validation_data_are_said_not_to_compare(minilm, reference_run, make_config, tmp_path):
