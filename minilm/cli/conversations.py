@@ -17,7 +17,6 @@ from minilm.finetune.chat.examples import Encoder
 from minilm.finetune.chat.sample import LONGEST_ROW, Sample, fitting_length
 from minilm.finetune.chat.survey import ExampleSurvey
 from minilm.finetune.chat.template import ChatTemplate, choose_template, read_template, template_of
-from minilm.finetune.pictures import with_placeholder, with_vision_config
 from minilm.finetune.sft import length_limit
 from minilm.leaves import STAGES
 from minilm.pretrained.model import Pretrained
@@ -25,17 +24,23 @@ from minilm.pretrained.model import Pretrained
 
 def follow_model(config: Config) -> tuple[Config, Tokenizer | None]:
     """Return the settings with the model's vision config, which lets pictures be read, and a run's tokenizer."""
-    if not config.init_from:
-        return with_vision_config(config), named_tokenizer(config)
-    with explaining(f"--init_from {config.init_from}"):
-        saved = Pretrained(config.init_from, tokenizer=config.tokenizer)
+    config, tokenizer = _of_model(config, config.init_from) if config.init_from else (config, named_tokenizer(config))
+    if config.vision_tower:
+        from minilm.finetune.pictures import with_vision_config  # pictures are an extra
+
+        config = with_vision_config(config)
+    return config, tokenizer
+
+
+def _of_model(config: Config, model: str) -> tuple[Config, Tokenizer]:
+    with explaining(f"--init_from {model}"):
+        saved = Pretrained(model, tokenizer=config.tokenizer)
         own, config = saved.require_tokenizer(), replace(config, _vision=saved.settings.get("_vision"))
     # The model says what the tokens are for, even if --tokenizer adds entries.
     eos_token, bos_token = config.eos_token or own.eos_token, config.bos_token or own.bos_token
     given = Tokenizer.load(config.tokenizer, eos_token) if config.tokenizer else own
     parses = bool(config.parse_special_tokens)
-    tokenizer = Tokenizer(given.definition, eos_token, bos_token, parses, own.settings | given.settings)
-    return with_vision_config(config) if config.vision_tower else config, tokenizer
+    return config, Tokenizer(given.definition, eos_token, bos_token, parses, own.settings | given.settings)
 
 
 def inspect_examples(
@@ -56,6 +61,8 @@ def inspect_examples(
     is_chatml = not (template or template_of(tokenizer.settings))
     tokenizer, vision = choose_template(tokenizer, template)[0], None
     if reads_pictures(config):
+        from minilm.finetune.pictures import with_placeholder, with_vision_config
+
         vision = with_vision_config(replace(config, vision_tower=None))._vision or ""
         tokenizer, _ = with_placeholder(tokenizer, vision)
     encoder = Encoder(ChatTemplate(tokenizer), vision)

@@ -115,6 +115,13 @@ def test_a_mistyped_flag_of_any_command_needs_no_heavy_library():
     subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=ROOT, check=True)
 
 
+def test_no_command_imports_an_extra_before_it_needs_it():
+    code = "import pkgutil, sys, minilm.cli\n"
+    code += "for each in pkgutil.iter_modules(minilm.cli.__path__, 'minilm.cli.'): __import__(each.name)\n"
+    code += "assert not {'PIL.ImageOps', 'transformers', 'gguf'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_eval_repeats_the_last_validation_and_takes_other_data(minilm, make_config, tmp_path):
     config = fit(make_config())
     result = json.loads(minilm("eval", config.out_dir, "--json")[1])
