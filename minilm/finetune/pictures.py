@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,13 +13,13 @@ from minilm.data.files import FileWatch, fingerprint
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer, template_of
 from minilm.errors import InputError
-from minilm.files import at_revision, download, explaining, is_hub_name, user_path
+from minilm.files import at_revision, explaining, is_hub_name
 from minilm.finetune.chat.placeholders import picture_files
 from minilm.finetune.chat.template import ChatTemplate, with_template
-from minilm.pretrained import huggingface_weights
+from minilm.pretrained.huggingface_weights import model_folder, open_tensors, weight_files
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import fill
-from minilm.vision.config import NEW_PLACEHOLDER, PROCESSOR_FILES, VisionConfig, of_tower, tower_weights
+from minilm.vision.config import NEW_PLACEHOLDER, PROCESSOR_FILES, VisionConfig, of_tower
 from minilm.vision.processor import USUAL_MAX_PIXELS, Processor, showing_pictures
 
 
@@ -30,7 +29,9 @@ def with_vision_config(config: Config) -> Config:
         raise InputError(f"{config.init_from} has a tower already; omit --vision_tower")
     if config.vision_tower:
         with explaining(f"--vision_tower {config.vision_tower}"):
-            folder = _folder(config.vision_tower, "config.json", *PROCESSOR_FILES)
+            folder = model_folder(config.vision_tower, *PROCESSOR_FILES)
+            if not (folder / "config.json").is_file():
+                raise InputError("it is not a folder with a config.json")
             vision = of_tower(folder)
         if is_hub_name(config.vision_tower):  # its weights are to come from the same revision
             config = refined(config, vision_tower=at_revision(config.vision_tower, folder))
@@ -53,22 +54,15 @@ def describe_size(config: Config) -> str:
     return f"pictures scaled to at most {tokens:,} tokens (--image_max_pixels)"
 
 
-def _folder(source: str, *files: str) -> Path:
-    folder = download(source, *files) if "/" in source and is_hub_name(source) else user_path(source)
-    if not (folder / "config.json").is_file():
-        raise InputError("it is not a folder with a config.json")
-    return folder
-
-
 def with_placeholder(tokenizer: Tokenizer, vision: str) -> tuple[Tokenizer, int]:
     """Return the tokenizer with a picture's placeholder token and a template that shows it, and that token's id."""
     if VisionConfig.parse(vision).placeholder_id is None and NEW_PLACEHOLDER not in tokenizer.special_tokens:
         tokenizer = with_template(tokenizer, template_of(tokenizer.settings), [NEW_PLACEHOLDER])
-    token = VisionConfig.parse(vision).placeholder(tokenizer.entries(), tokenizer.added_tokens)
+    token, token_id = VisionConfig.parse(vision).placeholder(tokenizer)
     template = ChatTemplate(tokenizer)
     if not template.shows_pictures(token):
         tokenizer = with_template(tokenizer, showing_pictures(template.text, token))
-    return tokenizer, tokenizer.entries()[token]
+    return tokenizer, token_id
 
 
 def watch_pictures(sources: list[Source], held_out: Sequence[Source], runtime: Runtime) -> str:
@@ -81,12 +75,13 @@ def watch_pictures(sources: list[Source], held_out: Sequence[Source], runtime: R
 def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:
     """Fill a new vision tower with its pretrained weights, and its projector with random ones."""
     with explaining(f"--vision_tower {source}"):
-        folder = _folder(source, "config.json", huggingface_weights.SINGLE, huggingface_weights.INDEX)
-        names = huggingface_weights.file_names(folder)
-        folder = _folder(source, "config.json", *names)
-        tower = {name: weight for name, weight in weights.items() if name.startswith("vision.tower.")}
-        for name, values in tower_weights([folder / name for name in names], tower).items():
-            fill(tower[name], values)
+        # The files are the tower's own, or those of a whole SigLIP or CLIP.
+        tensors = open_tensors(weight_files(source))
+        stored = {f"vision.tower.{key.removeprefix('vision_model.')}": each for key, each in tensors.items()}
+        for name in [name for name in weights if name.startswith("vision.tower.")]:
+            if name not in stored or stored[name].shape != weights[name].shape:
+                raise InputError(f"it has no weights of the shape that config.json calls for in {name}")
+            fill(weights[name], stored[name])
     for name, weight in weights.items():
         if name.startswith("vision.projector."):
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

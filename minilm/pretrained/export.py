@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,11 @@ from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from minilm.config.model import ModelConfig
-from minilm.data.tokenizer import Tokenizer, spelling, template_of
+from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError, MinilmError
 from minilm.files import staged, write_json
-from minilm.pretrained import huggingface, huggingface_weights
+from minilm.pretrained import huggingface
+from minilm.pretrained.huggingface_weights import INDEX, SINGLE, joined_experts, their_name, to_tensors
 from minilm.pretrained.merging import plain_shapes
 from minilm.pretrained.model import Pretrained, open_model
 from minilm.pretrained.overwrite import files_to_replace, remove
@@ -42,7 +42,7 @@ def export(
 
 def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path] = ()) -> str:
     """Write a model to `out`, and return its class's name. Remove the `earlier` files once the new ones are whole."""
-    tokenizer, inherited = saved.require_tokenizer(), saved.inherited
+    tokenizer, inherited, vision = saved.require_tokenizer(), saved.inherited, saved.vision
     with saved.held() as held:
         shape = stock_shape(saved, held)
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
@@ -50,14 +50,14 @@ def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path
         config |= {"max_position_embeddings": inherited["context"], "torch_dtype": dtype}
         if inherited.get("document_mask"):  # so that minilm measures the export as it does the run
             config["minilm_document_mask"] = True
-        whole, beside = _with_vision_config(shape._vision, config, tokenizer) if shape._vision else (config, {})
+        whole = vision.their_config(config, tokenizer) if vision else config
         with exporting(out), staged(out / "config.json") as stage:
             write_json(stage / "config.json", whole)
-            for name, text in beside.items():
-                (stage / name).write_text(text, encoding="utf-8")
+            if vision:
+                vision.write_processor(stage, tokenizer)
             write_json(stage / "generation_config.json", generation_settings(tokenizer, shape, inherited))
             write_tokenizer(stage, tokenizer, inherited)
-            _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config)
+            _write_weights(stage, weight_groups(saved, held, shape, getattr(torch, dtype)), shape, config, vision)
             remove(earlier)
     return whole["architectures"][0]
 
@@ -69,18 +69,6 @@ def exporting(out: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _with_vision_config(
-    described: str, config: dict[str, Any], tokenizer: Tokenizer
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return a vision-language model's config.json, which wraps the decoder's, and its processor's files."""
-    from minilm.vision.config import VisionConfig
-
-    vision, entries, template = VisionConfig.parse(described), tokenizer.entries(), template_of(tokenizer.settings)
-    files = {name: json.dumps(content, indent=2) for name, content in vision.files.items()}
-    whole = vision.their_config(config, entries[vision.placeholder(entries, tokenizer.added_tokens)])
-    return whole, files | ({"chat_template.jinja": template} if template else {})
 
 
 def stock_shape(saved: Pretrained, held: Path) -> ModelConfig:
@@ -161,35 +149,32 @@ def weight_groups(saved: Pretrained, held: Path, shape: ModelConfig, dtype: torc
 
 
 def _write_weights(
-    folder: Path, groups: Iterator[dict[str, Tensor]], shape: ModelConfig, config: dict[str, Any]
+    folder: Path, groups: Iterator[dict[str, Tensor]], shape: ModelConfig, config: dict[str, Any], vision: Any
 ) -> None:
     count, size = len(list(_by_file(plain_shapes(shape)))), 0
     files: dict[str, str] = {}
     for number, ours in enumerate(groups, 1):
-        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else huggingface_weights.SINGLE
-        theirs = _their_tensors(ours, shape, config)
+        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else SINGLE
+        theirs = _their_tensors(ours, shape, config, vision)
         save_file(theirs, folder / name, {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / name)  # safetensors makes its files private
         files, size = files | dict.fromkeys(theirs, name), size + sum(each.nbytes for each in theirs.values())
         del theirs  # before the next are read
     if count > 1:
-        write_json(folder / huggingface_weights.INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
-def _their_tensors(ours: dict[str, Tensor], shape: ModelConfig, config: dict[str, Any]) -> dict[str, Tensor]:
+def _their_tensors(
+    ours: dict[str, Tensor], shape: ModelConfig, config: dict[str, Any], vision: Any
+) -> dict[str, Tensor]:
     """Convert weights to the names and layout of `transformers`. Empty `ours`, so that no weight is held twice."""
-    if not shape._vision:
-        return dict(
-            pair for key in list(ours) for pair in huggingface_weights.to_tensors(key, ours.pop(key), shape, config)
-        )
-    from minilm.vision.config import VisionConfig
-
-    vision = VisionConfig.parse(shape._vision)
     theirs = {name: ours.pop(name) for name in list(ours) if name.startswith("vision.")}
-    if vision.family == "qwen3":
-        theirs |= huggingface_weights.joined_experts(ours)
-    theirs |= _their_tensors(ours, replace(shape, _vision=None), config)
-    return {vision.their_name(name): tensor for name, tensor in theirs.items()}
+    if vision and vision.family == "qwen3":
+        theirs |= joined_experts(ours)
+    for name in list(ours):
+        for key, tensor in to_tensors(name, ours.pop(name), shape, config):
+            theirs[their_name(key, config["model_type"])] = tensor
+    return {vision.their_name(name): tensor for name, tensor in theirs.items()} if vision else theirs
 
 
 def _by_file(sizes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:

@@ -20,6 +20,7 @@ from minilm.files import reading, staged
 from minilm.model.rope_scaling import scale
 from minilm.pretrained.export import exporting, generation_settings, stock_shape, template_to_export, weight_groups
 from minilm.pretrained.huggingface import QWEN2_WORDS, family_of
+from minilm.pretrained.huggingface_weights import their_name
 from minilm.pretrained.model import open_model
 
 try:
@@ -29,23 +30,6 @@ except ImportError:
 
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "q8_0": "Q8_0"}
 _BLOCK = 32  # weights in a row that share a scale in q8_0
-_NAMES = {
-    "embed_tokens": "token_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    **{f"self_attn.{each}_proj": f"attn_{each}" for each in "qkv"},
-    **{f"self_attn.{each}_norm": f"attn_{each}_norm" for each in "qk"},
-    **{
-        f"mlp.{ours}{each}_proj": f"ffn_{each}{theirs}"
-        for each in ("gate", "up", "down")
-        for ours, theirs in (("", ""), ("experts.", "_exps"), ("shared_experts.", "_shexp"))
-    },
-}
 # llama.cpp's name for each way to split text before byte-level BPE, by the steps of a tokenizer.json.
 _SPLITS = {
     ("GPT-2's words",): "gpt-2",
@@ -156,10 +140,15 @@ def _describe_model(writer: Any, shape: ModelConfig, family: str, context: int) 
 
 
 def _tensors(weights: dict[str, Tensor], shape: ModelConfig, family: str) -> Iterator[tuple[str, Tensor]]:
+    # Between them, these two architectures have every tensor of ours.
+    dense = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, shape.n_layers)
+    sparse = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2MOE, shape.n_layers)
     for name, weight in weights.items():
-        parts = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", name)
-        assert parts
-        layer, module, kind = f"blk.{parts[1]}." if parts[1] else "", _NAMES[parts[2]], parts[3] or "weight"
+        kind = "bias" if name.endswith(".bias") else "weight"
+        key = their_name(name).removesuffix(f".{kind}")
+        theirs = str(dense.get_name(key) or sparse.get_name(key))
+        module = theirs.rpartition(".")[2]
+        layer = theirs.removesuffix(module)
         if family == "llama" and module in ("attn_q", "attn_k"):  # its RoPE pairs neighbours, not a head's halves
             weight = rearrange(weight, "(head half pair) ... -> (head pair half) ...", half=2, pair=shape.head_dim // 2)
         if family == "glm4moe" and module == "ffn_norm":

@@ -4,20 +4,22 @@ import json
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from minilm.config.model import ModelConfig
 from minilm.errors import InputError, log
+from minilm.files import download, is_hub_name, user_path
 from minilm.pretrained import huggingface_deepseek as deepseek
 from minilm.runtime import launcher
+from minilm.runtime.shards import fill, local_part, own_slices
 
+Shapes = Mapping[str, torch.Size]
 INDEX, SINGLE, PICKLE = "model.safetensors.index.json", "model.safetensors", "pytorch_model.bin"
 _STACKED = re.compile(r"(.*\.experts)\.(\w+_proj)")
 # Parts of our tensors' names, and what a family has in their place.
@@ -34,19 +36,8 @@ def their_name(name: str, family: str = "") -> str:
     return name if name.startswith("lm_head") else f"model.{name.removeprefix('model.')}"
 
 
-def _with_our_parts(key: str) -> str:
-    for ours, theirs in (pair for renamed in _RENAMED.values() for pair in renamed.items()):
-        key = key.replace(theirs, ours)
-    return their_name(key)
-
-
 def to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Yield their tensors for one of our weights, and zeros for related ones that their class has and ours lacks."""
-    for key, tensor in _to_tensors(name, weight, shape, config):
-        yield their_name(key, config["model_type"]), tensor
-
-
-def _to_tensors(name: str, weight: Tensor, shape: ModelConfig, config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yield their tensors for one of our weights, under our names, and zeros for any that only their class has."""
     layer, _, part = name.partition(".mlp.")
     stacked = _STACKED.fullmatch(name)
     if stacked:
@@ -81,121 +72,108 @@ def joined_experts(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return joined
 
 
-def file_names(folder: Path) -> list[str]:
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [SINGLE]
-    return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+def model_folder(source: str, *files: str) -> Path:
+    """Return the folder of a model. Of one on the hub, download the config.json and any of `files` that it has."""
+    return download(source, "config.json", *files) if "/" in source and is_hub_name(source) else user_path(source)
 
 
-def read_pickle(file: Path) -> dict[str, Tensor]:
+def weight_files(source: str) -> list[Path]:
+    folder = model_folder(source, SINGLE, INDEX)
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if (folder / INDEX).exists():
+        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        folder = model_folder(source, *names)
+        return [folder / name for name in names]
+    if not (model_folder(source, PICKLE) / PICKLE).exists():
+        raise InputError(f"it has no {SINGLE} and no {PICKLE}")
+    return [folder / PICKLE]
+
+
+def open_tensors(files: Sequence[Path]) -> dict[str, Tensor]:
+    """Return the tensors in files of safetensors or `torch.save`. They are mapped, so only what is used is read."""
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        with file.open("rb") as opened:
+            is_safetensors = opened.read(9)[8:] == b"{" or file.suffix == ".safetensors"
+        tensors |= load_file(file) if is_safetensors else _open_pickle(file)
+    return tensors
+
+
+def _open_pickle(file: Path) -> dict[str, Tensor]:
     """Return the tensors that `torch.save` wrote, alone or as the "model" beside an optimizer. No code in it runs."""
-    file.open("rb").close()  # so that a missing or forbidden file is reported as such
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-        return {name: tensor.detach() for name, tensor in content.get("model", content).items()}
+        return {name: each.detach() for name, each in content.get("model", content).items() if isinstance(each, Tensor)}
     except Exception:  # each kind of damage raises a different exception
         raise InputError(f"{file.name} is damaged, or holds something other than a state_dict") from None
 
 
-def open_tensors(files: Sequence[Path]) -> dict[str, Any]:
-    """Return each tensor in the files as an object with a shape, which reads the slices that are asked of it."""
-    if files[0].suffix != ".safetensors":
-        return {name: Loaded(tensor) for name, tensor in read_pickle(files[0]).items()}
-    opened: list[Any] = [safe_open(file, "pt") for file in files]
-    return {key: each.get_slice(key) for each in opened for key in each.keys()}  # noqa: SIM118
+def read_weights(
+    tensors: Mapping[str, Tensor], config: dict[str, Any], shapes: Shapes, weights: Mapping[str, Tensor]
+) -> list[str]:
+    """Fill this rank's part of `weights` from a decoder's `tensors`. Return the names in `shapes` that they have."""
+    stored = _in_one_layout(tensors, config)
+    sources = {name: _sources(name, shape, stored) for name, shape in shapes.items()}
+    places = {key: size for own in sources.values() for key, size in own.items()}
+    for key, size in places.items():
+        if key in stored and stored[key].shape != size:
+            raise InputError(f"its {key} has shape {list(stored[key].shape)}, where config.json calls for {list(size)}")
+    for key in stored.keys() - places.keys():
+        if deepseek.predicts_further(key, config):
+            warn_once("this model's layers for multi-token prediction are dropped; its own logits do not use them")
+        elif not _changes_nothing(key, stored):
+            raise InputError(f"its {key} has no place in the model")
+
+    found = [name for name in shapes if sources[name].keys() <= stored.keys()]
+    for name in weights.keys() & found:
+        parts, weight = [stored[key] for key in sources[name]], weights[name]
+        if parts[0].ndim == weight.ndim:
+            fill(weight, parts[0])
+        else:
+            experts, *within = own_slices(weight)
+            for own, expert in zip(local_part(weight), parts[experts], strict=True):
+                own.copy_(expert[*within])
+    return found
 
 
-@dataclass
-class Loaded:
-    """A tensor with the interface of one in a safetensors file."""
-
-    tensor: Tensor
-
-    def get_shape(self) -> list[int]:
-        return list(self.tensor.shape)
-
-    def __getitem__(self, part: Any) -> Tensor:
-        return self.tensor[part]
-
-
-@dataclass
-class _Transposed:
-    """A transposed view of a stack of matrices in a file."""
-
-    stored: Any
-
-    def get_shape(self) -> list[int]:
-        count, rows, columns = self.stored.get_shape()
-        return [count, columns, rows]
-
-    def __getitem__(self, part: Any) -> Tensor:
-        return self.stored[part[0], part[2], part[1]].mT
+def _in_one_layout(tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
+    """Undo what differs between families: the names of some parts, and the joined gate and up of stacked experts."""
+    stored = {}
+    for key, tensor in tensors.items():
+        for ours, theirs in (pair for renamed in _RENAMED.values() for pair in renamed.items()):
+            key = key.replace(theirs, ours)
+        stored[their_name(key)] = tensor  # a model that was saved without its head lacks the prefix
+    for layer in [key.removesuffix("gate_up_proj") for key in stored if key.endswith(".experts.gate_up_proj")]:
+        joined, down, dim = stored.pop(f"{layer}gate_up_proj"), stored[f"{layer}down_proj"], config["hidden_size"]
+        # Qwen3-VL was published with [experts, inputs, outputs]. One of the two may be square, but never both.
+        if joined.shape[2] != dim or down.shape[1] != dim:
+            joined, stored[f"{layer}down_proj"] = joined.mT, down.mT
+        stored[f"{layer}gate_proj"], stored[f"{layer}up_proj"] = joined.chunk(2, dim=1)
+    return stored
 
 
-class Weights:
-    """A folder's tensors under our names. Only the slices that are asked for are read."""
+def _sources(name: str, shape: torch.Size, stored: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    """Return the names and shapes that one of our weights is stored under. Experts may lie one by one."""
+    key = their_name(name)
+    if key == "model.embed_tokens.weight" and key not in stored:  # a tied pair is stored as either
+        return {"lm_head.weight": shape}
+    stacked = _STACKED.fullmatch(key)
+    if stacked and key not in stored:
+        return {f"{stacked[1]}.{index}.{stacked[2]}.weight": shape[1:] for index in range(shape[0])}
+    return {key: shape}
 
-    def __init__(self, tensors: Mapping[str, Any], vision: Any, config: dict[str, Any]) -> None:
-        """Take those of `open_tensors`. `vision` is a `VisionConfig` or None, and `config` the decoder's config."""
-        # A model that was saved without its head lacks the prefix.
-        rename = (lambda key: _with_our_parts(vision.our_name(key))) if vision else _with_our_parts
-        self._slices = {rename(key): tensor for key, tensor in tensors.items()}
-        self._config = config
-        for key in [key for key in self._slices if key.endswith(".experts.gate_up_proj")]:
-            # Qwen3-VL was published with [experts, inputs, outputs]. One of the two may be square, but never both.
-            down = key.replace("gate_up", "down")
-            dim, joined = config["hidden_size"], self._slices[key].get_shape()
-            if down in self._slices and (joined[2] != dim or self._slices[down].get_shape()[1] != dim):
-                self._slices |= {each: _Transposed(self._slices[each]) for each in (key, down)}
 
-    def check(self, shapes: Mapping[str, torch.Size]) -> list[str]:
-        """Refuse a stored tensor that has no place among `shapes`, and return the names that the folder can fill."""
-        places = {}
-        for name, shape in shapes.items():
-            places[name] = {key: size for key, size in self._sources(name, shape).items() if key in self._slices}
-            for key, size in places[name].items():
-                found = self._slices[key].get_shape()
-                if found != size:
-                    raise InputError(f"its {key} has shape {found}, where config.json calls for {size}")
-        for key in self._slices.keys() - {key for sources in places.values() for key in sources}:
-            if not self._changes_nothing(key):
-                raise InputError(f"its {key} has no place in the model")
-        return [name for name, shape in shapes.items() if places[name] == self._sources(name, shape)]
-
-    def read(self, name: str, shape: torch.Size, part: tuple[slice, ...]) -> Tensor:
-        keys = list(self._sources(name, shape))
-        if keys[0].endswith(".gate_up_proj"):
-            shift = shape[1] if name.endswith("up_proj") else 0
-            part = (part[0], slice(part[1].start + shift, part[1].stop + shift), part[2])
-        elif len(shape) == 3 and keys[0].endswith(".weight"):
-            return torch.stack([self._slices[key][part[1:]] for key in keys[part[0]]])
-        return self._slices[keys[0]][part]
-
-    def _sources(self, name: str, shape: torch.Size) -> dict[str, list[int]]:
-        """Return a weight's stored names and shapes. Experts lie one by one, or stacked with gate and up joined."""
-        name = their_name(name)
-        if name == "model.embed_tokens.weight" and name not in self._slices:  # a tied pair is stored as either
-            return {"lm_head.weight": list(shape)}
-        stacked = _STACKED.fullmatch(name)
-        if not stacked or name in self._slices:
-            return {name: list(shape)}
-        joined = f"{stacked[1]}.gate_up_proj"
-        if joined in self._slices:
-            return {joined: [shape[0], 2 * shape[1], shape[2]]}
-        return {f"{stacked[1]}.{index}.{stacked[2]}.weight": list(shape[1:]) for index in range(shape[0])}
-
-    def _changes_nothing(self, key: str) -> bool:
-        if key.endswith(("rotary_emb.inv_freq", "embeddings.position_ids")) or 0 in self._slices[key].get_shape():
-            return True
-        if deepseek.predicts_further(key, self._config):
-            _say_what_is_dropped()
-            return True
-        if key == "lm_head.weight":  # the copy of a tied embedding
-            return torch.equal(self._slices[key][:], self._slices["model.embed_tokens.weight"][:])
-        return (key.endswith("o_proj.bias") or ".mlp.shared_expert" in key) and not self._slices[key][:].any()
+def _changes_nothing(key: str, stored: Mapping[str, Tensor]) -> bool:
+    if key.endswith(("rotary_emb.inv_freq", "embeddings.position_ids")) or not stored[key].numel():
+        return True
+    if key == "lm_head.weight":  # the copy of a tied embedding
+        return torch.equal(stored[key], stored["model.embed_tokens.weight"])
+    return (key.endswith("o_proj.bias") or ".mlp.shared_expert" in key) and not stored[key].any()
 
 
 @cache
-def _say_what_is_dropped() -> None:
+def warn_once(message: str) -> None:
+    """Warn about a model's files, which a job opens several times."""
     if launcher.rank() == 0:
-        log.warning("this model's layers for multi-token prediction are dropped; its own logits do not use them")
+        log.warning("%s", message)

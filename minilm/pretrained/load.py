@@ -43,7 +43,7 @@ def load_saved(
             model = model_fn(saved.run.config() if saved.run else Config(**saved.settings)).to(target)
             in_full_precision(model)
             if saved.run:  # a run of release 1 has not recorded its custom classes
-                _require_classes(model, saved.run.record().hooks.get("model_fn", shape and "Decoder"), saved)
+                _require_classes(model, saved.record.hooks.get("model_fn", shape and "Decoder"), saved)
         elif shape:
             with torch.device("meta"):
                 model = Decoder(shape)
@@ -56,9 +56,10 @@ def load_saved(
             check_fit(held, shapes)
         saved.read_all(held, shapes, weights)
     use_kernels(model, Kernels.fastest(describe(target), "float32"))
-    GenerationConfig(saved.inherited["context"], saved.inherited.get("document_mask", False), saved.stops()).attach_to(
-        model
+    generation = GenerationConfig(
+        saved.inherited["context"], saved.inherited.get("document_mask", False), saved.stops()
     )
+    generation.attach_to(model)
     return model.eval(), tokenizer
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +16,17 @@ from torch import Tensor
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import stored_shape
 from minilm.data.tokenizer import FILES, Tokenizer, spelling
-from minilm.errors import InputError, first_line, log
-from minilm.files import (
-    at_revision,
-    damage_as_input_error,
-    download,
-    explaining,
-    is_hub_name,
-    user_path,
-)
+from minilm.errors import InputError, first_line
+from minilm.files import at_revision, damage_as_input_error, explaining, is_hub_name
 from minilm.pretrained import huggingface, minimind
-from minilm.pretrained.huggingface_weights import INDEX, PICKLE, SINGLE, Loaded, Weights, file_names, open_tensors
+from minilm.pretrained.huggingface_weights import INDEX, Shapes, model_folder, open_tensors, read_weights, weight_files
 from minilm.pretrained.merging import merged, plain_shapes, read_trained
 from minilm.run import checkpoint
 from minilm.run.folder import RunFolder, find_run, keeper_of
-from minilm.run.record import stops_of
+from minilm.run.record import RunRecord, stops_of
 from minilm.run.state import has_custom_model, weight_shapes, weight_tensors
-from minilm.runtime import launcher
-from minilm.runtime.shards import fill, local_part, own_slices
+from minilm.runtime.shards import fill
 
-Shapes = Mapping[str, torch.Size]
 _BY_VOCABULARY = ("embed_tokens.weight", "lm_head.weight")
 _AT_ONCE = 1 << 28  # `whole_weights` holds about this many values at a time, in float32
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -50,75 +41,69 @@ class Pretrained:
     """
 
     def __init__(self, source: str, untrained: bool = False, tokenizer: str | None = None) -> None:
-        self._given_tokenizer = tokenizer
-        self.source, self.folder, self._untrained = source, user_path(source), untrained
-        self.run: RunFolder | None = None
-        self.checkpoint: Path | None = None
-        if "/" in source and is_hub_name(source):
-            self.folder = download(source, "config.json", "generation_config.json", *FILES)
-            self.source = at_revision(source, self.folder)
-        elif found := find_run(source):
-            self.run, self.checkpoint = found
+        self._untrained, self._given_tokenizer = untrained, tokenizer
+        self.folder = model_folder(source, "generation_config.json", *FILES)
+        self.source = at_revision(source, self.folder) if is_hub_name(source) else source
+        self.run, self.checkpoint = find_run(source) or (None, None)
+        if self.run:
+            self.folder = self.run.path
         elif (self.folder / _KEPT_PTH).is_file() and keeper_of(self.folder):
             self.folder /= _KEPT_PTH
-        self.folder = self.run.path if self.run else self.folder
         self.is_pth = self.folder.suffix.lower() in (".pth", ".pt") and self.folder.is_file()
         if not (self.run or self.is_pth or (self.folder / "config.json").is_file()):
             raise InputError("it is not a run folder, a checkpoint, a folder with a config.json, or a .pth file")
 
     @cached_property
+    def record(self) -> RunRecord:
+        assert self.run
+        return self.run.record()
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """The `Config` settings that define the model. A `transformers` folder does not give its training length."""
         if self.run:
-            return asdict(model_config(self.run.record().config()))
+            return asdict(model_config(self.record.config()))
         with damage_as_input_error():
             vision, config = self._parts
             if self.is_minimind:
-                return minimind.settings_of(self._minimind_tensors, config)[0]
+                return minimind.settings_of(self._tensors(), config)[0]
             return huggingface.from_config(config) | ({"_vision": str(vision)} if vision else {})
 
     def settle(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the `settings`, with the `given` ones for any that the files cannot tell. Say what is assumed."""
         if not self.is_minimind:
             return dict(self.settings)
-        stated = {theirs: given[ours] for ours, theirs in minimind.UNTOLD.items() if ours in given}
         with damage_as_input_error():
-            settings, assumed = minimind.settings_of(self._minimind_tensors, stated | self._parts[1])
-        if assumed and launcher.rank() == 0:
-            theirs = {minimind.UNTOLD[name]: value for name, value in assumed.items()}
-            _say_what_is_assumed(self.source, json.dumps(theirs))
-        return settings
+            return minimind.settle(self.source, self._tensors(), self._parts[1], given)
 
     @property
     def is_minimind(self) -> bool:
         return not self.run and self._parts[1].get("model_type") == "minimind"
 
     @cached_property
-    def _minimind_tensors(self) -> dict[str, Tensor]:
-        return minimind.with_stock_names({name: each[...] for name, each in open_tensors(self._weight_files).items()})
+    def vision(self) -> Any:
+        """The model's `VisionConfig`, or None if it does not see."""
+        if not self.settings.get("_vision"):
+            return None
+        from minilm.vision.config import VisionConfig
+
+        return VisionConfig.parse(self.settings["_vision"])
 
     @cached_property
     def _parts(self) -> tuple[Any, dict[str, Any]]:
         """A `transformers` folder's `VisionConfig`, or None without a tower, and its decoder's config.json."""
-        if self.is_pth:  # a config.json beside it may state what its tensors cannot
-            beside = self.folder.with_name("config.json")
-            config = json.loads(beside.read_bytes()) if beside.is_file() else {}
-            is_its_own = config.get("model_type", "minimind") == "minimind"
-            return None, (config if is_its_own else {}) | {"model_type": "minimind"}
-        config = self._read_json("config.json")
+        config = minimind.config_beside(self.folder) if self.is_pth else self._read_json("config.json")
         if "vision_config" not in config:
             return None, config
         from minilm.vision.config import PROCESSOR_FILES, from_folder
 
-        if is_hub_name(self.source):
-            download(self.source, "config.json", *PROCESSOR_FILES)
-        return from_folder(config, self.folder)
+        return from_folder(config, model_folder(self.source, *PROCESSOR_FILES))
 
     @cached_property
     def inherited(self) -> dict[str, Any]:
         """The settings that an export keeps, though training needs none of them; see `RunRecord.inherited`."""
         if self.run:
-            return self.run.record().passed_on()
+            return self.record.passed_on()
         with damage_as_input_error():
             config, tokenizer = self._parts[1], self.tokenizer()
             ids = {name: config[name] for name in _TOKEN_IDS if name in config}
@@ -134,14 +119,13 @@ class Pretrained:
 
     @cached_property
     def has_adapters(self) -> bool:
-        return bool(self.run and self.run.record().settings.get("lora_rank"))
+        return bool(self.run and self.record.settings.get("lora_rank"))
 
     @cached_property
     def base(self) -> str:
         """The location of the weights that a LoRA or DPO run began with, verified by their checksum."""
         assert self.run
-        record = self.run.record()
-        return find_base(record.base, self.run, record.id)
+        return find_base(self.record.base, self.run, self.record.id)
 
     def stops(self) -> list[int]:
         return stops_of(self.inherited)
@@ -190,12 +174,12 @@ class Pretrained:
     def shape(self, held: Path) -> ModelConfig | None:
         """Return the model's `ModelConfig`, or None for a custom model from `model_fn`."""
         if self.run:
-            return None if has_custom_model(held) else model_config(self.run.record().config())
+            return None if has_custom_model(held) else model_config(self.record.config())
         return stored_shape(self.settings | {"max_seq_len": self.inherited["context"]})
 
     def checksum(self, held: Path) -> str:
         total = hashlib.sha256()
-        for path in self.weight_files(held):
+        for path in sorted(held.glob("shard-*.safetensors")) if self.run else self._weight_files:
             with path.open("rb") as file:
                 total.update(hashlib.file_digest(file, "sha256").digest())
         return total.hexdigest()[:32]
@@ -204,27 +188,21 @@ class Pretrained:
     def read(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> list[str]:
         """Fill `weights`, which may be shards of only a few of the model's `shapes`. Return the stored names."""
         with damage_as_input_error():
-            if self.has_adapters or self._untrained:
-                return self._read_merged(held, shapes, weights)
-            if self.run:
-                stored = weight_shapes(held)
-                for name in stored:
-                    if stored[name] != shapes.get(name):
-                        raise InputError(
-                            f"its {name} has no place in the model; give the model_fn that it was trained with"
-                        )
-                checkpoint.read_into(held, weight_tensors({name: weights[name] for name in stored if name in weights}))
-                return list(stored)
-            if self.is_minimind:
-                reader = Weights({name: Loaded(each) for name, each in self._minimind_tensors.items()}, *self._parts)
+            if not self.run:
+                return read_weights(self._tensors(), self._parts[1], shapes, weights)
+            needs_base = self.has_adapters or self._untrained
+            stored = plain_shapes(model_config(self.record.config())) if needs_base else weight_shapes(held)
+            for name in stored:
+                if stored[name] != shapes.get(name):
+                    raise InputError(
+                        f"its {name} has no place in the model; give the model_fn that it was trained with"
+                    )
+            wanted = {name: weight for name, weight in weights.items() if name in stored}
+            if needs_base:
+                self._read_merged(held, stored, wanted)
             else:
-                reader = Weights(open_tensors(self._weight_files), *self._parts)
-            found = reader.check(shapes)
-            for name in weights.keys() & found:
-                part = local_part(weights[name])
-                if part.numel():
-                    part.copy_(reader.read(name, shapes[name], own_slices(weights[name])))
-            return found
+                checkpoint.read_into(held, weight_tensors(wanted))
+            return list(stored)
 
     def read_grown(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor], tokenizer: Tokenizer) -> list[str]:
         """Read as `read` does, and add rows for the entries that `tokenizer` has beyond this model's."""
@@ -251,30 +229,21 @@ class Pretrained:
                     while group:
                         yield group.popitem()
 
-    def _read_merged(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> list[str]:
+    def _read_merged(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> None:
         """Read a LoRA run as a plain model: its base, rounded as it was in training, plus what it has learnt."""
-        assert self.run
-        record, trained = self.run.record(), {} if self._untrained else read_trained(held)
-        own = plain_shapes(model_config(record.config()))
-        for name in own:
-            if own[name] != shapes.get(name):
-                raise InputError(f"its {name} has no place in the model")
-        frozen = {name: size for name, size in own.items() if name not in trained}  # all but a new tower's
+        trained = {} if self._untrained else read_trained(held)
+        frozen = {name: size for name, size in shapes.items() if name not in trained}  # all but a new tower's
         names = [name for name in weights if name in frozen]
-        for name, weight in Pretrained(self.base).whole_weights(frozen, names, self.run.tokenizer()):
-            fill(weights[name], merged(name, weight, trained, record))
-        for name in weights.keys() & own & trained.keys():
+        for name, weight in Pretrained(self.base).whole_weights(frozen, names, self.require_tokenizer()):
+            fill(weights[name], merged(name, weight, trained, self.record))
+        for name in weights.keys() & trained.keys():
             fill(weights[name], trained[name])
-        return list(own)
 
     def read_all(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> None:
         with explaining(self.source):
             found = self.read(held, shapes, weights)
             for name in shapes.keys() - found:
                 raise InputError(f"it has no weights for {name}")
-
-    def weight_files(self, held: Path) -> list[Path]:
-        return sorted(held.glob("shard-*.safetensors")) if self.run else self._weight_files
 
     def files(self, held: Path) -> dict[str, Path]:
         """Return the model's files, by their paths in a copy of it. Those of a LoRA run include its local base."""
@@ -283,26 +252,25 @@ class Pretrained:
         if not self.run:
             names = ("config.json", "generation_config.json", INDEX, *FILES)
             found = [*(self.folder / name for name in names), *self.folder.glob("*processor_config.json")]
-            return {file.name: file for file in [*found, *self.weight_files(held)] if file.exists()}
+            return {file.name: file for file in [*found, *self._weight_files] if file.exists()}
         files = {file.name: file for file in (self.run.record_file, self.run.config_file, self.run.tokenizer_file)}
         files |= {f"checkpoints/{held.name}/{name}": file for name, file in checkpoint.files(held).items()}
         if self.has_adapters and not is_hub_name(self.base):
-            base, kept = Pretrained(self.base), self.run.kept("base", self.run.record().id)
+            base, kept = Pretrained(self.base), self.run.kept("base", self.record.id)
             with base.held() as its_weights:
                 files |= {f"{kept.name}/{name}": file for name, file in base.files(its_weights).items()}
         return files
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        if self.is_pth:
-            return [self.folder]
-        on_the_hub = is_hub_name(self.source)
-        folder = download(self.source, "config.json", SINGLE, INDEX) if on_the_hub else self.folder
-        names = file_names(folder) if (folder / SINGLE).exists() or (folder / INDEX).exists() else [PICKLE]
-        folder = download(self.source, "config.json", *names) if on_the_hub else folder
-        if names == [PICKLE] and not (folder / PICKLE).exists():
-            raise InputError(f"it has no {SINGLE} and no {PICKLE}")
-        return [folder / name for name in names]
+        return [self.folder] if self.is_pth else weight_files(self.source)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Map the tensors of a model that is no run, and name them as a stock decoder would."""
+        tensors, vision = open_tensors(self._weight_files), self._parts[0]
+        if self.is_minimind:
+            return minimind.with_stock_names(tensors)
+        return {vision.our_name(key): tensor for key, tensor in tensors.items()} if vision else tensors
 
     def _read_json(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes(), parse_constant=lambda _: None)
@@ -368,9 +336,3 @@ def open_models(sources: Sequence[str], tokenizer: str | None = None) -> list[Pr
         if Tokenizer.load(tokenizer, own.eos_token).entries() != own.entries():
             raise InputError(f"{sources[0]} has a tokenizer of its own, and {tokenizer} is another; omit --tokenizer")
     return models
-
-
-@cache
-def _say_what_is_assumed(source: str, assumed: str) -> None:
-    advice = "If you trained it otherwise, put your values in a config.json beside it"
-    log.warning("%s cannot tell these settings, so MiniMind's defaults are assumed: %s. %s", source, assumed, advice)

@@ -74,8 +74,8 @@ def _has_its_own_base(config: Path) -> bool:
 def _folders_behind(saved: Pretrained) -> Iterator[Path]:
     """Yield the model's folder, and those where each of its bases lies, or lay when the run began."""
     yield saved.folder.resolve()
-    if saved.run and saved.run.record().base:
-        yield from (Path(each).resolve() for each in places_of(saved.run.record().base, saved.run))
+    if saved.run and saved.record.base:
+        yield from (Path(each).resolve() for each in places_of(saved.record.base, saved.run))
     if saved.has_adapters:
         yield from _folders_behind(Pretrained(saved.base))
 

@@ -6,15 +6,13 @@ becomes by `--vision_tower`. All three are a decoder of ours behind a tower.
 
 import json
 import re
-from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import safe_open
-from torch import Tensor
 
+from minilm.data.tokenizer import Tokenizer, template_of
 from minilm.errors import InputError, first_line
 
 NEW_PLACEHOLDER = "<|image_pad|>"  # which every tokenizer that minilm trains has
@@ -72,13 +70,14 @@ class VisionConfig:
         """The image token's id, or None if the tower is new to its decoder, whose tokenizer then decides."""
         return self.config.get("image_token_id", self.config.get("image_token_index"))
 
-    def placeholder(self, entries: Mapping[str, int], added_tokens: Collection[str]) -> str:
-        """Return the token whose places a picture's features take."""
-        own = (token for token in added_tokens if entries[token] == self.placeholder_id)
+    def placeholder(self, tokenizer: Tokenizer) -> tuple[str, int]:
+        """Return the token whose places a picture's features take, and its id."""
+        entries = tokenizer.entries()
+        own = (token for token in tokenizer.added_tokens if entries[token] == self.placeholder_id)
         token = NEW_PLACEHOLDER if self.placeholder_id is None else next(own, None)
         if token is None:
             raise InputError(f"the model's image token, {self.placeholder_id}, is no added token of its tokenizer")
-        return token
+        return token, entries[token]
 
     @property
     def tower_config(self) -> Any:
@@ -95,7 +94,7 @@ class VisionConfig:
         nested = {PROCESSOR_FILES[1]: whole | {"image_processor": settings}} if "image_processor" in whole else {}
         return replace(self, files=self.files | {PROCESSOR_FILES[0]: settings} | nested)
 
-    def their_config(self, decoder: dict[str, Any], placeholder_id: int) -> dict[str, Any]:
+    def their_config(self, decoder: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
         """Return the whole model's config.json, given the one that the `decoder` would have by itself."""
         text = {key: value for key, value in decoder.items() if key != "architectures"}
         if self.sections:
@@ -105,9 +104,15 @@ class VisionConfig:
         return self.config | {
             "architectures": [f"{_CLASSES[self.config['model_type']]}ForConditionalGeneration"],
             "text_config": text,
-            "image_token_index" if self.family == "llava" else "image_token_id": placeholder_id,
+            "image_token_index" if self.family == "llava" else "image_token_id": self.placeholder(tokenizer)[1],
             **{key: decoder[key] for key in ("tie_word_embeddings", "torch_dtype")},
         }
+
+    def write_processor(self, folder: Path, tokenizer: Tokenizer) -> None:
+        for name, content in self.files.items():
+            (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+        if template := template_of(tokenizer.settings):
+            (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
     def their_name(self, name: str) -> str:
         """Return a tensor's name in the whole model's files, given our name or its name in a decoder by itself."""
@@ -163,19 +168,6 @@ def of_tower(folder: Path) -> VisionConfig:
     return VisionConfig(
         whole, {PROCESSOR_FILES[0]: pixels | {"processor_class": "LlavaProcessor"}, PROCESSOR_FILES[1]: processor}
     )
-
-
-def tower_weights(files: list[Path], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Read a SigLIP or CLIP vision tower's weights under our names, from its own files or the whole model's."""
-    found: dict[str, Tensor] = {}
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            names = {f"vision.tower.{key.removeprefix('vision_model.')}": key for key in tensors.keys()}  # noqa: SIM118
-            found |= {name: tensors.get_tensor(key) for name, key in names.items() if name in wanted}
-    for name, weight in wanted.items():
-        if name not in found or found[name].shape != weight.shape:
-            raise InputError(f"it has no weights of the shape that config.json calls for in {name}")
-    return found
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:

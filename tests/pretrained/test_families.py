@@ -144,7 +144,7 @@ def test_layers_for_multi_token_prediction_are_dropped_with_a_word(tmp_path, tok
     (tmp_path / "config.json").write_text(json.dumps(config))
     tensors = load_file(tmp_path / "model.safetensors")
     save_file(tensors | {"model.layers.3.eh_proj.weight": torch.ones(32, 64)}, tmp_path / "model.safetensors")
-    huggingface_weights._say_what_is_dropped.cache_clear()
+    huggingface_weights.warn_once.cache_clear()
     torch.testing.assert_close(load(tmp_path)[0](TOKENS), expected, atol=1e-4, rtol=0)
     assert caplog.text.count("multi-token prediction are dropped") == 1
     save_file(tensors | {"model.layers.4.eh_proj.weight": torch.ones(32, 64)}, tmp_path / "model.safetensors")

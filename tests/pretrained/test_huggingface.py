@@ -314,9 +314,9 @@ class MakesAFolder:
     [
         (None, "is not a file"),
         ({"weight": EMBEDDING[:, :16]}, r"has shape \[300, 16\], but .* are \[300, 32\]"),
-        ({"weights": EMBEDDING}, "holds no embedding"),
+        ({"first": EMBEDDING, "second": EMBEDDING}, "holds no embedding"),
         ({"weight": EMBEDDING / 0}, "finite"),
-        (MakesAFolder, "holds more than tensors"),
+        (MakesAFolder, "other than a state_dict"),
     ],
     ids=["missing", "shape", "key", "infinite", "code"],
 )

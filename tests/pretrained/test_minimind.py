@@ -10,7 +10,7 @@ import transformers
 
 from minilm import Config, InputError, Trainer, load
 from minilm.data.new_tokenizer import train_tokenizer
-from minilm.pretrained import model as pretrained
+from minilm.pretrained.huggingface_weights import warn_once
 from tests.finetune.parts import conversations, write_records
 from tests.foreign import saved_llama
 from tests.helpers import documents, fit, randomise
@@ -33,7 +33,7 @@ TOKENS = torch.randint(300, (2, 40), generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
-    pretrained._say_what_is_assumed.cache_clear()
+    warn_once.cache_clear()
 
 
 def minimind(kind, **changes):

@@ -24,9 +24,8 @@ from minilm.vision.records import pictures_in
 
 class Placeholders:
     def __init__(self, vision: str, tokenizer: Tokenizer) -> None:
-        self._processor, entries = Processor(VisionConfig.parse(vision)), tokenizer.entries()
-        self._token = self._processor.vision.placeholder(entries, tokenizer.added_tokens)
-        self._id = entries[self._token]
+        self._processor = Processor(VisionConfig.parse(vision))
+        self._token, self._id = self._processor.vision.placeholder(tokenizer)
 
     def expand(self, texts: list[Rendered], messages: Sequence[Message]) -> list[Rendered]:
         """Expand each picture's placeholder. The texts show ever more of the `messages`, and the last shows all."""
