@@ -28,11 +28,13 @@ def base_of(config: Config, earlier: RunRecord | None) -> dict[str, str]:
         return base
     base = _describe(source, folder) | {"init_from": source}
     if earlier and earlier.base["checksum"] != base["checksum"]:
-        raise InputError(
-            f"{folder.path} holds a different run: its base was {earlier.base['source']}, with other weights. "
-            "Omit --init_from to resume it; or use another --out_dir, or --overwrite"
-        )
+        raise different_run(folder, f"its base was {earlier.base['source']}, with other weights")
     return base
+
+
+def different_run(folder: RunFolder, difference: str) -> InputError:
+    advice = "Omit --init_from to resume it; or use another --out_dir, or --overwrite"
+    return InputError(f"{folder.path} holds a different run: {difference}. {advice}")
 
 
 def _names_of(base: dict[str, str], folder: RunFolder) -> list[str | None]:

@@ -1,12 +1,12 @@
 """Distillation (Hinton et al., 2015): `--teacher` mixes the KL divergence from a frozen model into a stage's loss."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from minilm.batch import IGNORE, Batch, CountedBatch
+from minilm.batch import IGNORE, Batch
 from minilm.config.settings import Config, Layer, reads_examples, refined, with_defaults
 from minilm.config.spec import Spec
 from minilm.errors import InputError, log
@@ -79,7 +79,13 @@ class Distilled(Task):
         return teacher
 
     def objective(self, spec: Spec, runtime: Runtime) -> Objective:
-        return _WithKL(super().objective(spec, runtime))
+        plain = super().objective(spec, runtime)
+
+        def with_kl(sums: Sums, batch: Any) -> tuple[Tensor, Metrics]:
+            loss, metrics = plain(sums, batch)
+            return loss, metrics | {"kl": sums["kl"] / max(1, batch.counts.targets)}
+
+        return with_kl
 
 
 def _open(config: Config) -> Pretrained:
@@ -91,9 +97,7 @@ def _load(spec: Spec, runtime: Runtime) -> Decoder:
     """Build the teacher in the run's dtype, sharded as the student is. In place of a loss it gives its last states."""
     saved = _open(spec.config)
     with saved.held() as held:
-        shape = saved.shape(held)
-        if shape is None:
-            raise InputError(f"--teacher {saved.source} trained a custom model, which only its model_fn can build")
+        shape = saved.stock_shape(held)
         with torch.device("meta"):
             teacher = Decoder(shape).requires_grad_(False).eval()
         for weight in teacher.parameters():  # not the buffers: a router's bias needs its precision
@@ -149,13 +153,3 @@ class DistillationLoss(ChunkedCrossEntropy):
         gradient = logits.exp_().scatter_add_(1, correct, -counts.float()).mul_(1 - weight)
         gradient[:, :shared] += student.exp_().sub_(teacher.exp_()).mul_(weight * temperature)
         return gradient.to(hidden.dtype)
-
-
-@dataclass(frozen=True)
-class _WithKL:
-    plain: Objective
-
-    def __call__(self, sums: Sums, batch: Batch) -> tuple[Tensor, Metrics]:
-        assert isinstance(batch, CountedBatch)
-        loss, metrics = self.plain(sums, batch)
-        return loss, metrics | {"kl": sums["kl"] / max(1, batch.counts.targets)}

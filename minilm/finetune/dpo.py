@@ -4,12 +4,12 @@ The loss needs only one score of the reference model for each pair. Before the f
 reference, so it computes all the scores then, and the run folder keeps them.
 """
 
-import io
+import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from minilm.config.settings import Config
 from minilm.config.spec import Spec
 from minilm.data.waiting import waiting
 from minilm.errors import InputError
-from minilm.files import write_bytes, writing
+from minilm.files import staged, writing
 from minilm.finetune.chat.batches import ExamplePacker, pair_keys
 from minilm.finetune.sft import SFT
 from minilm.model.decoder import Sums
@@ -36,7 +36,6 @@ from minilm.trainer.loop import TrainingLoop
 from minilm.trainer.objective import Metrics
 from minilm.trainer.progress import Progress
 from minilm.trainer.step import TrainState
-from minilm.trainer.stopping import StopRequests
 
 
 class DPO(SFT):
@@ -68,13 +67,7 @@ class DPO(SFT):
 
     def before_training(self, loop: TrainingLoop) -> None:
         """Score the pairs with the reference. A resumed run has the scores stored, unless it now meets new pairs."""
-        job = loop.job
-
-        def become_the_reference() -> None:
-            if job.first_step:
-                loop.initialiser.fill(loop.state, job, loop.hooks)
-
-        if find_reference(job, loop.state, loop.progress, loop.stop_requests, become_the_reference) and job.first_step:
+        if _find_reference(loop) and loop.job.first_step:
             loop.restore()
 
     def validate(
@@ -107,11 +100,7 @@ class Preference:
         # The ranks that divide a row all know its margins, and a pipeline's earlier stages know none.
         layout = self.runtime.layout
         weights = is_pair * (sums["cross_entropy"].ndim > 0) / max(1, batch.counts.targets)
-        by_pair = {
-            "loss": -F.logsigmoid(margins),
-            "reward_accuracy": margins > 0,
-            "reward_margin": margins,
-        }
+        by_pair = {"loss": -F.logsigmoid(margins), "reward_accuracy": margins > 0, "reward_margin": margins}
         metrics = {name: (values * weights).sum() / (layout.tp * layout.cp) for name, values in by_pair.items()}
         metrics["aux_loss"] = sums["imbalance"] / batch.counts.sequences
         if "tokens_per_expert" in sums:
@@ -173,53 +162,52 @@ def score_missing(
     return has_begun
 
 
-def find_reference(
-    job: Job, state: TrainState, progress: Progress, stop: StopRequests, become_the_reference: Callable[[], None]
-) -> bool:
-    """Load or compute the reference score of every pair that the run will meet.
+def _find_reference(loop: TrainingLoop) -> bool:
+    """Load or compute the reference score of every pair that the run will meet, and tell whether any was computed.
 
-    Return whether `become_the_reference` was called to compute some. Every rank must call this.
+    A resumed run has the reference's weights after that. Every rank must call this.
     """
+    job, runtime = loop.job, loop.job.runtime
     assert isinstance(job.packer, ExamplePacker)
-    spec, runtime, reference = job.spec, job.runtime, job.packer.reference
-    file, length = job.folder.reference_file(job.record.id), [spec.epochs or 0, spec.max_steps or 0]
+    file, reference = job.folder.reference_file(job.record.id), job.packer.reference
+    length = [job.spec.epochs or 0, job.spec.max_steps or 0]
 
     def read() -> tuple[dict[int, float], list[int]]:
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(file) as stored:
             return dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True)), stored["length"].tolist()
         return {}, []  # lost scores are computed again
 
-    def batches() -> Iterator[Batch]:
-        yield from job.validation.batches(spec.batch_size, runtime.dp_rank, runtime.layout.dp)
-        if covered == length:
-            return
-        # One source has all its pairs in the first epoch. In a mix some are reached only later.
-        stream = replace(
-            job.batch_stream(), epochs=spec.epochs if job.sources[1:] or job.record.branch else 1, warns=False
-        )
-        start = (
-            progress if job.record.branch else Progress()
-        )  # a branch cannot read its batches again from the beginning
-        epoch = -(-(job.record.epoch_tokens or 0) // spec.tokens_per_step) if not job.sources[1:] else 0
-        total = min(spec.steps, epoch or spec.steps)
-        bar = waiting("scoring the pairs with the reference model", runtime.is_main, total=total)
-        with bar, closing(stream.batches(start.position)) as steps:
-            for batch, _ in islice(steps, spec.max_steps and max(0, spec.max_steps - start.step)):
-                events = runtime.sum_over_ranks({}, stop.events())
-                if stop.signal_in(events):
-                    raise KeyboardInterrupt  # there is nothing to save yet
-                yield batch
-                bar.update()
+    def become_the_reference() -> None:
+        if job.first_step:
+            loop.initialiser.fill(loop.state, job, loop.hooks)
 
     def write() -> None:
-        content, values = io.BytesIO(), np.array(list(reference.values()), np.float32)
-        np.savez(content, keys=np.array(list(reference)), values=values, length=length)
-        with writing(file):
-            write_bytes(file, content.getvalue())
+        values = np.array(list(reference.values()), np.float32)
+        with writing(file), staged(file) as stage:
+            np.savez(stage / file.name, keys=np.array(list(reference)), values=values, length=length)
 
     stored, covered = runtime.on_rank(0, read)
     reference.update(stored)
-    has_scored = score_missing(job, state, batches(), become_the_reference)
+    validation = job.validation.batches(job.spec.batch_size, runtime.dp_rank, runtime.layout.dp)
+    batches = validation if covered == length else chain(validation, _training_batches(loop))
+    has_scored = score_missing(job, loop.state, batches, become_the_reference)
     if has_scored or covered != length:
         runtime.on_rank(0, write)
     return has_scored
+
+
+def _training_batches(loop: TrainingLoop) -> Iterator[Batch]:
+    """Yield batches that hold every pair that the run will train on, with a progress bar."""
+    job, spec, runtime, stop = loop.job, loop.job.spec, loop.job.runtime, loop.stop_requests
+    # One source has all its pairs in the first epoch. In a mix some are reached only later.
+    stream = replace(job.batch_stream(), epochs=spec.epochs if job.sources[1:] or job.record.branch else 1, warns=False)
+    start = loop.progress if job.record.branch else Progress()  # a branch cannot read from the beginning again
+    epoch = 0 if job.sources[1:] else math.ceil((job.record.epoch_tokens or 0) / spec.tokens_per_step)
+    total = min(spec.steps, epoch or spec.steps)
+    bar = waiting("scoring the pairs with the reference model", runtime.is_main, total=total)
+    with bar, closing(stream.batches(start.position)) as steps:
+        for batch, _ in islice(steps, spec.max_steps and max(0, spec.max_steps - start.step)):
+            if stop.signal_in(runtime.sum_over_ranks({}, stop.events())):
+                raise KeyboardInterrupt  # there is nothing to save yet
+            yield batch
+            bar.update()

@@ -17,7 +17,7 @@ from minilm.data.tokenizer import Tokenizer
 from minilm.errors import InputError, log
 from minilm.files import explaining, is_hub_name, user_path
 from minilm.finetune import lora
-from minilm.finetune.base import base_of, keep_base
+from minilm.finetune.base import base_of, different_run, keep_base
 from minilm.finetune.embedding import load_embedding
 from minilm.finetune.new_tokens import rows_to_train
 from minilm.model.custom import find_embedding
@@ -43,16 +43,16 @@ class InitFrom(Initialiser):
 
     def fill_settings(self, config: Config, resume: Resume | None) -> Config:
         config = lora.with_lora_defaults(config)
-        if config.lora_rank and not config.init_from and not config.dry_run:
-            raise InputError(
-                "--lora_rank tunes a trained model; give --init_from a run, or a transformers folder or hub name"
-            )
         if config.init_from and not (resume and (resume.is_parent or resume.record.branch)):
-            _refuse_own_folder(config)
+            if is_given(config, "init_from") and is_in_own_folder(config.init_from, config):
+                raise InputError(
+                    f"--init_from {config.init_from} is the run's own folder; omit it to resume, or change --out_dir"
+                )
             if not resume or not (resume.record.base or resume.folder.checkpoints.steps()):
                 config = _with_pretrained_settings(config)
-            elif not resume.record.base:  # a base is known by its checksum, so it may move
-                _require_same_model(config, resume)
+            elif not resume.record.base and config.init_from != (stored := resume.record.settings["init_from"]):
+                # A base may move, since it is known by its checksum.
+                raise different_run(resume.folder, f"init_from was {stored}")
         if config.image_max_pixels and not config._vision and launcher.rank() == 0:
             log.warning("image_max_pixels has no effect here, since the model does not see; omit it")
         if config.lora_rank:
@@ -102,12 +102,9 @@ class InitFrom(Initialiser):
             _load_pretrained(source, shapes, state, job.tokenizer, is_stock=not hooks.model_fn)
         else:
             super().fill(state, job, hooks)
-        if config.pretrained_embedding_path:
-            path, name = (
-                Path(config.pretrained_embedding_path),
-                find_embedding(model.module, state.spec.model.vocab_size),
-            )
-            runtime.on_all(partial(load_embedding, path, name, model.shapes, model.parameters))
+        if path := config.pretrained_embedding_path:
+            name = find_embedding(model.module, state.spec.model.vocab_size)
+            runtime.on_all(partial(load_embedding, Path(path), name, shapes, model.parameters))
 
     def keep(self, job: Job) -> None:
         base = job.record.base
@@ -143,21 +140,6 @@ def is_in_own_folder(source: str, config: Config) -> bool:
     place = user_path(source).resolve()
     folders = [place, keeper_of(place), place.parent.parent if place.parent.name == "checkpoints" else None]
     return not config.dry_run and RunFolder(config.out_dir).path.resolve() in folders
-
-
-def _refuse_own_folder(config: Config) -> None:
-    if is_given(config, "init_from") and is_in_own_folder(config.init_from or "", config):
-        raise InputError(
-            f"--init_from {config.init_from} is the run's own folder; omit it to resume, or change --out_dir"
-        )
-
-
-def _require_same_model(config: Config, resume: Resume) -> None:
-    if config.init_from != (stored := resume.record.settings["init_from"]):
-        raise InputError(
-            f"{resume.folder.path} holds a different run: init_from was {stored}. "
-            "Omit --init_from to resume it; or use another --out_dir, or --overwrite"
-        )
 
 
 def _with_pretrained_settings(config: Config) -> Config:
@@ -222,8 +204,8 @@ def _load_pretrained(
         pretrained = runtime.on_rank(0, lambda: Pretrained(source))
         # One rank chooses the checkpoint for all, since that run may still be saving.
         held = runtime.on_rank(0, lambda: stack.enter_context(pretrained.held()))
-        if is_stock and pretrained.shape(held) is None:
-            raise InputError("it trained a custom model; give the model_fn that it was trained with")
+        if is_stock:
+            pretrained.stock_shape(held)  # refuses a custom model
         found = runtime.on_all(lambda: pretrained.read_grown(held, shapes, state.model.weights(), tokenizer))[0]
         fresh = [name for name in shapes if name not in found]
         if fresh and is_stock:

@@ -24,7 +24,6 @@ from minilm.pretrained.model import Pretrained
 from minilm.runtime import launcher
 from minilm.runtime.shards import fill, local_part
 
-TRAINED = ("lora_A", "lora_B", "markers.rows")  # the suffixes of the trained parameters' names
 # Latent attention's projections, and the targets that stand for each.
 _LATENT = {
     **{name: {"q_proj"} for name in ("q_a_proj", "q_b_proj")},
@@ -38,25 +37,22 @@ def with_lora_defaults(config: Config) -> Config:
     """Fill in LoRA's settings. Refuse those that it cannot be combined with, and those that need it."""
     lora, quantized = config.lora_rank, config.quantize != "none"
     has_details = is_given(config, "lora_alpha") or (is_given(config, "lora_targets") and config.lora_targets)
-    rules = [
-        (has_details and not lora, "--lora_alpha and --lora_targets need --lora_rank"),
-        (quantized and not lora, "--quantize freezes the weights, so it needs --lora_rank, such as 16"),
-        (lora and config.bias_update_speed, "--lora_rank freezes the routers; omit --bias_update_speed"),
-        (lora and config.tp > 1, "--lora_rank together with --tp is not supported; use --parallel fsdp in its place"),
-        (
-            quantized and config.ep > 1,
-            "--quantize together with --ep is not supported; use --parallel fsdp in its place",
-        ),
-        (
-            lora and config.pretrained_embedding_path,
-            "--lora_rank freezes the embedding; omit --pretrained_embedding_path",
-        ),
-    ]
-    for broken, message in rules:
-        if broken:
-            raise InputError(message)
+    if has_details and not lora:
+        raise InputError("--lora_alpha and --lora_targets need --lora_rank")
+    if quantized and not lora:
+        raise InputError("--quantize freezes the weights, so it needs --lora_rank, such as 16")
     if not lora:
         return config
+    if config.bias_update_speed:
+        raise InputError("--lora_rank freezes the routers; omit --bias_update_speed")
+    if config.pretrained_embedding_path:
+        raise InputError("--lora_rank freezes the embedding; omit --pretrained_embedding_path")
+    if config.tp > 1:
+        raise InputError("--lora_rank together with --tp is not supported; use --parallel fsdp in its place")
+    if quantized and config.ep > 1:
+        raise InputError("--quantize together with --ep is not supported; use --parallel fsdp in its place")
+    if not config.init_from and not config.dry_run:
+        raise InputError("--lora_rank tunes a trained model; give --init_from a run, a model's folder or a hub name")
     if config.optimizer == "muon" and is_given(config, "optimizer") and launcher.rank() == 0:
         log.warning("Muon does not suit LoRA's thin factors, so AdamW trains them; omit --optimizer")
     defaults: dict[str, Any] = {"bias_update_speed": 0.0, "lora_alpha": 2 * lora}
@@ -144,9 +140,8 @@ class TokenRows(nn.Module):
 
 def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
     """Freeze a meta-device model in the compute dtype, add the adapters, and return the shapes of what is saved."""
-    new = (
-        dict(model.vision.named_parameters(prefix="vision")) if spec.config.vision_tower else {}
-    )  # the base lacks a new vision tower
+    # The base lacks a new vision tower, so that stays as it is, and is saved.
+    new = dict(model.vision.named_parameters(prefix="vision")) if spec.config.vision_tower else {}
     kept = set(model.vision.modules()) if new else set()
     for module in set(model.modules()) - kept:  # buffers stay as they are: a router's bias needs its precision
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -156,7 +151,7 @@ def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
         for parent in list(model.layers.modules()):
             for name, layer in parent.named_children():
                 rank = spec.config.lora_rank if _LATENT.get(name, {name}) & set(spec.config.lora_targets) else 0
-                if isinstance(layer, Linear) and "_proj" in name and (rank or quantized):
+                if isinstance(layer, Linear) and nf4.is_projection(name) and (rank or quantized):
                     setattr(parent, name, LoraLinear(layer, rank, scale, quantized))
             if isinstance(parent, MoE) and quantized:
                 parent.experts = nf4.QuantizedExperts(parent.experts)
@@ -165,21 +160,17 @@ def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad or name in new}
 
 
-def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """Return a first value: zeros, so that training starts from the base, but A as in peft, so that its rates hold."""
-    if not name.endswith("lora_A"):
-        return torch.zeros(shape)
-    generator, bound = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode())), shape[1] ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
-
-
 @torch.no_grad()
 def load_base(source: str, model: nn.Module, spec: Spec, tokenizer: Tokenizer) -> None:
     """Fill this rank's part of the frozen weights, and give the adapters their first values."""
     shapes = plain_shapes(replace(spec.model, _vision=None) if spec.config.vision_tower else spec.model)
     for name, factor in model.named_parameters():
-        if name.endswith(TRAINED):
-            fill(factor, initial_value(name, factor.shape, spec.config.seed))
+        if name.endswith("lora_A"):  # drawn as in peft, so that its learning rates hold
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{spec.config.seed} {name}".encode()))
+            bound = factor.shape[1] ** -0.5
+            fill(factor, torch.empty(factor.shape).uniform_(-bound, bound, generator=generator))
+        elif name.endswith(("lora_B", "markers.rows")):  # so that training starts from the base
+            local_part(factor).zero_()
     plain = {name: weight for name, weight in model_weights(model).items() if name in shapes}
     quantized = {name: module for name, module in model.named_modules() if isinstance(module, nf4.Quantized)}
     with explaining(f"--init_from {source}"):

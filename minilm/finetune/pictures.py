@@ -1,26 +1,31 @@
 """A run's extra set-up for a vision-language model: the pictures' size, token and files, and a new tower's weights."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from minilm.config.settings import Config, reads_pictures, refined
 from minilm.data.files import FileWatch, fingerprint
+from minilm.data.items import Item, Parsed
 from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer, template_of
 from minilm.errors import InputError
 from minilm.files import at_revision, explaining, is_hub_name
-from minilm.finetune.chat.placeholders import picture_files
 from minilm.finetune.chat.template import ChatTemplate, with_template
 from minilm.pretrained.huggingface_weights import model_folder, open_tensors, weight_files
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import fill
+from minilm.trainer.task import Inputs
 from minilm.vision.config import NEW_PLACEHOLDER, PROCESSOR_FILES, VisionConfig, of_tower
+from minilm.vision.pictures import Picture
 from minilm.vision.processor import USUAL_MAX_PIXELS, Processor, showing_pictures
+from minilm.vision.records import pictures_in
 
 
 def with_vision_config(config: Config) -> Config:
@@ -65,11 +70,29 @@ def with_placeholder(tokenizer: Tokenizer, vision: str) -> tuple[Tokenizer, int]
     return tokenizer, token_id
 
 
-def watch_pictures(sources: list[Source], held_out: Sequence[Source], runtime: Runtime) -> str:
-    """Make each source watch its pictures' files, in place, and return their fingerprint. Every rank must call this."""
-    files = runtime.on_rank(0, lambda: [picture_files(each, held_out[at : at + 1]) for at, each in enumerate(sources)])
-    sources[:] = [replace(source, pictures=FileWatch(own)) for source, own in zip(sources, files, strict=True)]
-    return runtime.on_rank(0, lambda: fingerprint(list(chain(*files))))
+def watch_pictures(inputs: Inputs, held_out: Sequence[Source], runtime: Runtime) -> Inputs:
+    """Return the inputs with their pictures' files watched and fingerprinted. Every rank must call this."""
+    sources = inputs.training
+    files = runtime.on_rank(0, lambda: [_picture_files(each, held_out[at : at + 1]) for at, each in enumerate(sources)])
+    watched = [replace(source, pictures=FileWatch(own)) for source, own in zip(sources, files, strict=True)]
+    pictures = runtime.on_rank(0, lambda: fingerprint(list(chain(*files))))
+    return replace(inputs, training=watched, fingerprints=inputs.fingerprints | {"pictures": pictures})
+
+
+def _picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
+    """List the picture files that a source names. Of a stream, or data with embedded pictures, read only a sample."""
+    records: Iterable[Item] = source.usual_sample
+    is_a_stream = source.name.startswith("hf:") or source.corpus.size is None
+    holds_its_own = {type(each.content) for each in _pictures(records)} == {bytes}
+    if not is_a_stream and not holds_its_own:
+        records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
+    shown = tqdm(records, "finding the pictures", unit=" records", leave=False, disable=None, delay=2)
+    files = {each.content for each in _pictures(shown) if isinstance(each.content, Path)}
+    return sorted(files, key=lambda file: file.parts[::-1])  # the same wherever they lie, and whatever is held out
+
+
+def _pictures(items: Iterable[Item]) -> Iterator[Picture]:
+    return (each for item in items if isinstance(item, Parsed) for each in pictures_in(item.value[0].messages))
 
 
 def load_new_tower(source: str, weights: Mapping[str, Tensor], seed: int) -> None:

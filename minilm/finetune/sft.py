@@ -68,20 +68,19 @@ class SFT(Task):
     def prepare(
         self, config: Config, inputs: Inputs, earlier: RunRecord | None, runtime: Runtime
     ) -> tuple[Config, Inputs]:
-        sources, fingerprints = list(inputs.training), dict(inputs.fingerprints)
         if reads_pictures(config):
             from minilm.finetune.pictures import watch_pictures
 
-            fingerprints["pictures"] = watch_pictures(sources, [] if config.val_path else inputs.validation, runtime)
+            inputs = watch_pictures(inputs, [] if config.val_path else inputs.validation, runtime)
         changes, tokenizer, inherited = runtime.on_rank(
             0, lambda: settle_template(config, inputs.tokenizer, inputs.inherited, earlier)
         )
         template = tokenizer.settings["chat_template"].encode(errors="replace")
-        fingerprints |= {
+        fingerprints = inputs.fingerprints | {
             "tokenizer": tokenizer.fingerprint(),
             "chat_template": hashlib.sha256(template).hexdigest()[:16],
         }
-        inputs = replace(inputs, training=sources, tokenizer=tokenizer, inherited=inherited, fingerprints=fingerprints)
+        inputs = replace(inputs, tokenizer=tokenizer, inherited=inherited, fingerprints=fingerprints)
         return refined(config, **changes), inputs
 
     def packer(self, config: Config, tokenizer: Tokenizer, inherited: dict[str, Any]) -> ExamplePacker:

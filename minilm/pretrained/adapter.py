@@ -11,7 +11,7 @@ from torch import Tensor
 from minilm.config.model import ModelConfig
 from minilm.errors import InputError
 from minilm.files import is_hub_name, name_and_revision, staged, write_json
-from minilm.pretrained.export import exporting, generation_settings, stock_shape, write_model, write_tokenizer
+from minilm.pretrained.export import exporting, generation_settings, write_model, write_tokenizer
 from minilm.pretrained.huggingface import family_of
 from minilm.pretrained.huggingface_weights import their_name
 from minilm.pretrained.merging import plain_shapes, read_trained
@@ -47,7 +47,7 @@ def export_adapter(
         base_name, revision = str((out / BASE).absolute()), None
 
     with saved.held() as held:
-        shape = stock_shape(saved, held)
+        shape = saved.stock_shape(held)
         config, tensors = _for_peft(saved, held, shape)
     with exporting(out), staged(out / _CONFIG) as stage:
         write_json(stage / _CONFIG, config | {"base_model_name_or_path": base_name, "revision": revision})

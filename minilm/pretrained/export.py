@@ -16,7 +16,7 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig
 from minilm.data.tokenizer import Tokenizer, spelling
-from minilm.errors import InputError, MinilmError
+from minilm.errors import MinilmError
 from minilm.files import staged, write_json
 from minilm.pretrained import huggingface
 from minilm.pretrained.huggingface_weights import INDEX, SINGLE, joined_experts, their_name, to_tensors
@@ -44,7 +44,7 @@ def write_model(saved: Pretrained, out: Path, dtype: str, earlier: Sequence[Path
     """Write a model to `out`, and return its class's name. Remove the `earlier` files once the new ones are whole."""
     tokenizer, inherited, vision = saved.require_tokenizer(), saved.inherited, saved.vision
     with saved.held() as held:
-        shape = stock_shape(saved, held)
+        shape = saved.stock_shape(held)
         config = huggingface.to_config(shape, huggingface.is_qwen2s(json.loads(tokenizer.definition)))
         config |= _token_ids(tokenizer, inherited, "token_ids")
         config |= {"max_position_embeddings": inherited["context"], "torch_dtype": dtype}
@@ -69,13 +69,6 @@ def exporting(out: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise MinilmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def stock_shape(saved: Pretrained, held: Path) -> ModelConfig:
-    shape = saved.shape(held)
-    if shape is None:
-        raise InputError(f"{saved.folder} trained a model_fn, which no stock class of transformers can stand for")
-    return shape
 
 
 def _token_ids(tokenizer: Tokenizer, inherited: dict[str, Any], part: str) -> dict[str, Any]:

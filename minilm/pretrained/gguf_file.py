@@ -18,7 +18,7 @@ from minilm.data.tokenizer import Tokenizer, spelling
 from minilm.errors import InputError
 from minilm.files import reading, staged
 from minilm.model.rope_scaling import scale
-from minilm.pretrained.export import exporting, generation_settings, stock_shape, template_to_export, weight_groups
+from minilm.pretrained.export import exporting, generation_settings, template_to_export, weight_groups
 from minilm.pretrained.huggingface import QWEN2_WORDS, family_of
 from minilm.pretrained.huggingface_weights import their_name
 from minilm.pretrained.model import open_model
@@ -53,7 +53,7 @@ def export_gguf(
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists; give another name, or add --overwrite")
     with saved.held() as held:
-        shape = stock_shape(saved, held)
+        shape = saved.stock_shape(held)
         family = _architecture(shape)
         writer: Any = gguf.GGUFWriter(None, family, use_temp_file=True)
         writer.add_name("minilm")  # never the user's: llama.cpp reads it, and takes a `phi3` for Phi-3's tokenizer

@@ -14,7 +14,6 @@ from minilm.model.custom import GenerationConfig, describe_classes, in_full_prec
 from minilm.model.decoder import Decoder
 from minilm.model.layers import Kernels, model_weights, use_kernels
 from minilm.pretrained.model import Pretrained, open_model
-from minilm.run.state import check_fit
 from minilm.runtime.devices import describe, find_device
 
 
@@ -51,10 +50,7 @@ def load_saved(
         else:
             raise InputError(f"{saved.folder} trained a custom model; minilm.load(run, model_fn=...) restores it")
         weights = model_weights(model)
-        shapes = {name: weight.shape for name, weight in weights.items()}
-        if saved.run and not saved.has_adapters:
-            check_fit(held, shapes)
-        saved.read_all(held, shapes, weights)
+        saved.read_all(held, {name: weight.shape for name, weight in weights.items()}, weights)
     use_kernels(model, Kernels.fastest(describe(target), "float32"))
     generation = GenerationConfig(
         saved.inherited["context"], saved.inherited.get("document_mask", False), saved.stops()

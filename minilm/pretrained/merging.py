@@ -30,8 +30,7 @@ def read_trained(held: Path) -> dict[str, Tensor]:
 def merged(name: str, weight: Tensor, trained: Mapping[str, Tensor], record: RunRecord) -> Tensor:
     """Round one of the base's weights as the run did, and add what the run has learnt for it."""
     settings = record.settings
-    is_projection = name.startswith("layers.") and name.removesuffix(".weight").endswith(("_proj", "_proj_with_mqa"))
-    if settings["quantize"] == "nf4" and is_projection:
+    if settings["quantize"] == "nf4" and name.startswith("layers.") and nf4.is_projection(name.removesuffix(".weight")):
         weight = nf4.dequantize(*nf4.quantize(weight), weight.shape)
     layer, _, kind = name.rpartition(".")
     if kind == "weight" and f"{layer}.lora_A" in trained:

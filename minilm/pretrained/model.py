@@ -44,8 +44,9 @@ class Pretrained:
         self._untrained, self._given_tokenizer = untrained, tokenizer
         self.folder = model_folder(source, "generation_config.json", *FILES)
         self.source = at_revision(source, self.folder) if is_hub_name(source) else source
-        self.run, self.checkpoint = find_run(source) or (None, None)
-        if self.run:
+        self.run: RunFolder | None = None
+        if found := find_run(source):
+            self.run, self.checkpoint = found
             self.folder = self.run.path
         elif (self.folder / _KEPT_PTH).is_file() and keeper_of(self.folder):
             self.folder /= _KEPT_PTH
@@ -176,6 +177,12 @@ class Pretrained:
         if self.run:
             return None if has_custom_model(held) else model_config(self.record.config())
         return stored_shape(self.settings | {"max_seq_len": self.inherited["context"]})
+
+    def stock_shape(self, held: Path) -> ModelConfig:
+        shape = self.shape(held)
+        if shape is None:
+            raise InputError(f"{self.source} trained a custom model, which only its model_fn can build")
+        return shape
 
     def checksum(self, held: Path) -> str:
         total = hashlib.sha256()

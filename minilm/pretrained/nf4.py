@@ -19,6 +19,11 @@ _LEVELS = (
 )
 
 
+def is_projection(layer: str) -> bool:
+    """Tell by its name whether a layer is one of the blocks' projections, whose matrices are quantised."""
+    return layer.endswith(("_proj", "_proj_with_mqa"))
+
+
 class Quantized(nn.Module):
     """A frozen weight of this `shape`, held in NF4. Calling the module returns the dequantised weight."""
 

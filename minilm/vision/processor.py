@@ -58,19 +58,15 @@ class Processor:
         patches = (self._tower.image_size // self._tower.patch_size) ** 2
         if self.vision.family == "llava":
             has_class_token = self._tower.model_type.startswith("clip")
-            return token * (
-                patches + has_class_token - (self.vision.config["vision_feature_select_strategy"] != "full")
-            )
+            drops_first = self.vision.config["vision_feature_select_strategy"] != "full"
+            return token * (patches + has_class_token - drops_first)
 
         # Idefics3 shows a large picture in tiles, row by row, and then all of it in one tile.
         edge, tile = "<fake_token_around_image>", token * (patches // self.vision.config["scale_factor"] ** 2)
-        rows, columns = self._tiles(size)
+        rows, columns = self._inner.get_number_of_image_patches(size[1], size[0], {})[1:]
         lines = [[f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)] for r in range(rows)]
         tiles = "".join(f"{''.join(line)}\n" for line in lines) + "\n" if lines else ""
         return f"{tiles}{edge}<global-img>{tile}{edge}"
-
-    def _tiles(self, size: tuple[int, int]) -> tuple[int, int]:
-        return self._inner.get_number_of_image_patches(size[1], size[0], {})[1:]
 
     def pixels(self, picture: Picture) -> dict[str, torch.Tensor]:
         """Read a picture, and return the tower's inputs for it."""

@@ -64,9 +64,8 @@ class Vision(nn.Module):
         index = torch.tensor(places, dtype=torch.long).to(x.device, non_blocking=True)
 
         def in_place(values: Tensor) -> Tensor:
-            return cut(
-                values.new_zeros(shape[0] * shape[1], values.shape[1]).index_copy(0, index, values).view(*shape, -1)
-            )
+            flat = values.new_zeros(shape[0] * shape[1], values.shape[1]).index_copy(0, index, values)
+            return cut(flat.view(*shape, -1))
 
         x = torch.where(in_place(index.new_ones(len(index), 1, dtype=torch.bool)), in_place(features[0].to(x.dtype)), x)
         additions = [in_place(each) for each in features[1:]] if shown else []
@@ -92,10 +91,8 @@ class Vision(nn.Module):
             patches, scale = self.tower(pixels[0]).last_hidden_state, self.vision.config["scale_factor"]
             side = round(patches.shape[1] ** 0.5) // scale
             return rearrange(patches, "tile (h i w j) d -> 1 (tile h w) (i j d)", h=side, w=side, i=scale)
-        patches = self.tower(pixels, output_hidden_states=True).hidden_states[
-            self.vision.config["vision_feature_layer"]
-        ]
-        return patches[:, -len(picture.places) :]
+        by_layer = self.tower(pixels, output_hidden_states=True).hidden_states
+        return by_layer[self.vision.config["vision_feature_layer"]][:, -len(picture.places) :]
 
     def _rotary(self, rotary: nn.Module, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """Return Qwen's RoPE, whose frequencies follow time, height and width in turn, and past the sections time."""
@@ -130,8 +127,7 @@ def _position_shifts(
             start, count, width = picture.places[0], len(picture.places), picture.grid[2] // merge
             end = next(end for end in accumulate(lengths[row] if lengths else [time]) if end > start)
             within = torch.arange(count)
-            shifts[row, start : start + count] += (
-                torch.stack([0 * within, within // width, within % width], 1) - within[:, None]
-            )
+            on_axes = torch.stack([0 * within, within // width, within % width], dim=1)
+            shifts[row, start : start + count] += on_axes - within[:, None]
             shifts[row, start + count : end] += max(width, count // width) - count
     return shifts

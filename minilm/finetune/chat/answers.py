@@ -21,6 +21,14 @@ class Rendered(NamedTuple):
     pictures: tuple[tuple[Any, int], ...] = ()  # each with the number of tokens that stand for it
 
 
+class _Answer(NamedTuple):
+    """Where an answer lies in a rendered text."""
+
+    within: Rendered
+    start: int
+    end: int
+
+
 def texts(template: ChatTemplate, conversation: Conversation) -> list[Rendered]:
     """Render a conversation, usually as one text. An answer gets its own if the template rewrites its history.
 
@@ -31,36 +39,41 @@ def texts(template: ChatTemplate, conversation: Conversation) -> list[Rendered]:
         template.require_shown(messages[: max(trained)])
     places = [at for at in range(max(trained) + 1) if messages[at]["role"] == "assistant"]
     found: list[Rendered] = []
-    holder, before = None, 0  # the text that has the answer after this one, and where that begins
-    for number, place in reversed(list(enumerate(places))):
-        if place < conversation.trained[0]:
-            break
-        span = None
-        if holder and number >= FEW_ANSWERS and not template.as_release_2:
+    later: _Answer | None = None
+    # The last answer comes first, since its text usually holds all the others.
+    for number in reversed(range(places.index(min(trained)), len(places))):
+        place, answer = places[number], None
+        if later and number >= FEW_ANSWERS and not template.as_release_2:
             opening, recent = messages[: places[0]], messages[places[number - 2] : place + 1]
-            span = _find_again(template, opening, recent, tools, holder.text, before)
-        if span is None and place in trained:
-            text, start = _up_to_answer(template, messages[: place + 1], tools)
-            holder, span = next((each for each in found if each.text.startswith(text)), None), (start, len(text))
-            if holder is None:
-                found.insert(0, holder := Rendered(text, []))
-        if holder and span and place in trained:
-            holder.answers.insert(0, span)
-        holder, before = (holder, span[0]) if span else (None, 0)
+            answer = _find_before(later, template, opening, recent, tools)
+        if place in trained:
+            answer = answer or _find_or_add(found, *_up_to_answer(template, messages[: place + 1], tools))
+            answer.within.answers.insert(0, (answer.start, answer.end))
+        later = answer
     return found
 
 
-def _find_again(
-    template: ChatTemplate, opening: list[Message], recent: list[Message], tools: Any, longer: str, before: int
-) -> tuple[int, int] | None:
-    """Return the span of the last `recent` turn in a `longer` text, or None if that renders those turns differently."""
+def _find_or_add(found: list[Rendered], text: str, start: int) -> _Answer:
+    """Place the answer that ends a `text` within a longer one that begins alike, or else add that text to `found`."""
+    within = next((each for each in found if each.text.startswith(text)), None)
+    if within is None:
+        within = Rendered(text, [])
+        found.insert(0, within)
+    return _Answer(within, start, len(text))
+
+
+def _find_before(
+    later: _Answer, template: ChatTemplate, opening: list[Message], recent: list[Message], tools: Any
+) -> _Answer | None:
+    """Find the last `recent` turn before a `later` answer, or return None if its text renders those turns otherwise."""
     try:
         text, start = _up_to_answer(template, opening + recent, tools)
         shared = len(_common_start(text, template.render([*opening, ANSWER], tools)))
     except Unrenderable:
         return None
-    at = longer.rfind(text[shared:], 0, before) - shared
-    return (at + start, at + len(text)) if at >= 0 and longer.startswith(text[:shared]) else None
+    longer = later.within.text
+    at = longer.rfind(text[shared:], 0, later.start) - shared
+    return _Answer(later.within, at + start, at + len(text)) if at >= 0 and longer.startswith(text[:shared]) else None
 
 
 def _up_to_answer(template: ChatTemplate, messages: list[Message], tools: Any) -> tuple[str, int]:

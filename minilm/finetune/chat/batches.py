@@ -15,7 +15,7 @@ from minilm.data import order
 from minilm.data.items import Item, Tally, in_chunks
 from minilm.data.source import Source
 from minilm.data.validation import share_names
-from minilm.finetune.chat.examples import Encoder, Example, Row, length, pack, usable
+from minilm.finetune.chat.examples import Encoder, Example, Row, count_targets, length, pack, usable
 from minilm.finetune.chat.sample import Sample
 
 _NARROWEST = 64  # the width of a narrowed batch is a multiple of this
@@ -94,10 +94,6 @@ def _lay_out(row: Row, width: int) -> np.ndarray:
             positions[start:end], pairs[start:end] = np.arange(end - start), -number if side else number
     targets[end:], positions[end:] = IGNORE, np.arange(width - end)
     return fields
-
-
-def count_targets(example: Example) -> int:
-    return sum(int(text.is_target.sum()) for text in example)
 
 
 def pair_keys(tokens: np.ndarray, targets: np.ndarray, pairs: np.ndarray) -> dict[tuple[int, int], int]:

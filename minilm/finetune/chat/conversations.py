@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 Parts = dict[str, Any]  # what a record holds, by the names of `fields.USUAL_NAMES`
 
+REASONING = (
+    *("reasoning_content", "reasoning", "thinking", "think", "thought", "thoughts", "rationale"),
+    *("cot", "complex_cot", "chain_of_thought", "reasoning_trace", "reasoning_steps", "thinking_trajectories"),
+)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -120,10 +124,8 @@ class Builder:
         role = own_roles.get(speaker) or _ROLES.get(speaker.strip().lower())
         if role is None:
             raise Unusable("a message has no known role")
-        content, calls = (
-            first_of(self.tags.get("content_tag"), "content", "value"),
-            first_of("tool_calls", "function_call"),
-        )
+        content = first_of(self.tags.get("content_tag"), "content", "value")
+        calls = first_of("tool_calls", "function_call")
         if content is None and not calls:
             raise Unusable("a message has no content")
         if role == "function_call":  # a role in ShareGPT
@@ -209,7 +211,10 @@ def as_text(content: Any) -> str:
 
 
 def _from_json(value: Any, kind: Any) -> Any:
-    """Return a value of this `kind`, parsed if it is a string: tables and MiniMind's files hold JSON as strings."""
+    """Return a value of this `kind`, parsed if it is a string: tables and MiniMind's files hold JSON as strings.
+
+    Unlike `cleaning.decoded`, it takes only JSON: a run of release 2 must go on skipping the records that it did.
+    """
     try:
         value = json.loads(value, strict=False) if isinstance(value, str) else value
     except ValueError:

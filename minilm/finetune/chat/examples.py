@@ -43,6 +43,10 @@ def length(example: Example) -> int:
     return sum(len(text.ids) - 1 for text in example)
 
 
+def count_targets(example: Example) -> int:
+    return sum(int(text.is_target.sum()) for text in example)
+
+
 class Encoder:
     """Turns conversations into examples. A text is tokenised whole, since a token may span the prompt and the answer.
 

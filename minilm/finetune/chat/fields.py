@@ -12,10 +12,10 @@ from minilm.data.formats.records import Broken, Field, NoTextField, Record
 from minilm.data.items import MARKED, MAX_RECORD_BYTES, TOO_LONG, Item, Parsed, Skipped
 from minilm.errors import BadPicture, InputError, brief
 from minilm.finetune.chat.cleaning import as_typed, decoded, plain
-from minilm.finetune.chat.conversations import Builder, Conversation, Unusable, is_blank, normal_name
+from minilm.finetune.chat.conversations import REASONING, Builder, Conversation, Unusable, is_blank, normal_name
 from minilm.finetune.chat.multiple_choice import COLUMN_NAMES
-from minilm.finetune.chat.parts import Keys, parts_of, with_lists, without
-from minilm.finetune.chat.turns import REASONING, is_turns, is_unwanted
+from minilm.finetune.chat.parts import Fields, Keys, parts_of, with_lists, without
+from minilm.finetune.chat.turns import is_turns, is_unwanted
 from minilm.finetune.chat.unused import LostProse, unused_fields
 
 # The parts, most by LLaMA-Factory's names, and the fields that usually hold them.
@@ -76,37 +76,29 @@ class Shape:
         found = {part for part, own in by_part.items() if own}
         is_listed = self.stage != "dpo" and not records and any(isinstance(value, list) for value in values)
         has_prompts = self.stage == "grpo" and found & {"messages", "prompt", "query"}
-        if (
-            self.stage not in _stages(found)
-            and not (is_listed or has_prompts)
-            and not all(isinstance(v, Broken) for v in values)
-        ):
+        fits = self.stage in _stages(found) or is_listed or has_prompts
+        if not fits and not all(isinstance(value, Broken) for value in values):
             raise _refusal(self.stage, source, keys, is_lone=len(values) == 1)
         for part in self.columns.keys() & {"messages", "prompt", "response"} - found if records else ():
             raise InputError(f"{source} has no field {brief(self.columns[part])}, only {keys[:20]}")
         return Field(tuple((key,) for own in by_part.values() for key in own), convert=self.to_item)
 
-    @cached_property
-    def names(self) -> dict[str, Sequence[str]]:
-        """The field names of each part. A name given by the user has one part only; a named prompt hides `messages`."""
-        taken = set(map(normal_name, [*self.columns.values(), *self.added, *self.ignored]))
-        usual = USUAL_NAMES | (SEEN_NAMES if self.sees else {}) | ({"messages": ()} if "prompt" in self.columns else {})
-        names: dict[str, Sequence[str]] = {part: [n for n in own if n not in taken] for part, own in usual.items()}
-        names |= {part: [normal_name(name)] for part, name in self.columns.items()}
-        return names | {"query": [*names["query"], *map(normal_name, self.added)]}
-
     def keys_by_part(self, present: Iterable[Any]) -> Keys:
-        keys: Keys = {part: [] for part in self.names}
-        for _, part, key in sorted(
-            (*self._places[name], key) for key in present if (name := normal_name(key)) in self._places
-        ):
+        keys: Keys = {part: [] for part in [*USUAL_NAMES, *self.columns]}
+        known = [(*self._places[name], key) for key in present if (name := normal_name(key)) in self._places]
+        for _, part, key in sorted(known):
             keys[part].append(key)
         return keys
 
     @cached_property
     def _places(self) -> dict[str, tuple[int, str]]:
-        """For each field name, its priority within its part, and that part."""
-        return {name: (rank, part) for part, own in self.names.items() for rank, name in enumerate(own)}
+        """For each field name, its priority within its part, and that part. A named prompt hides `messages`."""
+        taken = set(map(normal_name, [*self.columns.values(), *self.added, *self.ignored]))
+        usual = USUAL_NAMES | (SEEN_NAMES if self.sees else {}) | ({"messages": ()} if "prompt" in self.columns else {})
+        names = {part: [name for name in own if name not in taken] for part, own in usual.items()}
+        names |= {part: [normal_name(name)] for part, name in self.columns.items()}
+        names["query"] += map(normal_name, self.added)
+        return {name: (rank, part) for part, own in names.items() for rank, name in enumerate(own)}
 
     def to_item(self, record: Record, source: Path | str, unit: str) -> Item:
         place, value, size = record
@@ -129,11 +121,15 @@ class Shape:
             reason = "nested too deeply"
         return Skipped(reason, source, unit, place, size, large=reason == TOO_LONG, advice=advice)
 
-    def read(self, record: Mapping[Any, Any], is_from_arrow: bool) -> tuple[list[Conversation], tuple[str, ...]]:
-        """Return the record's conversations, and the names of the fields that they do not use."""
+    def cleaned(self, record: Mapping[Any, Any], is_from_arrow: bool) -> tuple[Fields, Keys]:
+        """Return the record as a clean JSONL file would have it, and the keys that hold each part."""
         fields = without({key: as_typed(value) for key, value in plain(record).items()}, self.ignored)
         keys = self.keys_by_part(fields)
-        fields = with_lists(fields, keys, self.tags.get("role_tag"), is_from_arrow)
+        return with_lists(fields, keys, self.tags.get("role_tag"), is_from_arrow), keys
+
+    def read(self, record: Mapping[Any, Any], is_from_arrow: bool) -> tuple[list[Conversation], tuple[str, ...]]:
+        """Return the record's conversations, and the names of the fields that they do not use."""
+        fields, keys = self.cleaned(record, is_from_arrow)
         if is_unwanted(fields, heeds_label=self.stage == "sft"):
             raise Unusable(MARKED)
         conversations = Builder(self.stage, self.tags, self.sees).conversations(parts_of(fields, keys, self.stage))

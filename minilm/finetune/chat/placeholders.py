@@ -1,17 +1,13 @@
 """Expanding the one token that a chat template shows for a picture into all its tokens, and reading its pixels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, chain, islice
-from pathlib import Path
+from itertools import accumulate, islice
 
 import numpy as np
-from tqdm import tqdm
 
 from minilm.batch import Shown
 from minilm.data.files import changed_in_use
-from minilm.data.items import Item, Parsed
-from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer
 from minilm.finetune.chat.answers import Rendered
 from minilm.finetune.chat.conversations import Message
@@ -62,19 +58,3 @@ class Placeholders:
                 raise changed_in_use(picture.content)
         grid = made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else ()
         return Shown(places, made["pixel_values"], tuple(grid))
-
-
-def picture_files(source: Source, held_out: Sequence[Source]) -> list[Path]:
-    """List the picture files that a source names. Of a stream, or data with embedded pictures, read only a sample."""
-    records: Iterable[Item] = source.usual_sample
-    is_a_stream = source.name.startswith("hf:") or source.corpus.size is None
-    holds_its_own = {type(each.content) for each in _pictures(records)} == {bytes}
-    if not is_a_stream and not holds_its_own:
-        records = chain.from_iterable(each.corpus.items() for each in [source, *held_out])
-    shown = tqdm(records, "finding the pictures", unit=" records", leave=False, disable=None, delay=2)
-    files = {each.content for each in _pictures(shown) if isinstance(each.content, Path)}
-    return sorted(files, key=lambda file: file.parts[::-1])  # the same wherever they lie, and whatever is held out
-
-
-def _pictures(items: Iterable[Item]) -> Iterator[Picture]:
-    return (each for item in items if isinstance(item, Parsed) for each in pictures_in(item.value[0].messages))

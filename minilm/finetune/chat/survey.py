@@ -11,7 +11,7 @@ from minilm.data import order
 from minilm.data.items import Skipped, Tally
 from minilm.data.source import Source
 from minilm.data.survey import Pass
-from minilm.finetune.chat.examples import Encoder, Example, Text, length, pack, usable
+from minilm.finetune.chat.examples import Encoder, Example, Text, count_targets, length, pack, usable
 
 _SAMPLES, _NAMED = 3, 10  # the examples that are shown, and the skipped records that are named for each reason
 
@@ -37,7 +37,7 @@ class ExampleSurvey:
                         self.named[item.reason].append(item.describe(math.inf))
                 examples = usable(items)
                 self.lengths.update(map(length, examples))
-                self.targets += sum(int(text.is_target.sum()) for example in examples for text in example)
+                self.targets += sum(map(count_targets, examples))
                 if self.seq_len:
                     self.rows += len(pack([examples[at] for at in order.permutation(len(examples))], self.seq_len))
                 self.samples = self.samples or [self.marked(text) for each in examples[:_SAMPLES] for text in each]

@@ -14,8 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from minilm.data.items import LOSES_TOOL_CALLS
 from minilm.data.tokenizer import FILES, Tokenizer, any_of, read_settings, spelling, template_of
 from minilm.errors import InputError, brief, first_line
-from minilm.files import download, is_hub_name, reading, user_path
-from minilm.finetune.chat.conversations import Message
+from minilm.files import download, explaining, is_hub_name, user_path
+from minilm.finetune.chat.conversations import REASONING, Message
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 CHATML = r"""
@@ -45,7 +45,6 @@ _FUNCTION = {"name": "greet", "description": _PROBE, "parameters": {"type": "obj
 _CALL = _REPLY | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": {"name": "greet", "arguments": {}}}]}
 _RESULT = {"role": "tool", "name": "greet", "tool_call_id": "a" * 9, "content": _PROBE}
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
 
 
@@ -128,23 +127,22 @@ class ChatTemplate:
 
     def _find_conventions(self, bos_token: str) -> None:
         self.start_token = bos_token if self.asked.startswith(bos_token) else ""
-        self.before_question, _, self.after_question = self.asked.removeprefix(bos_token).rpartition(
-            QUESTION["content"]
-        )
+        asked = self.asked.removeprefix(bos_token)
+        self.before_question, _, self.after_question = asked.rpartition(QUESTION["content"])
         if self.as_release_2:
             return
-        keys = (key for key in _REASONING_KEYS if self._shows([QUESTION, _REPLY | {key: _PROBE}]))
+        keys = (key for key in REASONING if self._shows([QUESTION, _REPLY | {key: _PROBE}]))
         self.reasoning_key = next(keys, None)
         self._shows_later_systems = self._shows([QUESTION, _REPLY, _SYSTEM, QUESTION])
         self._shows_results = self._shows([QUESTION, _CALL, _RESULT])
         self._has_system = self._shows([_SYSTEM, QUESTION])
 
-    def _shows(self, messages: list[Any], tools: list[Any] | None = None) -> bool:
+    def _shows(self, messages: list[Any], tools: list[Any] | None = None, probe: str = _PROBE) -> bool:
         try:
             text = self.render(messages, tools, prompting=messages[-1]["role"] != "assistant")
         except Unrenderable:
             return False
-        return _PROBE in text or json.dumps(_PROBE)[1:-1] in text
+        return probe in text or json.dumps(probe)[1:-1] in text
 
     @property
     def shows_tools(self) -> bool:
@@ -159,10 +157,7 @@ class ChatTemplate:
             raise Unrenderable("has a later system message, which the chat template does not show")
 
     def shows_pictures(self, token: str) -> bool:
-        try:
-            return token in self.render([QUESTION | {"content": [{"type": "image"}]}])
-        except Unrenderable:
-            return False
+        return self._shows([QUESTION | {"content": [{"type": "image"}]}], probe=token)
 
     def reasoning_of(self, answer: Message) -> str:
         """Return an answer's reasoning, from `reasoning_content` or from between the tags in its content."""
@@ -229,23 +224,15 @@ def read_template(given: str) -> str:
     """Read `--chat_template`: Jinja itself, a file of it, a tokenizer_config.json, or a model's folder or hub name."""
     if is_jinja(given):
         return given
-    path = (
-        download(given, "tokenizer_config.json", *FILES[2:])
-        if "/" in given and is_hub_name(given)
-        else user_path(given)
-    )
-    try:
-        with reading(f"--chat_template {given}"):
-            if path.is_dir():
-                settings = read_settings(path, None)
-            elif path.suffix.lower() == ".json":
-                settings = dict(json.loads(path.read_bytes()))
-            else:
-                settings = {"chat_template": path.read_text(encoding="utf-8-sig")}
-    except InputError:
-        raise
-    except (ValueError, TypeError) as error:
-        raise InputError(f"cannot read --chat_template {given}: {first_line(error)}") from None
+    on_the_hub = "/" in given and is_hub_name(given)
+    path = download(given, "tokenizer_config.json", *FILES[2:]) if on_the_hub else user_path(given)
+    with explaining(f"--chat_template {given}"):
+        if path.is_dir():
+            settings = read_settings(path, None)
+        elif path.suffix.lower() == ".json":
+            settings = dict(json.loads(path.read_bytes()))
+        else:
+            settings = {"chat_template": path.read_text(encoding="utf-8-sig")}
     template = template_of(settings)
     if not template or not is_jinja(template):
         raise InputError(f"--chat_template {brief(given)} holds no template in Jinja")

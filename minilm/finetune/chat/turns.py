@@ -6,12 +6,8 @@ from typing import Any
 
 from minilm.errors import brief
 from minilm.finetune.chat.cleaning import decoded, has_filler_nulls, plain
-from minilm.finetune.chat.conversations import Unusable, as_text, from_transcript, normal_name
+from minilm.finetune.chat.conversations import REASONING, Unusable, as_text, from_transcript, normal_name
 
-REASONING = (
-    *("reasoning_content", "reasoning", "thinking", "think", "thought", "thoughts", "rationale"),
-    *("cot", "complex_cot", "chain_of_thought", "reasoning_trace", "reasoning_steps", "thinking_trajectories"),
-)
 # Where one of these is 0 or false, or `masked` is true, the turn or the record is not to be learnt.
 _SWITCHES = re.compile(r"(loss_|sample_)?weight|loss(_scale)?|(step_)?loss_mask|(do_)?train(ing|able)?|learn")
 _MASKED = ("masked", "mask")

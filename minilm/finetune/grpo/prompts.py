@@ -10,12 +10,11 @@ import numpy as np
 from minilm.batch import CountedBatch
 from minilm.data.items import BEYOND_A_ROW, Item, Parsed
 from minilm.finetune.chat.batches import ExamplePacker
-from minilm.finetune.chat.cleaning import as_typed, plain
 from minilm.finetune.chat.conversations import Builder, Conversation, Message, Unusable
 from minilm.finetune.chat.dataset_info import read_conversations
 from minilm.finetune.chat.examples import Encoder, Row, Text, length, require_conversation
 from minilm.finetune.chat.fields import Shape
-from minilm.finetune.chat.parts import parts_of, with_lists, without
+from minilm.finetune.chat.parts import parts_of
 from minilm.finetune.chat.template import ChatTemplate, Unrenderable
 
 
@@ -33,9 +32,7 @@ class PromptShape(Shape):
     """Reads what `sft` does, and questions without an answer. No field is lost: the reward functions get them all."""
 
     def read(self, record: Mapping[Any, Any], is_from_arrow: bool) -> tuple[list[Any], tuple[str, ...]]:
-        fields = without({key: as_typed(value) for key, value in plain(record).items()}, self.ignored)
-        keys = self.keys_by_part(fields)
-        parts = parts_of(with_lists(fields, keys, self.tags.get("role_tag"), is_from_arrow), keys, self.stage)
+        parts = parts_of(*self.cleaned(record, is_from_arrow), self.stage)
         blank_answer = [{"role": "assistant", "content": ""}]
         ((messages, tools, _),) = Builder("sft", self.tags).conversations(
             parts | {"response": parts["response"] or blank_answer}
