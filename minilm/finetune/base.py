@@ -11,7 +11,7 @@ from pathlib import Path
 from minilm.config.settings import Config
 from minilm.errors import InputError
 from minilm.files import absolute_path, explaining, is_hub_name, is_same_source
-from minilm.pretrained.model import Pretrained, places_of, require_weights
+from minilm.pretrained.model_files import ModelFiles, places_of, require_weights
 from minilm.run.folder import RunFolder
 from minilm.run.keep import keep_files
 from minilm.run.record import RunRecord
@@ -47,11 +47,11 @@ def _names_of(base: dict[str, str], folder: RunFolder) -> list[str | None]:
 def _describe(source: str, run: RunFolder) -> dict[str, str]:
     """Return a base's location and checksum. A run is pinned to its newest checkpoint, as it may save later ones."""
     with explaining(f"--init_from {source}"):
-        pretrained = Pretrained(source)
-        with pretrained.held() as held:
-            checksum = pretrained.checksum(held)
+        model = ModelFiles(source)
+        with model.held() as held:
+            checksum = model.checksum(held)
     if is_hub_name(source):
-        return {"source": pretrained.source, "checksum": checksum}
+        return {"source": model.source, "checksum": checksum}
     base = {"source": absolute_path(str(held)), "checksum": checksum}
     with suppress(ValueError):  # Windows has no relative path from one drive to another
         base["relative"] = os.path.relpath(base["source"], run.path)
@@ -63,7 +63,7 @@ def keep_base(source: str, run: RunFolder, run_id: str) -> None:
     if source == str(kept):
         return
     with explaining(f"--init_from {source}"):
-        pretrained = Pretrained(source)
-        with pretrained.held() as held:
+        model = ModelFiles(source)
+        with model.held() as held:
             run.drop_kept("base", run_id)  # an earlier copy, whose weights are damaged
-            keep_files(pretrained.files(held), kept)
+            keep_files(model.files(held), kept)

@@ -22,7 +22,8 @@ from minilm.finetune.embedding import load_embedding
 from minilm.finetune.new_tokens import rows_to_train
 from minilm.model.custom import find_embedding
 from minilm.model.decoder import Decoder
-from minilm.pretrained.model import Pretrained, find_base
+from minilm.pretrained.model import Pretrained
+from minilm.pretrained.model_files import find_base
 from minilm.run.folder import RunFolder, keeper_of
 from minilm.run.job import Job
 from minilm.run.record import RunRecord

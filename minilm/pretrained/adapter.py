@@ -15,7 +15,8 @@ from minilm.pretrained.export import exporting, generation_settings, write_model
 from minilm.pretrained.huggingface import family_of
 from minilm.pretrained.huggingface_weights import their_name
 from minilm.pretrained.merging import plain_shapes, read_trained
-from minilm.pretrained.model import Pretrained, open_model, require_weights
+from minilm.pretrained.model import Pretrained, open_model
+from minilm.pretrained.model_files import require_weights
 from minilm.pretrained.overwrite import BASE, files_to_replace, remove
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

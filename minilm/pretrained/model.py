@@ -1,10 +1,7 @@
-"""A model that is on the disk or the hub: a run, a checkpoint, a folder of `transformers`, or MiniMind's `.pth`."""
+"""What a saved model holds: its settings, its tokenizer and its weights."""
 
-import hashlib
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -15,49 +12,33 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import stored_shape
-from minilm.data.tokenizer import FILES, Tokenizer, spelling
-from minilm.errors import InputError, first_line
-from minilm.files import at_revision, damage_as_input_error, explaining, is_hub_name
+from minilm.data.tokenizer import Tokenizer, spelling
+from minilm.errors import InputError
+from minilm.files import damage_as_input_error, explaining
 from minilm.pretrained import huggingface, minimind
-from minilm.pretrained.huggingface_weights import INDEX, Shapes, model_folder, open_tensors, read_weights, weight_files
+from minilm.pretrained.huggingface_weights import Shapes, model_folder, open_tensors, read_weights
 from minilm.pretrained.merging import merged, plain_shapes, read_trained
+from minilm.pretrained.model_files import ModelFiles
 from minilm.run import checkpoint
-from minilm.run.folder import RunFolder, find_run, keeper_of
-from minilm.run.record import RunRecord, stops_of
+from minilm.run.record import stops_of
 from minilm.run.state import has_custom_model, weight_shapes, weight_tensors
 from minilm.runtime.shards import fill
 
 _BY_VOCABULARY = ("embed_tokens.weight", "lm_head.weight")
 _AT_ONCE = 1 << 28  # `whole_weights` holds about this many values at a time, in float32
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_KEPT_PTH = "minimind.pth"  # the name of a .pth in the folder where a run keeps its base
 
 
-class Pretrained:
+class Pretrained(ModelFiles):
     """A saved model, whose weights are read only on demand.
 
     With `untrained`, a LoRA or DPO run gives its base's weights, rounded as they were in training.
-    `tokenizer` names the one to use if the model has none. For a `.pth`, `folder` is the file itself.
+    `tokenizer` names the one to use if the model has none.
     """
 
     def __init__(self, source: str, untrained: bool = False, tokenizer: str | None = None) -> None:
+        super().__init__(source)
         self._untrained, self._given_tokenizer = untrained, tokenizer
-        self.folder = model_folder(source, "generation_config.json", *FILES)
-        self.source = at_revision(source, self.folder) if is_hub_name(source) else source
-        self.run: RunFolder | None = None
-        if found := find_run(source):
-            self.run, self.checkpoint = found
-            self.folder = self.run.path
-        elif (self.folder / _KEPT_PTH).is_file() and keeper_of(self.folder):
-            self.folder /= _KEPT_PTH
-        self.is_pth = self.folder.suffix.lower() in (".pth", ".pt") and self.folder.is_file()
-        if not (self.run or self.is_pth or (self.folder / "config.json").is_file()):
-            raise InputError("it is not a run folder, a checkpoint, a folder with a config.json, or a .pth file")
-
-    @cached_property
-    def record(self) -> RunRecord:
-        assert self.run
-        return self.run.record()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -118,16 +99,6 @@ class Pretrained:
                 "tokenizer": tokenizer.roles(with_class=True) if tokenizer else {},
             }
 
-    @cached_property
-    def has_adapters(self) -> bool:
-        return bool(self.run and self.record.settings.get("lora_rank"))
-
-    @cached_property
-    def base(self) -> str:
-        """The location of the weights that a LoRA or DPO run began with, verified by their checksum."""
-        assert self.run
-        return find_base(self.record.base, self.run, self.record.id)
-
     def stops(self) -> list[int]:
         return stops_of(self.inherited)
 
@@ -168,10 +139,6 @@ class Pretrained:
             eos_id, added = self._parts[1].get("eos_token_id"), self._read_json("tokenizer.json")
             return next((each["content"] for each in added["added_tokens"] if each["id"] == eos_id), None)
 
-    def held(self) -> AbstractContextManager[Path]:
-        """Yield the folder with the weights, which a job that is training will not prune meanwhile."""
-        return self.run.checkpoints.holding(self.checkpoint) if self.run else nullcontext(self.folder)
-
     def shape(self, held: Path) -> ModelConfig | None:
         """Return the model's `ModelConfig`, or None for a custom model from `model_fn`."""
         if self.run:
@@ -183,13 +150,6 @@ class Pretrained:
         if shape is None:
             raise InputError(f"{self.source} trained a custom model, which only its model_fn can build")
         return shape
-
-    def checksum(self, held: Path) -> str:
-        total = hashlib.sha256()
-        for path in sorted(held.glob("shard-*.safetensors")) if self.run else self._weight_files:
-            with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-        return total.hexdigest()[:32]
 
     @torch.no_grad()
     def read(self, held: Path, shapes: Shapes, weights: Mapping[str, Tensor]) -> list[str]:
@@ -252,26 +212,6 @@ class Pretrained:
             for name in shapes.keys() - found:
                 raise InputError(f"it has no weights for {name}")
 
-    def files(self, held: Path) -> dict[str, Path]:
-        """Return the model's files, by their paths in a copy of it. Those of a LoRA run include its local base."""
-        if self.is_pth:
-            return {_KEPT_PTH: self.folder}
-        if not self.run:
-            names = ("config.json", "generation_config.json", INDEX, *FILES)
-            found = [*(self.folder / name for name in names), *self.folder.glob("*processor_config.json")]
-            return {file.name: file for file in [*found, *self._weight_files] if file.exists()}
-        files = {file.name: file for file in (self.run.record_file, self.run.config_file, self.run.tokenizer_file)}
-        files |= {f"checkpoints/{held.name}/{name}": file for name, file in checkpoint.files(held).items()}
-        if self.has_adapters and not is_hub_name(self.base):
-            base, kept = Pretrained(self.base), self.run.kept("base", self.record.id)
-            with base.held() as its_weights:
-                files |= {f"{kept.name}/{name}": file for name, file in base.files(its_weights).items()}
-        return files
-
-    @cached_property
-    def _weight_files(self) -> list[Path]:
-        return [self.folder] if self.is_pth else weight_files(self.source)
-
     def _tensors(self) -> dict[str, Tensor]:
         """Map the tensors of a model that is no run, and name them as a stock decoder would."""
         tensors, vision = open_tensors(self._weight_files), self._parts[0]
@@ -290,37 +230,6 @@ def _grow(matrix: Tensor, rows: int, pieces: Mapping[int, list[int]]) -> Tensor:
         if ids:
             grown[index] = matrix[ids].mean(dim=0)
     return grown
-
-
-def places_of(base: Mapping[str, str], run: RunFolder) -> list[str]:
-    """Return where the base was when the run began, and where it is now if it was moved together with the run."""
-    moved = [os.path.normpath(run.path.absolute() / base["relative"])] if "relative" in base else []
-    return [base["source"], *moved]
-
-
-def find_base(base: Mapping[str, str], run: RunFolder, run_id: str) -> str:
-    """Return the location of the run's copy of its base, or of the original if that copy is missing or damaged."""
-    problems = {}
-    for source in dict.fromkeys([str(run.kept("base", run_id)), *places_of(base, run)]):
-        try:
-            return require_weights(source, base["checksum"])
-        except InputError as error:
-            problems[source] = first_line(error)
-    raise InputError(
-        f"{run.path} needs its base model {base['source']}, and {problems[base['source']]}; "
-        "put the original back, or repeat the run's command with its new place as --init_from"
-    )
-
-
-def require_weights(source: str, checksum: str) -> str:
-    """Refuse a `source` whose weights lack this checksum. Return it, with its revision if it is on the hub."""
-    with explaining("it cannot be read"):
-        pretrained = Pretrained(source)
-        with pretrained.held() as held:
-            is_the_same = pretrained.checksum(held) == checksum
-    if not is_the_same:
-        raise InputError("its weights have changed since the run began")
-    return pretrained.source
 
 
 def open_model(source: str, tokenizer: str | None = None) -> Pretrained:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from minilm.errors import InputError
 from minilm.files import RUN_FILE, json_text, staging_folder
-from minilm.pretrained.model import Pretrained, places_of
+from minilm.pretrained.model_files import ModelFiles, places_of
 from minilm.run import checkpoint
 from minilm.run.folder import keeper_of
 
@@ -23,7 +23,7 @@ _WRITTEN = f"{_OF_AN_ADAPTER}|{_OF_A_MODEL_THAT_SEES}"
 _READ_BESIDE = r"(special_tokens_map|added_tokens)\.json|chat_template\..*|additional_chat_templates"  # by transformers
 
 
-def files_to_replace(saved: Pretrained, out: Path, overwrite: bool) -> list[Path]:
+def files_to_replace(saved: ModelFiles, out: Path, overwrite: bool) -> list[Path]:
     """Return the files of an earlier export in `out`, its config last. Refuse a folder with other model files."""
     if any(path.is_file() for path in (out, *out.parents)):
         raise InputError(f"{out} is a file, or lies in one; give a folder")
@@ -71,13 +71,13 @@ def _has_its_own_base(config: Path) -> bool:
     return Path(str(named)).name == BASE
 
 
-def _folders_behind(saved: Pretrained) -> Iterator[Path]:
+def _folders_behind(saved: ModelFiles) -> Iterator[Path]:
     """Yield the model's folder, and those where each of its bases lies, or lay when the run began."""
     yield saved.folder.resolve()
     if saved.run and saved.record.base:
         yield from (Path(each).resolve() for each in places_of(saved.record.base, saved.run))
     if saved.has_adapters:
-        yield from _folders_behind(Pretrained(saved.base))
+        yield from _folders_behind(ModelFiles(saved.base))
 
 
 def _files_of_export(config: Path) -> str:
