@@ -142,10 +142,10 @@ def add_adapters(model: Decoder, spec: Spec) -> dict[str, torch.Size]:
     """Freeze a meta-device model in the compute dtype, add the adapters, and return the shapes of what is saved."""
     # The base lacks a new vision tower, so that stays as it is, and is saved.
     new = dict(model.vision.named_parameters(prefix="vision")) if spec.config.vision_tower else {}
-    kept = set(model.vision.modules()) if new else set()
-    for module in set(model.modules()) - kept:  # buffers stay as they are: a router's bias needs its precision
-        for name, weight in list(module.named_parameters(recurse=False)):
-            module.register_parameter(name, nn.Parameter(weight.to(getattr(torch, spec.dtype)), requires_grad=False))
+    for name, weight in model.named_parameters():  # not the buffers: a router's bias needs its precision
+        if name not in new:
+            weight.requires_grad_(False)
+            weight.data = weight.data.to(getattr(torch, spec.dtype))
     quantized, scale = spec.config.quantize == "nf4", (spec.config.lora_alpha or 0) / spec.config.lora_rank
     with torch.device("meta"):
         for parent in list(model.layers.modules()):

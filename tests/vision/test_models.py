@@ -88,6 +88,13 @@ def test_a_new_tower_has_the_weights_of_its_source(seeing, models, family):
     )
 
 
+def test_a_tower_may_be_a_pickle(seeing, models, tmp_path):
+    tower = shutil.copytree(models / "clip", tmp_path / "tower", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(models / "clip/model.safetensors"), tower / "pytorch_model.bin")
+    towers = (Trainer(seeing("plain", vision_tower=each)).model.vision.tower for each in (tower, models / "clip"))
+    torch.testing.assert_close(*(each.state_dict() for each in towers))
+
+
 @pytest.mark.parametrize("width", [16, 32, 24], ids=["square gate and up", "square down", "neither"])
 def test_experts_as_qwen_published_them_are_transposed(tokenizer, album, tmp_path, width):
     save_qwen(tmp_path / "new", tokenizer.definition, expert_width=width)
