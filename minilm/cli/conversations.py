@@ -16,7 +16,8 @@ from minilm.files import explaining
 from minilm.finetune.chat.examples import Encoder
 from minilm.finetune.chat.sample import LONGEST_ROW, Sample, fitting_length
 from minilm.finetune.chat.survey import ExampleSurvey
-from minilm.finetune.chat.template import ChatTemplate, choose_template, read_template, template_of
+from minilm.finetune.chat.template import ChatTemplate, template_of
+from minilm.finetune.chat.template_choice import choose_template, read_template
 from minilm.finetune.sft import length_limit
 from minilm.leaves import STAGES
 from minilm.pretrained.model import Pretrained

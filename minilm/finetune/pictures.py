@@ -17,7 +17,8 @@ from minilm.data.source import Source
 from minilm.data.tokenizer import Tokenizer, template_of
 from minilm.errors import InputError
 from minilm.files import at_revision, explaining, is_hub_name
-from minilm.finetune.chat.template import ChatTemplate, with_template
+from minilm.finetune.chat.template import ChatTemplate
+from minilm.finetune.chat.template_choice import with_template
 from minilm.pretrained.huggingface_weights import model_folder, open_tensors, weight_files
 from minilm.runtime.group import Runtime
 from minilm.runtime.shards import fill

@@ -32,7 +32,8 @@ from minilm.files import absolute_unless_hub, is_same_source, is_the_users_own
 from minilm.finetune.chat.batches import ExamplePacker, ExampleSet, validation_rows
 from minilm.finetune.chat.examples import Encoder, Row
 from minilm.finetune.chat.sample import ENOUGH_STEPS, LONGEST_ROW, SHORTEST_ROW, USUAL_ROW, Sample, fitting_length
-from minilm.finetune.chat.template import ChatTemplate, choose_template, is_jinja, read_template, with_template
+from minilm.finetune.chat.template import ChatTemplate
+from minilm.finetune.chat.template_choice import choose_template, is_jinja, read_template, with_template
 from minilm.finetune.init_from import LORA_RATE, tuning_rate
 from minilm.pretrained.model import Pretrained
 from minilm.run.job import Job

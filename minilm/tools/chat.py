@@ -11,7 +11,8 @@ from minilm.data.tokenizer import Tokenizer
 from minilm.errors import BadPicture, InputError, is_valid_text, log, printable
 from minilm.finetune.chat.conversations import Message
 from minilm.finetune.chat.examples import Encoder, Text
-from minilm.finetune.chat.template import ChatTemplate, Unrenderable, read_template, template_of, with_template
+from minilm.finetune.chat.template import ChatTemplate, Unrenderable, template_of
+from minilm.finetune.chat.template_choice import read_template, with_template
 from minilm.model.generate import generate
 from minilm.pretrained.load import load_saved
 from minilm.pretrained.model import Pretrained, open_model

@@ -14,7 +14,8 @@ from minilm.data.stream import Position
 from minilm.finetune.chat.examples import Encoder, usable
 from minilm.finetune.chat.fields import Shape
 from minilm.finetune.chat.survey import ExampleSurvey
-from minilm.finetune.chat.template import ChatTemplate, with_template
+from minilm.finetune.chat.template import ChatTemplate
+from minilm.finetune.chat.template_choice import with_template
 from minilm.trainer.setup import set_up
 from tests.helpers import WORDS, whole
 

@@ -2,41 +2,17 @@
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from typing import Any, NoReturn
 
-import tokenizers
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minilm.data.items import LOSES_TOOL_CALLS
-from minilm.data.tokenizer import FILES, Tokenizer, any_of, read_settings, spelling, template_of
-from minilm.errors import InputError, brief, first_line
-from minilm.files import download, explaining, is_hub_name, user_path
+from minilm.data.tokenizer import Tokenizer, any_of, spelling, template_of
+from minilm.errors import InputError, first_line
 from minilm.finetune.chat.conversations import REASONING, Message
-
-CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-CHATML = r"""
-{%- if tools %}
-    {{- '<|im_start|>system\n<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools><|im_end|>\n' }}
-{%- endif %}
-{%- for message in messages %}
-    {{- '<|im_start|>' + message.role + '\n' }}
-    {%- if message.reasoning_content %}
-        {{- '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}
-    {%- endif %}
-    {{- message.content or '' }}
-    {%- for call in message.tool_calls or [] %}
-        {{- '<tool_call>\n' + call.function | tojson + '\n</tool_call>' }}
-    {%- endfor %}
-    {{- '<|im_end|>\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}
-    {{- '<|im_start|>assistant\n' }}
-{%- endif %}
-""".strip()
 
 _PROBE = "\ufdd0"  # a Unicode noncharacter, so no real text has it
 QUESTION, ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
@@ -44,8 +20,6 @@ _SYSTEM, _REPLY = {"role": "system", "content": _PROBE}, {"role": "assistant", "
 _FUNCTION = {"name": "greet", "description": _PROBE, "parameters": {"type": "object", "properties": {}}}
 _CALL = _REPLY | {"tool_calls": [{"id": "a" * 9, "type": "function", "function": {"name": "greet", "arguments": {}}}]}
 _RESULT = {"role": "tool", "name": "greet", "tool_call_id": "a" * 9, "content": _PROBE}
-
-_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^<>\s'\"]+>|<[^<>\s'\"]+[|\uff5c]>|<(?:start|end)_of_\w+>")
 
 
 class Unrenderable(Exception):
@@ -214,52 +188,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def is_jinja(given: str) -> bool:
-    return "{{" in given or "{%" in given
-
-
-def read_template(given: str) -> str:
-    """Read `--chat_template`: Jinja itself, a file of it, a tokenizer_config.json, or a model's folder or hub name."""
-    if is_jinja(given):
-        return given
-    on_the_hub = "/" in given and is_hub_name(given)
-    path = download(given, "tokenizer_config.json", *FILES[2:]) if on_the_hub else user_path(given)
-    with explaining(f"--chat_template {given}"):
-        if path.is_dir():
-            settings = read_settings(path, None)
-        elif path.suffix.lower() == ".json":
-            settings = dict(json.loads(path.read_bytes()))
-        else:
-            settings = {"chat_template": path.read_text(encoding="utf-8-sig")}
-    template = template_of(settings)
-    if not template or not is_jinja(template):
-        raise InputError(f"--chat_template {brief(given)} holds no template in Jinja")
-    return template
-
-
-def choose_template(tokenizer: Tokenizer, given: str | None) -> tuple[Tokenizer, list[str]]:
-    """Return the tokenizer with the `given` template, its own or ChatML, and the special tokens of a new template."""
-    own = template_of(tokenizer.settings)
-    if own and given in (None, own):
-        return with_template(tokenizer, own), []
-    if given is None:
-        return with_template(tokenizer, None), list(CHATML_TOKENS)
-    # A template may piece its special tokens together, so they are looked for in what it renders too.
-    rendered = ChatTemplate(with_template(tokenizer, given)).render([QUESTION, ANSWER, QUESTION], prompting=True)
-    special_tokens = list(dict.fromkeys(_SPECIAL_TOKEN.findall(f"{rendered} {given}")))
-    return with_template(tokenizer, given, special_tokens), special_tokens
-
-
-def with_template(tokenizer: Tokenizer, template: str | None, special_tokens: Sequence[str] = ()) -> Tokenizer:
-    """Return the tokenizer with the `template` and any `special_tokens` that it lacks. None stands for ChatML."""
-    definition = tokenizer.definition
-    if template is None:
-        template, special_tokens = "{{- bos_token }}\n" + CHATML if tokenizer.bos_token else CHATML, CHATML_TOKENS
-    if not set(special_tokens) <= set(tokenizer.special_tokens):
-        grown = tokenizers.Tokenizer.from_str(definition)
-        grown.add_special_tokens(list(special_tokens))
-        definition = grown.to_str()
-    settings = tokenizer.settings | {"chat_template": template}
-    return Tokenizer(definition, tokenizer.eos_token, tokenizer.bos_token, tokenizer.parses_special_tokens, settings)
