@@ -1,12 +1,11 @@
 """How a benchmark's row becomes a prompt. The formats are those of lm-evaluation-harness, with no examples."""
 
-import json
 import re
 import unicodedata
-from ast import literal_eval
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
+
+from minilm.finetune.chat.cleaning import literal
 
 Row = Mapping[str, Any]  # by the columns' names in lower case
 
@@ -49,7 +48,7 @@ def hellaswag(row: Row) -> Question:
         return re.sub(r"\[.*?\]", "", marked.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     context = f"{required(row, 'activity_label')}: {required(row, 'ctx_a')} {text(row.get('ctx_b')).capitalize()}"
-    endings = nested(row.get("endings"))
+    endings = literal(row.get("endings"))
     options = [plain(text(each)) for each in endings] if isinstance(endings, list) else []
     return choose_one(plain(context), options, index_of(row.get("label"), range(len(options))))
 
@@ -108,11 +107,3 @@ def index_of(cell: Any, labels: Sequence[Any]) -> int | None:
 
 def _plain(cell: Any) -> str:
     return unicodedata.normalize("NFKC", text(cell)).strip().casefold()  # a Chinese keyboard types wide letters
-
-
-def nested(cell: Any) -> Any:
-    """Parse a list or a mapping that a table holds as text, in JSON or as Python prints it."""
-    for parse in (json.loads, literal_eval) if isinstance(cell, str) else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    return cell

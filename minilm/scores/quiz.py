@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from minilm.errors import InputError
-from minilm.scores.prompts import BadRow, Question, Row, ask, choose_one, index_of, nested, required, text
+from minilm.finetune.chat.cleaning import literal
+from minilm.scores.prompts import BadRow, Question, Row, ask, choose_one, index_of, required, text
 
 # The usual names of each column, best first.
 _QUESTION = ("question", "query", "prompt", "stem", "question_stem", "问题", "题目")
@@ -65,7 +66,7 @@ def quiz(columns: Columns, rows: Sequence[Row] = (), name: str = "") -> Callable
 def _options(row: Row, columns: Columns) -> dict[str, str]:
     """Return the choices by their labels, which are letters unless the row has its own."""
     cells = [row.get(name) for name in columns.choices]
-    choices = nested(cells[0]) if columns.choices[0] in _CHOICES else cells
+    choices = literal(cells[0]) if columns.choices[0] in _CHOICES else cells
     if isinstance(choices, list):
         return {chr(ord("A") + place): text(cell) for place, cell in enumerate(choices)}
     if not isinstance(choices, Mapping):
@@ -90,7 +91,7 @@ def _ways_to_read(columns: Columns, rows: Sequence[Row], name: str) -> list[str]
     """Return the way that suits the most rows, and then those that a row may fall back on. Refuse to guess."""
     found = []
     for row in rows:
-        with suppress(BadRow):
+        with suppress(BadRow, RecursionError):
             found.append(_meanings(row, columns))
     suited = {way: sum(way in each for each in found) for way in dict.fromkeys(way for each in found for way in each)}
     best, *others = sorted(suited, key=lambda way: -suited[way]) or [_BY_LABEL]

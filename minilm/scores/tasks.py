@@ -137,5 +137,7 @@ def _with_question(item: Item, prompt: Callable[[Row], Question]) -> Item:
         question = prompt(item.value)
     except BadRow as reason:
         return item.skipped(str(reason))
+    except RecursionError:
+        return item.skipped("nested too deeply")
     is_text = all(is_valid_text(context + continuation) for context, continuation in question.choices)
     return item._replace(value=question) if is_text else item.skipped("half of a surrogate pair")

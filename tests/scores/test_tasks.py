@@ -52,6 +52,18 @@ def test_a_spreadsheet_gives_the_same_questions_however_it_is_written(tmp_path, 
     assert read(typed(tmp_path, text)) == QUIZ
 
 
+@pytest.mark.parametrize(
+    ("choices", "options"),
+    [
+        ("['x' 'y'\n 'z']", "xyz"),
+        ("{'text': array(['x', 'y'], dtype=object), 'label': array(['A', 'B'], dtype=object)}", "xy"),
+        ("[-1, 2, 'none']", ["-1", "2", "none"]),
+    ],
+)
+def test_choices_are_read_as_pandas_prints_them(tmp_path, choices, options):
+    assert read(typed(tmp_path, f'question,choices,answer\nWhy?,"{choices}",B\n')) == [asked("Why?", options, 1)]
+
+
 def test_every_format_gives_the_same_questions(tmp_path):
     rows = quiz_rows(5)
     expected = [asked(row["question"], row["choices"], row["choices"].index(row["answer"])) for row in rows]
@@ -141,6 +153,7 @@ def test_many_bad_records_stop_the_command_unless_they_are_allowed(tmp_path):
         ("q.csv", "question,answer\nWhy?,So.\n", r"has the columns \['question', 'answer'\], which make no task"),
         ("q.jsonl", '{"text": "a fine film", "label": 1}\n', "which make no task"),
         ("q.jsonl", '{"question": "a", "choices": "x|y", "answer": "x"}\n', "line 1: choices that are not a list"),
+        pytest.param("q.csv", "question,choices,answer\nWhy?," + "[" * 100_000 + ",A\n", "too deeply", id="deep"),
         ("q.jsonl", '{"good": "a", "Good": "b", "bad": "c"}\n', "differ only in case"),
         ("q.jsonl", '{"good": "a \\ud800", "bad": "c"}\n', "half of a surrogate pair"),
         ("q.csv", "question,A,B,answer\n", "holds no usable"),

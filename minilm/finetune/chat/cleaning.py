@@ -35,7 +35,13 @@ def plain(value: Any, drops_nulls: bool = False) -> Any:
 
 def decoded(value: Any) -> Any:
     """Return the list or object that a string spells in JSON or Python, or else the value unchanged."""
-    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{") or not _LOOKS_LIKE_DATA.match(value):
+    is_data = isinstance(value, str) and value.lstrip()[:1] in ("[", "{") and _LOOKS_LIKE_DATA.match(value)
+    return literal(value) if is_data else value
+
+
+def literal(value: Any) -> Any:
+    """Parse as `decoded` does, for a cell that is known to hold no prose."""
+    if not isinstance(value, str):
         return value
     with suppress(ValueError):
         return plain(json.loads(value, strict=False))
