@@ -60,6 +60,7 @@ INIT_FROM_FLAGS = ("init_from", "pretrained_embedding_path", "lora_rank", "lora_
 
 LLAMA_FACTORY = "minilm.finetune.llama_factory:translate"  # for the settings of any stage but pretraining
 TRACKERS = "minilm.tools.trackers:Trackers"  # for `--report_to` and `--use_wandb`
+LOSS_PLOT = "minilm.tools.plots:save_loss"  # draws loss.png when a run has finished
 SCORER = "minilm.scores.during_a_run:Scorer"  # for `--eval_tasks`
 VISION_ENCODER = "minilm.vision.tower:Vision"  # for a model that reads pictures
 DATASET_INFO_TEXT = "minilm.finetune.chat.dataset_info:text_paths"  # finds text that a dataset_info.json names

@@ -22,7 +22,7 @@ if hasattr(os, "SCHED_BATCH"):
 def no_plot(request, monkeypatch):
     """loss.png takes as long as a tiny run does, so only the tests that look at it have it drawn."""
     if not request.node.get_closest_marker("plot"):
-        monkeypatch.setattr("minilm.run.plots.save_loss", lambda *_: None)
+        monkeypatch.setattr("minilm.tools.plots.save_loss", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from minilm import Trainer, load
 from minilm.config.settings import SETTINGS
+from minilm.data.stream import Position
 from minilm.runtime.shards import fill
 
 ROOT = Path(__file__).parent.parent
@@ -128,6 +129,10 @@ def ddp_of(trainer):
 
 def stream_of(trainer):
     return trainer._loop.stream
+
+
+def first_batch(trainer):
+    return next(stream_of(trainer).batches(Position()))[0]
 
 
 def step_under_way(trainer):

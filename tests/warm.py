@@ -13,6 +13,6 @@ import tests.helpers  # noqa: F401
 for module in pkgutil.walk_packages(minilm.__path__, "minilm."):
     importlib.import_module(module.name)
 
-minilm.run.plots.save_loss = lambda *_: None  # as in conftest.py
+minilm.tools.plots.save_loss = lambda *_: None  # as in conftest.py
 
 gc.freeze()  # or each rank's first collection would copy all of this memory

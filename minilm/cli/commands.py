@@ -25,13 +25,13 @@ def _between(kind: type, low: float, high: float = math.inf) -> Callable[[str], 
     return convert
 
 
-def _data(parser: Parser, help: str = "") -> None:
+def _data(parser: Parser, help: str = "", max_bad_records: float | None = Config.max_bad_records) -> None:
     parser.flag("data_path", help, nargs="+", action="extend", default=[])
     parser.flag("text_field")
     parser.flag("encoding")
     parser.flag("quoting", default="auto")
     parser.flag("parse_special_tokens", nargs="?", const=True)
-    parser.flag("max_bad_records", default=Config.max_bad_records)
+    parser.flag("max_bad_records", default=max_bad_records)
 
 
 def _tokenizer(parser: Parser) -> None:
@@ -71,8 +71,8 @@ def _prepare(parser: Parser) -> None:
 
 def _eval(parser: Parser) -> None:
     parser.add_argument("models", nargs="+", metavar="model", help=_MODEL)
-    _data(parser, "files, folders, globs or hf:NAME; without tasks, by default the run's validation data")
-    parser.set_defaults(max_bad_records=None)  # a run has its own
+    help = "files, folders, globs or hf:NAME; without tasks, by default the run's validation data"
+    _data(parser, help, max_bad_records=None)  # a run has its own
     parser.flag("tasks", "benchmarks such as arc_easy or blimp, or files of questions", nargs="+", action="extend")
     parser.flag("limit", "score a sample of so many questions of each task, always the same", type=_between(int, 1))
     parser.flag("tokenizer", _TOKENIZER)
@@ -164,5 +164,7 @@ COMMANDS = {
     "profile": Command("Time and trace a few steps with pretrain's flags, and say what bounds them", "train:profile"),
     "report": Command("Rank runs, with their seeds grouped, and plot them in an HTML file", "report:report", _report),
     "baseline": Command("Write a run's curves as a baseline for `compare`", "baselines:baseline", _baseline),
-    "compare": Command("A regression check of B against A. To rank runs, use `report`", "baselines:compare", _compare),
+    "compare": Command(
+        "A regression check: exit 1 if B departs from A. To rank runs, use `report`", "baselines:compare", _compare
+    ),
 }

@@ -8,9 +8,9 @@ from itertools import zip_longest
 import numpy as np
 from matplotlib.figure import Figure
 
-from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import History, StepStats
+from minilm.tools import plots
 from minilm.tools.study import Group, cautions, origin, ranking, score_names, settings_of, short_names
 
 _MOST_CUSTOM_PANELS, _MOST_SAMPLED_STEPS = 24, 8

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from minilm.config.hardware import show_bytes
 from minilm.data.stream import BatchStream, Position
 from minilm.errors import InputError, MinilmError, log
-from minilm.leaves import TRACKERS, load_leaf
+from minilm.leaves import LOSS_PLOT, TRACKERS, load_leaf
 from minilm.run.job import Job
 from minilm.run.metrics import SCORES, StepStats, evaluated, to_record
 from minilm.runtime import gauges
@@ -134,10 +134,8 @@ class Logger:
         folder = self._job.folder
         if self._runtime.is_main:
             try:
-                from minilm.run.plots import save_loss  # matplotlib takes a while to import
-
                 folder.require_ours(folder.picture_file)
-                save_loss(folder.history(), folder.picture_file)
+                load_leaf(LOSS_PLOT)(folder.history(), folder.picture_file)
             except Exception as error:  # the run itself has succeeded
                 log.warning("could not draw %s: %s. `minilm report` plots the run too", folder.picture_file, error)
 

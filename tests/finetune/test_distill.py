@@ -1,7 +1,9 @@
 """`--teacher`, against a plain loss on whole logits of `transformers`."""
 
+import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -138,9 +140,8 @@ def test_what_cannot_have_a_teacher_is_refused_by_name(taught, tuning, teacher):
 def test_the_dry_run_counts_the_teacher_and_no_whole_logits_exist(make_config, corpus, tmp_path):
     large = fit(make_config("large", dim=256, vocab_size=20_000, max_seq_len=64, max_steps=1))
     config = make_config(teacher=large.out_dir, vocab_size=20_000, max_seq_len=64, batch_size=64, max_steps=3)
-    real = Trainer(config)
-    real.fit()
-    peak = real._loop.logger.meter.peak["step_peak_allocated_bytes"]
+    usage = json.loads(Path(fit(config).out_dir, "usage.json").read_text())
+    peak = usage["memory"][0]["step_peak_allocated_bytes"]
     assert dry_run(config).ranks[0].peak_allocated_bytes == pytest.approx(peak, rel=0.005)
     assert peak < 4 * 64 * 64 * 20_000
 

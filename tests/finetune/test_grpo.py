@@ -12,7 +12,7 @@ import torch
 from minilm import InputError, Trainer, dry_run
 from minilm.finetune.grpo.rewards import exact, number
 from tests.finetune.parts import assert_close, their_model, turns, write_records
-from tests.helpers import as_flags, assert_same_run, checkpoints, column, curve, spawn, succeed, whole
+from tests.helpers import as_flags, assert_same_run, checkpoints, column, curve, spawn, stream_of, succeed, whole
 
 QUESTIONS = [{"question": f"the cat {index}", "answer": str(index), "level": index % 3} for index in range(40)]
 
@@ -86,7 +86,7 @@ def test_the_answers_come_from_the_present_weights(grpo, changes):
         grpo(temperature=0.01, num_generations=2, learning_rate=0.03, **changes), reward_fn=recording(calls, by_place)
     )
     trainer.fit()
-    prompt = trainer._loop.job.packer.encoder.prompt(turns("a dog"))
+    prompt = stream_of(trainer).packer.encoder.prompt(turns("a dog"))
     first, last = (call["completion_ids"][0] for call in (calls[0], calls[-1]))
     logits = trainer.model(torch.tensor([prompt + last]))[0, len(prompt) - 1 : -1]
     assert first != last or "quantize" in changes  # which happens to keep its answer

@@ -14,10 +14,20 @@ import transformers
 from minilm import Config, InputError, Trainer, load
 from minilm.cli import main
 from minilm.data.new_tokenizer import train_tokenizer
-from minilm.data.stream import Position
 from minilm.pretrained.export import export
 from tests.foreign import SMOLLM2, byte_fallback_tokenizer, saved_llama
-from tests.helpers import as_flags, assert_same_weights, curve, documents, fit, metrics, succeed, whole, write_jsonl
+from tests.helpers import (
+    as_flags,
+    assert_same_weights,
+    curve,
+    documents,
+    first_batch,
+    fit,
+    metrics,
+    succeed,
+    whole,
+    write_jsonl,
+)
 from tests.pretrained.test_huggingface import continuing, stock, trained
 from tests.release_1 import store_as_release_1
 
@@ -49,10 +59,6 @@ def assert_alike(origin, exported, new_tokens):
     assert torch.equal(*(each.generate(**prompt, max_new_tokens=new_tokens, do_sample=False) for each in (old, new)))
 
 
-def first_batch(config):
-    return next(Trainer(config)._loop.stream.batches(Position()))[0]
-
-
 def test_an_export_is_its_origin_again_through_any_number_of_runs(llama, make_config, tmp_path):
     kept = shutil.copytree(llama[0], tmp_path / "kept")
     first = fit(continuing(llama[0], make_config, learning_rate=0, stop_step=1))
@@ -67,7 +73,7 @@ def test_an_export_is_its_origin_again_through_any_number_of_runs(llama, make_co
 @pytest.mark.parametrize("bos_token", [None, "none"])
 def test_documents_begin_with_the_origins_start_token_unless_refused(llama, make_config, tmp_path, bos_token):
     config = continuing(llama[0], make_config, bos_token=bos_token, batch_size=32)
-    batch = first_batch(config)
+    batch = first_batch(Trainer(config))
     after_an_end = batch.targets[batch.tokens == 2]
     assert len(after_an_end) > 10 and set((after_an_end == 1).tolist()) == {bos_token is None}
     assert (batch.targets == 1).sum() == (after_an_end == 1).sum()

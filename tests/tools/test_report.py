@@ -16,10 +16,9 @@ from matplotlib.image import imread
 
 from minilm import Config, Decoder, Trainer
 from minilm.cli import main
-from minilm.run import plots
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import Series
-from minilm.tools import report, study
+from minilm.tools import plots, report, study
 from tests.helpers import TINY, at_steps, column, fit, metrics, succeed
 from tests.trainer.test_evaluation import windowed
 

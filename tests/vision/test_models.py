@@ -18,7 +18,7 @@ from minilm.finetune.chat.template import ChatTemplate
 from minilm.pretrained.adapter import export_adapter
 from minilm.pretrained.export import export
 from tests.finetune.parts import assert_close, gradients_at, turns, write_records
-from tests.helpers import assert_same_run, at_steps, column, fit, metrics, succeed
+from tests.helpers import assert_same_run, at_steps, column, first_batch, fit, metrics, succeed
 from tests.trainer.test_hooks import fit_with_idle_hooks
 from tests.vision.parts import noise, save_qwen, stock, their_inputs
 
@@ -164,8 +164,7 @@ def test_a_layout_gives_one_process_its_gradients(seeing, album, tmp_path, ranks
     same = {"data_path": write_records(tmp_path / "few.jsonl", records), "lora_rank": layout.get("lora_rank", 0)}
 
     def pictures_by_row(config):
-        loop = Trainer(config)._loop
-        return next(loop.stream.batches(loop.progress.position))[0].pictures
+        return first_batch(Trainer(config)).pictures
 
     alone = write_records(tmp_path / "alone.jsonl", records[-1:])
     half = pictures_by_row(seeing(base, data_path=alone))[0][1].places[2] // 2 * 2
@@ -244,12 +243,11 @@ def test_what_cannot_be_done_is_refused(minilm, models, album, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("base", "flags", "most"), [("qwen", {"image_max_pixels": 256}, 4), ("idefics", {"image_max_pixels": 2000}, 4)]
 )
-def test_pictures_are_shrunk_and_the_exported_processor_knows(seeing, album, tmp_path, base, flags, most):
-    trainer = Trainer(seeing(base, max_steps=1, **flags))
-    batch, _ = next(trainer._loop.stream.batches(trainer._loop.progress.position))
+def test_pictures_are_shrunk_and_the_exported_processor_knows(seeing, album, tmp_path, capsys, base, flags, most):
+    batch = first_batch(Trainer(seeing(base, max_steps=1, **flags)))
     assert max(len(each.places) for row in batch.pictures for each in row) == most
-    assert f"pictures scaled to at most {most} tokens" in trainer._loop.header()[1]
     export(fit(seeing(base, max_steps=1, **flags)).out_dir, tmp_path / "hf")
+    assert f"pictures scaled to at most {most} tokens" in capsys.readouterr().out
     assert_their_logits(tmp_path / "run", tmp_path / "hf", album / "val.jsonl", count=3)
 
 
