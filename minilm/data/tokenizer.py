@@ -170,13 +170,6 @@ class Tokenizer:
         has_no_rule = self._inner.post_processor is None
         return spelling(self.settings.get("bos_token")) if has_no_rule and self.settings.get("add_bos_token") else None
 
-    def roles(self, with_class: bool = False) -> dict[str, Any]:
-        """Return the `settings` that an export keeps. A `transformers` class may split text otherwise than we do."""
-        kept = r"\w+(?<!_bos)(?<!_eos)_token|(additional|extra)_special_tokens|chat_template|padding_side"
-        if with_class and "auto_map" not in self.settings:
-            kept += "|tokenizer_class|legacy|add_prefix_space|clean_up_tokenization_spaces"
-        return {name: value for name, value in self.settings.items() if re.fullmatch(kept, name)}
-
     def entries(self) -> dict[str, int]:
         return self._inner.get_vocab()
 
@@ -210,6 +203,14 @@ def read_settings(folder: Path, eos_token: str | None) -> dict[str, Any]:
     if (folder / "chat_template.jinja").exists():
         settings["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
     return settings
+
+
+def roles_in(settings: dict[str, Any], with_class: bool = False) -> dict[str, Any]:
+    """Return the tokenizer's settings that an export keeps. A `transformers` class may split text otherwise than we."""
+    kept = r"\w+(?<!_bos)(?<!_eos)_token|(additional|extra)_special_tokens|chat_template|padding_side"
+    if with_class and "auto_map" not in settings:
+        kept += "|tokenizer_class|legacy|add_prefix_space|clean_up_tokenization_spaces"
+    return {name: value for name, value in settings.items() if re.fullmatch(kept, name)}
 
 
 def template_of(settings: dict[str, Any]) -> str | None:

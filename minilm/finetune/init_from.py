@@ -13,7 +13,7 @@ from torch import nn
 from minilm.config.model import ROPE_DETAILS, model_config, rescaled_rope, usual_length
 from minilm.config.settings import SETTINGS, Config, Layer, is_given, is_set, reads_examples, refined, with_defaults
 from minilm.config.spec import Spec
-from minilm.data.tokenizer import Tokenizer
+from minilm.data.tokenizer import Tokenizer, roles_in
 from minilm.errors import InputError, log
 from minilm.files import explaining, is_hub_name, user_path
 from minilm.finetune import lora
@@ -71,7 +71,8 @@ class InitFrom(Initialiser):
         shape, context = model_config(config), inherited["context"]
         if (shape.rope_scaling, shape.rope_factor) != (before.get("rope_scaling", "none"), before.get("rope_factor")):
             context = round((shape.rope_original_len or before["rope_original_len"]) * (shape.rope_factor or 1))
-        return inherited | {"context": context, "tokenizer": inherited.get("tokenizer", {}) | tokenizer.roles()}
+        roles = inherited.get("tokenizer", {}) | roles_in(tokenizer.settings)
+        return inherited | {"context": context, "tokenizer": roles}
 
     def trained_tokens(self, config: Config, inputs: Inputs, packing: Packing) -> list[int]:
         if not config.lora_rank:

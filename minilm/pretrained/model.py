@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minilm.config.model import ModelConfig, model_config
 from minilm.config.settings import stored_shape
-from minilm.data.tokenizer import Tokenizer, spelling
+from minilm.data.tokenizer import Tokenizer, read_settings, roles_in, spelling
 from minilm.errors import InputError
 from minilm.files import damage_as_input_error, explaining
 from minilm.pretrained import huggingface, minimind
@@ -87,7 +87,9 @@ class Pretrained(ModelFiles):
         if self.run:
             return self.record.passed_on()
         with damage_as_input_error():
-            config, tokenizer = self._parts[1], self.tokenizer()
+            # Its own tokenizer is not opened, since that may need an end token that only the user can name.
+            config, given = self._parts[1], None if self.has_tokenizer else self.tokenizer()
+            own = read_settings(self.folder, None) if self.has_tokenizer else {}
             ids = {name: config[name] for name in _TOKEN_IDS if name in config}
             has_generation = (self.folder / "generation_config.json").exists()
             generation = self._read_json("generation_config.json") if has_generation else ids
@@ -96,7 +98,7 @@ class Pretrained(ModelFiles):
                 "document_mask": config.get("minilm_document_mask") is True,
                 "token_ids": ids,
                 "generation": {k: v for k, v in generation.items() if k[:1] != "_" and k != "transformers_version"},
-                "tokenizer": tokenizer.roles(with_class=True) if tokenizer else {},
+                "tokenizer": roles_in(given.settings if given else own, with_class=True),
             }
 
     def stops(self) -> list[int]:
@@ -120,8 +122,8 @@ class Pretrained(ModelFiles):
     def has_tokenizer(self) -> bool:
         return bool(self.run) or (self.folder / "tokenizer.json").exists()
 
-    def require_tokenizer(self) -> Tokenizer:
-        tokenizer = self.tokenizer()
+    def require_tokenizer(self, eos_token: str | None = None) -> Tokenizer:
+        tokenizer = self.tokenizer(eos_token)
         if tokenizer is None:
             raise InputError(f"{self.source} has no tokenizer.json; give --tokenizer the one that it was trained with")
         if not self.has_tokenizer and tokenizer.vocab_size > (rows := self.settings["vocab_size"]):

@@ -7,7 +7,7 @@ from torch import nn
 
 from minilm.config.settings import Config, starts_from_scratch
 from minilm.config.spec import Spec
-from minilm.data.tokenizer import Tokenizer
+from minilm.data.tokenizer import Tokenizer, roles_in
 from minilm.leaves import INIT_FROM, load_leaf
 from minilm.model.first_weights import initial_value
 from minilm.model.layers import declared_roles
@@ -29,7 +29,7 @@ class Initialiser:
 
     def inherited(self, config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
         """Return what a new run's exports will need, for `RunRecord.inherited`."""
-        return {"tokenizer": tokenizer.roles()}
+        return {"tokenizer": roles_in(tokenizer.settings)}
 
     def trained_tokens(self, config: Config, inputs: Inputs, packing: Packing) -> list[int]:
         """Return the tokens whose rows a new run trains even if the rest of the embedding is frozen."""

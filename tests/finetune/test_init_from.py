@@ -59,6 +59,21 @@ def assert_alike(origin, exported, new_tokens):
     assert torch.equal(*(each.generate(**prompt, max_new_tokens=new_tokens, do_sample=False) for each in (old, new)))
 
 
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_model_whose_end_token_has_no_usual_name_takes_eos_token(tokenizer, corpus, tmp_path, minilm, lora_rank):
+    model, run = tmp_path / "model", tmp_path / "run"
+    saved_llama(model, tokenizers.Tokenizer.from_str(tokenizer.definition), eos_token_id=None)
+    for file in model.glob("*token*.json"):
+        file.unlink()
+    (model / "tokenizer.json").write_text(tokenizer.definition.replace("<|", "<").replace("|>", ">"), encoding="utf-8")
+    flags = ["--init_from", model, "--data_path", corpus]
+    short = ["--out_dir", run, "--max_steps", 1, "--max_seq_len", 16, "--lora_rank", lora_rank]
+    assert "--eos_token" in minilm("pretrain", *flags, *short)[2]
+    for command in (["inspect"], ["pretrain", *short]):
+        assert minilm(*command, *flags, "--eos_token", "<endoftext>")[0] == 0
+    assert load(run)[1].eos_token == "<endoftext>"
+
+
 def test_an_export_is_its_origin_again_through_any_number_of_runs(llama, make_config, tmp_path):
     kept = shutil.copytree(llama[0], tmp_path / "kept")
     first = fit(continuing(llama[0], make_config, learning_rate=0, stop_step=1))
