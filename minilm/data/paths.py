@@ -18,8 +18,10 @@ def weighted(entries: Sequence[str], flag: str) -> list[tuple[float, list[str]]]
     weights = {place: weight for place, weight in enumerate(map(_weight, entries)) if weight is not None}
     groups = []
     for start, stop in pairwise([*weights, len(entries)]):
-        if 0 not in weights or stop == start + 1:
-            raise InputError(f"--{flag}: {entries[start]} is no file; a weight goes before each source: 0.7 A 0.3 B")
+        has_no_source = stop == start + 1
+        if has_no_source or _weight(entries[0]) is None:
+            stray = entries[stop] if has_no_source and stop < len(entries) else entries[start]
+            raise InputError(f"--{flag}: {stray} is no file; a weight goes before each source, as in 0.7 A 0.3 B")
         if not 0 < weights[start] < math.inf:
             raise InputError(f"--{flag}: the weight {entries[start]} must be above 0; leave its source out instead")
         groups.append((weights[start], list(entries[start + 1 : stop])))

@@ -146,7 +146,8 @@ def _tensors(weights: dict[str, Tensor], shape: ModelConfig, family: str) -> Ite
     for name, weight in weights.items():
         kind = "bias" if name.endswith(".bias") else "weight"
         key = their_name(name).removesuffix(f".{kind}")
-        theirs = str(dense.get_name(key) or sparse.get_name(key))
+        theirs = dense.get_name(key) or sparse.get_name(key)
+        assert theirs, f"llama.cpp has no name for {name}"
         module = theirs.rpartition(".")[2]
         layer = theirs.removesuffix(module)
         if family == "llama" and module in ("attn_q", "attn_k"):  # its RoPE pairs neighbours, not a head's halves

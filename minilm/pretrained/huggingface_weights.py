@@ -104,9 +104,16 @@ def _open_pickle(file: Path) -> dict[str, Tensor]:
     """Return the tensors that `torch.save` wrote, alone or as the "model" beside an optimizer. No code in it runs."""
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-        return {name: each.detach() for name, each in content.get("model", content).items() if isinstance(each, Tensor)}
     except Exception:  # each kind of damage raises a different exception
         raise InputError(f"{file.name} is damaged, or holds something other than a state_dict") from None
+    if not isinstance(content, Mapping):
+        raise InputError(f'{file.name} holds something other than a state_dict; name its tensors: {{"weight": tensor}}')
+    return _tensors_in(content.get("model")) or _tensors_in(content)
+
+
+def _tensors_in(content: Any) -> dict[str, Tensor]:
+    entries = content.items() if isinstance(content, Mapping) else ()
+    return {str(name): each.detach() for name, each in entries if isinstance(each, Tensor)}
 
 
 def read_weights(
@@ -145,7 +152,10 @@ def _in_one_layout(tensors: Mapping[str, Tensor], config: dict[str, Any]) -> dic
             key = key.replace(theirs, ours)
         stored[their_name(key)] = tensor  # a model that was saved without its head lacks the prefix
     for layer in [key.removesuffix("gate_up_proj") for key in stored if key.endswith(".experts.gate_up_proj")]:
-        joined, down, dim = stored.pop(f"{layer}gate_up_proj"), stored[f"{layer}down_proj"], config["hidden_size"]
+        joined = stored.pop(f"{layer}gate_up_proj")
+        down, dim = stored[f"{layer}down_proj"], config["hidden_size"]
+        if joined.ndim != 3 or down.ndim != 3:
+            raise InputError(f"its {layer}gate_up_proj and down_proj must each be a stack of matrices")
         # Qwen3-VL was published with [experts, inputs, outputs]. One of the two may be square, but never both.
         if joined.shape[2] != dim or down.shape[1] != dim:
             joined, stored[f"{layer}down_proj"] = joined.mT, down.mT

@@ -65,13 +65,14 @@ class CheckpointManager:
 
             if path and (problem := hold_and_check(path)):
                 raise InputError(f"{path} is damaged: {problem}; restore it, or give another checkpoint")
-            while not path:
-                with suppress(_Pruned):  # then there is a newer one
-                    step = self.newest_sound(hold_and_check)
-                    if not step:
-                        raise InputError(f"{self.root.parent} has no checkpoint yet; let it train until its first save")
-                    path = self.path(step)
-            yield path
+            yield path or self._newest(hold_and_check)
+
+    def _newest(self, hold_and_check: Callable[[Path], str | None]) -> Path:
+        while True:
+            with suppress(_Pruned):  # then there is a newer one
+                if step := self.newest_sound(hold_and_check):
+                    return self.path(step)
+                raise InputError(f"{self.root.parent} has no checkpoint yet; let it train until its first save")
 
     def newest_sound(self, find_damage: Callable[[Path], str | None], warn: bool = True) -> int:
         """Return the newest undamaged checkpoint's step, or 0 if there are no checkpoints. This changes nothing."""

@@ -135,7 +135,8 @@ def _check(record: RunRecord) -> None:
     inherited, choices = record.inherited, [*record.data.sources, *record.data.val_sources]
     base = [record.base[name] for name in ("source", "checksum") if record.base or record.settings.get("lora_rank")]
     values_by_type: list[tuple[Any, list[Any]]] = [
-        (str, [record.id, record.fingerprints["tokenizer"], record.settings["eos_token"], *base]),
+        (str, [record.id, record.fingerprints["tokenizer"], record.settings["eos_token"]]),
+        (str, [*base, *record.base.values()]),
         (str, [branch.parent, branch.parent_id, *(each.fingerprint for each in choices)]),
         (int, [record.steps, record.epoch_tokens or 0, record.settings["vocab_size"], inherited.get("context", 0)]),
         (int, [*branch.start, branch.ended_epochs, *(number for each in branch.sources if each for number in each)]),

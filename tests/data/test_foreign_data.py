@@ -122,6 +122,11 @@ ENTRIES = [
 ]
 
 
+@pytest.mark.parametrize("field", ["title+text", "title+text+title", "title+text.part"])
+def test_a_join_takes_each_of_a_tables_cells_once_and_whole(tmp_path, field):
+    assert read_documents(written(tmp_path / "a.csv", "title,text\nT,body\n"), text_field=field) == ["T\nbody"]
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
 def test_fields_and_lists_are_joined(tmp_path, inspect, name):
     path = written(tmp_path / name, ENTRIES if name == "a.json" else "\n".join(map(json.dumps, ENTRIES)))

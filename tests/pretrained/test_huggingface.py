@@ -301,6 +301,12 @@ def test_a_pretrained_embedding_in_either_format(make_config, tmp_path):
     assert torch.equal(succeed(2, first_embedding, config)[1], EMBEDDING.half().float())
 
 
+@pytest.mark.parametrize("beside", [{"model": "bert-base"}, {"model": {"dim": 32}}, {0: EMBEDDING + 1}], ids=len)
+def test_what_lies_beside_an_embedding_is_ignored(make_config, tmp_path, beside):
+    torch.save(beside | {"weight": EMBEDDING}, tmp_path / "e.pth")
+    assert torch.equal(first_embedding(make_config(pretrained_embedding_path=tmp_path / "e.pth")), EMBEDDING)
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -315,13 +321,14 @@ class MakesAFolder:
         (None, "is not a file"),
         ({"weight": EMBEDDING[:, :16]}, r"has shape \[300, 16\], but .* are \[300, 32\]"),
         ({"first": EMBEDDING, "second": EMBEDDING}, "holds no embedding"),
+        (EMBEDDING, '{"weight": tensor}'),
         ({"weight": EMBEDDING / 0}, "finite"),
         (MakesAFolder, "other than a state_dict"),
     ],
-    ids=["missing", "shape", "key", "infinite", "code"],
+    ids=["missing", "shape", "key", "bare", "infinite", "code"],
 )
 def test_a_bad_embedding_is_an_error(make_config, tmp_path, content, message):
-    if content:
+    if content is not None:
         torch.save(content(tmp_path / "made") if callable(content) else content, tmp_path / "e.pth")
     with pytest.raises(InputError, match=message):
         Trainer(make_config(pretrained_embedding_path=tmp_path / "e.pth")).fit()

@@ -62,6 +62,7 @@ def test_another_programs_run_is_left_alone(make_config, content, others):
         {"epoch_tokens": "many"},
         {"steps": 10**400},
         {"branch": 1},
+        {"base": {"relative": None, "source": "a", "checksum": "b"}},
         {"settings": {}},
         {"recipe": {"newton_schulz": [[1, 2]]}},
         {"recipe": {"adamw_betas": [5, 5]}},

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from minilm.data.formats.records import Broken, NoTextField, Record, choose_field, no_text_field, to_items
+from minilm.data.formats.records import Broken, Field, NoTextField, Record, choose_field, no_text_field, to_items
 from minilm.data.formats.text import BOM, UNDECODED, TextFile
 from minilm.data.items import BROKEN_QUOTING, MAX_RECORD_BYTES, TOO_LONG, Part, Reading
 from minilm.errors import InputError
@@ -52,6 +52,8 @@ def open_delimited(file: TextFile, head: str, how: Reading) -> list[Part]:
     # Where no line ends in a bare LF, those within cells were converted with the others.
     line_end = file.newline if re.search(r"(?<!\r)\n", head) or file.newline == "\r" else "\r\n"
     field = choose_field([dict.fromkeys(header.names, "")], file.path, how)
+    if not how.choose:  # a cell has no parts, and each is read once
+        field = Field(tuple((name,) for name in header.wanted))
     return file.as_parts(lambda: to_items(_records(file, header, line_end, how), field, file.path, "line"))
 
 
@@ -161,7 +163,8 @@ def _rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str] | Br
 
 def _as_a_header(cells: list[str], header: _Header) -> list[str] | None:
     """Return the cells as column names if, ignoring case, they name the text's columns and at least two known ones."""
-    if header.wanted[0].lower() not in (cell[:200].lower() for cell in cells):  # as in nearly every row
+    first = header.wanted[0]
+    if not any(len(cell) == len(first) and cell.lower() == first.lower() for cell in cells):  # as in most rows
         return None
     known = {name.lower(): name for name in header.names if name}
     names = [known.get(cell.lower(), cell) for cell in cells]
