@@ -43,7 +43,7 @@ class TrackedRun(NamedTuple):
 
 def _step(record: dict[str, Any], samples: Sequence[dict[str, Any]]) -> Step:
     metrics = {name: math.nan if value is None else +value for name, value in record.items()}
-    texts = [f"⟦{each['prompt']}⟧{each['text']}" for each in samples if each["step"] == record["step"]]
+    texts = [f"⟦{each['prompt']}⟧{each['text']}" for each in samples]
     return Step(int(record["step"]), metrics, "\n\n".join(texts))
 
 
@@ -89,8 +89,11 @@ class Trackers:
         run = TrackedRun(record.id, project, folder.path, record.shown_settings(), sent + 1, self._failed)
         backlog: Iterator[Step] = iter([])
         if sent < job.first_step:
-            samples = folder.samples()
-            backlog = (_step(each, samples) for each in folder.metrics.read(sent + 1, job.first_step))
+            samples: dict[int, list[dict[str, Any]]] = {}
+            for sample in folder.samples():
+                samples.setdefault(sample["step"], []).append(sample)
+            records = folder.metrics.read(sent + 1, job.first_step)
+            backlog = (_step(each, samples.get(each["step"], ())) for each in records)
         steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         thread = threading.Thread(target=self._feed, args=[name, run, backlog, steps], name="minilm-track", daemon=True)
         self._feeds.append((name, thread, steps))
