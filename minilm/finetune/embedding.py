@@ -8,7 +8,7 @@ from torch import Tensor
 
 from minilm.errors import InputError
 from minilm.files import explaining
-from minilm.pretrained.huggingface_weights import open_tensors
+from minilm.pretrained.huggingface_weights import is_safetensors, open_tensors
 from minilm.runtime.shards import fill
 
 _EMBEDDING_KEYS = ("weight", "embed_tokens.weight")
@@ -23,7 +23,8 @@ def load_embedding(
         if not path.is_file():
             raise InputError("it is not a file")
         tensors = open_tensors([path])
-        keys = [key for key in tensors if len(tensors) == 1 or key.removeprefix("model.") in _EMBEDDING_KEYS]
+        may_have_any_name = len(tensors) == 1 and is_safetensors(path)
+        keys = [key for key in tensors if may_have_any_name or key.removeprefix("model.") in _EMBEDDING_KEYS]
         if not keys:
             raise InputError('it holds no embedding; save it as {"weight": tensor}')
         weight = tensors[keys[0]]

@@ -94,10 +94,13 @@ def open_tensors(files: Sequence[Path]) -> dict[str, Tensor]:
     """Return the tensors in files of safetensors or `torch.save`. They are mapped, so only what is used is read."""
     tensors: dict[str, Tensor] = {}
     for file in files:
-        with file.open("rb") as opened:
-            is_safetensors = opened.read(9)[8:] == b"{" or file.suffix == ".safetensors"
-        tensors |= load_file(file) if is_safetensors else _open_pickle(file)
+        tensors |= load_file(file) if is_safetensors(file) else _open_pickle(file)
     return tensors
+
+
+def is_safetensors(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(9)[8:] == b"{" or file.suffix == ".safetensors"
 
 
 def _open_pickle(file: Path) -> dict[str, Tensor]:

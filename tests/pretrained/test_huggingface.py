@@ -320,7 +320,7 @@ class MakesAFolder:
     [
         (None, "is not a file"),
         ({"weight": EMBEDDING[:, :16]}, r"has shape \[300, 16\], but .* are \[300, 32\]"),
-        ({"first": EMBEDDING, "second": EMBEDDING}, "holds no embedding"),
+        ({"weights": EMBEDDING}, "holds no embedding"),
         (EMBEDDING, '{"weight": tensor}'),
         ({"weight": EMBEDDING / 0}, "finite"),
         (MakesAFolder, "other than a state_dict"),
