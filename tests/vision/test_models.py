@@ -107,6 +107,15 @@ def test_experts_as_qwen_published_them_are_transposed(tokenizer, album, tmp_pat
         assert_their_logits(tmp_path / source, tmp_path / folder, album / "val.jsonl", count=2)
 
 
+def test_stacked_experts_without_their_down_proj_are_refused(tokenizer, tmp_path):
+    save_qwen(tmp_path, tokenizer.definition, expert_width=24)
+    weights = {name: each.detach().clone() for name, each in stock(tmp_path).state_dict().items()}
+    kept = {name: each for name, each in weights.items() if not name.endswith(".experts.down_proj")}
+    save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="down_proj"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("base", ["qwen-moe", "idefics", "plain+siglip"])
 def test_lora_resumes_exactly_and_exports(seeing, models, album, tmp_path, base):
     import peft
