@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
 from minilm.errors import InputError
@@ -15,17 +14,27 @@ def is_hub(path: str) -> bool:
 
 def weighted(entries: Sequence[str], flag: str) -> list[tuple[float, list[str]]]:
     """Group the paths by the weight before them, as in Megatron's `0.7 a 0.3 b c`. No weights make one group."""
-    weights = {place: weight for place, weight in enumerate(map(_weight, entries)) if weight is not None}
-    groups = []
-    for start, stop in pairwise([*weights, len(entries)]):
-        has_no_source = stop == start + 1
-        if has_no_source or _weight(entries[0]) is None:
-            stray = entries[stop] if has_no_source and stop < len(entries) else entries[start]
-            raise InputError(f"--{flag}: {stray} is no file; a weight goes before each source, as in 0.7 A 0.3 B")
-        if not 0 < weights[start] < math.inf:
-            raise InputError(f"--{flag}: the weight {entries[start]} must be above 0; leave its source out instead")
-        groups.append((weights[start], list(entries[start + 1 : stop])))
-    return groups or [(1.0, list(entries))]
+    if not entries or _weight(entries[0]) is None:
+        for entry in entries:
+            if _weight(entry) is not None:
+                raise _misplaced(entry, flag)
+        return [(1.0, list(entries))]
+    groups: list[tuple[float, list[str]]] = []
+    for entry in entries:
+        weight = _weight(entry)
+        if weight is None or (groups and not groups[-1][1]):
+            groups[-1][1].append(entry)
+        elif 0 < weight < math.inf:
+            groups.append((weight, []))
+        else:
+            raise InputError(f"--{flag}: the weight {entry} must be above 0; leave its source out instead")
+    if not groups[-1][1]:
+        raise _misplaced(entries[-1], flag)
+    return groups
+
+
+def _misplaced(entry: str, flag: str) -> InputError:
+    return InputError(f"--{flag}: {entry} is no file; a weight goes before each source, as in 0.7 A 0.3 B")
 
 
 def _weight(entry: str) -> float | None:

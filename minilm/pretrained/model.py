@@ -87,9 +87,7 @@ class Pretrained(ModelFiles):
         if self.run:
             return self.record.passed_on()
         with damage_as_input_error():
-            # Its own tokenizer is not opened, since that may need an end token that only the user can name.
-            config, given = self._parts[1], None if self.has_tokenizer else self.tokenizer()
-            own = read_settings(self.folder, None) if self.has_tokenizer else {}
+            config = self._parts[1]
             ids = {name: config[name] for name in _TOKEN_IDS if name in config}
             has_generation = (self.folder / "generation_config.json").exists()
             generation = self._read_json("generation_config.json") if has_generation else ids
@@ -98,7 +96,7 @@ class Pretrained(ModelFiles):
                 "document_mask": config.get("minilm_document_mask") is True,
                 "token_ids": ids,
                 "generation": {k: v for k, v in generation.items() if k[:1] != "_" and k != "transformers_version"},
-                "tokenizer": roles_in(given.settings if given else own, with_class=True),
+                "tokenizer": roles_in(self._tokenizer_settings(), with_class=True),
             }
 
     def stops(self) -> list[int]:
@@ -132,6 +130,12 @@ class Pretrained(ModelFiles):
                 f"{rows:,}; give the one that it was trained with"
             )
         return tokenizer
+
+    def _tokenizer_settings(self) -> dict[str, Any]:
+        if self.has_tokenizer:  # which is not opened, since that may need an end token that only the user can name
+            return read_settings(self.folder, None)
+        given = self.tokenizer()
+        return given.settings if given else {}
 
     def _eos_of_config(self) -> str | None:
         """Return the end token that config.json names, for a folder without the tokenizer's settings."""

@@ -109,9 +109,8 @@ class Logger:
         if all(peaks):
             allocated, reserved = (show_bytes(max(peak[name] for peak in peaks)) for name in peaks[0])
             where = " on the fullest rank" if len(peaks) > 1 else ""
-            self.say(
-                f"a step peaks at {allocated} allocated{f' and {reserved} reserved' * (reserved != allocated)}{where}"
-            )
+            also = "" if reserved == allocated else f" and {reserved} reserved"
+            self.say(f"a step peaks at {allocated} allocated{also}{where}")
         if stream.tally.skipped:
             self.say(f"{stream.tally}; `minilm inspect` says where")
         if stream.tally.kept_out:

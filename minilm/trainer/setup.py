@@ -260,9 +260,9 @@ def _pack(
         return config, packing, resume.record.epoch_tokens, branch
     epoch_tokens = runtime.on_rank(0, packing.epoch_tokens)
     if resume and branch:
-        follow = partial(branching.follow_data, branch, resume.record, inputs.data, config)
+        branch = runtime.on_rank(0, partial(branching.follow_data, branch, resume.record, inputs.data, config))
         branch = runtime.on_rank(
-            0, lambda: branching.with_tokens_read(follow(), config, inputs.training, packing.packer, epoch_tokens)
+            0, partial(branching.with_tokens_read, branch, config, inputs.training, packing.packer, epoch_tokens)
         )
     return config, packing, epoch_tokens, branch
 

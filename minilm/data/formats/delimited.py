@@ -51,8 +51,8 @@ def open_delimited(file: TextFile, head: str, how: Reading) -> list[Part]:
     header = _find_header(file, head.split(file.newline), how)
     # Where no line ends in a bare LF, those within cells were converted with the others.
     line_end = file.newline if re.search(r"(?<!\r)\n", head) or file.newline == "\r" else "\r\n"
-    field = choose_field([dict.fromkeys(header.names, "")], file.path, how)
-    if not how.choose:  # a cell has no parts, and each is read once
+    field = choose_field([dict.fromkeys(header.names, "")], file.path, how)  # which also gives the notices
+    if not how.choose:  # plain text takes each wanted column once and whole, however `text_field` spells it
         field = Field(tuple((name,) for name in header.wanted))
     return file.as_parts(lambda: to_items(_records(file, header, line_end, how), field, file.path, "line"))
 
