@@ -1,6 +1,7 @@
 """This process's device, and its place among the others."""
 
 import atexit
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -118,7 +119,7 @@ class Runtime:
         if self.world_size == 1:
             return work()
         box: list[Any] = [_attempt(work) if rank == self.rank else None]
-        dist.broadcast_object_list(box, src=rank, group=self._host_group)
+        dist.broadcast_object_list(box, src=rank, group=self._host_group())
         if isinstance(box[0], MinilmError):
             raise box[0]
         return box[0]
@@ -128,7 +129,7 @@ class Runtime:
         if self.world_size == 1:
             return [work()]
         results: list[Any] = [None] * self.world_size
-        dist.all_gather_object(results, _attempt(work), group=self._host_group)
+        dist.all_gather_object(results, _attempt(work), group=self._host_group())
         for result in results:
             if isinstance(result, MinilmError):
                 raise result
@@ -195,7 +196,7 @@ def _attempt(work: Callable[[], T]) -> T | MinilmError:
 
 
 @cache
-def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
+def _connect(kind: str, timeout: timedelta) -> weakref.ref[dist.ProcessGroup]:
     """Join the job, and return a group for Python objects that does not wait on the device."""
     if not dist.is_initialized():
         try:
@@ -207,7 +208,9 @@ def _connect(kind: str, timeout: timedelta) -> dist.ProcessGroup:
         keep_gloo_off_loopback(store, is_last_rank=rank == world_size - 1)
         dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(_disconnect)
-    return dist.new_group(backend="gloo", timeout=timeout)
+    # A weak reference lets `destroy_process_group` free the group, which waits for its threads. A thread that is still
+    # releasing the run's last message when Python shuts down would abort the process.
+    return weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
 
 
 _meshes = cache(Meshes)  # a second trainer in this process needs no new groups
@@ -215,6 +218,5 @@ _meshes = cache(Meshes)  # a second trainer in this process needs no new groups
 
 def _disconnect() -> None:
     _meshes.cache_clear()
-    _connect.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
