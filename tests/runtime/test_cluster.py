@@ -1,4 +1,4 @@
-"""Jobs that more than one launcher starts."""
+"""Jobs that real launchers start."""
 
 import os
 import signal
@@ -57,3 +57,38 @@ def test_the_slurm_script_requeues_after_the_signal(make_config, tmp_path):
     assert script.wait(60) == 128 + signal.SIGUSR1
     assert (tmp_path / "asked").read_text() == f"requeue {job}\n"
     assert column(config, "step")[-1] == checkpoints(config)[-1]
+
+
+# As on a busy machine, gloo's threads run only while the main thread waits.
+ENDS_WITH_LATE_THREADS = """
+import atexit, ctypes, os, sys
+from pathlib import Path
+atexit.register(ctypes.PyDLL(None).usleep, 100_000)  # the last thing before shutdown: a wait that holds the GIL
+import torch.distributed as dist
+from minilm.runtime.group import Runtime
+
+connects_itself = sys.argv[1] == "True"
+if connects_itself:
+    dist.init_process_group("gloo")
+runtime = Runtime("cpu")
+held = dist.group.WORLD  # as DDP holds it
+cores = sorted(os.sched_getaffinity(0))
+threads = {int(each.name): (each / "comm").read_text() for each in Path("/proc/self/task").iterdir()}
+late = [thread for thread, name in threads.items() if "gloo_runloop" in name]
+assert late
+for thread in [0, *late]:
+    os.sched_setaffinity(thread, [cores[runtime.rank % len(cores)]])
+for thread in late:
+    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+runtime.on_all(int)
+if connects_itself:
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.parametrize("connects_itself", [False, True])
+def test_a_job_that_has_finished_does_not_abort_at_exit(connects_itself):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "--no_python"]
+    command += [sys.executable, "-c", ENDS_WITH_LATE_THREADS, str(connects_itself)]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=120)
