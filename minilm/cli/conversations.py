@@ -35,8 +35,8 @@ def follow_model(config: Config) -> tuple[Config, Tokenizer | None]:
 
 def _of_model(config: Config, model: str) -> tuple[Config, Tokenizer]:
     with explaining(f"--init_from {model}"):
-        saved = Pretrained(model, tokenizer=config.tokenizer)
-        own, config = saved.require_tokenizer(config.eos_token), replace(config, _vision=saved.settings.get("_vision"))
+        saved = Pretrained(model, tokenizer=config.tokenizer, eos_token=config.eos_token)
+        own, config = saved.require_tokenizer(), replace(config, _vision=saved.settings.get("_vision"))
     # The model says what the tokens are for, even if --tokenizer adds entries.
     eos_token, bos_token = config.eos_token or own.eos_token, config.bos_token or own.bos_token
     given = Tokenizer.load(config.tokenizer, eos_token) if config.tokenizer else own

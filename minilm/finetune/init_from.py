@@ -147,9 +147,9 @@ def is_in_own_folder(source: str, config: Config) -> bool:
 def _with_pretrained_settings(config: Config) -> Config:
     """Take the pretrained model's shape and tokenizer, and refuse a setting that its weights do not fit."""
     with explaining(f"--init_from {config.init_from}"):
-        pretrained = Pretrained(config.init_from or "", tokenizer=config.tokenizer)
+        pretrained = Pretrained(config.init_from or "", tokenizer=config.tokenizer, eos_token=config.eos_token)
         settings = pretrained.settle({name: getattr(config, name) for name in SETTINGS if is_given(config, name)})
-        tokenizer = pretrained.tokenizer(config.eos_token)
+        tokenizer = pretrained.tokenizer()
         if tokenizer is None and not config.dry_run:
             raise InputError("it has no tokenizer.json; give --tokenizer the one that it was trained with")
         if tokenizer and not (pretrained.has_tokenizer or config.vocab_size):

@@ -33,12 +33,14 @@ class Pretrained(ModelFiles):
     """A saved model, whose weights are read only on demand.
 
     With `untrained`, a LoRA or DPO run gives its base's weights, rounded as they were in training.
-    `tokenizer` names the one to use if the model has none.
+    `tokenizer` names the one to use if the model has none, and `eos_token` the end token that the user gave.
     """
 
-    def __init__(self, source: str, untrained: bool = False, tokenizer: str | None = None) -> None:
+    def __init__(
+        self, source: str, untrained: bool = False, tokenizer: str | None = None, eos_token: str | None = None
+    ) -> None:
         super().__init__(source)
-        self._untrained, self._given_tokenizer = untrained, tokenizer
+        self._untrained, self._given_tokenizer, self._given_eos = untrained, tokenizer, eos_token
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -106,6 +108,7 @@ class Pretrained(ModelFiles):
         """Return the model's tokenizer, with the start token that its documents had, or None if it has none."""
         if self.run:
             return self.run.tokenizer()
+        eos_token = eos_token or self._given_eos
         if self.has_tokenizer:
             plain = Tokenizer.load(str(self.folder), eos_token or self._eos_of_config())
         elif self._given_tokenizer:
@@ -120,8 +123,8 @@ class Pretrained(ModelFiles):
     def has_tokenizer(self) -> bool:
         return bool(self.run) or (self.folder / "tokenizer.json").exists()
 
-    def require_tokenizer(self, eos_token: str | None = None) -> Tokenizer:
-        tokenizer = self.tokenizer(eos_token)
+    def require_tokenizer(self) -> Tokenizer:
+        tokenizer = self.tokenizer()
         if tokenizer is None:
             raise InputError(f"{self.source} has no tokenizer.json; give --tokenizer the one that it was trained with")
         if not self.has_tokenizer and tokenizer.vocab_size > (rows := self.settings["vocab_size"]):

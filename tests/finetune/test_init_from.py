@@ -59,14 +59,17 @@ def assert_alike(origin, exported, new_tokens):
     assert torch.equal(*(each.generate(**prompt, max_new_tokens=new_tokens, do_sample=False) for each in (old, new)))
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
-def test_a_model_whose_end_token_has_no_usual_name_takes_eos_token(tokenizer, corpus, tmp_path, minilm, lora_rank):
+@pytest.mark.parametrize(("lora_rank", "is_its_own"), [(0, True), (2, True), (0, False), (2, False)])
+def test_a_tokenizer_whose_end_token_has_no_usual_name_takes_eos_token(
+    tokenizer, corpus, tmp_path, minilm, lora_rank, is_its_own
+):
     model, run = tmp_path / "model", tmp_path / "run"
     saved_llama(model, tokenizers.Tokenizer.from_str(tokenizer.definition), eos_token_id=None)
     for file in model.glob("*token*.json"):
         file.unlink()
-    (model / "tokenizer.json").write_text(tokenizer.definition.replace("<|", "<").replace("|>", ">"), encoding="utf-8")
-    flags = ["--init_from", model, "--data_path", corpus]
+    unusual = (model if is_its_own else tmp_path) / "tokenizer.json"
+    unusual.write_text(tokenizer.definition.replace("<|", "<").replace("|>", ">"), encoding="utf-8")
+    flags = ["--init_from", model, "--data_path", corpus, *([] if is_its_own else ["--tokenizer", unusual])]
     short = ["--out_dir", run, "--max_steps", 1, "--max_seq_len", 16, "--lora_rank", lora_rank]
     assert "--eos_token" in minilm("pretrain", *flags, *short)[2]
     for command in (["inspect"], ["pretrain", *short]):
