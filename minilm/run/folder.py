@@ -32,7 +32,8 @@ _SIGNATURES = {
     "metrics.jsonl": rb'"grad_norm": [^,]+, "lr": [^,]+, "tokens": \d+, "step_time_ms"|\A(\{"step"[^}\n]*|\0*)\Z',
     "samples.jsonl": rb'\A\{"step": \d+, "prompt": ',
     "usage.json": rb'\A\{\s*"step": \d+,\s*"memory"',
-    "loss.png": rb"IHDR\0\0\x02\xd0\0\0\x01\x98",  # 720 x 408 pixels
+    # 720 x 408 pixels, straight from Matplotlib. One that was saved again by an editor is the user's.
+    "loss.png": rb"(?s)IHDR\0\0\x02\xd0\0\0\x01\x98.{13}tEXtSoftware\0Matplotlib",
 }
 
 

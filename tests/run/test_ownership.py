@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
 
 from minilm import Config, InputError, Trainer, load
 from minilm.cli import main
@@ -112,6 +113,18 @@ def test_a_tokenizer_and_a_plot_that_were_swapped_in_stay(finished_run, caplog):
     assert (folder / "loss.png").read_bytes() == plot and "loss.png is in the way" in caplog.text
     put(folder, "tokenizer.json", train_tokenizer(documents(9), 260).definition)
     assert_refused(finished_run, "tokenizer.json is in the way")
+
+
+@pytest.mark.plot
+def test_a_plot_that_the_user_drew_on_stays(make_config):
+    config = fit(make_config(max_steps=2))
+    file = Path(config.out_dir) / "loss.png"
+    with Image.open(file) as picture:
+        ImageDraw.Draw(picture).text((100, 100), "the spike")
+        picture.save(file)
+    drawn_on = file.read_bytes()
+    fit(replace(config, overwrite=True))
+    assert file.read_bytes() == drawn_on
 
 
 def test_a_checkpoint_with_somebodys_file_is_neither_pruned_nor_overwritten(make_config):
