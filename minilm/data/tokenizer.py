@@ -58,7 +58,8 @@ class Tokenizer:
         if eos_token is None or eos_token not in vocabulary:
             raise InputError(
                 f"the tokenizer has no end-of-document token {eos_token or 'with a usual name'}; "
-                f"name one with --eos_token (it has the special tokens: {some})"
+                'name one as "eos_token" in a tokenizer_config.json beside it, or with --eos_token if the command '
+                f"has that flag (it has the special tokens: {some})"
             )
         self.eos_token, self.eos_id = eos_token, vocabulary[eos_token]
         self.bos_token = None if bos_token == "none" else bos_token

@@ -76,6 +76,13 @@ def test_a_tokenizer_whose_end_token_has_no_usual_name_takes_eos_token(
         assert minilm(*command, *flags, "--eos_token", "<endoftext>")[0] == 0
     assert load(run)[1].eos_token == "<endoftext>"
 
+    # These commands have no --eos_token, so the message must name a way that they do have.
+    named = [model, *([] if is_its_own else ["--tokenizer", unusual])]
+    commands = [["eval", *named, "--data_path", corpus], ["generate", *named], ["export", *named, tmp_path / "export"]]
+    assert all("tokenizer_config.json" in minilm(*command)[2] for command in commands)
+    unusual.with_name("tokenizer_config.json").write_text('{"eos_token": "<endoftext>"}', encoding="utf-8")
+    assert [minilm(*command)[0] for command in commands] == [0, 0, 0]
+
 
 def test_an_export_is_its_origin_again_through_any_number_of_runs(llama, make_config, tmp_path):
     kept = shutil.copytree(llama[0], tmp_path / "kept")
