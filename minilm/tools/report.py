@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from minilm.run.folder import RunFolder
 from minilm.run.metrics import History, StepStats
 from minilm.tools import plots
-from minilm.tools.study import Group, cautions, origin, ranking, score_names, settings_of, short_names
+from minilm.tools.study import Group, branch_point, cautions, ranking, score_names, settings_of, short_names
 
 _MOST_CUSTOM_PANELS, _MOST_SAMPLED_STEPS = 24, 8
 _PAGE_WIDTH = 124  # in digits
@@ -62,7 +62,10 @@ def page(groups: Sequence[Group]) -> str:
     scores = score_names(runs)
     each_run = _tables(
         [*heads, *scores, "median tokens/s", "skipped steps", "branch_from"],
-        [[names[run.path], str(run.settings["seed"]), *_figures(run, scores), origin([run], names)] for run in runs],
+        [
+            [names[run.path], str(run.settings["seed"]), *_figures(run, scores), branch_point([run], names)]
+            for run in runs
+        ],
     )
     parts.append(_folded("Each run", each_run) if runs[1:] else each_run)
     parts += _plots(groups)

@@ -118,7 +118,7 @@ def ranked(runs: Sequence[History], metric: str = "val_loss") -> list[Group]:
     differing = [key for key in keys if len({each.get(key, "") for each in settings}) > 1]
     for group, own in zip(groups, settings, strict=True):
         group.name = _common_name([names[run.path] for run in group.runs])
-        group.differing = {"branch_from": origin(group.runs, names)} if any(run.branch for run in runs) else {}
+        group.differing = {"branch_from": branch_point(group.runs, names)} if any(run.branch for run in runs) else {}
         group.differing |= {key: own.get(key, "") for key in differing}
 
     def badness(group: Group) -> float:
@@ -134,7 +134,7 @@ def _common_name(names: Sequence[str]) -> str:
     return first if not others else f"{shared}*" if shared else f"{first} and {len(others)} more"
 
 
-def origin(runs: Sequence[History], names: dict[Path, str]) -> str:
+def branch_point(runs: Sequence[History], names: dict[Path, str]) -> str:
     """Say where a group of branches begins. A parent without a name is called by its path from the shared folder."""
     parents = []
     for run in runs:
