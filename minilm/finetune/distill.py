@@ -20,7 +20,6 @@ from minilm.pretrained.model import Pretrained, open_model
 from minilm.run.record import RunRecord
 from minilm.runtime.gauges import Timer
 from minilm.runtime.group import Runtime
-from minilm.trainer.hooks import Hooks
 from minilm.trainer.objective import Metrics, Objective
 from minilm.trainer.task import Inputs, Task
 
@@ -66,14 +65,7 @@ class Distilled(Task):
 
         return config, replace(inputs, fingerprints=inputs.fingerprints | {"teacher": runtime.on_rank(0, check)})
 
-    def check_hooks(self, hooks: Hooks) -> None:
-        if hooks.loss_fn:
-            raise InputError("a teacher brings its own loss; omit loss_fn")
-        super().check_hooks(hooks)
-
     def install_loss(self, model: nn.Module, spec: Spec, runtime: Runtime) -> nn.Module:
-        if not isinstance(model, Decoder):
-            raise InputError("a teacher needs the student's hidden states, so derive your model from Decoder")
         teacher = _load(spec, runtime)
         model.loss = DistillationLoss(teacher, spec.config.distill_weight, spec.config.distill_temperature)
         return teacher
